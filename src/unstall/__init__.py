@@ -1,0 +1,1 @@
+"""Language-model inference at the hardware's limit."""

@@ -1,0 +1,56 @@
+"""What the scheduler needs from a back end.
+
+Each back end's package also has two functions:
+
+    check_fit(spec, settings) -> None                  refuse a model that cannot fit, before any download
+    open_backend(spec, weights, settings) -> Backend
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from unstall.core.encoding import FloatName, Quantize
+from unstall.core.placement import Placement
+from unstall.core.step import Drawn, Step
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    stored_dtype: FloatName  # the checkpoint's own
+    context: int  # no sequence is longer
+    quantize: Quantize | None = None
+    dtype: FloatName | None = None  # None: the back end's choice. "float32" is the parity mode
+    device: str = "cpu"  # or "cuda:N"
+    threads: int | None = None
+    cache_tokens: int | None = None  # None: a bounded share of what the weights leave
+
+
+@dataclass(frozen=True)
+class Limits:
+    page_size: int
+    pages: int  # the scheduler may use ids 0 to pages - 1
+    step_tokens: int
+    step_draws: int  # also the most sequences in a step
+    # `submit` returns before the step has run, a second step may be submitted meanwhile, and that step's tokens may
+    # refer to the first one's draws. Otherwise tokens are never negative.
+    runs_ahead: bool = False
+
+
+class Handle(Protocol):
+    def result(self) -> list[Drawn]:
+        """Wait for the step, with the GIL released. Called once for each step, in the order of submission."""
+
+
+class Backend(Protocol):
+    """Used by one thread at a time, though not always the same one."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def placement(self) -> Placement: ...
+
+    def submit(self, step: Step) -> Handle:
+        """After an error here or in `result`, the pages that the step would have left alone are still valid."""
+
+    def close(self) -> None: ...

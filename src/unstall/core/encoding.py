@@ -1,0 +1,58 @@
+"""How a matrix's values are stored. Each back end repacks an encoding for its own kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FloatName = Literal["float32", "bfloat16", "float16"]
+Quantize = Literal["int8", "int4"]
+
+
+@dataclass(frozen=True)
+class Floats:
+    name: FloatName
+
+    def row_bytes(self, columns: int) -> int:
+        return columns * (4 if self.name == "float32" else 2)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Integer codes under two levels of scales, along a row.
+
+        with a minimum:  value = factor x scale x code + minimum_factor x minimum
+        without:         value = factor x scale x (code - 2 ** (bits - 1))
+
+    `span` columns share the float factors, and `group` columns share an 8-bit scale and minimum. The family also
+    holds GGUF's types: Q8_0 and Q4_0 are a span of 32 with no groups, Q4_K and Q6_K a span of 256 with groups.
+    """
+
+    name: str
+    bits: Literal[4, 5, 6, 8]
+    group: int | None  # None: every scale is 1
+    minimum: bool = False
+    span: int | None = None  # None: the whole row
+
+    def row_bytes(self, columns: int) -> int:
+        """Before any padding that a kernel adds."""
+        groups = -(-columns // self.group) if self.group else 0
+        spans = -(-columns // self.span) if self.span else 1
+        return -(-columns * self.bits // 8) + (groups + 4 * spans) * (2 if self.minimum else 1)
+
+
+Encoding = Floats | Blocks
+
+FLOAT32 = Floats("float32")
+BFLOAT16 = Floats("bfloat16")
+FLOAT16 = Floats("float16")
+INT8 = Blocks("int8", 8, group=None)
+INT6 = Blocks("int6", 6, group=32)
+INT4 = Blocks("int4", 4, group=32, minimum=True)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The encodings of one model's matrices. Vectors are always float32."""
+
+    layers: Encoding
+    head: Encoding  # also the embedding's: the first and last matrices suffer most from few bits
+    positions: Floats

@@ -1,0 +1,41 @@
+"""Errors and warnings. Each message names the cause and the cure."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class UnstallError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ArgumentError(UnstallError, ValueError):
+    """An argument, option or prompt is wrong."""
+
+
+class CheckpointError(UnstallError, OSError):
+    """A checkpoint is missing, damaged or not what it seems. An `OSError`, as in transformers."""
+
+
+class UnsupportedError(UnstallError, ValueError):
+    """A checkpoint or call needs something that unstall does not implement."""
+
+
+class CapacityError(UnstallError):
+    """The job does not fit in memory or on the disk."""
+
+
+class UnstallWarning(UserWarning):
+    """Something was repaired, or a slower path was taken."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, so that Python's default filter shows each message once."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UnstallWarning, stacklevel=level)

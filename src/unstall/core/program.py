@@ -1,0 +1,171 @@
+"""`Program`: what to compute. A straight list of coarse ops over preallocated buffers.
+
+Between layers the only live buffer is the residual stream, so a program can be cut at any layer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from unstall.core.encoding import Encoding
+from unstall.core.spec import Activation, Attention, ModelSpec, Norm
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Activations, with a row for each token of the step or for each of its outputs."""
+
+    name: str
+    width: int
+    rows: Literal["tokens", "outputs"] = "tokens"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of shape (rows, columns); in a product, (outputs, inputs)."""
+
+    name: str
+    rows: int
+    columns: int
+    encoding: Encoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, self.columns)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.encoding.row_bytes(self.columns)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A float32 weight of one dimension."""
+
+    name: str
+    size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.size
+
+
+@dataclass(frozen=True)
+class WeightedNorm:
+    norm: Norm
+    weight: Vector
+    bias: Vector | None
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out (+)= scale x table[token], or the same with each token's position as the index."""
+
+    out: Buffer
+    table: Matrix
+    index: Literal["token", "position"]
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """out (+)= norm(source). Without `accumulate`, `out` may be `source`."""
+
+    out: Buffer
+    source: Buffer
+    norm: WeightedNorm
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A matrix product with all that fuses into it. `out` is never `source`.
+
+    x = norm(source)
+    y = x weight' + bias
+    y = activation(y), or with a gate: y = activation(x gate' + gate_bias) * y
+    y = soft_cap x tanh(y / soft_cap)
+    out (+)= y
+    """
+
+    out: Buffer
+    source: Buffer
+    weight: Matrix
+    bias: Vector | None = None
+    norm: WeightedNorm | None = None
+    gate: Matrix | None = None
+    gate_bias: Vector | None = None
+    activation: Activation | None = None
+    soft_cap: float | None = None
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Store the step's keys and values in `layer`'s pages, then attend over those pages.
+
+    A row of `source` is all query heads, all key heads, all value heads. The op may overwrite it.
+    """
+
+    out: Buffer
+    source: Buffer
+    layer: int
+    attention: Attention
+    query_norm: WeightedNorm | None = None
+    key_norm: WeightedNorm | None = None
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Gather the rows that need logits."""
+
+    out: Buffer
+    source: Buffer
+
+
+Op = Embed | Normalize | Linear | Attend | Pick
+Weight = Matrix | Vector
+
+
+@dataclass(frozen=True)
+class Program:
+    spec: ModelSpec
+    ops: tuple[Op, ...]
+
+    @property
+    def logits(self) -> Buffer:
+        return self.ops[-1].out
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(op.out for op in self.ops))
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        """In order of first use. A tied embedding comes once."""
+        return tuple(dict.fromkeys(weight for op in self.ops for weight in weights_of(op)))
+
+    def __str__(self) -> str:
+        return "\n".join(_describe(op) for op in self.ops)
+
+
+def weights_of(op: Op | WeightedNorm) -> Iterator[Weight]:
+    for field in fields(op):
+        value = getattr(op, field.name)
+        if isinstance(value, Matrix | Vector):
+            yield value
+        elif isinstance(value, WeightedNorm):
+            yield from weights_of(value)
+
+
+def _describe(op: Op) -> str:
+    operands = [op.index if isinstance(op, Embed) else op.source.name, *(weight.name for weight in weights_of(op))]
+    if isinstance(op, Linear) and op.activation:
+        operands.append(op.activation)
+    assignment = "+=" if getattr(op, "accumulate", False) else "="
+    return f"{op.out.name} {assignment} {type(op).__name__.lower()}({', '.join(operands)})"

@@ -1,0 +1,121 @@
+"""`ModelSpec`: what a model is. Frozen, per layer, and free of tensors and of any checkpoint's layout."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: Literal["layer", "rms"]
+    epsilon: float
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """With n frequencies, rotates elements i and i + n of each query and key head; the rest pass unchanged.
+
+    The angle is position x frequency, rounded to float32. Every kind of context scaling ends in these numbers.
+    """
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0  # multiplies the sine and the cosine
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """Adds slope x (key position - query position) to the scaled scores. One slope for each query head."""
+
+    slopes: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention. In order: clip, head norm, rotation, scale, soft cap, ALiBi, window, softmax."""
+
+    heads: int
+    kv_heads: int  # query head h reads KV head h // (heads // kv_heads)
+    head_size: int
+    scale: float
+    position: Rotary | Alibi | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    window: int | None = None  # how many keys a query sees, its own included
+    soft_cap: float | None = None  # scores become cap x tanh(score / cap)
+    clip: float | None = None  # queries, keys and values are clamped to +-clip
+    head_norm: Norm | None = None  # over each query and key head, with weights shared by the heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class PlainMlp:
+    """down(activation(up(x)))"""
+
+    width: int
+    activation: Activation
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    """down(activation(gate(x)) * up(x))"""
+
+    width: int
+    activation: Activation
+    bias: bool = False
+
+
+class Wiring(Enum):
+    """How a layer's norms and two branches meet the residual stream x."""
+
+    PRE_NORM = "x += attention(norm(x)); x += mlp(norm(x))"
+    POST_NORM = "x = norm(x + attention(x)); x = norm(x + mlp(x))"
+    SANDWICH = "x += norm(attention(norm(x))); x += norm(mlp(norm(x)))"
+    PARALLEL = "x += attention(norm(x)) + mlp(norm(x))"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    wiring: Wiring
+    norm: Norm
+    attention: Attention
+    mlp: PlainMlp | GatedMlp
+
+
+@dataclass(frozen=True)
+class Embedding:
+    scale: float = 1.0
+    learned_positions: bool = False  # a table of `ModelSpec.context` rows, added after any projection
+    width: int | None = None  # when it differs from the model's, projections lead in and out
+
+
+@dataclass(frozen=True)
+class Head:
+    tied: bool
+    bias: bool = False
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocabulary: int
+    width: int
+    context: int
+    embedding: Embedding
+    layers: tuple[LayerSpec, ...]
+    final_norm: Norm | None
+    head: Head
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return sum(2 * layer.attention.kv_width for layer in self.layers)

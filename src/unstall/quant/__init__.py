@@ -1,0 +1,1 @@
+"""How weights are quantised, apart from any kernel's layout."""

@@ -1,0 +1,209 @@
+"""Every op and the sampler in plain NumPy, and a back end made of them: what the kernels are tested against."""
+
+import math
+
+import numpy as np
+
+from unstall.core.backend import Limits
+from unstall.core.encoding import FLOAT32, Precision
+from unstall.core.placement import Placement
+from unstall.core.program import Attend, Embed, Linear, Normalize, Pick
+from unstall.core.sampling import NO_TOKEN
+from unstall.core.spec import Alibi, Rotary
+from unstall.core.step import Drawn, Logprobs
+from unstall.lowering import lower
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
+    "gelu": lambda x: x * 0.5 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def soft_cap(x, cap):
+    return x if cap is None else cap * np.tanh(x / cap)
+
+
+def log_softmax(x):
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def normalize(x, weighted, values):
+    if weighted is None:
+        return x
+    if weighted.norm.kind == "layer":
+        x = x - x.mean(-1, keepdims=True)
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + weighted.norm.epsilon) * values[weighted.weight.name]
+    return x + values[weighted.bias.name] if weighted.bias else x
+
+
+def linear(x, op, values):
+    x = normalize(x, op.norm, values)
+
+    def product(weight, bias):
+        return x @ values[weight.name].T + (values[bias.name] if bias else 0)
+
+    y, activate = product(op.weight, op.bias), ACTIVATIONS[op.activation]
+    return soft_cap(activate(product(op.gate, op.gate_bias)) * y if op.gate else activate(y), op.soft_cap)
+
+
+def rotate(heads, positions, rotary):
+    n = len(rotary.frequencies)
+    angles = (positions[:, None, None].astype(np.float32) * np.float32(rotary.frequencies)).astype(float)
+    cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+    first, second = heads[..., :n], heads[..., n : 2 * n]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, heads[..., 2 * n :]], -1)
+
+
+def split_heads(qkv, positions, op, values):
+    """Queries, keys and values, each (tokens, heads, head size), ready to store and attend."""
+    spec = op.attention
+    heads = qkv.reshape(len(qkv), -1, spec.head_size)
+    if spec.clip is not None:
+        heads = heads.clip(-spec.clip, spec.clip)
+    q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    q, k = normalize(q, op.query_norm, values), normalize(k, op.key_norm, values)
+    if isinstance(spec.position, Rotary):
+        q, k = rotate(q, positions, spec.position), rotate(k, positions, spec.position)
+    return q, k, v
+
+
+def attend(q, positions, keys, values, spec):
+    """One sequence's queries over all its keys and values from position 0."""
+    keys, values = (x.repeat(spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
+    scores = soft_cap(np.einsum("qhd,khd->hqk", q, keys) * spec.scale, spec.soft_cap)
+    distance = positions[:, None] - np.arange(len(keys))
+    if isinstance(spec.position, Alibi):
+        scores = scores - np.array(spec.position.slopes)[:, None, None] * distance
+    scores = np.where((distance >= 0) & (distance < (spec.window or math.inf)), scores, -np.inf)
+    return np.einsum("hqk,khd->qhd", np.exp(log_softmax(scores)), values).reshape(len(q), -1)
+
+
+def gumbel(key, vocabulary):
+    def mix(x):
+        x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+        x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+        return x ^ x >> 16
+
+    h = mix(mix(np.arange(vocabulary, dtype=np.uint32) ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
+    return -np.log(-np.log(((h >> 9) + 0.5) / 2**23))
+
+
+def _keep_mass(scores, rank, mass):
+    """Keep tokens by ascending rank until they hold `mass`."""
+    order = np.argsort(rank, kind="stable")
+    held = np.cumsum(np.exp(log_softmax(scores.astype(float)))[order])
+    return np.where(rank <= rank[order[min(np.searchsorted(held, mass), len(order) - 1)]], scores, -np.inf)
+
+
+def process(logits, draw, history):
+    """The scores before the noise. `history` is the sequence up to and including the drawn row's token."""
+    how, scores = draw.sampling, np.array(logits, np.float32)
+    if draw.bias is not None:
+        scores[draw.bias.token_ids] += draw.bias.values
+    if draw.mask is not None:
+        scores[np.unpackbits(draw.mask.view(np.uint8), bitorder="little")[: len(scores)] == 0] = -np.inf
+    scores[np.isnan(scores)] = -np.inf
+    seen = np.unique(np.asarray(history, int))
+    scores[seen] = np.where(
+        scores[seen] > 0, scores[seen] / how.repetition_penalty, scores[seen] * how.repetition_penalty
+    )
+    counts = np.bincount(np.asarray(history[draw.prompt_length :], int), minlength=len(scores))
+    scores -= (how.frequency_penalty * counts + how.presence_penalty * (counts > 0)).astype(np.float32)
+    if how.temperature == 0 or scores.max() == -np.inf:
+        return scores
+    scores /= np.float32(how.temperature)
+    if 0 < how.top_k < len(scores):
+        scores = np.where(scores >= np.sort(scores)[-how.top_k], scores, -np.inf)
+    if how.top_p < 1:
+        scores = _keep_mass(scores, -scores, how.top_p)
+    if how.min_p > 0:
+        scores = np.where(scores >= scores.max() + math.log(how.min_p), scores, -np.inf)
+    if how.typical_p < 1:
+        logprobs = log_softmax(scores.astype(float))
+        finite = logprobs[np.isfinite(logprobs)]
+        scores = _keep_mass(scores, np.abs(logprobs - (np.exp(finite) * finite).sum()), how.typical_p)
+    return scores.astype(np.float32)
+
+
+def sample(logits, draw, history):
+    scores = process(logits, draw, history)
+    noise = gumbel(draw.key, len(scores)) if draw.sampling.temperature else 0
+    token = NO_TOKEN if scores.max() == -np.inf else int(np.argmax(scores + noise))
+    logprobs = None
+    if draw.logprobs is not None:
+        row = log_softmax(logits.astype(float))
+        top = np.argsort(-row, kind="stable")[: draw.logprobs]
+        logprobs = Logprobs(float(row[token]), {int(t): float(row[t]) for t in top})
+    return Drawn(token, logprobs, logits if draw.keep_logits else None, scores if draw.keep_scores else None)
+
+
+class Done:
+    def __init__(self, drawn):
+        self.drawn = drawn
+
+    def result(self):
+        return self.drawn
+
+
+class ReferenceBackend:
+    """Runs steps in float64. A slot that was never written holds NaN."""
+
+    def __init__(self, spec, weights, limits=None):
+        self.limits = limits or Limits(page_size=4, pages=256, step_tokens=64, step_draws=64)
+        self.program = lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32))
+        self.values = {w.name: weights[w.name].read(0, w.shape[0]).astype(float) for w in self.program.weights}
+        pages = (self.limits.pages, self.limits.page_size)
+        self.placement = Placement("reference", (), math.prod(pages), 0)
+        self.history = np.full(pages, -1)
+        self.kv = [np.full((*pages, 2, la.attention.kv_heads, la.attention.head_size), np.nan) for la in spec.layers]
+        self.previous = []
+
+    def submit(self, step):
+        for source, target in step.copies:
+            for store in (self.history, *self.kv):
+                store[target] = store[source]
+        tokens = np.array([t if t >= 0 else max(self.previous[~t].token, 0) for t in step.tokens])
+        self._store(self.history, step, tokens)
+        buffers = {}
+        for op in self.program.ops:
+            result = self._run(op, buffers, step, tokens)
+            buffers[op.out] = buffers[op.out] + result if getattr(op, "accumulate", False) else result
+        self.previous = [
+            sample(row.astype(np.float32), draw, self._load(self.history, step, draw.sequence, draw.row))
+            for row, draw in zip(buffers[self.program.logits], step.draws, strict=True)
+        ]
+        return Done(self.previous)
+
+    def close(self):
+        self.kv = None
+
+    def _run(self, op, buffers, step, tokens):
+        match op:
+            case Embed():
+                return op.scale * self.values[op.table.name][tokens if op.index == "token" else step.positions]
+            case Normalize():
+                return normalize(buffers[op.source], op.norm, self.values)
+            case Linear():
+                return linear(buffers[op.source], op, self.values)
+            case Pick():
+                return buffers[op.source][[draw.row for draw in step.draws]]
+            case Attend():
+                q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
+                self._store(self.kv[op.layer], step, np.stack([k, v], 1))
+                rows = []
+                for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
+                    kv = self._load(self.kv[op.layer], step, sequence, stop - 1)
+                    rows.append(attend(q[start:stop], step.positions[start:stop], kv[:, 0], kv[:, 1], op.attention))
+                return np.concatenate(rows)
+
+    def _store(self, store, step, rows):
+        sequences = np.repeat(np.arange(len(step.page_tables)), np.diff(step.starts))
+        page, slot = np.divmod(step.positions, self.limits.page_size)
+        store[step.page_tables[sequences, page], slot] = rows
+
+    def _load(self, store, step, sequence, last_row):
+        return np.concatenate(store[step.page_tables[sequence]])[: step.positions[last_row] + 1]

@@ -1,0 +1,113 @@
+"""Tiny specs that between them use every feature of `ModelSpec`, with random weights and no checkpoint."""
+
+import numpy as np
+
+from unstall.core.sampling import Sampling
+from unstall.core.spec import (
+    Alibi,
+    Attention,
+    Embedding,
+    GatedMlp,
+    Head,
+    LayerSpec,
+    ModelSpec,
+    Norm,
+    PlainMlp,
+    Rotary,
+    Wiring,
+)
+from unstall.core.step import Draw, Step
+from unstall.core.weights import ArraySource
+from unstall.lowering import weight_shapes
+
+RMS, LAYER = Norm("rms", 1e-5), Norm("layer", 1e-5, bias=True)
+
+
+def rotary(size, scale=1.0):
+    return Rotary(tuple(float(np.float32(10000 ** (-i / size))) for i in range(0, size, 2)), scale)
+
+
+def _spec(width, *layers, embedding=None, head=None, final=True):
+    final_norm = layers[0].norm if final else None
+    return ModelSpec(203, width, 512, embedding or Embedding(), layers, final_norm, head or Head(tied=True))
+
+
+def _twice(*parts):
+    return (LayerSpec(*parts),) * 2
+
+
+SPECS = {
+    "grouped-rotary": _spec(
+        64,
+        *_twice(Wiring.PRE_NORM, RMS, Attention(4, 2, 16, 0.25, rotary(16)), GatedMlp(160, "silu")),
+        head=Head(tied=False),
+    ),
+    "multi-query-learned": _spec(
+        72,
+        *_twice(Wiring.PRE_NORM, LAYER, Attention(3, 1, 24, 0.2, None, True, True), PlainMlp(100, "gelu_tanh", True)),
+        embedding=Embedding(learned_positions=True),
+    ),
+    "alibi-clipped": _spec(
+        160,
+        *_twice(
+            Wiring.PRE_NORM,
+            Norm("layer", 1e-5),
+            Attention(2, 2, 80, 0.11, Alibi((0.25, 0.03)), clip=1.5),
+            PlainMlp(96, "gelu"),
+        ),
+    ),
+    "parallel-partial-rotary": _spec(
+        50,
+        *_twice(Wiring.PARALLEL, LAYER, Attention(5, 1, 10, 0.3, rotary(4, 1.1), True), GatedMlp(77, "relu", True)),
+        head=Head(tied=False, bias=True),
+    ),
+    "post-norm-projected": _spec(
+        64,
+        *_twice(Wiring.POST_NORM, LAYER, Attention(2, 2, 32, 0.18, None, True, True), PlainMlp(128, "relu", True)),
+        embedding=Embedding(learned_positions=True, width=40),
+        final=False,
+    ),
+    "sandwich-windowed": _spec(
+        48,
+        *(
+            LayerSpec(Wiring.SANDWICH, RMS, attention, GatedMlp(96, "gelu_tanh"))
+            for attention in (
+                Attention(4, 2, 32, 0.2, rotary(32), window=11, soft_cap=2.0, head_norm=RMS),
+                Attention(4, 2, 32, 0.2, rotary(16), head_norm=RMS),
+            )
+        ),
+        embedding=Embedding(scale=48**0.5),
+        head=Head(tied=True, soft_cap=3.0),
+    ),
+}
+
+
+def random_weights(spec, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def values(name, shape):
+        noise = rng.standard_normal(shape, np.float32)
+        if len(shape) == 2:
+            return noise * np.float32(shape[1] ** -0.5)
+        return noise * np.float32(0.2) + np.float32(not name.endswith(".bias"))
+
+    return {name: ArraySource(values(name, shape)) for name, shape in weight_shapes(spec).items()}
+
+
+def make_step(*sequences, last_only=False, copies=(), sampling=None, **wanted):
+    """A step from (new tokens, first position, pages) triples. Its draws keep their logits unless told otherwise."""
+    starts = np.cumsum([0, *(len(tokens) for tokens, _, _ in sequences)], dtype=np.int32)
+    tables = np.zeros((len(sequences), max(len(pages) for _, _, pages in sequences)), np.int32)
+    draws = []
+    for index, (_, _, pages) in enumerate(sequences):
+        tables[index, : len(pages)] = pages
+        rows = range(starts[index + 1] - 1 if last_only else starts[index], starts[index + 1])
+        draws += [Draw(int(row), index, sampling or Sampling(), **{"keep_logits": True, **wanted}) for row in rows]
+    return Step(
+        np.concatenate([tokens for tokens, _, _ in sequences]).astype(np.int32),
+        np.concatenate([first + np.arange(len(tokens)) for tokens, first, _ in sequences]).astype(np.int32),
+        starts,
+        tables,
+        tuple(draws),
+        tuple(copies),
+    )
