@@ -1,0 +1,1 @@
+"""Speed, memory and quality measurements. README.md gives the method."""

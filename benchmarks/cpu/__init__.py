@@ -1,0 +1,1 @@
+"""unstall against other CPU engines: `python -m benchmarks.cpu`."""

@@ -1,0 +1,81 @@
+"""Compares unstall with other CPU engines. benchmarks/README.md gives the method."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from benchmarks.cpu import lineup
+from benchmarks.cpu.bench import TITLES, Bench
+from benchmarks.cpu.prepare import MODELS, Peers
+from benchmarks.cpu.stages import against_llama, compare, speculation, startup
+from benchmarks.report import ROOT, Report
+from benchmarks.turns import Unavailable
+
+# Besides those of `compare`: each stage's function of (bench, model), and the models that it is for.
+STAGES = {
+    "depth": (against_llama.depth, MODELS),
+    "batch": (against_llama.batch, MODELS),
+    "memory": (startup.memory, ["1.7B"]),
+    "speculation": (speculation.run, ["1.7B"]),
+    "startup": (startup.run, ["1.7B"]),
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    stages = [*compare.STAGES, *STAGES]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(stages)} (default: all), or prepare")
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--engines", nargs="+", choices=TITLES, default=list(TITLES))
+    add("--turns", type=positive, default=5)
+    add("--threads", type=positive, default=2)
+    add("--everything", action="store_true", help="include the engines that are very slow or large on a model")
+    add("--smoke", action="store_true", help="very short lengths, only to show that everything runs")
+    default = os.environ.get("UNSTALL_PEERS") or platformdirs.user_cache_path("unstall-peers")
+    add("--peers", type=Path, default=default, help="folder for the peers and their models (also UNSTALL_PEERS)")
+    add("--output", type=Path, help="folder for the results (default: results/cpu, or results/smoke)")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.stages) - {*stages, "prepare"}:
+        parser.error(f"no stage is called {', '.join(sorted(unknown))}; choose from {', '.join(stages)}, prepare")
+    options.stages = options.stages or stages
+    return options
+
+
+def prepare(bench: Bench, model: str) -> None:
+    """Does ahead of time what the stages would do on demand, so that a measuring run has only to measure."""
+    for contender in lineup.EVERYONE:
+        if contender.engine in bench.engines and (bench.everything or contender not in lineup.COSTLY[model]):
+            try:
+                bench.start(model, contender).close()
+            except Unavailable as error:
+                print(f"{contender}: {error}", file=sys.stderr)
+
+
+def main() -> None:
+    options = parse()
+    output = options.output or ROOT / "results" / ("smoke" if options.smoke else "cpu")
+    report = Report(output, options.threads, options.turns)
+    peers = Peers(options.peers)
+    bench = Bench(peers, report, options.threads, options.turns, options.engines, options.everything, options.smoke)
+    for model in options.models:
+        if "prepare" in options.stages:
+            prepare(bench, model)
+        compare.run(bench, model, [stage for stage in compare.STAGES if stage in options.stages])
+        for name, (run, models) in STAGES.items():
+            if name in options.stages and model in models:
+                run(bench, model)
+    print(f"results are in {output}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Who is compared with whom, and what is expected of us."""
+
+from dataclasses import dataclass
+
+from benchmarks.cpu.bench import INT4, Q4_0, Contender
+
+BFLOAT16, INT8 = Contender("unstall", "bfloat16"), Contender("unstall", "int8")
+BF16, Q8_0, Q4_K_M = (Contender("llama.cpp", precision) for precision in ("BF16", "Q8_0", "Q4_K_M"))
+TRANSFORMERS, FLOAT32, BNB8, NF4 = (Contender("transformers", p) for p in ("bfloat16", "float32", "8-bit", "NF4"))
+
+# Each of ours with the peers of its width, in the order in which they run and are shown. float32 is there because it
+# is transformers' fastest on a processor with no BF16 instructions.
+WIDTHS = {
+    BFLOAT16: [BF16, TRANSFORMERS, FLOAT32],
+    INT8: [Q8_0, *(Contender(engine, "int8") for engine in ("openvino", "onnx", "ctranslate2")), BNB8],
+    INT4: [Q4_0, Q4_K_M, *(Contender(engine, "int4") for engine in ("openvino", "onnx")), NF4],
+}
+EVERYONE = [contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)]
+
+# These take minutes a turn or many GB each, so they run only with --everything.
+COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4}}
+
+BANDWIDTH_SHARE = {"135M": 0.70, "1.7B": 0.85}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The least ratios of `ours` to `theirs` that are wanted; for `divergence`, the greatest."""
+
+    ours: Contender
+    theirs: Contender
+    prefill: float | None = None
+    decode: float | None = None
+    divergence: float | None = None
+
+
+def pairs(stage: str, model: str) -> list[Pair]:
+    small = model == "135M"
+    if stage == "precisions" and small:
+        return [Pair(BFLOAT16, TRANSFORMERS, decode=4), Pair(INT8, BFLOAT16, decode=1.4), Pair(INT4, INT8, decode=1.25)]
+    if stage == "llama" and small:
+        return [Pair(BFLOAT16, BF16, 1.3, 1.25), Pair(INT8, Q8_0, 2.5, 1.4), Pair(INT4, Q4_0, 2.5, 1.8)]
+    if stage == "llama":
+        return [Pair(INT4, Q4_0, 2.2, 1.2)]
+    if stage == "peers":
+        covered = {pair.theirs for pair in pairs("llama", model)}
+        return [Pair(ours, peer, 1, 1) for ours, peers in WIDTHS.items() for peer in peers if peer not in covered]
+    if stage == "quality":
+        return [
+            Pair(INT8, Q8_0, divergence=1.25 if small else None),
+            Pair(INT4, Q4_0, divergence=0.5 if small else None),
+        ]
+    return []

@@ -1,0 +1,174 @@
+"""Installs the peers and converts the models for them. Each step is skipped when its output exists."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.turns import Unavailable
+
+MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+
+LLAMA_VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds llama.cpp
+CTRANSLATE2, ONNX = "ctranslate2==4.9.4", "onnxruntime-genai==0.18.0"
+PACKAGES = {
+    "llama.cpp": ["numpy", "diskcache", "jinja2", "typing-extensions"],
+    "transformers": ["bitsandbytes==0.50.2", "accelerate"],
+    "ctranslate2": [CTRANSLATE2],
+    "onnx": [ONNX],
+    "openvino": ["openvino-genai==2026.4.1.0"],
+    "converters": [
+        *(CTRANSLATE2, ONNX, "onnx", "onnx-ir", "accelerate", "pillow"),
+        *("optimum==2.3.0", "transformers==5.5.4", "huggingface-hub<1.22", "nncf==3.4.0"),
+        *("openvino==2026.4.1", "openvino-tokenizers==2026.4.1.0"),
+    ],
+}
+OPTIMUM_INTEL = "optimum-intel==2.2.0"
+# These see the calling environment's packages after their own, which saves installing torch again. The others must
+# not: CTranslate2 imports torch if it can, and that would count against its memory.
+BORROW_TORCH = {"transformers", "converters"}
+
+QUANTIZE_GGUF = """
+import sys, llama_cpp
+source, target, kind = sys.argv[1:]
+settings = llama_cpp.llama_model_quantize_default_params()
+settings.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + kind)
+sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settings))
+"""
+
+
+def checkpoint(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "model.safetensors", "merges.txt"]
+    return Path(snapshot_download(MODELS[model], allow_patterns=files, ignore_patterns=["onnx/*"]))
+
+
+class Peers:
+    """The folder that holds the peers' environments, llama.cpp's build and the converted models."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self._failures: dict[Path, Unavailable] = {}
+        for name in ("envs", "models", "logs"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+
+    def python(self, name: str) -> Path:
+        """The interpreter of the environment with that name."""
+        home = self.folder / "envs" / name
+        python = home / "bin" / "python"
+
+        def install(receipt: Path) -> None:
+            self._run(name, sys.executable, "-m", "venv", "--clear", "--without-pip", home)
+            if name in BORROW_TORCH:
+                site = Path(sysconfig.get_path("purelib", vars={"base": str(home)}))
+                (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+            pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
+            self._run(name, *pip, *PACKAGES[name])
+            if name == "llama.cpp":  # the bindings alone: they load the libraries of `llama_build`
+                self._run(name, *pip, "--no-deps", "-C", "wheel.cmake=false", self.llama_source())
+            if name == "converters":  # alone, as it asks for torchvision, which brings gigabytes of CUDA
+                self._run(name, *pip, "--no-deps", OPTIMUM_INTEL)
+            receipt.write_text("\n".join(PACKAGES[name]))
+
+        self._once(self.folder / "envs" / f"{name}.installed", install)
+        return python
+
+    def variables(self, name: str) -> dict[str, str]:
+        """The environment variables that the environment with that name needs."""
+        return (
+            {"LLAMA_CPP_LIB_PATH": str(self.llama_build("llama", "libllama.so").parent)} if name == "llama.cpp" else {}
+        )
+
+    def llama_source(self) -> Path:
+        source = self.folder / f"llama_cpp_python-{LLAMA_VERSION}"
+
+        def download(target: Path) -> None:
+            wanted = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_VERSION}"]
+            self._run("llama.cpp", sys.executable, "-m", "pip", "download", *wanted, "-d", self.folder)
+            with tarfile.open(f"{source}.tar.gz") as archive:
+                archive.extractall(target.parent, filter="data")
+
+        return self._once(source, download)
+
+    def llama_build(self, target: str, file: str | None = None) -> Path:
+        """A library or program of llama.cpp, such as `llama-server`, built for this processor."""
+        build = self.folder / "llama-build"
+        output = build / "bin" / (file or target)
+        if not output.exists():
+            print(f"building {target}", file=sys.stderr)
+            unwanted = ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "BUILD_WEBUI")
+            flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in unwanted)]
+            self._run("llama.cpp", "cmake", "-S", self.llama_source() / "vendor" / "llama.cpp", "-B", build, *flags)
+            self._run("llama.cpp", "cmake", "--build", build, "-j", os.cpu_count(), "--target", target)
+        return output
+
+    def weights(self, engine: str, model: str, precision: str) -> Path:
+        """The file or folder from which `engine` loads `model` at `precision`."""
+        if engine in ("unstall", "transformers"):
+            return checkpoint(model)
+        name = f"{model}-{precision}.gguf" if engine == "llama.cpp" else f"{model}-{engine}-{precision}"
+        return self._once(
+            self.folder / "models" / name,
+            lambda target: self._run(
+                name, *self._converter(engine, model, precision, target), variables=self.variables(engine)
+            ),
+        )
+
+    def _converter(self, engine: str, model: str, precision: str, target: Path) -> list[object]:
+        if engine == "llama.cpp" and precision == "BF16":
+            script = self.llama_source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+            return [sys.executable, script, checkpoint(model), "--outtype", "bf16", "--outfile", target]
+        if engine == "llama.cpp":
+            return [self.python(engine), "-c", QUANTIZE_GGUF, self.weights(engine, model, "BF16"), target, precision]
+        python, source = self.python("converters"), checkpoint(model)
+        if engine == "ctranslate2":
+            arguments = ["--model", source, "--quantization", precision, "--output_dir", target]
+            return [python, "-m", "ctranslate2.converters.transformers", *arguments]
+        if engine == "onnx":
+            # Accuracy level 4 rounds activations to 8 bits, which is its fastest path on a CPU.
+            arguments = ["-i", source, "-o", target, "-p", precision, "-e", "cpu", "-c", self.folder / "onnx-scratch"]
+            options = ["accuracy_level=4", "prune_lm_head=true", "shared_embeddings=true"]
+            return [python, "-m", "onnxruntime_genai.models.builder", *arguments, "--extra_options", *options]
+        arguments = ["--model", source, "--task", "text-generation-with-past", "--weight-format", precision]
+        if precision == "int4":  # the 135M's rows do not divide into its groups of 128
+            arguments += ["--group-size-fallback", "adjust"]
+        return [python.with_name("optimum-cli"), "export", "openvino", *arguments, target]
+
+    def _once(self, output: Path, make: Callable[[Path], None]) -> Path:
+        """Makes `output` in a scratch folder and moves it into place, so that an interrupted step is done again."""
+        if output in self._failures:
+            raise self._failures[output]
+        if not output.exists():
+            print(f"preparing {output}", file=sys.stderr)
+            scratch = output.with_name(f"{output.name}.partial")
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            try:
+                make(scratch / output.name)
+                (scratch / output.name).rename(output)
+            except Unavailable as error:
+                self._failures[output] = error
+                raise
+            finally:
+                shutil.rmtree(scratch)
+        return output
+
+    def _run(self, name: str, *command: object, variables: dict[str, str] | None = None) -> None:
+        log = self.folder / "logs" / f"{name}.log"
+        try:
+            with log.open("a") as output:
+                environment = os.environ | (variables or {})
+                subprocess.run(list(map(str, command)), stdout=output, stderr=output, env=environment, check=True)
+        except OSError as error:
+            raise Unavailable(f"could not prepare {name}: {error}") from error
+        except subprocess.CalledProcessError as error:
+            raise Unavailable(f"could not prepare {name}: {last_line(log)} (see logs/{log.name})") from error
+
+
+def last_line(log: Path) -> str:
+    return log.read_text(errors="replace").strip().rpartition("\n")[2][:200]

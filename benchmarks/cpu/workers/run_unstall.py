@@ -1,0 +1,59 @@
+"""unstall, through its public interface alone."""
+
+import time
+from importlib.metadata import PackageNotFoundError, version
+
+import unstall
+
+
+class Engine:
+    def __init__(self, path, precision, threads, draft=None, prefix_cache=False):
+        width = {"quantize": precision} if precision.startswith("int") else {"dtype": precision}
+        self.model = unstall.load(
+            path, device="cpu", backend="native", threads=threads, draft=draft, prefix_cache=prefix_cache, **width
+        )
+
+    def about(self):
+        placement = self.model.placement
+        kernels = ", ".join(sorted({part.kernels for part in placement.parts}))
+        try:
+            release = version("unstall")
+        except PackageNotFoundError:
+            release = "from source"
+        return {"version": f"{release}; kernels: {kernels}", "weight_bytes": placement.weight_bytes}
+
+    def generate(self, ids, count):
+        return self.resume([], ids, count)
+
+    def resume(self, prefix, ids, count):
+        start = time.perf_counter()
+        timings = self.model.generate(prefix + ids, max_new_tokens=count, ignore_eos=True, temperature=0).timings
+        seconds = time.perf_counter() - start
+        if timings.new_tokens != count or timings.cached_tokens > len(prefix):
+            raise RuntimeError(f"asked for {count} tokens after {len(ids)} fresh ones and got {timings}")
+        # The call's own overhead, which its timings leave out, is charged to the prompt.
+        return seconds - (timings.total_seconds - timings.first_token_seconds), seconds
+
+    def generate_batch(self, ids, count):
+        start = time.perf_counter()
+        batch = self.model.generate_batch(
+            [[token] for token in ids], max_new_tokens=count, ignore_eos=True, temperature=0
+        )
+        seconds = time.perf_counter() - start
+        if any(len(completion.token_ids) != count for completion in batch):
+            raise RuntimeError("a sequence ended early")
+        return seconds
+
+    def chat(self, text, **options):
+        completion = self.model.generate([{"role": "user", "content": text}], **options)
+        timings = completion.timings
+        return {
+            "tokens": list(completion.token_ids),
+            "decode": timings.decode_tokens_per_second,
+            "overall": timings.new_tokens / timings.total_seconds,
+            "drafted": timings.drafted_tokens,
+            "accepted": timings.accepted_tokens,
+        }
+
+    def logits(self, ids):
+        return self.model.logits(ids)
