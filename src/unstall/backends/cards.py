@@ -1,0 +1,105 @@
+"""Choosing the device. On a machine with no NVIDIA driver this never imports torch."""
+
+import ctypes
+import re
+import sys
+import warnings
+from dataclasses import dataclass
+
+from unstall.core.errors import ArgumentError, warn
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What the NVIDIA driver reports."""
+
+    cuda: tuple[int, int]  # the newest CUDA that it can run
+    capabilities: tuple[tuple[int, int], ...]  # of each visible card
+
+
+def choose_device(requested: str) -> str:
+    """Turn "auto", "cpu", "cuda" or "cuda:N" into "cpu" or "cuda:N"."""
+    parsed = re.fullmatch(r"(auto|cpu)|cuda(?::([0-9]{1,4}))?", str(requested).strip().lower())
+    if parsed is None:
+        raise ArgumentError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {requested!r}.')
+    if parsed[1] == "cpu":
+        return "cpu"
+    automatic, index = parsed[1] == "auto", int(parsed[2] or 0)
+    driver = find_driver()
+    if driver is None or not driver.capabilities:
+        if automatic:
+            return "cpu"
+        cause = "no NVIDIA driver is installed" if driver is None else "the NVIDIA driver shows no card"
+        raise ArgumentError(
+            f'device="{requested}" needs an NVIDIA card, but {cause}. '
+            'Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use device="cpu".'
+        )
+    if index >= len(driver.capabilities):
+        choices = ", ".join(f'"cuda:{i}"' for i in range(len(driver.capabilities)))
+        raise ArgumentError(f'device="{requested}" names a card that does not exist. Use {choices} or "cpu".')
+    obstacle = _obstacle(driver, index)
+    if obstacle is None:
+        return f"cuda:{index}"
+    if not automatic:
+        raise ArgumentError(f'device="{requested}" cannot be used: {obstacle}')
+    warn(f"This machine has an NVIDIA card, but the model will run on the CPU: {obstacle}")
+    return "cpu"
+
+
+def find_driver() -> Driver | None:
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        getattr(cuda, function)(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    count = ask("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0
+    version = ask("cuDriverGetVersion")
+    major, minor = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+    cards = [ask("cuDeviceGet", index) for index in range(count)]
+    return Driver(
+        (version // 1000, version % 1000 // 10),
+        tuple((ask("cuDeviceGetAttribute", major, card), ask("cuDeviceGetAttribute", minor, card)) for card in cards),
+    )
+
+
+def _obstacle(driver: Driver, index: int) -> str | None:
+    """Why torch cannot use this card, and the cure."""
+    capability = driver.capabilities[index]
+    # CUDA 13 needs a driver of its own series, and has dropped the cards before Turing.
+    if driver.cuda >= (13, 0) and capability >= (7, 5):
+        build = "cu130"
+    else:
+        build = "cu128" if capability >= (10, 0) else "cu126"
+    reinstall = f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return f'PyTorch cannot be imported ({error}). Run: pip install "unstall[cuda]"'
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} is built without CUDA. Run: {reinstall}"
+    if int(torch.version.cuda.split(".")[0]) > driver.cuda[0]:
+        cure = f", or run: {reinstall}" if driver.cuda[0] >= 12 else "."
+        return (
+            f"PyTorch is built for CUDA {torch.version.cuda}, and the driver stops at CUDA "
+            f"{driver.cuda[0]}.{driver.cuda[1]}. Update the driver{cure}"
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's own remarks on the card would repeat ours
+            torch.ones(1, device=f"cuda:{index}").item()
+    except torch.OutOfMemoryError:
+        return None  # the card works; the fit check will give the sizes
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if "out of memory" in cause:
+            return "other programs hold all of its memory. `nvidia-smi` lists them."
+        return (
+            f"PyTorch's CUDA {torch.version.cuda} build cannot run on a card of compute capability "
+            f"{capability[0]}.{capability[1]} ({cause}). Run: {reinstall}"
+        )
+    return None

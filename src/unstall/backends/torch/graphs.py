@@ -1,0 +1,59 @@
+"""One graph for each shape of step. A shape's first step runs eagerly, which also warms it up for capture."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+import torch
+
+Work = Callable[[], None]
+Capture = Callable[[Work], Work]  # records work without running it, and returns what replays it
+
+_MOST_GRAPHS = 192
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
+
+
+class Graphs:
+    def __init__(self, capture: Capture, on_failure: Callable[[Exception], None]) -> None:
+        self._capture: Capture | None = capture
+        self._on_failure = on_failure
+        self._replays: OrderedDict[Hashable, Work | None] = OrderedDict()
+
+    def run(self, shape: Hashable, work: Work) -> None:
+        if self._capture is not None and shape in self._replays and self._replays[shape] is None:
+            try:
+                self._replays[shape] = self._capture(work)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._capture = None
+                self._on_failure(error)
+        (self._replays.get(shape) or work)()
+        self._replays.setdefault(shape)
+        self._replays.move_to_end(shape)
+        if len(self._replays) > _MOST_GRAPHS:
+            self._replays.popitem(last=False)
+
+    def clear(self) -> None:
+        self._replays.clear()
+
+
+class CudaCapture:
+    """Unlike `torch.cuda.graph`, this neither waits for the card nor empties torch's cache, so steps keep flowing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        # The graphs share their temporaries, as only one runs at a time. A pool lives as long as some graph uses it.
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, torch.cuda.stream(self._stream):
+            torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
+            graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._first = self._first or graph
+        return graph.replay

@@ -1,0 +1,217 @@
+"""Staging a `Step`: its values go to the device in one copy, and all that is static about it becomes a `Shape`."""
+
+import struct
+from enum import Flag, IntEnum, auto
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.state import State
+from unstall.core.sampling import Sampling
+from unstall.core.step import Draw, Step
+
+_TOKEN_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+MOST_GRAPHED_TOKENS = _TOKEN_BUCKETS[-1]  # a longer step keeps the card busy for longer than it takes to launch
+_HOST_BUFFERS = 3  # two steps may be in flight while a third is written
+
+
+class Stage(Flag):
+    """The parts of the sampler that some draw of a step needs."""
+
+    NONE = 0
+    OFFSETS = auto()
+    PENALTIES = auto()
+    NOISE = auto()
+    TOP_K = auto()
+    TOP_P = auto()
+    TYPICAL = auto()
+
+
+class Setting(IntEnum):
+    """The columns of `Inputs.settings`. From TEMPERATURE on they hold float32 bits."""
+
+    TABLE = 0  # where the sequence's pages start in `Inputs.tables`
+    LENGTH = 1  # of the history that the penalties see; 0 without penalties
+    PROMPT_LENGTH = 2
+    KEY_LOW = 3
+    KEY_HIGH = 4
+    TOP_K = 5
+    TEMPERATURE = 6
+    TOP_P = 7
+    MIN_P = 8
+    TYPICAL_P = 9
+    REPETITION = 10
+    FREQUENCY = 11
+    PRESENCE = 12
+
+
+class Shape(NamedTuple):
+    """Steps of one shape run the same launches on the same addresses, so they share a graph."""
+
+    tokens: int
+    tiles: int  # a tile is a run of one sequence's new tokens, which attend together
+    tile_tokens: int  # the most in a tile; 1 when every sequence has one new token
+    draws: int
+    stages: Stage
+    pages: int  # no sequence has more; 0 for ops that read lengths on the device
+
+
+class Inputs(NamedTuple):
+    """Views of one int32 buffer, padded to the shape."""
+
+    shape: Shape
+    tokens: Any
+    positions: Any
+    slots: Any
+    tiles: Any  # (tiles, 4): first row, rows (0 in padding), start in `tables`, first position
+    rows: Any  # of each draw
+    settings: Any  # (draws, len(Setting))
+    tables: Any  # the page tables, end to end
+
+
+class Stager:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        limits = state.budget.limits
+        pages = -(-state.budget.context // PAGE_SIZE)
+        size = 3 * limits.step_tokens + limits.step_draws * (pages + 16) + 8 * (limits.step_tokens + limits.step_draws)
+        self._on_card = state.device.type == "cuda"
+        self._device = state.zeros(size, dtype=torch.int32)
+        self._hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=self._on_card) for _ in range(_HOST_BUFFERS)]
+        self._copied = [torch.cuda.Event() for _ in self._hosts] if self._on_card else []
+        self._turn = 0
+        self._views: dict[Shape, Inputs] = {}
+        self._offsets_of: list[bytes | None] = []
+
+    def stage(self, step: Step, static_lengths: bool) -> Inputs:
+        shape = self._shape(step, static_lengths)
+        self._turn = (self._turn + 1) % _HOST_BUFFERS
+        if self._on_card:
+            self._copied[self._turn].synchronize()  # long done, unless a step was abandoned
+        host = self._hosts[self._turn]
+        views = _carve(shape, host.numpy())
+        used = len(host) - len(views.tables) + self._fill(views, step)
+        self._device[:used].copy_(host[:used], non_blocking=True)
+        if self._on_card:
+            self._copied[self._turn].record()
+        if Stage.OFFSETS in shape.stages:
+            self._stage_offsets(step.draws, shape.draws)
+        if shape.tokens > MOST_GRAPHED_TOKENS:
+            return _carve(shape, self._device)
+        if shape not in self._views:
+            self._views[shape] = _carve(shape, self._device)
+        return self._views[shape]
+
+    def _shape(self, step: Step, static_lengths: bool) -> Shape:
+        counts = np.diff(step.starts)
+        count, longest = len(step.tokens), int(counts.max())
+        tokens = next((bucket for bucket in _TOKEN_BUCKETS if bucket >= count), count)
+        tile_tokens = 1 if longest == 1 else 8 if longest <= 16 else 128
+        tiles = tokens if longest == 1 else _power_of_two(int((-(-counts // tile_tokens)).sum()))
+        draws = next((bucket for bucket in (0, *_TOKEN_BUCKETS) if bucket >= len(step.draws)), len(step.draws))
+        stages = Stage.NONE
+        for draw in step.draws:
+            stages |= _encode(draw.sampling, self._state.scores.shape[1])[0]
+            if draw.bias is not None or draw.mask is not None:
+                stages |= Stage.OFFSETS
+        pages = _power_of_two(max(4, int(step.positions.max()) // PAGE_SIZE + 1)) if static_lengths else 0
+        return Shape(tokens, tiles, tile_tokens, draws, stages, pages)
+
+    def _fill(self, host: Inputs, step: Step) -> int:
+        """Returns how much of `tables` is in use."""
+        count, tile_tokens = len(step.tokens), host.shape.tile_tokens
+        tables = step.page_tables[:, : int(step.positions.max()) // PAGE_SIZE + 1]
+        host.tables[: tables.size] = tables.ravel()
+        sequences = np.repeat(np.arange(len(tables)), np.diff(step.starts))
+        page, slot = np.divmod(step.positions, PAGE_SIZE)
+        for view, values, padding in (
+            (host.tokens, step.tokens, 0),
+            (host.positions, step.positions, 0),
+            (host.slots, tables[sequences, page] * PAGE_SIZE + slot, self._state.budget.limits.pages * PAGE_SIZE),
+        ):
+            view[:count], view[count:] = values, padding
+
+        firsts = np.flatnonzero((np.arange(count) - step.starts[sequences]) % tile_tokens == 0)
+        owners = sequences[firsts]
+        lengths = np.minimum(step.starts[owners + 1] - firsts, tile_tokens)
+        host.tiles[: len(firsts)] = np.stack([firsts, lengths, owners * tables.shape[1], step.positions[firsts]], 1)
+        host.tiles[len(firsts) :] = 0
+
+        vocabulary = self._state.scores.shape[1]
+        packed = b"".join(
+            struct.pack(
+                "=3iQ",
+                draw.sequence * tables.shape[1],
+                step.positions[draw.row] + 1 if draw.sampling.penalises else 0,
+                draw.prompt_length,
+                draw.key,
+            )
+            + _encode(draw.sampling, vocabulary)[1]
+            for draw in step.draws
+        )
+        spare = host.shape.draws - len(step.draws)
+        packed += (bytes(20) + _encode(Sampling(), vocabulary)[1]) * spare
+        host.settings[:] = np.frombuffer(packed, np.int32).reshape(host.settings.shape)
+        host.rows[:] = [draw.row for draw in step.draws] + [0] * spare
+        return tables.size
+
+    def _stage_offsets(self, draws: tuple[Draw, ...], rows: int) -> None:
+        """Spread biases and masks over whole rows. A bias seldom changes between steps, and then this does nothing."""
+        biases = {row: draw.bias for row, draw in enumerate(draws) if draw.bias is not None}
+        masks = {row: draw.mask for row, draw in enumerate(draws) if draw.mask is not None}
+        content = [b"".join(map(np.ndarray.tobytes, biases[row])) if row in biases else None for row in range(rows)]
+        if content == self._offsets_of and not masks:
+            return
+        self._offsets_of = []
+        offsets = self._state.offsets[:rows].zero_()
+        vocabulary = offsets.shape[1]
+        if biases:
+            places = np.concatenate(
+                [row * vocabulary + bias.token_ids.astype(np.int64) for row, bias in biases.items()]
+            )
+            values = np.concatenate([bias.values for bias in biases.values()], dtype=np.float32)
+            offsets.view(-1).index_copy_(0, self._send(places), self._send(values))
+        if masks:
+            words = np.full((rows, -(-vocabulary // 32)), -1, np.int32)
+            for row, mask in masks.items():
+                words[row] = mask.view(np.int32)[: words.shape[1]]
+            bits = self._send(words)[..., None] >> torch.arange(32, dtype=torch.int32, device=offsets.device) & 1
+            offsets.masked_fill_(bits.flatten(1)[:, :vocabulary] == 0, -torch.inf)
+        else:
+            self._offsets_of = content
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        return (host.pin_memory() if self._on_card else host).to(self._state.device, non_blocking=True)
+
+
+def _carve(shape: Shape, buffer: Any) -> Inputs:
+    views, start = [], 0
+    for size in (*[shape.tokens] * 3, 4 * shape.tiles, shape.draws, len(Setting) * shape.draws):
+        views.append(buffer[start : start + size])
+        start += size + -size % 4  # Triton compiles anew for a pointer that is not 16-byte aligned
+    tokens, positions, slots, tiles, rows, settings = views
+    settings = settings.reshape(shape.draws, len(Setting))
+    return Inputs(shape, tokens, positions, slots, tiles.reshape(-1, 4), rows, settings, buffer[start:])
+
+
+@lru_cache(maxsize=1024)
+def _encode(how: Sampling, vocabulary: int) -> tuple[Stage, bytes]:
+    """The stages that these settings need, and their columns from TOP_K on."""
+    stages = Stage.PENALTIES if how.penalises else Stage.NONE
+    top_k, top_p, min_p, typical_p = 0, 1.0, 0.0, 1.0
+    if how.temperature > 0:
+        top_k, top_p, min_p, typical_p = how.top_k * (how.top_k < vocabulary), how.top_p, how.min_p, how.typical_p
+        stages |= Stage.NOISE
+        for stage, wanted in ((Stage.TOP_K, top_k > 0), (Stage.TOP_P, top_p < 1), (Stage.TYPICAL, typical_p < 1)):
+            stages |= stage if wanted else Stage.NONE
+    penalties = (how.repetition_penalty, how.frequency_penalty, how.presence_penalty)
+    floats = np.clip([how.temperature, top_p, min_p, typical_p, *penalties], -3e38, 3e38)
+    return stages, struct.pack("=i7f", top_k, *floats)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

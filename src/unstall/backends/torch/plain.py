@@ -1,0 +1,137 @@
+"""Each op in plain PyTorch: its readable definition, and the fallback when the kernels cannot run.
+
+Nothing here reads a value on the host, so a step made of these can be captured in a graph too.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from unstall.backends.torch import plain_sampler
+from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.inputs import Inputs
+from unstall.backends.torch.state import State
+from unstall.core.program import Attend, Buffer, Embed, Linear, Matrix, Normalize, Op, Pick, Vector, WeightedNorm
+from unstall.core.spec import Alibi, Rotary
+
+_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda x: x,
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+_TEMPORARY_VALUES = 2**24  # bounds decoded weights and gathered keys
+
+
+class PlainOps:
+    """A step is `begin`, then `run` for each op of the program or of a part of it, then `sample`."""
+
+    name = "plain PyTorch"
+    static_lengths = True  # shapes depend on `Shape.pages`
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    def begin(self, inputs: Inputs) -> None:
+        """Replace references to the last step's draws by their tokens, and note each token in its slot."""
+        earlier = self.state.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
+        inputs.tokens.copy_(inputs.tokens.where(inputs.tokens >= 0, earlier))
+        self.state.history[inputs.slots] = inputs.tokens
+
+    def run(self, op: Op, inputs: Inputs) -> None:
+        match op:
+            case Embed():
+                index = inputs.tokens if op.index == "token" else inputs.positions
+                result = self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
+            case Normalize():
+                result = self._normalize(self.rows(op.source, inputs), op.norm)
+            case Linear():
+                result = self._linear(op, self.rows(op.source, inputs))
+            case Attend():
+                result = self._attend(op, inputs)
+            case Pick():
+                result = self.rows(op.source, inputs)[inputs.rows]
+        out = self.rows(op.out, inputs)
+        if getattr(op, "accumulate", False):
+            out.add_(result)
+        else:
+            out.copy_(result)
+
+    def sample(self, inputs: Inputs) -> None:
+        plain_sampler.sample(self.state, inputs)
+
+    def rows(self, buffer: Buffer, inputs: Inputs) -> torch.Tensor:
+        return self.state.buffers[buffer][: inputs.shape.tokens if buffer.rows == "tokens" else inputs.shape.draws]
+
+    def _normalize(self, x: torch.Tensor, weighted: WeightedNorm | None) -> torch.Tensor:
+        if weighted is None:
+            return x
+        weight, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
+        if weighted.norm.kind == "layer":
+            return F.layer_norm(x.float(), x.shape[-1:], weight, bias, weighted.norm.epsilon)
+        x = F.rms_norm(x.float(), x.shape[-1:], weight, weighted.norm.epsilon)
+        return x if bias is None else x + bias
+
+    def _linear(self, op: Linear, x: torch.Tensor) -> torch.Tensor:
+        x = self._normalize(x, op.norm).to(self.state.budget.dtype)
+        y, activate = self._product(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
+        y = activate(self._product(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
+        return _soft_cap(y, op.soft_cap)
+
+    def _product(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
+        stored = self.state.matrices[matrix.name]
+        if stored.bits:
+            chunk = max(1, _TEMPORARY_VALUES // matrix.columns)
+            parts = [slice(start, start + chunk) for start in range(0, matrix.rows, chunk)]
+            y = torch.cat([F.linear(x, stored.decode(part, x.dtype)) for part in parts], 1)
+        else:
+            y = F.linear(x, stored.values)
+        return y.float() if bias is None else y + self.state.vectors[bias.name]
+
+    def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
+        spec, shape, device = op.attention, inputs.shape, self.state.device
+        heads = self.rows(op.source, inputs).float().unflatten(1, (-1, spec.head_size))
+        if spec.clip is not None:
+            heads = heads.clamp(-spec.clip, spec.clip)
+        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        q, k = self._normalize(q, op.query_norm), self._normalize(k, op.key_norm)
+        if isinstance(spec.position, Rotary):
+            turns = self.state.position_tables[op.layer][inputs.positions][:, None]
+            q, k = _rotate(q, turns), _rotate(k, turns)
+        cache = self.state.cache[op.layer]
+        cache[:, inputs.slots] = torch.stack([k, v]).to(cache.dtype)
+
+        out = torch.zeros(shape.tokens + 1, spec.query_width, device=device)  # padding lands in the last row
+        within = torch.arange(min(shape.tile_tokens, shape.tokens), device=device)
+        keys_at = torch.arange(shape.pages * PAGE_SIZE, device=device)
+        tile_values = len(keys_at) * (spec.kv_width + len(within) * spec.heads)
+        for tiles in inputs.tiles.split(max(1, _TEMPORARY_VALUES // tile_values)):
+            first_row, count, table, first_position = tiles.T[..., None]  # each (tiles, 1)
+            # Padding repeats a tile's last query and key, so that no slot is read before it has been written.
+            last = (count - 1).clamp(min=0)
+            offset, stored_at = within.minimum(last), keys_at.minimum(first_position + last)
+            slots = inputs.tables[table + stored_at // PAGE_SIZE] * PAGE_SIZE + stored_at % PAGE_SIZE
+            keys, values = cache[:, slots].float()  # (tiles, keys, KV heads, head size)
+            queries = q[first_row + offset].unflatten(2, (spec.kv_heads, -1))
+            scores = _soft_cap(torch.einsum("tqhgd,tkhd->thgqk", queries, keys) * spec.scale, spec.soft_cap)
+            distance = ((first_position + offset)[..., None] - keys_at)[:, None, None]
+            if isinstance(spec.position, Alibi):
+                scores = scores - self.state.position_tables[op.layer].view(spec.kv_heads, -1, 1, 1) * distance
+            hidden = distance < 0 if spec.window is None else (distance < 0) | (distance >= spec.window)
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            rows = (first_row + within).masked_fill(within >= count, shape.tokens)
+            out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
+        return out[:-1]
+
+
+def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    cos, sin = turns.chunk(2, -1)
+    pairs = cos.shape[-1]
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _soft_cap(x: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)

@@ -1,0 +1,97 @@
+"""Everything that a program's ops read and write on one device. Allocated once, so that graphs can hold addresses."""
+
+from collections import defaultdict
+from math import prod
+
+import torch
+
+from unstall.backends.torch.budget import PAGE_SIZE, Budget
+from unstall.backends.torch.matrices import DeviceMatrix, upload_matrix, upload_vector
+from unstall.core.program import Attend, Buffer, Matrix, Normalize, Pick, Vector
+from unstall.core.progress import progress
+from unstall.core.spec import Alibi, Rotary
+from unstall.core.weights import Weights
+
+
+class State:
+    def __init__(self, budget: Budget, weights: Weights) -> None:
+        self.budget = budget
+        self.device = budget.device
+        self.matrices: dict[str, DeviceMatrix] = {}
+        self.vectors: dict[str, torch.Tensor] = {}
+        self._place_weights(weights)
+        self.buffers = self._allocate_buffers()
+
+        attends = [op for op in budget.program.ops if isinstance(op, Attend)]
+        # By layer: cosines then sines for each position, or a slope for each head.
+        tables = {kind: self._position_table(kind) for kind in {op.attention.position for op in attends} if kind}
+        self.position_tables = {op.layer: tables[op.attention.position] for op in attends if op.attention.position}
+
+        # One page more than the scheduler has: the rows that pad a step to its bucket are stored there.
+        slots = (budget.limits.pages + 1) * PAGE_SIZE
+        self.history = self.zeros(slots, dtype=torch.int32)  # the token in each slot
+        self.cache: dict[int, torch.Tensor] = {}  # by layer: (keys and values, slots, KV heads, head size)
+        self._stores: list[torch.Tensor] = []  # layers of one shape share a tensor, so a page is copied at once
+        alike = defaultdict(list)
+        for op in attends:
+            alike[op.attention.kv_heads, op.attention.head_size].append(op.layer)
+        for heads, layers in alike.items():
+            self._stores.append(self.empty(len(layers), 2, slots, *heads, dtype=budget.cache_dtype))
+            self.cache.update(zip(layers, self._stores[-1], strict=True))
+
+        draws, vocabulary = budget.limits.step_draws, budget.program.logits.width
+        self.offsets = self.empty(draws, vocabulary)  # each draw's bias and mask
+        self.scores = self.empty(draws, vocabulary)
+        self.drawn = self.zeros(draws, dtype=torch.int32)
+
+    @property
+    def logits(self) -> torch.Tensor:
+        return self.buffers[self.budget.program.logits]
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(store.nbytes for store in self._stores)
+
+    def vector(self, vector: Vector | None) -> torch.Tensor | None:
+        return None if vector is None else self.vectors[vector.name]
+
+    def copy_page(self, source: int, target: int) -> None:
+        old, new = (slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE) for page in (source, target))
+        self.history[new] = self.history[old]
+        for store in self._stores:
+            store[:, :, new] = store[:, :, old]
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def _place_weights(self, weights: Weights) -> None:
+        wanted = self.budget.program.weights
+        with progress(f"Loading onto {self.device}", sum(prod(weight.shape) for weight in wanted)) as advance:
+            for weight in wanted:
+                if isinstance(weight, Matrix):
+                    self.matrices[weight.name] = upload_matrix(weight, weights[weight.name], self.device, advance)
+                else:
+                    self.vectors[weight.name] = upload_vector(weight, weights[weight.name], self.device)
+
+    def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
+        """The residual stream and the logits are float32; what only passes from one product to the next is not."""
+        program, limits = self.budget.program, self.budget.limits
+        wide = {op.out for op in program.ops if isinstance(op, Normalize | Pick) or getattr(op, "accumulate", False)}
+        return {
+            buffer: self.zeros(
+                limits.step_tokens if buffer.rows == "tokens" else limits.step_draws,
+                buffer.width,
+                dtype=torch.float32 if buffer in wide or buffer == program.logits else self.budget.dtype,
+            )
+            for buffer in program.buffers
+        }
+
+    def _position_table(self, kind: Rotary | Alibi) -> torch.Tensor:
+        if isinstance(kind, Alibi):
+            return torch.tensor(kind.slopes, dtype=torch.float32).to(self.device)
+        frequencies = torch.tensor(kind.frequencies, dtype=torch.float32).to(self.device)
+        angles = torch.arange(self.budget.context, dtype=torch.float32, device=self.device)[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1).mul_(kind.scale)

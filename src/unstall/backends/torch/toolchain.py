@@ -1,0 +1,61 @@
+"""Choosing between the Triton kernels and the plain ops, and saying why when it has to be the plain ops."""
+
+import os
+import subprocess
+import sysconfig
+
+import torch
+
+from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.state import State
+
+
+class CardTooOld(RuntimeError):
+    pass
+
+
+def wants_kernels(device: torch.device) -> bool:
+    return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def open_kernels(state: State) -> PlainOps:
+    """Raises whatever a broken toolchain raises, here or at the first launch."""
+    if state.device.type == "cuda" and (capability := torch.cuda.get_device_capability(state.device)) < (7, 0):
+        raise CardTooOld(f"the card has compute capability {capability[0]}.{capability[1]}")
+    from unstall.backends.torch.kernels import TritonOps
+
+    return TritonOps(state)
+
+
+def explain(error: Exception, quantized: bool) -> str:
+    lines = str(error).strip().splitlines()
+    cause = f"{type(error).__name__}: {lines[-1][:200]}" if lines else type(error).__name__
+    cache = os.environ.get("TRITON_CACHE_DIR", "~/.triton/cache")
+    library = (
+        "Set TRITON_LIBCUDA_PATH to the folder of the driver's own libcuda.so.1, not a stub's "
+        f"(`ldconfig -p | grep libcuda` shows it), and delete {cache}."
+    )
+    if isinstance(error, CardTooOld):
+        cause, cure = str(error), "They need a card of 7.0 (V100) or later."
+    elif isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        cause, cure = "Triton is not installed", 'Run: pip install "unstall[cuda]" (Triton needs Linux or WSL).'
+    elif "C compiler" in str(error):
+        cause, cure = "Triton found no C compiler", "Install gcc (apt install gcc), or set CC."
+    elif isinstance(error, subprocess.CalledProcessError) and not _has_python_headers():
+        cause, cure = "Python.h is missing", f"Install it (apt install python{sysconfig.get_python_version()}-dev)."
+    elif isinstance(error, subprocess.CalledProcessError):
+        cause, cure = "the C compiler could not build Triton's launcher", f"Check CC. {library}"
+    elif "libcuda" in str(error) or "undefined symbol: cu" in str(error):
+        cause, cure = f"Triton found no libcuda, or the wrong one ({cause})", library
+    elif isinstance(error, OSError):
+        cure = f"Check that CC, if set, names a compiler, and that {cache} is writable (or set TRITON_CACHE_DIR)."
+    else:
+        cure = (
+            f"Install the Triton that matches your PyTorch (pip install --force-reinstall torch), and delete {cache}."
+        )
+    cost = " Until then quantisation saves memory but costs speed: quantize=None is faster." if quantized else ""
+    return f"The fast GPU kernels cannot run, so slower plain PyTorch ops are used: {cause}. {cure}{cost}"
+
+
+def _has_python_headers() -> bool:
+    return os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
