@@ -1,1 +1,32 @@
-"""Language-model inference at the hardware's limit."""
+"""Language-model inference at the hardware's limit.
+
+with unstall.load("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="int4") as model:
+    print(model.generate("Once upon a time", max_new_tokens=64).text)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unstall.core.errors import UnstallError, UnstallWarning
+
+if TYPE_CHECKING:
+    from unstall.core.results import Chunk, Completion
+    from unstall.loading import load
+    from unstall.model import Model
+
+__all__ = ["Chunk", "Completion", "Model", "UnstallError", "UnstallWarning", "load"]
+
+# Imported at first use, so that `unstall --help` and programs that only sometimes generate start quickly.
+_HOMES = {"Chunk": "core.results", "Completion": "core.results", "Model": "model", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"unstall.{_HOMES[name]}"), name)
+    if name in ("hf", "server"):
+        return import_module(f"unstall.{name}")
+    raise AttributeError(f"module 'unstall' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

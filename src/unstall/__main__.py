@@ -1,0 +1,3 @@
+from unstall.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""The `unstall` command: arguments and printing."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from unstall.cli.bench import bench
+from unstall.cli.chat import chat
+from unstall.cli.flags import with_flag_groups
+from unstall.cli.run import run
+from unstall.cli.terminal import tell
+from unstall.core.errors import UnstallError
+
+app = typer.Typer(
+    help="Run language models at the hardware's limit.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, chat, bench):
+    app.command()(with_flag_groups(command))
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
+    try:
+        app(prog_name="unstall")
+    except UnstallError as error:
+        tell(f"error: {error}")
+        sys.exit(1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains too
+        sys.exit(1)

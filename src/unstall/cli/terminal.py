@@ -1,0 +1,27 @@
+"""Printing. Text from a model or a checkpoint must not be able to steer the terminal."""
+
+import sys
+from collections.abc import Iterable
+
+from unstall.core.results import Chunk
+
+_CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")
+
+
+def tell(message: object) -> None:
+    """Progress, timings and errors go to standard error, so that standard output is only the result."""
+    print(str(message).translate(_CONTROLS), file=sys.stderr, flush=True)
+
+
+def show(chunks: Iterable[Chunk]) -> tuple[str, Chunk]:
+    """Print a stream as it comes. Returns its text and its last chunk."""
+    table = _CONTROLS if sys.stdout.isatty() else {}
+    encoding = sys.stdout.encoding or "utf-8"
+    pieces = []
+    try:
+        for chunk in chunks:
+            pieces.append(chunk.text)
+            print(chunk.text.translate(table).encode(encoding, "replace").decode(encoding), end="", flush=True)
+    finally:
+        print(flush=True)
+    return "".join(pieces), chunk

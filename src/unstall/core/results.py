@@ -1,0 +1,63 @@
+"""What a generation returns."""
+
+from dataclasses import dataclass
+
+from unstall.core.sequence import FinishReason
+
+
+@dataclass(frozen=True)
+class Timings:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those that were reused and not computed
+    new_tokens: int
+    first_token_seconds: float  # time spent queued included
+    total_seconds: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return (self.prompt_tokens - self.cached_tokens) / self.first_token_seconds if self.first_token_seconds else 0.0
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        """Over the tokens after the first, which the prefill yields."""
+        seconds = self.total_seconds - self.first_token_seconds
+        return (self.new_tokens - 1) / seconds if seconds > 0 else 0.0
+
+    def __str__(self) -> str:
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
+        drafts = f"; {self.accepted_tokens} of {self.drafted_tokens} drafts accepted" if self.drafted_tokens else ""
+        return (
+            f"{self.prompt_tokens} prompt tokens{cached} at {self.prefill_tokens_per_second:,.0f}/s; "
+            f"{self.new_tokens} new at {self.decode_tokens_per_second:,.1f}/s{drafts}"
+        )
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """Log-probabilities under the model's own distribution, before any bias, penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # by token id, likeliest first
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without the end token or the stop string
+    token_ids: list[int]  # the new ones, up to and including the one that ended the text
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprobs] | None
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a stream. Text may trail its tokens, while it could still be part of a character or a stop string."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None  # on the last chunk only, as are the timings
+    timings: Timings | None = None

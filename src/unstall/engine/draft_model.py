@@ -1,0 +1,90 @@
+"""Drafts from a small model, which follows each sequence through a loop of its own."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+from unstall.core.backend import Backend
+from unstall.core.errors import warn
+from unstall.core.sequence import Event, Sequence
+from unstall.engine.loop import Loop
+from unstall.engine.speculation import MAX_DRAFTS, Draft
+
+_CONFIDENCE_GRADES = 8
+
+
+class ModelDrafter:
+    free = False
+
+    def __init__(self, backend: Backend, context: int, vocabulary: int, retain_tokens: int) -> None:
+        """`vocabulary` counts the ids that both models have; either may pad its own with unused rows."""
+        self._loop = Loop(backend, retain_tokens)
+        self._context = context
+        self._vocabulary = vocabulary
+        self._followers: dict[Sequence, Sequence] = {}
+        self._events: dict[Sequence, Event] = {}
+
+    def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
+        for leader in [leader for leader in self._followers if leader.ended]:
+            self._loop.scheduler.release(self._followers.pop(leader))
+        self._events = {}
+        followers = [self._follow(draft) for draft in drafts]
+        while self._loop.step():
+            pass
+        return [follower and self._read(self._events.get(follower)) for follower in followers]
+
+    def restart(self) -> None:
+        self._loop.restart()
+        for follower in list(self._loop.scheduler.sequences):
+            self._loop.scheduler.release(follower)
+        self._followers = {}
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _follow(self, draft: Draft) -> Sequence | None:
+        leader = draft.sequence
+        tokens = leader.tokens + draft.tokens
+        if len(tokens) > self._context:
+            warn(
+                f"Drafting stops at {self._context:,} tokens, the draft model's context. Use one with a longer context."
+            )
+            return None
+        follower = self._followers.get(leader)
+        # A follower differs from its leader only in guesses that did not hold, which are its last tokens.
+        keep = max(0, min(len(follower.tokens), len(tokens)) - MAX_DRAFTS - 1) if follower else 0
+        if max(tokens[keep:]) >= self._vocabulary or (follower and follower.ended):
+            return None
+        if follower is None:
+            follower = self._followers[leader] = self._new_follower(leader, tokens)
+            self._loop.scheduler.add(follower)
+            return follower
+        while keep < min(len(follower.tokens), len(tokens)) and follower.tokens[keep] == tokens[keep]:
+            keep += 1
+        self._loop.scheduler.steer(follower, tokens[keep:], keep)
+        return follower
+
+    def _new_follower(self, leader: Sequence, tokens: list[int]) -> Sequence:
+        # The leader's sampling and key give both models the same noise, so that they often draw the same token.
+        asked = leader.request
+        bias = asked.bias if asked.bias and asked.bias.token_ids.max() < self._vocabulary else None
+        request = replace(
+            asked,
+            end_tokens=frozenset(token for token in asked.end_tokens if token < self._vocabulary),
+            bias=bias,
+            rule=None,
+            logprobs=0,
+            keep_logits=False,
+            keep_scores=False,
+            score_prompt=False,
+            steered=True,
+        )
+        return Sequence(request, lambda event: self._events.update({event.sequence: event}), tokens)
+
+    def _read(self, event: Event | None) -> tuple[int, Hashable] | None:
+        if event and event.error:
+            warn(f"The draft model failed, so this generation goes on without it: {event.error}")
+        drawn = event and event.drawn
+        if not drawn or not drawn.logprobs or drawn.token >= self._vocabulary:
+            return None
+        return drawn.token, round(math.exp(drawn.logprobs.logprob) * _CONFIDENCE_GRADES, 0)

@@ -1,0 +1,200 @@
+"""Shares one loop among threads and coroutines.
+
+There is no engine thread. A caller that is waiting takes the turn and drives the steps, for everyone, until it has
+news of its own; so a lone caller pays for no hand-over, and an idle model uses no CPU. Coroutines cannot drive, and
+a helper thread waits on their behalf. Only the thread with the turn touches the scheduler: the others leave orders,
+which never blocks, and so is safe from an event loop, a finalizer or a signal handler.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from unstall.core.errors import UnstallError
+from unstall.core.sequence import Event, Request, Sequence
+from unstall.engine.call import Call
+from unstall.engine.loop import Loop
+
+
+class Engine:
+    def __init__(self, loop: Loop, survives_fork: bool) -> None:
+        self.loop = loop
+        self._survives_fork = survives_fork
+        self._closing = False
+        self._closed = False
+        self._start_sharing()
+
+    def _start_sharing(self) -> None:
+        self._turn = threading.Lock()
+        self._driver: int | None = None  # the thread that has the turn
+        self._orders: deque[Callable[[], None]] = deque()
+        self._sleepers: dict[threading.Event, None] = {}
+        self._awaited: set[Call] = set()  # by coroutines
+        self._helper = threading.Lock()  # held while the helper thread lives
+        self._pid = os.getpid()
+
+    @contextmanager
+    def call(self, every_token: bool) -> Iterator[Call]:
+        """Whatever is still running when the block ends is cancelled."""
+        self.check_usable()
+        call = Call(every_token)
+        try:
+            yield call
+        finally:
+            self._awaited.discard(call)
+            self.cancel(call, *call.sequences)
+
+    def submit(
+        self, call: Call, request: Request, parent: Sequence | None = None, tokens: list[int] | None = None
+    ) -> Sequence:
+        """Start a sequence from the prompt, or from `tokens`. It shares the pages of a parent that begins alike."""
+        sequence = call.open(request, list(tokens or request.prompt), parent)
+        self._orders.append(partial(self.loop.scheduler.add, sequence))
+        return sequence
+
+    def steer(self, sequence: Sequence, token: int) -> None:
+        """Continue a steered sequence, which paused at its last draw."""
+        self._orders.append(partial(self.loop.scheduler.steer, sequence, [token]))
+
+    def cancel(self, call: Call, *sequences: Sequence) -> None:
+        for sequence in sequences:
+            call.sequences.pop(sequence, None)
+            self._orders.append(partial(self.loop.scheduler.release, sequence))
+        if sequences and self._pid == os.getpid():
+            self._drive(until=lambda: True)
+
+    def wait(self, call: Call) -> list[Event]:
+        """Block until the call has news."""
+        self._follow_fork()
+        if self._driver == threading.get_ident():
+            raise UnstallError("A model cannot be used from a signal handler or finalizer that interrupts its step.")
+        self._wait(lambda: call.has_news, call.wake)
+        if not call.has_news:
+            self.check_usable()
+        return call.take()
+
+    async def wait_async(self, call: Call) -> list[Event]:
+        import asyncio
+
+        self._follow_fork()
+        event_loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # the event loop has closed, and nobody is left to tell
+                event_loop.call_soon_threadsafe(news.set)
+
+        call.notify = notify
+        self._awaited.add(call)
+        while not call.has_news:
+            self.check_usable()
+            if self._helper.acquire(blocking=False):
+                threading.Thread(target=self._help, name="unstall", daemon=True).start()
+            await news.wait()
+            news.clear()
+        return call.take()
+
+    def check_usable(self) -> None:
+        self._follow_fork()
+        if self._closing:
+            raise _closed()
+
+    def close(self) -> None:
+        """End every call with an error, and free the back end once the step in progress is over."""
+        self._closing = True
+        if self._pid == os.getpid() and self._driver != threading.get_ident():
+            self._wait(lambda: self._closed, threading.Event(), closing=True)
+
+    def _wait(self, until: Callable[[], bool], wake: threading.Event, closing: bool = False) -> None:
+        try:
+            while not until() and (closing or not self._closing):
+                if not self._drive(until):
+                    wake.clear()
+                    self._sleepers[wake] = None
+                    if self._turn.locked() and not until():
+                        wake.wait()
+                    del self._sleepers[wake]
+        finally:
+            self._sleepers.pop(wake, None)
+            self._hand_over()
+
+    def _drive(self, until: Callable[[], bool]) -> bool:
+        """Take the turn if it is free, and step until told to stop. False if another thread has it."""
+        drove = False
+        # An order may arrive just as the turn is given up, and it must not wait for the next caller.
+        while (not drove or self._orders) and self._turn.acquire(blocking=False):
+            try:
+                self._driver, drove = threading.get_ident(), True
+                while self._obey_orders() and not until():
+                    if not self.loop.step() and not self._orders and not until():
+                        raise UnstallError("This generation has nothing left to run; a fork ends those in progress.")
+            finally:
+                self._driver = None
+                self._turn.release()
+                self._hand_over()
+        return drove
+
+    def _obey_orders(self) -> bool:
+        """Returns whether the model is still open."""
+        try:
+            while self._orders:
+                self._orders[0]()
+                self._orders.popleft()
+        except BaseException:
+            self.loop.restart()  # the order stays, and is carried out again on a clean slate
+            raise
+        if self._closing and not self._closed:
+            self._closed = True
+            self._fail_all(_closed)
+            self.loop.close()
+        return not self._closing
+
+    def _hand_over(self) -> None:
+        if self._sleepers and not self._turn.locked():
+            for wake in list(self._sleepers)[: None if self._closing else 1]:
+                wake.set()
+
+    def _help(self) -> None:
+        def idle() -> bool:
+            return all(sequence.ended for call in list(self._awaited) for sequence in list(call.sequences))
+
+        wake = threading.Event()
+        while True:
+            try:
+                self._wait(idle, wake)
+            except Exception as error:  # no caller is on this thread to receive it
+                for call in list(self._awaited):
+                    for sequence in list(call.sequences):
+                        call.post(Event(sequence, None, time.perf_counter(), error=error))
+                    self._awaited.discard(call)
+            if self._closing:
+                self._drive(until=lambda: True)
+            self._helper.release()
+            # A coroutine that came just now found the helper alive, and started no other.
+            if self._closing or idle() or not self._helper.acquire(blocking=False):
+                return
+
+    def _fail_all(self, make_error: Callable[[], Exception]) -> None:
+        for sequence in list(self.loop.scheduler.sequences):
+            self.loop.scheduler.fail(sequence, make_error())
+
+    def _follow_fork(self) -> None:
+        """A child has the parent's locks and sequences but none of its threads, so it starts afresh."""
+        if self._pid == os.getpid():
+            return
+        if not self._survives_fork:
+            raise UnstallError(
+                "This model was loaded before a fork, and PyTorch's threads and devices do not survive one. Load it in "
+                "each worker after the fork, or start workers with multiprocessing's 'spawn'."
+            )
+        self._start_sharing()
+        self.loop.restart()
+        for sequence in list(self.loop.scheduler.sequences):
+            self.loop.scheduler.release(sequence)
+
+
+def _closed() -> UnstallError:
+    return UnstallError("The model is closed. Load it again to generate.")

@@ -1,0 +1,83 @@
+"""The generation loop: plan a step, submit it, commit what it drew. One thread at a time runs it."""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+from unstall.core.backend import Backend, Handle
+from unstall.core.errors import UnstallError
+from unstall.core.sequence import Sequence
+from unstall.engine.plan import Plan
+from unstall.engine.scheduler import Scheduler
+from unstall.engine.speculation import Speculation
+
+
+class Loop:
+    def __init__(self, backend: Backend, retain_tokens: int, speculation: Speculation | None = None) -> None:
+        self.backend = backend
+        self.scheduler = Scheduler(backend.limits, retain_tokens)
+        self.steps = 0
+        self._speculation = speculation
+        # Drafts are made from tokens that the host has read, so speculation cannot run ahead.
+        self._depth = 2 if backend.limits.runs_ahead and speculation is None else 1
+        self._in_flight: deque[tuple[Plan, Handle]] = deque()
+
+    def step(self) -> bool:
+        """Advance by one step. False if there was nothing to run."""
+        plan = None
+        try:
+            plan = self.scheduler.plan(self._speculation and self._speculation.propose)
+            started = time.perf_counter()
+            if plan is not None:
+                self._in_flight.append((plan, self.backend.submit(plan.step)))
+                self.steps += 1
+                if len(self._in_flight) < self._depth:
+                    return True
+            if not self._in_flight:
+                return False
+            plan, handle = self._in_flight.popleft()
+            drawn = handle.result()
+        except Exception as error:
+            self._isolate(plan, error)
+            return True
+        except BaseException:
+            self.restart()
+            raise
+        try:
+            self.scheduler.commit(plan, drawn)
+            if self._speculation:
+                self._speculation.observe(plan, drawn, time.perf_counter() - started)
+        except BaseException:
+            # Ctrl-C can land between any two lines, and then a caller may have missed a token.
+            self.restart()
+            for sequence in _sequences(plan):
+                self.scheduler.fail(sequence, UnstallError("Another caller's thread was interrupted. Try again."))
+            raise
+        return True
+
+    def restart(self, suspects: list[Sequence] | None = None) -> None:
+        """Drop the steps in flight and every page. Sequences keep their tokens and recompute the rest."""
+        self.scheduler.restart(suspects or [])
+        if self._speculation:
+            self._speculation.restart()
+        while self._in_flight:
+            with suppress(Exception):
+                self._in_flight.popleft()[1].result()
+
+    def close(self) -> None:
+        self.restart()
+        if self._speculation:
+            self._speculation.close()
+        self.backend.close()
+
+    def _isolate(self, plan: Plan | None, error: Exception) -> None:
+        """Find whose error it was by running each sequence alone, so that it touches no other."""
+        suspects = _sequences(plan) if plan else list(self.scheduler.sequences)
+        self.restart(suspects)
+        if plan is None or len(suspects) == 1:
+            for sequence in suspects:
+                self.scheduler.fail(sequence, error)
+
+
+def _sequences(plan: Plan) -> list[Sequence]:
+    return [entry.share.sequence for entry in plan.entries]

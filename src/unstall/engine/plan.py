@@ -1,0 +1,106 @@
+"""One step's share of each sequence, and the `Step` that this makes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from unstall.core.sampling import Sampling, derive_key
+from unstall.core.sequence import Request, Sequence
+from unstall.core.step import Bias, Draw, Step
+
+_GREEDY = Sampling()
+
+
+@dataclass(slots=True)
+class Share:
+    """Positions `start` to `stop` of a sequence, and then its drafts."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    drafts: list[int] = field(default_factory=list)
+    masks: list[np.ndarray | None] = field(default_factory=list)  # for each draw, when there is a rule
+
+    @property
+    def scored(self) -> range:
+        """The prompt positions whose logits are reported."""
+        request = self.sequence.request
+        if not request.score_prompt:
+            return range(0)
+        return range(max(self.start, self.sequence.scored), min(self.stop, len(request.prompt) - 1))
+
+    def apply_rule(self) -> None:
+        """Work out each draw's mask, and drop the drafts from the first one that is forbidden."""
+        rule, tokens = self.sequence.request.rule, self.sequence.tokens
+        if rule is None or self.stop < len(tokens):
+            return
+        self.masks = [rule.mask(tokens)]
+        for index, draft in enumerate(self.drafts):
+            mask = self.masks[-1]
+            if mask is not None and not mask[draft // 32] >> draft % 32 & 1:
+                del self.drafts[index:]
+                break
+            self.masks.append(rule.mask(tokens + self.drafts[: index + 1]))
+
+
+class Entry(NamedTuple):
+    share: Share
+    scored: range  # among the step's draws: the prompt rows
+    drawn: range  # and those for the next token and for each draft's successor
+
+
+class Plan(NamedTuple):
+    step: Step
+    entries: list[Entry]
+
+
+def make_plan(shares: list[Share], copies: tuple[tuple[int, int], ...]) -> Plan:
+    """Lay the shares end to end, and mark their positions as stored."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    starts = [0]
+    draws: list[Draw] = []
+    entries = []
+    tables = np.zeros((len(shares), max(len(share.sequence.pages) for share in shares)), np.int32)
+    for index, share in enumerate(shares):
+        sequence = share.sequence
+        first_row, first_draw = len(tokens) - share.start, len(draws)
+        tokens += sequence.tokens[share.start : share.stop] or [~sequence.last_draw]
+        tokens += share.drafts
+        sequence.stored = share.stop + len(share.drafts)
+        positions += range(share.start, sequence.stored)
+        starts.append(len(tokens))
+        tables[index, : len(sequence.pages)] = sequence.pages
+        draws += [Draw(first_row + position, index, _GREEDY, keep_logits=True) for position in share.scored]
+        sequence.last_draw = len(draws)
+        if share.stop >= len(sequence.tokens):
+            for offset, position in enumerate(range(share.stop - 1, sequence.stored)):
+                mask = share.masks[offset] if share.masks else None
+                draws.append(_draw(sequence.request, first_row + position, index, position, mask))
+        entries.append(Entry(share, range(first_draw, sequence.last_draw), range(sequence.last_draw, len(draws))))
+    arrays = np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
+    return Plan(Step(*arrays, tables, tuple(draws), copies), entries)
+
+
+def _draw(request: Request, row: int, sequence: int, position: int, mask: np.ndarray | None) -> Draw:
+    prompt_length = len(request.prompt)
+    too_early_to_end = position + 1 - prompt_length < request.min_new_tokens and request.end_tokens
+    return Draw(
+        row,
+        sequence,
+        request.sampling,
+        derive_key(request.key, position) if request.sampling.temperature else 0,
+        prompt_length,
+        _banning(request.end_tokens, request.bias) if too_early_to_end else request.bias,
+        mask,
+        request.logprobs,
+        request.keep_logits,
+        request.keep_scores,
+    )
+
+
+def _banning(tokens: frozenset[int], bias: Bias | None) -> Bias:
+    values = dict(zip(bias.token_ids.tolist(), bias.values.tolist(), strict=True)) if bias else {}
+    values |= dict.fromkeys(tokens, -np.inf)
+    return Bias(np.array(list(values), np.int32), np.array(list(values.values()), np.float32))

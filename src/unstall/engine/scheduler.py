@@ -1,0 +1,221 @@
+"""Decides what each step runs, and applies what it drew. It touches no tensor and knows no thread.
+
+Sequences are served oldest first. One that needs pages takes them from paused sequences, then from younger ones,
+which later recompute what they lost. So the oldest always advances, and none fails or starves for want of room.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+
+from unstall.core.backend import Limits
+from unstall.core.errors import UnstallError
+from unstall.core.sampling import NO_TOKEN
+from unstall.core.sequence import Event, FinishReason, Sequence
+from unstall.core.step import Drawn
+from unstall.engine.cache import Cache
+from unstall.engine.plan import Plan, Share, make_plan
+
+# Given the sequences that are decoding and the rows to spare, returns each one's drafts.
+Propose = Callable[[list[Sequence], int], list[list[int]]]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, retain_tokens: int) -> None:
+        self._limits = limits
+        self._retain_tokens = retain_tokens
+        self.cache = Cache(limits, retain_tokens)
+        self.sequences: dict[Sequence, None] = {}  # oldest first
+        self._suspects: dict[Sequence, None] = {}  # were in a step that failed, and now run alone
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence] = None
+        self._inherit(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.cache.truncate(sequence, 0)
+        self.sequences.pop(sequence, None)
+        self._suspects.pop(sequence, None)
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        if not sequence.ended:
+            sequence.listener(Event(sequence, None, time.perf_counter(), error=error))
+            self.release(sequence)
+
+    def steer(self, sequence: Sequence, tokens: list[int], keep: int | None = None) -> None:
+        """Continue a paused sequence with these tokens, after its first `keep` or else all of them."""
+        keep = len(sequence.tokens) if keep is None else keep
+        sequence.tokens[keep:] = tokens
+        self.cache.truncate(sequence, min(keep, len(sequence.tokens) - 1))
+        sequence.paused = False
+
+    def restart(self, suspects: list[Sequence]) -> None:
+        """Forget every page, after a step that may have left them or our counts half changed."""
+        self.cache = Cache(self._limits, self._retain_tokens)
+        self.sequences = {sequence: None for sequence in self.sequences if not sequence.ended}
+        for sequence in self.sequences:
+            sequence.pages, sequence.prefixes, sequence.stored = [], [], 0
+        self._suspects = {sequence: None for sequence in (*self._suspects, *suspects) if not sequence.ended}
+
+    def plan(self, propose: Propose | None = None) -> Plan | None:
+        """The next step. At most one earlier plan may still await its `commit`, and none if there are drafts."""
+        chosen = list(self._choose())
+        decoding = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored <= 1]
+        shares = [Share(sequence, sequence.stored, sequence.stored + 1) for sequence in decoding]
+        if len(decoding) < len(chosen):
+            reading = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored > 1]
+            shares += self._share_prompts(reading, len(decoding))
+        elif propose and shares:
+            self._add_drafts(shares, propose)
+        for share in shares:
+            try:
+                share.apply_rule()
+            except Exception as error:
+                self.fail(share.sequence, error)
+        running = [share for share in shares if not share.sequence.ended]
+        if running:
+            return make_plan(running, self.cache.take_copies())
+        return self.plan(propose) if shares else None
+
+    def commit(self, plan: Plan, drawn: list[Drawn]) -> None:
+        now = time.perf_counter()
+        for share, scored, draws in plan.entries:
+            sequence = share.sequence
+            if sequence.ended:
+                continue
+            for index in scored:
+                sequence.listener(Event(sequence, drawn[index], now))
+                sequence.scored += 1
+            if draws:
+                self._suspects.pop(sequence, None)
+                self._advance(share, drawn[draws.start : draws.stop], now)
+            else:
+                self.cache.remember(sequence, share.stop)
+
+    def _choose(self) -> Iterator[Sequence]:
+        """The sequences that can run now, with pages reserved for all their known tokens."""
+        room = 1 if self._suspects else min(self._limits.step_draws, self._limits.step_tokens)
+        count = 0
+        for sequence in self._suspects or self.sequences:
+            if not self._can_run(sequence):
+                continue
+            if len(sequence.tokens) - sequence.stored > 1:
+                saved = self.cache.reuse_prefix(sequence)
+                if not sequence.new_tokens:
+                    sequence.cached_tokens = min(sequence.cached_tokens + saved, sequence.stored)
+            if not self._make_room(sequence, older=count):
+                return
+            yield sequence
+            count += 1
+            if count == room:
+                return
+
+    def _can_run(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        if sequence.paused or not self._inherit(sequence):
+            return False
+        if sequence.stored < len(sequence.tokens):
+            return True
+        # Its next token is still on the device, so only a step that needs nothing from the host can follow at once.
+        return sequence.tokens_left > 1 and request.rule is None and not request.steered
+
+    def _inherit(self, sequence: Sequence) -> bool:
+        """Share the parent's pages, once it has computed them. False until then."""
+        parent = sequence.parent
+        if parent is None:
+            return True
+        if parent.stored < sequence.reusable and not (parent.ended or parent.paused):
+            return False
+        self.cache.fork(sequence, parent)
+        sequence.parent = None
+        return True
+
+    def _make_room(self, sequence: Sequence, older: int) -> bool:
+        length = max(len(sequence.tokens), sequence.stored + 1)
+        starting = len(sequence.pages) * self.cache.page_size < len(sequence.tokens) - 1
+        # A newcomer leaves each older sequence a page to grow into, or it would be the next to lose its own.
+        spare = older if starting else 0
+        if self.cache.shortfall(sequence, length) + spare > 0:
+            for victim in self._victims(sequence):
+                self.cache.truncate(victim, 0)
+                if self.cache.shortfall(sequence, length) + spare <= 0:
+                    break
+            else:
+                return False
+        self.cache.reserve(sequence, length)
+        return True
+
+    def _victims(self, sequence: Sequence) -> Iterator[Sequence]:
+        # Paused ones go whatever their age: their caller may be waiting for this very sequence.
+        yield from (other for other in reversed(self.sequences) if other.paused and other.pages)
+        for other in reversed(self.sequences):
+            if other is sequence and not self._suspects:
+                return
+            if other is not sequence and other.pages:
+                yield other
+
+    def _share_prompts(self, reading: list[Sequence], decoding: int) -> list[Share]:
+        limits = self._limits
+        # Streams that are flowing wait for the whole step, so beside them prompts go in smaller chunks.
+        tokens = min(limits.step_tokens - decoding, max(1, limits.step_tokens // 2) if decoding else limits.step_tokens)
+        draws = limits.step_draws - decoding
+        # Short prompts pass a long one, but take half the step at most so that it still advances.
+        short, spare = [], tokens // 2
+        for sequence in reading[1:]:
+            if (unread := len(sequence.tokens) - sequence.stored) <= spare and not sequence.request.score_prompt:
+                short.append(sequence)
+                spare -= unread
+        shares = []
+        for sequence in dict.fromkeys((*short, *reading)):
+            count = min(len(sequence.tokens) - sequence.stored, tokens)
+            if sequence.request.score_prompt:
+                count = min(count, draws)
+            if count <= 0 or draws <= 0:
+                break
+            shares.append(Share(sequence, sequence.stored, sequence.stored + count))
+            tokens -= count
+            draws -= count if sequence.request.score_prompt else 1
+        return shares
+
+    def _add_drafts(self, shares: list[Share], propose: Propose) -> None:
+        spare = min(self._limits.step_draws, self._limits.step_tokens) - len(shares)
+        for share, drafts in zip(shares, propose([share.sequence for share in shares], spare), strict=True):
+            if drafts and self.cache.shortfall(share.sequence, share.stop + len(drafts)) <= 0:
+                self.cache.reserve(share.sequence, share.stop + len(drafts))
+                share.drafts = drafts
+
+    def _advance(self, share: Share, draws: list[Drawn], now: float) -> None:
+        """Take the first draw, and one more for each draft that equals the draw before it."""
+        sequence = share.sequence
+        sequence.drafted_tokens += len(share.drafts)
+        reason = None
+        for accepted, drawn in enumerate(draws):
+            if drawn.token == NO_TOKEN:
+                self.fail(sequence, UnstallError(_NOTHING_TO_DRAW))
+                return
+            if sequence.request.steered:
+                sequence.paused = True
+            else:
+                sequence.tokens.append(drawn.token)
+                sequence.accepted_tokens += accepted > 0
+                reason = _finish_reason(sequence)
+            sequence.listener(Event(sequence, drawn, now, reason))
+            if reason or share.drafts[accepted : accepted + 1] != [drawn.token]:
+                break
+        if share.drafts:
+            self.cache.truncate(sequence, share.stop + accepted)
+        self.cache.remember(sequence, share.stop + accepted)
+        if reason:
+            self.release(sequence)
+
+
+def _finish_reason(sequence: Sequence) -> FinishReason | None:
+    if sequence.tokens[-1] in sequence.request.end_tokens:
+        return "stop"
+    return None if sequence.tokens_left > 0 else "length"
+
+
+_NOTHING_TO_DRAW = (
+    "No token could be drawn: the options ban every one, or the model's logits are not numbers. If nothing is banned, "
+    "the weights are damaged or float16 overflowed; try dtype='bfloat16' or 'float32'."
+)

@@ -1,0 +1,149 @@
+"""Speculation: guess a few tokens, check them all in one step, and keep those that the model would have drawn.
+
+A draft is accepted only when it equals the token drawn at its position, and draws are keyed on positions, so the
+text is the same with or without it. What is decided here is only how many guesses are worth their cost.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from unstall.core.sequence import Sequence
+from unstall.core.step import Drawn
+from unstall.engine.plan import Plan
+
+MAX_DRAFTS = 15
+_PLAIN_STEP_EVERY = 48  # costs are relative to a step with no drafts, which drifts as the text grows
+_PROBE_EVERY = 64  # when drafting has stopped paying, one guess now and then notices a change
+_HOPEFUL_ROW_COST = 0.1
+
+
+class Drafter(Protocol):
+    free: bool  # guessing costs next to nothing, so only checking has to pay
+
+    def guess(self, drafts: list["Draft"]) -> list[tuple[int, Hashable] | None]:
+        """One more token for each draft, and its grade: guesses of one grade are about equally likely to hold."""
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Draft:
+    sequence: Sequence
+    tokens: list[int] = field(default_factory=list)
+    grades: list[Hashable] = field(default_factory=list)
+    worth_checking: int = 0  # the last guess may not be
+    chance: float = 1.0  # that all of those hold
+
+
+@dataclass(slots=True)
+class _Average:
+    """Follows its first samples quickly, then about the last `memory` of them."""
+
+    value: float
+    memory: int
+    samples: int = 1
+
+    def add(self, sample: float) -> None:
+        self.samples = min(self.samples + 1, self.memory)
+        self.value += (sample - self.value) / self.samples
+
+
+@dataclass
+class _Costs:
+    """For batches of about one size. The costs are shares of a step with no drafts."""
+
+    plain_seconds: _Average
+    row: _Average  # of checking one draft
+    guess: _Average  # of one round of guesses
+    since_plain: int = 0
+    since_guess: int = 0
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self._holds: dict[Hashable, _Average] = defaultdict(lambda: _Average(0.5, memory=32))
+        self._any_holds = _Average(0.75, memory=32)
+        self._costs: dict[int, _Costs] = {}
+        self._drafts: dict[Sequence, Draft] = {}
+
+    def propose(self, sequences: list[Sequence], spare_rows: int) -> list[list[int]]:
+        drafts = [Draft(sequence) for sequence in sequences]
+        self._drafts = {draft.sequence: draft for draft in drafts}
+        costs = self._costs.get(len(sequences).bit_length())
+        if costs and costs.since_plain < _PLAIN_STEP_EVERY:
+            self._grow(drafts, costs, spare_rows)
+        return [draft.tokens[: draft.worth_checking] for draft in drafts]
+
+    def observe(self, plan: Plan, drawn: list[Drawn], seconds: float) -> None:
+        drafts, self._drafts = self._drafts, {}
+        if not drafts:
+            return
+        for share, _, draws in plan.entries:
+            # The last draw also judges a guess that was not worth a row, so learning goes on while drafting does not.
+            draft = drafts[share.sequence]
+            for token, grade, index in zip(draft.tokens, draft.grades, draws, strict=False):
+                held = token == drawn[index].token
+                self._holds[grade].add(held)
+                self._any_holds.add(held)
+                if not held:
+                    break
+        self._learn_cost(len(plan.entries), len(plan.step.tokens) - len(plan.entries), seconds)
+
+    def restart(self) -> None:
+        self._drafts = {}
+        self._drafter.restart()
+
+    def close(self) -> None:
+        self._drafter.close()
+
+    def _grow(self, drafts: list[Draft], costs: _Costs, spare_rows: int) -> None:
+        """Add guesses while each raises the expected tokens for each unit of time."""
+        tokens, spent = float(len(drafts)), 1.0
+        growing = [draft for draft in drafts if not draft.sequence.request.steered]
+        costs.since_guess += 1
+        for depth in range(MAX_DRAFTS):
+            growing = [draft for draft in growing if depth + 1 < draft.sequence.tokens_left][:spare_rows]
+            hoped = self._any_holds.value * sum(draft.chance for draft in growing)
+            pays = hoped > (costs.guess.value + costs.row.value * len(growing)) * tokens / spent
+            if not growing or not (self._drafter.free or pays or costs.since_guess > _PROBE_EVERY):
+                return
+            started = time.perf_counter()
+            guesses = self._drafter.guess(growing)
+            if depth or costs.since_guess <= 2:  # otherwise the time went on catching up with the text
+                share = (time.perf_counter() - started) / costs.plain_seconds.value
+                costs.guess.add(min(share, 2 * costs.guess.value + 0.1))
+            costs.since_guess = 0
+            spent += costs.guess.value
+            for draft, guess in zip(growing, guesses, strict=True):
+                if guess is None:
+                    continue
+                draft.tokens.append(guess[0])
+                draft.grades.append(guess[1])
+                chance = draft.chance * self._holds[guess[1]].value
+                if chance > costs.row.value * tokens / spent:
+                    draft.worth_checking, draft.chance = depth + 1, chance
+                    tokens, spent, spare_rows = tokens + chance, spent + costs.row.value, spare_rows - 1
+            growing = [draft for draft in growing if draft.worth_checking > depth]
+
+    def _learn_cost(self, sequences: int, rows: int, seconds: float) -> None:
+        costs = self._costs.get(sequences.bit_length())
+        hopeful = _HOPEFUL_ROW_COST / sequences
+        if costs is None:
+            self._costs[sequences.bit_length()] = _Costs(
+                _Average(seconds, memory=4), _Average(hopeful, memory=16), _Average(0.0, memory=16)
+            )
+        elif rows:
+            costs.row.add(min(max(seconds / costs.plain_seconds.value - 1, 0) / rows, 1))
+            costs.since_plain += 1
+        else:
+            plain = costs.plain_seconds
+            plain.add(min(seconds, 1.5 * plain.value))  # another program's burst is not our cost
+            plain.value = min(plain.value, 1.25 * seconds)
+            costs.row.value += (hopeful - costs.row.value) / 256  # so that one bad spell does not end drafting for good
+            costs.since_plain = 0

@@ -1,0 +1,232 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.fake_backend import FakeBackend, next_token
+from unstall.core.errors import UnstallError
+from unstall.core.sampling import NO_TOKEN, Sampling, derive_key
+from unstall.core.sequence import Request, Sequence
+from unstall.engine.draft_model import ModelDrafter
+from unstall.engine.lookup import LookupDrafter
+from unstall.engine.loop import Loop
+from unstall.engine.speculation import Speculation
+
+END = 7
+
+
+class NoRepeats:
+    def mask(self, tokens):
+        return np.array([0xFFF & ~(1 << tokens[-2 % len(tokens)])], np.uint32)
+
+
+class EagerSpeculation(Speculation):
+    """Believes that drafts cost nothing, so that these tests do not depend on a clock."""
+
+    def propose(self, sequences, spare_rows):
+        for costs in self._costs.values():
+            costs.row.value, costs.guess.value = 0.01, 0.0
+        return super().propose(sequences, spare_rows)
+
+
+def alone(request):
+    tokens = list(request.prompt)
+    while len(tokens) - len(request.prompt) < request.max_new_tokens:
+        token = next_token(tokens, derive_key(request.key, len(tokens) - 1) if request.sampling.temperature else 0)
+        while request.rule and not request.rule.mask(tokens)[0] >> token & 1:
+            token = (token + 1) % 32
+        tokens.append(token)
+        if token in request.end_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+def start(loop, request, parent=None, tokens=None):
+    events = []
+    sequence = Sequence(request, events.append, list(tokens or request.prompt), parent)
+    loop.scheduler.add(sequence)
+    return sequence, events
+
+
+def finish(loop, limit=5000):
+    for _ in range(limit):
+        if not loop.step():
+            return
+    pytest.fail("the loop does not end")
+
+
+def drawn(events):
+    return [event.drawn.token for event in events]
+
+
+def assert_no_page_is_held(loop):
+    pages = loop.scheduler.cache.pages
+    assert pages.available == pages.total
+    assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
+
+
+requests = st.builds(
+    Request,
+    prompt=st.builds(lambda shared, own: [3] * shared + own, st.integers(0, 12), st.lists(st.integers(0, 2), min_size=1, max_size=8)),
+    max_new_tokens=st.integers(1, 12),
+    sampling=st.sampled_from([Sampling(), Sampling(temperature=1.0)]),
+    key=st.integers(0, 3),
+    end_tokens=st.sampled_from([frozenset(), frozenset([END])]),
+    rule=st.sampled_from([None, None, NoRepeats()]),
+    score_prompt=st.sampled_from([False, False, False, True]),
+)  # fmt: skip
+actions = st.one_of(
+    st.tuples(st.just("arrive"), requests),
+    st.tuples(st.just("arrive"), requests),
+    st.tuples(st.sampled_from(["step", "step", "cancel", "fork", "restart"]), st.integers(0, 6)),
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(actions, min_size=4, max_size=30),
+    st.sampled_from([8, 11, 64]),
+    st.sampled_from([(3, 2), (16, 8)]),
+    st.sampled_from(["plain", "ahead", "lookup", "model"]),
+    st.sampled_from([0, 8, 1000]),
+)
+def test_whatever_arrives_or_is_cancelled_each_gets_its_own_tokens_and_no_page_leaks(script, pages, step, mode, retain):
+    backend = FakeBackend(4, pages, *step, runs_ahead=mode == "ahead")
+    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(FakeBackend(3, 12), 36, 12, retain)}.get(mode)
+    loop = Loop(backend, retain, drafter and EagerSpeculation(drafter))
+    started, cancelled = [], set()
+    for action, value in script:
+        other = started[value % len(started)][0] if started and action != "arrive" else None
+        if action == "arrive":
+            started.append(start(loop, value))
+        elif action == "step":
+            for _ in range(value):
+                loop.step()
+        elif action == "restart":
+            loop.restart()
+        elif action == "fork" and other:
+            started.append(start(loop, other.request, parent=other))
+        elif action == "cancel" and other and not other.ended:
+            cancelled.add(other)
+            loop.scheduler.release(other)
+    finish(loop)
+    for sequence, events in started:
+        request = sequence.request
+        scored = len(request.prompt) - 1 if request.score_prompt else 0
+        expected = alone(request)
+        assert drawn(events[scored:]) == (expected[: len(events[scored:])] if sequence in cancelled else expected)
+        for length, event in enumerate(events[:scored], 1):
+            assert event.drawn.logits == hash(tuple(request.prompt[:length])) % 1000
+        if sequence not in cancelled:
+            assert events[-1].finish_reason == ("stop" if expected[-1] in request.end_tokens else "length")
+    assert_no_page_is_held(loop)
+
+
+@pytest.mark.parametrize("pages", [5, 64])
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, runs_ahead):
+    loop = Loop(FakeBackend(pages=pages, runs_ahead=runs_ahead), retain_tokens=100)
+    request = Request([1, 2, 3], 12, steered=True)
+    beams = [start(loop, request)]
+    for _ in range(12):
+        finish(loop)
+        assert [events[-1].drawn.token for _, events in beams] == [next_token(beam.tokens) for beam, _ in beams]
+        kept = beams[-1][0]
+        children = [start(loop, request, kept, [*kept.tokens, token]) for token in (4, 5)]
+        for beam, _ in beams[:-1]:
+            loop.scheduler.release(beam)
+        loop.scheduler.steer(kept, [6])
+        beams = [beams[-1], *children]
+    if pages == 64:
+        assert loop.backend.tokens_computed == 3 + 3 * 11
+    for beam, _ in beams:
+        loop.scheduler.release(beam)
+    assert_no_page_is_held(loop)
+
+
+@pytest.mark.parametrize("length", [7, 8, 9])
+def test_the_prefix_cache_reuses_whole_equal_pages_and_counts_them_truthfully(length):
+    loop = Loop(FakeBackend(), retain_tokens=100)
+    prefix = list(range(length))
+    whole = length // 4 * 4
+    cases = [
+        ([*prefix, 1, 1], 0),
+        ([*prefix, 2, 2], whole),
+        (prefix, (length - 1) // 4 * 4),
+        ([9, *prefix[1:], 1, 1], 0),
+    ]
+    for prompt, cached in cases:
+        before = loop.backend.tokens_computed
+        sequence, events = start(loop, Request(prompt, 1))
+        finish(loop)
+        assert drawn(events) == alone(sequence.request)
+        assert sequence.cached_tokens == cached == len(prompt) - (loop.backend.tokens_computed - before)
+
+
+def test_remembered_pages_are_bounded_so_only_low_page_ids_are_ever_touched():
+    loop = Loop(FakeBackend(pages=10_000), retain_tokens=16)
+    for first in range(50):
+        start(loop, Request([first] * 12, 4))
+        finish(loop)
+    assert max(step.page_tables.max() for step in loop.backend.steps) < 8
+
+
+def test_several_completions_of_one_prompt_compute_it_once_without_the_prefix_cache():
+    loop = Loop(FakeBackend(), retain_tokens=0)
+    first, _ = start(loop, Request(list(range(11)), 3))
+    for _ in range(3):
+        start(loop, first.request, parent=first)
+    finish(loop)
+    assert loop.backend.tokens_computed == 10 + 4 * 3
+
+
+def test_a_stream_flows_and_a_short_prompt_passes_while_a_long_prompt_is_read():
+    loop = Loop(FakeBackend(pages=200), retain_tokens=0)
+    _, stream = start(loop, Request([1], 100))
+    loop.step()
+    _, long = start(loop, Request([2] * 200, 1))
+    _, short = start(loop, Request([3] * 3, 1))
+    for _ in range(10):
+        loop.step()
+    assert (len(stream), len(short), len(long)) == (11, 1, 0)
+
+
+def test_the_next_step_is_submitted_before_the_last_token_is_read():
+    loop = Loop(FakeBackend(runs_ahead=True), retain_tokens=0)
+    start(loop, Request([1, 2], 5))
+    finish(loop)
+    assert [step.tokens.tolist() for step in loop.backend.steps] == [[1, 2], [-1], [-1], [-1], [-1]]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_step_that_fails_ends_only_the_sequence_that_fails_alone(runs_ahead):
+    loop = Loop(FakeBackend(runs_ahead=runs_ahead), retain_tokens=100)
+
+    def run_out_of_memory(step):
+        if 30 in step.tokens:
+            raise MemoryError
+
+    loop.backend.before_step = run_out_of_memory
+    good = [start(loop, Request([token], 9)) for token in (1, 2)]
+    loop.step()
+    _, bad = start(loop, Request([30], 9))
+    good.append(start(loop, Request([3], 9)))
+    finish(loop)
+    assert [type(event.error) for event in bad] == [MemoryError]
+    assert all(drawn(events) == alone(sequence.request) for sequence, events in good)
+    assert_no_page_is_held(loop)
+
+
+def test_a_broken_rule_and_an_empty_distribution_each_end_only_their_own_sequence():
+    class Broken:
+        def mask(self, tokens):
+            raise KeyError
+
+    loop = Loop(FakeBackend(choose=lambda history, key: NO_TOKEN if history[0] == 30 else next_token(history)), 0)
+    ruled, empty, (good, events) = (
+        start(loop, request) for request in (Request([1], 4, rule=Broken()), Request([30], 4), Request([1], 4))
+    )
+    finish(loop)
+    assert isinstance(ruled[1][-1].error, KeyError)
+    assert isinstance(empty[1][-1].error, UnstallError)
+    assert drawn(events) == alone(good.request)
