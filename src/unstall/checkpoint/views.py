@@ -1,0 +1,95 @@
+"""Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from unstall.core.weights import Source
+
+
+class Joined:
+    """Runs of rows from one or more sources, end to end."""
+
+    def __init__(self, runs: Sequence[tuple[Source, range]]) -> None:
+        self._runs = runs
+        self._starts = [0, *accumulate(len(rows) for _, rows in runs)]
+        self.shape = (self._starts[-1], *runs[0][0].shape[1:])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        blocks = []
+        for index in range(min(bisect_right(self._starts, start), len(self._runs)) - 1, len(self._runs)):
+            source, rows = self._runs[index]
+            wanted = rows[max(0, start - self._starts[index]) : stop - self._starts[index]]
+            blocks.append(source.read(wanted.start, wanted.stop))
+            if self._starts[index + 1] >= stop:
+                break
+        if len({block.dtype for block in blocks}) > 1:
+            return np.concatenate([block.astype(np.float32) for block in blocks])
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def release(self) -> None:
+        for source in {id(source): source for source, _ in self._runs}.values():
+            source.release()
+
+
+class Transposed:
+    """Every block of rows touches every page of the stored matrix.
+
+    Dropping those pages after each block would fault them all in again for the next, so the pages stay until a whole
+    matrix's worth of rows has been read.
+    """
+
+    def __init__(self, stored: Source) -> None:
+        self._stored = stored
+        self.shape = stored.shape[::-1]
+        self._whole: np.ndarray | None = None
+        self._rows_read = 0
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        whole = self._whole
+        if whole is None:
+            whole = self._whole = self._stored.read(0, self.shape[1])
+        columns = whole[:, start:stop]
+        rows = np.empty(columns.shape[::-1], columns.dtype)
+        for first in range(0, len(columns), 64):  # in strips that stay in the processor's cache
+            rows[:, first : first + 64] = columns[first : first + 64].T
+        self._rows_read += len(rows)
+        return rows
+
+    def release(self) -> None:
+        if self._rows_read >= self.shape[0]:
+            self._whole, self._rows_read = None, 0
+            self._stored.release()
+
+
+class Rescaled:
+    """scale x value + offset, in float32."""
+
+    def __init__(self, stored: Source, scale: float, offset: float) -> None:
+        self._stored, self._scale, self._offset = stored, np.float32(scale), np.float32(offset)
+        self.shape = stored.shape
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._stored.read(start, stop).astype(np.float32) * self._scale + self._offset
+
+    def release(self) -> None:
+        self._stored.release()
+
+
+def same_values(first: Source, second: Source) -> bool:
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    for start in range(0, first.shape[0], 1024):
+        one, other = (source.read(start, min(start + 1024, first.shape[0])) for source in (first, second))
+        if one.dtype != other.dtype:
+            one, other = one.astype(np.float32), other.astype(np.float32)
+        equal = np.array_equal(one.view(np.uint16), other.view(np.uint16))
+        first.release()
+        second.release()
+        if not equal:
+            return False
+    return True

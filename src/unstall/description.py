@@ -1,0 +1,244 @@
+"""Everything that can be known about a model before its weights are read, and the way to read them."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unstall.checkpoint.files import Files
+from unstall.checkpoint.locate import Location, locate
+from unstall.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Lora, check_settings
+from unstall.checkpoint.recognise import USE_ORIGINAL, refuse_foreign_file
+from unstall.checkpoint.shards import WEIGHT_FILES, fingerprint, open_shards, shard_names
+from unstall.core.encoding import FloatName
+from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
+from unstall.core.spec import ModelSpec
+from unstall.core.weights import Source, Weights
+from unstall.families import architecture_of, tokenizer_class
+from unstall.families.binding import adapt, bind, has_own_head, stored_embedding
+from unstall.families.generation import resolve_generation
+from unstall.families.layout import Architecture
+from unstall.families.legacy import modernise
+from unstall.text import Tokenizer, reading
+from unstall.text.settings import given_template
+
+Hub = Mapping[str, Any] | None  # token, cache_dir, local_files_only, force_download, subfolder, revision
+
+_CONFIG = "config.json"
+_FLOAT_NAMES: dict[str, FloatName] = {"float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+_QUANTISER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}  # from before configs said so
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    spec: ModelSpec
+    stored_dtype: FloatName
+    open_weights: Callable[[], Weights]  # downloads them if need be, and checks their shapes
+    tokenizer: Tokenizer | None = None
+    end_tokens: tuple[int, ...] = ()
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)  # in today's transformers keys
+    # Changes whenever the weights would. None for weights that have no files, or are not yet downloaded.
+    identity: Callable[[], str | None] = lambda: None
+
+
+def describe(
+    source: Location,
+    *,
+    context: int | None = None,
+    revision: str | None = None,
+    tokenizer: Location | None = None,
+    chat_template: Location | None = None,
+    adapter: Location | None = None,
+    config: Mapping[str, Any] | None = None,
+    hub: Hub = None,
+) -> Description:
+    """Downloads none of the model's weights. An adapter's are fetched, because they can change the spec."""
+    needs = [WEIGHT_FILES, *[(_CONFIG,)] * (config is None), *[reading.VOCABULARY_FILES] * (tokenizer is None)]
+    files = locate(source, needs, revision, hub)
+    raw = _saved_config(files) if config is None else config
+    values = _modernised(files.name, raw)
+    architecture = architecture_of(files.name, values, context)
+    for name, method in _QUANTISER_FILES.items():
+        if name in files.names():
+            raise UnsupportedError(
+                f"{files.name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}"
+            )
+
+    elsewhere = {key: value for key, value in (hub or {}).items() if key not in ("revision", "subfolder")}
+    lora, lora_paths = (None, []) if adapter is None else _read_adapter(adapter, elsewhere)
+    templates = None if chat_template is None else given_template(chat_template)
+    if tokenizer is not None:
+        text: Tokenizer | None = read_tokenizer(tokenizer, chat_template=chat_template, config=values, hub=elsewhere)
+    else:
+        text = reading.read_tokenizer(files, partial(tokenizer_class, values), templates)
+    if text is None and templates:
+        raise ArgumentError(f"{files.name} has no tokenizer to use chat_template with. Name one with tokenizer=.")
+    if raw.get("custom_pipelines") and not templates:
+        warn(
+            f"{files.name} wraps its prompts in pipeline code of its own, which was not run. "
+            "Write prompts in the form that its model card shows, or give that form as chat_template=."
+        )
+
+    def open_tensors() -> Mapping[str, Source]:
+        return open_shards(files.fetch(shard_names(files)))
+
+    def identity() -> str | None:
+        import hashlib
+
+        if not (paths := _local_shards(files)):
+            return None
+        facts = [fingerprint([*paths, *lora_paths]), json.dumps(values, sort_keys=True, default=str)]
+        return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+
+    at_hand = open_shards(paths) if (paths := _local_shards(files)) else None
+    generation = files.json("generation_config.json")
+    described = _assemble(files.name, values, architecture, at_hand, open_tensors, generation, text, lora)
+    return replace(described, identity=identity)
+
+
+def describe_loaded(
+    name: str,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Source],
+    *,
+    context: int | None = None,
+    generation: Mapping[str, Any] | None = None,
+    tokenizer: Tokenizer | None = None,
+    adapter: Lora | None = None,
+) -> Description:
+    """A model that is already in memory. `tensors` has its state dict's names, and their type is the stored one."""
+    values = _modernised(name, config)
+    values.pop("dtype", None)
+    architecture = architecture_of(name, values, context)
+    return _assemble(name, values, architecture, tensors, lambda: tensors, generation, tokenizer, adapter)
+
+
+def read_config(source: Location, *, revision: str | None = None, hub: Hub = None) -> dict[str, Any]:
+    """In today's transformers keys, whether or not the family is supported. Token ids stay as the file has them."""
+    files = locate(source, [(_CONFIG,)], revision, hub)
+    return _modernised(files.name, _saved_config(files))
+
+
+def read_tokenizer(
+    source: Location,
+    *,
+    revision: str | None = None,
+    chat_template: Location | None = None,
+    config: Mapping[str, Any] | None = None,
+    hub: Hub = None,
+) -> Tokenizer:
+    """From a hub name, a folder or a vocabulary file. `config` stands in where the source has no config.json."""
+    files, vocabulary = _tokenizer_files(source, revision, hub)
+    values = _modernised(files.name, files.json(_CONFIG) or config or {})
+    templates = None if chat_template is None else given_template(chat_template)
+    tokenizer = reading.read_tokenizer(files, partial(tokenizer_class, values), templates, vocabulary)
+    assert tokenizer is not None
+    return tokenizer
+
+
+def tokenizer_folder(source: Location, *, revision: str | None = None, hub: Hub = None) -> Path:
+    """A local folder with the tokenizer's files and the config, downloaded if need be."""
+    files, vocabulary = _tokenizer_files(source, revision, hub)
+    wanted = {vocabulary, _CONFIG, *reading.COMPANION_FILES, *["merges.txt"] * (vocabulary == "vocab.json")}
+    files.fetch(sorted(name for name in files.names() if name in wanted or name.endswith(".jinja")))
+    return files.folder
+
+
+def _assemble(
+    name: str,
+    values: Mapping[str, Any],
+    architecture: Architecture,
+    at_hand: Mapping[str, Source] | None,
+    open_tensors: Callable[[], Mapping[str, Source]],
+    generation: Mapping[str, Any] | None,
+    tokenizer: Tokenizer | None,
+    lora: Lora | None,
+) -> Description:
+    spec = architecture.spec
+    tied = spec.head.tied
+    if tied and at_hand and has_own_head(architecture, at_hand):
+        architecture = replace(architecture, spec=replace(spec, head=replace(spec.head, tied=False)))
+    if lora:
+        architecture = adapt(architecture, lora)
+    spec = architecture.spec
+    dtype = _FLOAT_NAMES.get(str(values.get("dtype")))
+    if dtype is None and at_hand and (table := stored_embedding(architecture, at_hand)) and table.shape:
+        dtype = _FLOAT_NAMES.get(table.read(0, 0).dtype.name)
+
+    def open_weights() -> Weights:
+        tensors = at_hand or open_tensors()
+        if spec.head.tied and not at_hand and has_own_head(architecture, tensors):
+            raise CheckpointError(
+                f"The config of {name} ties the head to the embedding, but the weights just downloaded have a head "
+                "of their own. Load the model again, and that head will be used."
+            )
+        return bind(name, architecture, tensors, tied, lora)
+
+    config, settings, ends = resolve_generation(name, values, generation, tokenizer, spec.vocabulary)
+    return Description(name, spec, dtype or "float32", open_weights, tokenizer, ends, settings, config)
+
+
+def _modernised(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        raise ArgumentError(f"config must be a mapping, not {type(config).__name__}.")
+    try:
+        return modernise(config)
+    except RecursionError:
+        raise CheckpointError(f"The config of {name} is nested too deeply to be a model's.") from None
+
+
+def _saved_config(files: Files) -> dict[str, Any]:
+    if (config := files.json(_CONFIG)) is not None:
+        return config
+    names = sorted(files.names())
+    if (settings := files.json(ADAPTER_CONFIG)) is not None:
+        base = settings.get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(f"{files.name} is an adapter, not a model. Load {base} with adapter={files.name!r}.")
+    if gguf := [name for name in names if name.lower().endswith(".gguf")]:
+        raise UnsupportedError(f"{files.name} holds GGUF files ({gguf[0]}), which unstall cannot read. {USE_ORIGINAL}")
+    if "params.json" in names:
+        raise CheckpointError(
+            f"{files.name} is in its publisher's own format (params.json), not transformers'. "
+            "Load the model's transformers version, whose name often ends in -hf."
+        )
+    for name in names:
+        if name.endswith(".bin") and files.is_local(name):
+            refuse_foreign_file(files.folder / name)
+    raise CheckpointError(f"{files.name} has no config.json. Give the folder or hub name of a transformers checkpoint.")
+
+
+def _local_shards(files: Files) -> list[Path] | None:
+    """None unless all are here. A description must work from the config alone, so `open_weights` says what is amiss."""
+    first = files.first(WEIGHT_FILES)
+    if first is None or not files.is_local(first):
+        return None
+    names = shard_names(files)
+    return files.fetch(names) if all(map(files.is_local, names)) else None
+
+
+def _tokenizer_files(source: Location, revision: str | None, hub: Hub) -> tuple[Files, str]:
+    if isinstance(source, str | os.PathLike) and os.path.isfile(path := Path(os.path.expanduser(source))):
+        refuse_foreign_file(path)
+        return Files(str(source), path.absolute().parent), path.name
+    files = locate(source, [reading.VOCABULARY_FILES], revision, hub)
+    if (vocabulary := files.first(reading.VOCABULARY_FILES)) is None:
+        raise CheckpointError(f"{files.name} has no tokenizer: none of {', '.join(reading.VOCABULARY_FILES)} is there.")
+    return files, vocabulary
+
+
+def _read_adapter(source: Location, hub: Hub) -> tuple[Lora, list[Path]]:
+    files = locate(source, [(ADAPTER_CONFIG,), ADAPTER_WEIGHTS], hub=hub)
+    settings, weights = files.json(ADAPTER_CONFIG), files.first(ADAPTER_WEIGHTS)
+    if settings is not None:
+        check_settings(files.name, settings)
+    if settings is None or weights is None:
+        raise CheckpointError(
+            f"{files.name} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {' or '.join(ADAPTER_WEIGHTS)}."
+        )
+    paths = files.fetch([weights, ADAPTER_CONFIG])
+    return Lora(files.name, settings, open_shards(paths[:1])), paths

@@ -1,0 +1,130 @@
+"""Applying a weight map, and an adapter, to a checkpoint's tensors. Every shape is checked here."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from unstall.checkpoint.lora import Lora
+from unstall.checkpoint.recognise import USE_ORIGINAL
+from unstall.checkpoint.views import Transposed, same_values
+from unstall.core.errors import CheckpointError, UnsupportedError, warn
+from unstall.core.weights import Source
+from unstall.families.layout import Architecture, Shape
+from unstall.lowering import weight_shapes
+
+# Which of these a name begins with depends on the class that saved it, and says nothing about the tensor.
+_WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|decoder)\.)+")
+# Tables that old releases saved though they follow from the config, and the image side of a multimodal model.
+_NOT_WEIGHTS = re.compile(
+    r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias"
+    r"|(vision_tower|multi_modal_projector)\..*"
+)
+_QUANTISED = {"qweight": "GPTQ or AWQ", "SCB": "bitsandbytes", "absmax": "bitsandbytes", "biases": "MLX"}
+
+
+def _plain(architecture: Architecture, name: str) -> str:
+    parts = _WRAPPERS.sub("", name).split(".")
+    return ".".join(architecture.renamed.get(part, part) for part in parts if part != "base_layer")
+
+
+def _by_plain_name(architecture: Architecture, tensors: Mapping[str, Source]) -> dict[str, Source]:
+    return {_plain(architecture, name): tensor for name, tensor in tensors.items()}
+
+
+def _ends(architecture: Architecture) -> tuple[str, str]:
+    return f"{architecture.weights['embedding']}.weight", f"{architecture.weights['head']}.weight"
+
+
+def stored_embedding(architecture: Architecture, tensors: Mapping[str, Source]) -> Source | None:
+    return _by_plain_name(architecture, tensors).get(_ends(architecture)[0])
+
+
+def has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
+    """Whether a head is stored that differs from the embedding. transformers uses it, whatever the config says."""
+    embedding, head = map(_by_plain_name(architecture, tensors).get, _ends(architecture))
+    return embedding is not None and head is not None and not same_values(embedding, head)
+
+
+def adapt(architecture: Architecture, lora: Lora) -> Architecture:
+    """An adapter may bring a larger vocabulary, and one that changes either end of a tied model unties it."""
+    spec, replaced = architecture.spec, _by_plain_name(architecture, lora.replacements)
+    changed = {*replaced, *(f"{_plain(architecture, module)}.weight" for module in lora.updates)}
+    embedding, head = _ends(architecture)
+    if embedding in replaced and len(replaced[embedding].shape) == 2:
+        spec = replace(spec, vocabulary=replaced[embedding].shape[0])
+    if spec.head.tied and changed & {embedding, head}:
+        if lora.keeps_tying and not changed >= {embedding, head}:
+            raise UnsupportedError(
+                f"The adapter {lora.name} sets ensure_weight_tying but holds only one of the embedding and the head. "
+                "Merge it with PEFT's merge_and_unload(), save the result, and load that."
+            )
+        spec = replace(spec, head=replace(spec.head, tied=False))
+    return replace(architecture, spec=spec)
+
+
+def bind(
+    name: str, architecture: Architecture, tensors: Mapping[str, Source], tied: bool, lora: Lora | None = None
+) -> dict[str, Source]:
+    """`tied` is the config's word: the embedding and the head may then stand in for each other."""
+    _refuse_quantised(name, tensors)
+    stored = _by_plain_name(architecture, tensors)
+    embedding, head = _ends(architecture)
+    if tied and (either := stored.get(embedding) or stored.get(head)):
+        stored = {embedding: either, head: either, **stored}
+    replaced = _by_plain_name(architecture, lora.replacements) if lora else {}
+    updates = {_plain(architecture, module): update for module, update in lora.updates.items()} if lora else {}
+    stored.update(replaced)
+    used = {head}
+
+    def find(layer: str, kind: str, module: str, shape: Shape, transposed: bool = False) -> Source:
+        module = module.replace(".N.", f".{layer}.")
+        key = f"{module}.{kind}"
+        source = _checked(name, key, stored.get(key), shape[::-1] if transposed else shape)
+        used.add(key)
+        source = Transposed(source) if transposed else source
+        return updates[module].merge(source) if module in updates else source
+
+    weights = {}
+    for weight, shape in weight_shapes(architecture.spec).items():
+        key, layer = weight.removesuffix(".bias"), ""
+        if key.startswith("layers."):
+            _, layer, part = key.split(".")
+            key = f"N.{part}"
+        entry = architecture.weights[key]
+        finder = partial(find, layer, "bias" if weight.endswith(".bias") else "weight")
+        weights[weight] = finder(entry, shape) if isinstance(entry, str) else entry.build(finder, shape)
+
+    adapted = [*replaced, *(f"{module}.weight" for module in updates)]
+    adapted += [f"{module}.bias" for module, update in updates.items() if "B.bias" in update.parts]
+    if lora and (strays := _unused(adapted, used)):
+        raise CheckpointError(
+            f"The adapter {lora.name} changes {strays}, which {name} does not have. "
+            "Load the base model that it was trained on."
+        )
+    if strays := _unused(stored, used):
+        warn(f"{name} has tensors that its config makes no use of: {strays}. Check that the config is this model's.")
+    return weights
+
+
+def _checked(name: str, key: str, source: Source | None, shape: Shape) -> Source:
+    if source is None:
+        raise CheckpointError(f"{name} has no tensor {key}. Check that the weights are complete and match the config.")
+    if tuple(source.shape) != shape:
+        raise CheckpointError(
+            f"In {name}, {key} has shape {tuple(source.shape)}, but the config calls for {shape}. "
+            "Check that the config is this model's."
+        )
+    source.read(0, 0)  # refuses a type that is not a float now, not in the middle of loading
+    return source
+
+
+def _unused(keys: Iterable[str], used: set[str]) -> str:
+    strays = sorted(key for key in keys if key not in used and not _NOT_WEIGHTS.fullmatch(key))
+    return ", ".join(map(repr, strays[:3])) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
+
+
+def _refuse_quantised(name: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if method := _QUANTISED.get(key.rpartition(".")[2]):
+            raise UnsupportedError(f"{name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")

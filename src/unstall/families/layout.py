@@ -1,0 +1,102 @@
+"""Weight maps: how the program's weights are made from a checkpoint's modules.
+
+A map's keys are the names in `unstall.lowering`, without `.bias`, with `layers.N.` shortened to `N.`. Its values name
+modules, without `.weight` or `.bias` and without wrappers such as `model.`; there `N` stands for the layer's number.
+A bias follows its weight's entry, and an entry that the spec does not need is ignored.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from unstall.checkpoint.views import Joined, Rescaled
+from unstall.core.spec import Attention, ModelSpec
+from unstall.core.weights import ArraySource, Source
+
+Shape = tuple[int, ...]
+
+
+class Find(Protocol):
+    def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
+        """The module's weight or bias, which must have this shape (after transposing, if asked)."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Several modules, one under another."""
+
+    heights: Mapping[str, int]
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return Joined([(find(module, (rows, *shape[1:])), range(rows)) for module, rows in self.heights.items()])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Runs of the rows of a module that has `height` in all."""
+
+    module: str
+    height: int
+    runs: Sequence[range]
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        stored = find(self.module, (self.height, *shape[1:]))
+        return Joined([(stored, run) for run in self.runs])
+
+
+@dataclass(frozen=True)
+class Conv1D:
+    """A matrix stored as (inputs, outputs)."""
+
+    module: str
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return find(self.module, shape, transposed=len(shape) == 2)
+
+
+@dataclass(frozen=True)
+class Adjusted:
+    """scale x value + offset"""
+
+    module: str
+    scale: float = 1.0
+    offset: float = 0.0
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return Rescaled(find(self.module, shape), self.scale, self.offset)
+
+
+@dataclass(frozen=True)
+class Ones:
+    """The weight of a norm that has none."""
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return ArraySource(np.ones(shape, np.float32))
+
+
+Entry = str | Stacked | Rows | Conv1D | Adjusted | Ones
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a family makes of a config."""
+
+    spec: ModelSpec
+    weights: Mapping[str, Entry]
+    renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
+
+
+def separate_qkv(prefix: str, attention: Attention) -> Stacked:
+    heights = {"q_proj": attention.query_width, "k_proj": attention.kv_width, "v_proj": attention.kv_width}
+    return Stacked({f"{prefix}.{name}": rows for name, rows in heights.items()})
+
+
+def grouped_qkv(module: str, attention: Attention) -> Rows:
+    """For a matrix that holds, for each KV head in turn, its query heads, its key and its value."""
+    size, queries = attention.head_size, attention.query_width // attention.kv_heads
+    height = attention.query_width + 2 * attention.kv_width
+    groups = range(0, height, queries + 2 * size)
+    parts = ((0, queries), (queries, size), (queries + size, size))
+    return Rows(module, height, [range(g + start, g + start + rows) for start, rows in parts for g in groups])

@@ -1,0 +1,91 @@
+"""Llama, and the families that are Llama with a detail changed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from unstall.core.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Wiring
+from unstall.families.config import Config
+from unstall.families.layout import Architecture, Entry, Rows, separate_qkv
+from unstall.families.positions import rotary, windows
+
+WEIGHTS: dict[str, Entry] = {
+    "embedding": "embed_tokens",
+    "N.attention_norm": "layers.N.input_layernorm",
+    "N.query_norm": "layers.N.self_attn.q_norm",
+    "N.key_norm": "layers.N.self_attn.k_norm",
+    "N.out": "layers.N.self_attn.o_proj",
+    "N.mlp_norm": "layers.N.post_attention_layernorm",
+    "N.gate": "layers.N.mlp.gate_proj",
+    "N.up": "layers.N.mlp.up_proj",
+    "N.down": "layers.N.mlp.down_proj",
+    "final_norm": "norm",
+    "head": "lm_head",
+}
+
+
+def llama_like(
+    config: Config,
+    layer_windows: Sequence[int | None] | None = None,
+    rotary_share: float | None = None,
+    mlp_bias: bool = False,
+    **details: Any,
+) -> Architecture:
+    """`details` are fields of `Attention`."""
+    width = config.count("hidden_size")
+    heads, kv_heads, head_size = config.heads(width)
+    position, context = rotary(config, head_size, rotary_share)
+    norm = _norm(config)
+    attention = Attention(heads, kv_heads, head_size, head_size**-0.5, position, **details)
+    mlp = GatedMlp(config.count("intermediate_size"), config.activation("hidden_act", "silu"), mlp_bias)
+    layers = tuple(
+        LayerSpec(Wiring.PRE_NORM, norm, replace(attention, window=window), mlp)
+        for window in layer_windows or [None] * config.layer_count()
+    )
+    head = Head(tied=config.flag("tie_word_embeddings"))
+    spec = ModelSpec(config.count("vocab_size"), width, context, Embedding(), layers, norm, head)
+    return Architecture(spec, {**WEIGHTS, "N.qkv": separate_qkv("layers.N.self_attn", attention)})
+
+
+def llama(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048)
+    config.refuse_if_set("rope_interleaved")
+    bias = config.flag("attention_bias")
+    return llama_like(config, mlp_bias=config.flag("mlp_bias"), qkv_bias=bias, out_bias=bias)
+
+
+def mistral(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
+    return llama_like(config, windows(config, lambda layer: True))
+
+
+def qwen2(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=32768)
+    return llama_like(config, _qwen_windows(config), qkv_bias=True)
+
+
+def qwen3(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=32768, head_dim=128)
+    bias = config.flag("attention_bias")
+    return llama_like(config, _qwen_windows(config), qkv_bias=bias, out_bias=bias, head_norm=_norm(config))
+
+
+def phi3(config: Config) -> Architecture:
+    config = config.with_defaults(
+        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+    )
+    spec = llama_like(config, windows(config, lambda layer: True), rotary_share=1.0).spec
+    rows, fused = spec.layers[0].mlp.width, "layers.N.mlp.gate_up_proj"
+    gate, up = (Rows(fused, 2 * rows, [range(start, start + rows)]) for start in (0, rows))
+    return Architecture(spec, {**WEIGHTS, "N.qkv": "layers.N.self_attn.qkv_proj", "N.gate": gate, "N.up": up})
+
+
+def _norm(config: Config) -> Norm:
+    return Norm("rms", config.number("rms_norm_eps", 1e-6))
+
+
+def _qwen_windows(config: Config) -> list[int | None] | None:
+    if not config.flag("use_sliding_window"):
+        return None
+    first = config.count("max_window_layers", 28, least=0)
+    return windows(config.with_defaults(sliding_window=4096), lambda layer: layer >= first)

@@ -1,0 +1,135 @@
+"""Rotary frequencies with their context scaling, ALiBi slopes, and sliding windows."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from unstall.core.spec import Alibi, Rotary
+from unstall.families.config import MAX_CONTEXT, Config, is_number
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def alibi(heads: int, bias_max: float = 8.0, scale: float = 1.0) -> Alibi:
+    count = 1 << (heads - 1).bit_length()
+    slopes = [scale * 2 ** (-bias_max * (i + 1) / count) for i in range(count)]
+    return Alibi(tuple(slopes if count == heads else (slopes[1::2] + slopes[::2])[:heads]))
+
+
+def windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+    """Each layer's window. `slides` is the family's rule for configs that list no `layer_types`."""
+    kinds = {"sliding_attention": True, "full_attention": False}
+    layers, listed = config.layer_count(), config.get("layer_types")
+    if listed is not None:
+        if not isinstance(listed, list | tuple) or len(listed) != layers:
+            config.reject("layer_types", f"a list of {layers} names")
+        if any(str(kind) not in kinds for kind in listed):
+            config.refuse("layer_types", f"The supported types are {', '.join(kinds)}.")
+    window = config.optional_count("sliding_window")
+    return [window if (kinds[listed[i]] if listed else slides(i)) else None for i in range(layers)]
+
+
+def rotary(config: Config, head_size: int, share: float | None = None) -> tuple[Rotary, int]:
+    """The rotation and the context it allows, from a config in the style of transformers 4 or 5.
+
+    `share` is the family's default `partial_rotary_factor`; None for a family that always turns the whole head.
+    """
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
+        rope.refuse(nested[0])
+    if config.get(_ORIGINAL):
+        rope.values = {**rope.values, _ORIGINAL: config.get(_ORIGINAL)}
+    rope = rope.with_defaults(
+        rope_theta=config.get("rope_theta"), partial_rotary_factor=config.get("partial_rotary_factor")
+    )
+    return scaled_rotary(rope, head_size, config.count("max_position_embeddings", most=MAX_CONTEXT), share)
+
+
+def scaled_rotary(rope: Config, head_size: int, context: int, share: float | None = None) -> tuple[Rotary, int]:
+    fraction = rope.number("partial_rotary_factor", share or 1.0)
+    if share is None and fraction != 1:
+        rope.refuse("partial_rotary_factor")
+    size = int(head_size * fraction)
+    if size % 2 or not 0 < size <= head_size:
+        rope.reject("partial_rotary_factor", f"a share of the head size, {head_size}, that comes to an even number")
+    if (theta := rope.number("rope_theta", 10000.0)) <= 1:
+        rope.reject("rope_theta", "greater than 1")
+    # In float32 like transformers, because a position in the thousands magnifies the last bit.
+    frequencies = 1 / (theta ** (np.arange(0, size, 2, dtype=np.float32) / size).astype(float)).astype(np.float32)
+    scaling = rope.choice("rope_type" if rope.get("rope_type") else "type", "default", _SCALINGS)
+    frequencies, scale, context = scaling(rope, frequencies, context)
+    return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale), context
+
+
+_Scaled = tuple[np.ndarray, float, int]  # frequencies, scale, context
+
+
+def _unscaled(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    return frequencies, 1.0, context
+
+
+def _stretched(rope: Config, context: int, reach: float) -> int:
+    """Configs differ on whether their context counts the scaling, so the longer reading holds only on request."""
+    return max(context, min(rope.wanted_context or 0, int(reach), MAX_CONTEXT))
+
+
+def _linear(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    factor = rope.number("factor")
+    return frequencies / factor, 1.0, _stretched(rope, context, context * factor)
+
+
+def _llama3(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = rope.count(_ORIGINAL, context, MAX_CONTEXT) * frequencies / (2 * math.pi)
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return (1 - kept) * frequencies / rope.number("factor") + kept * frequencies, 1.0, context
+
+
+def _yarn(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    original = rope.count(_ORIGINAL, context, MAX_CONTEXT)
+    factor, pairs = rope.number("factor", context / original), len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * times)) / math.log(rope.number("rope_theta", 10000.0))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = pair_that_turns(rope.optional_number("beta_fast") or 32)
+    high = pair_that_turns(rope.optional_number("beta_slow") or 1)
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs, dtype=np.float32) - low) / ((high - low) or 0.001), 0, 1)
+    above, below = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
+    scale = rope.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    return frequencies * (slowed / factor + (1 - slowed)), scale, _stretched(rope, context, original * factor)
+
+
+def _longrope(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    """transformers changes factors in mid-generation, which spoils its cached keys. Here the choice is made once."""
+    rope.refuse_if_set("short_mscale", "long_mscale")
+    original = rope.count(_ORIGINAL, context, MAX_CONTEXT, least=2)
+    is_long = (rope.wanted_context or 0) > original
+    key = "long_factor" if is_long else "short_factor"
+    factors = rope.get(key)
+    if not isinstance(factors, list) or len(factors) != len(frequencies) or not all(map(_is_positive, factors)):
+        rope.reject(key, f"a list of {len(frequencies)} positive numbers")
+    stretch = max(rope.number("factor", context / original), 1)
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
+    return frequencies / np.array(factors, np.float32), scale, context if is_long else min(original, context)
+
+
+def _is_positive(value: float) -> bool:
+    return is_number(value) and value > 0
+
+
+_SCALINGS = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # it acts only past max_position_embeddings, which is where the context ends
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,27 @@
+"""StarCoder2: Llama's attention, with layer norms, biases and a plain MLP."""
+
+from dataclasses import replace
+
+from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
+from unstall.families.config import Config
+from unstall.families.layout import Architecture, separate_qkv
+from unstall.families.llama import WEIGHTS
+from unstall.families.positions import rotary, windows
+
+
+def starcoder2(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=4096, num_key_value_heads=2)
+    width, bias = config.count("hidden_size"), config.flag("use_bias", True)
+    heads, kv_heads, head_size = config.heads(width)
+    position, context = rotary(config, head_size)
+    norm = Norm("layer", config.number("norm_epsilon", 1e-5), bias=True)
+    attention = Attention(heads, kv_heads, head_size, head_size**-0.5, position, bias, bias)
+    mlp = PlainMlp(config.count("intermediate_size"), config.activation("hidden_act", "gelu_pytorch_tanh"), bias)
+    layers = tuple(
+        LayerSpec(Wiring.PRE_NORM, norm, replace(attention, window=window), mlp)
+        for window in windows(config, lambda layer: True)
+    )
+    head = Head(tied=config.flag("tie_word_embeddings", True))
+    spec = ModelSpec(config.count("vocab_size"), width, context, Embedding(), layers, norm, head)
+    qkv = separate_qkv("layers.N.self_attn", attention)
+    return Architecture(spec, {**WEIGHTS, "N.qkv": qkv, "N.up": "layers.N.mlp.c_fc", "N.down": "layers.N.mlp.c_proj"})

@@ -1,0 +1,76 @@
+"""`TextStream`: tokens in, and out the text that can no longer change."""
+
+import codecs
+from collections.abc import Sequence
+
+from unstall.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_HIDDEN = "\ud800"  # decoding never gives a surrogate
+
+
+class TextStream:
+    """Holds back part of a character, and any text that may turn out to begin a stop string.
+
+    A special token is never shown. It counts towards a stop string that spells it out in full.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = [text for text in stop if text]
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
+        self._shown = ""  # `_held` with the characters of special tokens masked
+        tail = self._prompt_tail(prompt_ids)
+        self._drops_space = tokenizer.pads_with_space and not tail
+        self._decoder.decode(tail)  # the prompt may end inside a character
+
+    def push(self, token_id: int) -> str:
+        if self.stopped:
+            return ""
+        content = self._tokenizer.token_bytes(token_id)
+        if token_id in self._tokenizer.special_ids:
+            marker = content.decode(errors="replace")
+            return self._scan(marker, _HIDDEN * len(marker)) if any(marker in stop for stop in self._stops) else ""
+        if self._drops_space and content:
+            content, self._drops_space = content.removeprefix(b" "), False
+        text = self._decoder.decode(content)
+        return self._scan(text, text) if self._stops else text
+
+    def finish(self) -> str:
+        """The text still held. A character that was cut short is left out."""
+        return self._release(len(self._held))
+
+    def _prompt_tail(self, prompt_ids: Sequence[int]) -> bytes:
+        tail = b""
+        for token_id in reversed(prompt_ids):
+            if token_id not in self._tokenizer.special_ids:
+                tail = self._tokenizer.token_bytes(token_id) + tail
+                if len(tail) >= 3:
+                    break
+        return tail
+
+    def _scan(self, text: str, shown: str) -> str:
+        held = self._held = self._held + text
+        self._shown += shown
+        # The match that ends first wins, so that the result does not depend on where the tokens divide.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := held.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            text = self._release(min(matches)[1])
+            self._held = self._shown = ""
+            return text
+        safe = len(held)
+        for stop in self._stops:
+            start = held.find(stop[0], max(0, len(held) - len(stop)), safe)
+            while start >= 0 and not stop.startswith(held[start:]):
+                start = held.find(stop[0], start + 1, safe)
+            if start >= 0:
+                safe = start
+        return self._release(safe)
+
+    def _release(self, length: int) -> str:
+        text = self._shown[:length]
+        self._held, self._shown = self._held[length:], self._shown[length:]
+        return text.replace(_HIDDEN, "")
