@@ -1,0 +1,1 @@
+"""The tests and the benchmark for an NVIDIA card. Run `python -m benchmarks.card`."""

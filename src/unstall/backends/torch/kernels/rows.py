@@ -1,0 +1,62 @@
+"""Kernels that work on one row at a time."""
+
+import triton
+import triton.language as tl
+
+from unstall.backends.torch.kernels.common import wait_for_inputs
+from unstall.backends.torch.kernels.unpack import RUN
+
+
+@triton.jit(do_not_specialize=["rows"])
+def resolve_tokens(tokens, slots, drawn, history, rows, BLOCK: tl.constexpr):
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = row < rows
+    token = tl.load(tokens + row, inside, 0)
+    token = tl.where(token < 0, tl.maximum(tl.load(drawn + (-1 - token), token < 0, 0), 0), token)
+    tl.store(tokens + row, token, inside)
+    tl.store(history + tl.load(slots + row, inside, 0), token, inside)
+
+
+@triton.jit
+def embed(
+    out, index, table, factors, width, stride, scale,
+    ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The table holds floats, or int8 words when it has `factors`."""
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    wait_for_inputs(OVERLAP)
+    entry = tl.load(index + tl.program_id(0)).to(tl.int64)
+    if factors is None:
+        values = tl.load(table + entry * stride + column, inside, 0.0).to(tl.float32)
+    else:
+        words = tl.load(table + entry * stride + column // (2 * RUN) * RUN + column % RUN, inside, 0).to(tl.int32)
+        values = ((words << (24 - column // RUN % 2 * 8)) >> 24).to(tl.float32) * tl.load(factors + entry)
+    values *= scale
+    target = out + tl.program_id(0) * width + column
+    if ACCUMULATE:
+        values += tl.load(target, inside, 0.0)
+    tl.store(target, values, inside)
+
+
+@triton.jit
+def normalize(
+    out, source, index, weight, bias, width, epsilon,
+    CENTRE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out[i] (+)= norm(source[index[i]]). With no `weight` it only copies, and with no `index` rows keep their place."""
+    column = tl.arange(0, BLOCK)
+    inside = column < width
+    row = tl.program_id(0) if index is None else tl.load(index + tl.program_id(0))
+    gain = 1.0 if weight is None else tl.load(weight + column, inside, 0.0)
+    offset = 0.0 if bias is None else tl.load(bias + column, inside, 0.0)
+    wait_for_inputs(OVERLAP)
+    x = tl.load(source + row * width + column, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        if CENTRE:
+            x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+        x = x * tl.rsqrt(tl.sum(x * x) / width + epsilon) * gain + offset
+    target = out + tl.program_id(0) * width + column
+    if ACCUMULATE:
+        x += tl.load(target, inside, 0.0)
+    tl.store(target, x, inside)

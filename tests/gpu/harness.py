@@ -1,0 +1,85 @@
+"""Running the kernels beside the plain ops, on a card or, with TRITON_INTERPRET=1, on the CPU."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.specs import make_step, random_weights
+from unstall.backends.torch.backend import TorchBackend
+from unstall.backends.torch.budget import plan_budget
+from unstall.backends.torch.inputs import Stager
+from unstall.backends.torch.plain import PlainOps
+from unstall.core.backend import BackendSettings
+from unstall.core.program import Attend
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda:0"
+# Triton reads the variable as it is imported, so test_without_card.py runs these modules in a process of their own.
+NEEDS_KERNELS = [pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
+NEEDS_KERNELS += [pytest.mark.filterwarnings("ignore::RuntimeWarning")] if INTERPRETED else [pytest.mark.card]
+# Of the largest value in a result.
+TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+def open_tiny(spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512):
+    settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
+    backend = TorchBackend(plan_budget(spec, settings), weights or random_weights(spec), capture)
+    for layer in backend.state.cache.values():
+        layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
+    return backend
+
+
+def one_layer(spec):
+    return replace(spec, layers=spec.layers[:1])
+
+
+def conversation(spec, *turns, seed=0, **wanted):
+    """Steps in which each sequence adds the given number of tokens. Their pages are interleaved and out of order."""
+    rng, count = np.random.default_rng(seed), len(turns[0])
+    lengths = np.sum(turns, 0)
+    pages = np.split(rng.permutation((-(-lengths // 16)).sum()), np.cumsum(-(-lengths // 16))[:-1])
+    done = np.zeros(count, int)
+    for turn in turns:
+        parts = [(rng.integers(0, spec.vocabulary, new), done[i], pages[i]) for i, new in enumerate(turn) if new]
+        yield make_step(*parts, last_only=max(turn) > 8, **wanted)
+        done += turn
+
+
+def assert_close(actual, expected, tolerance, label=""):
+    actual, expected = (torch.as_tensor(x).cpu().float() for x in (actual, expected))
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True, msg=lambda text: f"{label}: {text}"
+    )
+
+
+def compare_ops(backend, steps):
+    """Give each op's kernel and its plain definition the same inputs. Rows past the step's must stay as they were."""
+    state, kernels, plain = backend.state, backend.ops, PlainOps(backend.state)
+    assert kernels.name == "Triton"
+    tolerance, stager = TOLERANCE[str(state.budget.dtype).removeprefix("torch.")], Stager(state)
+    for step in steps:
+        inputs = stager.stage(step, static_lengths=True)
+        kernels.begin(inputs)
+        for op in state.budget.program.ops:
+            out = state.buffers[op.out]
+            real = len(step.tokens) if op.out.rows == "tokens" else len(step.draws)
+            padded = len(plain.rows(op.out, inputs))
+            written = [out, state.cache[op.layer][:, :-16]] if isinstance(op, Attend) else [out]
+            if not getattr(op, "accumulate", False) and op.out != getattr(op, "source", None):
+                out.fill_(torch.nan)
+            before = [tensor.clone() for tensor in written]
+            plain.run(op, inputs)
+            expected = [tensor.clone() for tensor in written]
+            for tensor, old in zip(written, before, strict=True):
+                tensor.copy_(old)
+            kernels.run(op, inputs)
+            label = f"{type(op).__name__} into {op.out.name} at {inputs.shape}"
+            assert expected[0][:real].isfinite().all(), label
+            assert_close(out[:real], expected[0][:real], tolerance, label)
+            torch.testing.assert_close(out[padded:], before[0][padded:], rtol=0, atol=0, equal_nan=True, msg=label)
+            if isinstance(op, Attend):
+                assert_close(written[1], expected[1], tolerance, f"the cache after {label}")

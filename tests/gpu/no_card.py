@@ -1,0 +1,97 @@
+"""A stand-in for Triton's driver: kernels compile for a chosen card as they would on it, and launches are only noted."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from tempfile import NamedTemporaryFile
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+# By compute capability: a typical card's multiprocessors, and the KiB of shared memory that one program may have.
+CARDS = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 90: (132, 227), 120: (170, 99)}
+
+
+class HostTensor(AssertionError):
+    pass
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    binary: bytes
+
+    @cached_property
+    def spilled_bytes(self):
+        return int(re.search(r"STACK:(\d+)", self._dump("-res-usage"))[1])
+
+    @cached_property
+    def loop_loads(self):
+        """The instructions that read global memory in the loop that multiplies."""
+        code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self._dump("-sass"))]
+        jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
+        loops = [" ".join(text for at, text in code if start <= at <= end) for start, end in jumps if start < end]
+        return re.findall(r"\bLDG(?:STS)?\.[.\w]+", min((loop for loop in loops if "MMA" in loop), key=len))
+
+    def _dump(self, what):
+        with NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.binary)
+            file.flush()
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, file.name], text=True)
+
+
+class Driver:
+    def __init__(self, capability):
+        self.capability = capability
+        self.utils = self
+        self.launches = []
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps compiled kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        processors, kibibytes = CARDS[device]
+        return {"multiprocessor_count": processors, "max_shared_mem": kibibytes * 1024}
+
+    def load_binary(self, name, binary, shared, device):
+        return object(), Compiled(name, binary), 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return _launch
+
+
+def _launch(x, y, z, stream, compiled, *arguments):
+    if not all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor)):
+        raise HostTensor(f"passed to {compiled.name}")
+    triton.runtime.driver.active.launches.append(compiled)
+
+
+@contextmanager
+def pretend(capability):
+    driver = Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield driver
+    finally:
+        triton.runtime.driver.set_active(None)
+
+
+class DeviceOnly(TorchDispatchMode):
+    """Refuses any host tensor, in a step that runs on the meta device."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if not all(x.is_meta for x in tree_leaves((arguments, keywords, result)) if isinstance(x, torch.Tensor)):
+            raise HostTensor(f"in {function}")
+        return result

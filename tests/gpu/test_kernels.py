@@ -1,0 +1,64 @@
+"""Every kernel against its plain op."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.gpu import draws
+from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
+from tests.support.specs import LAYER, SPECS, rotary
+from unstall.core.spec import Attention, GatedMlp
+
+pytestmark = NEEDS_KERNELS
+
+LLAMA = one_layer(SPECS["grouped-rotary"])
+PREFILL_THEN_DECODE = [(21, 3), (1, 1)]
+
+
+def altered(**changes):
+    return replace(LLAMA, layers=(replace(LLAMA.layers[0], **changes),))
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("dtype", ["float32"] if INTERPRETED else ["float32", "bfloat16"])
+def test_every_feature(name, dtype):
+    spec = one_layer(SPECS[name])
+    compare_ops(open_tiny(spec, dtype), conversation(spec, *PREFILL_THEN_DECODE))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_encoding(quantize, dtype):
+    spec = altered(mlp=GatedMlp(336, "silu", bias=True))
+    compare_ops(open_tiny(spec, dtype, quantize), conversation(spec, (70,), (1,)))
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_products_shared_among_programs(quantize, monkeypatch):
+    from unstall.backends.torch.kernels import tilings
+
+    monkeypatch.setattr(tilings, "tile_product", lambda *_: tilings.ProductTiling(4, 128, 128, 1, 3, 4, 2, 256))
+    spec = replace(altered(mlp=GatedMlp(650, "gelu")), width=300)
+    compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,), (1,)))
+
+
+ATTENTIONS = {
+    "split-keys": (Attention(2, 1, 16, 0.25, rotary(16)), [(300, 1), (1, 1), (3, 1)]),
+    "split-window": (Attention(1, 1, 16, 0.25, window=150), [(280,), (1,), (2,)]),
+    "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(5, 2), (1, 1)]),
+    "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(70,), (1,)]),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_shapes(name):
+    attention, turns = ATTENTIONS[name]
+    spec = altered(attention=attention)
+    compare_ops(open_tiny(spec, "float16"), conversation(spec, *turns))
+
+
+@pytest.mark.parametrize("name", draws.BATCHES)
+def test_sampler(name):
+    backend = open_tiny(draws.SPEC)
+    for seed in range(2 if name == "adjusted" or not INTERPRETED else 1):  # a second step finds what the first left
+        draws.compare_draws(backend, draws.BATCHES[name], seed)
