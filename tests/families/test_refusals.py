@@ -1,0 +1,100 @@
+"""What cannot be run is refused by name, from the config alone, and no config causes anything but a clear error."""
+
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from tests.support.checkpoints import VARIANTS, copy_of, tiny
+from unstall.core.errors import CheckpointError, UnstallError, UnstallWarning, UnsupportedError
+from unstall.description import describe
+
+
+def saved_config(variant):
+    return json.loads((tiny(variant).folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "message"),
+    [
+        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
+        ("llama", {"model_type": "qwen3_moe"}, "mixture-of-experts"),
+        ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ("llama", {"model_type": "bert"}, "encoder-only"),
+        ("llama", {"model_type": "mamba"}, "'mamba'.*llama, mistral"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*original"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ("llama", {"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
+        ("llama", {"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
+        ("gemma3-multimodal", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act to 'relu2'"),
+        ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.type to 'mrope'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"head_dim": 512}, "head size 512"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("mpt", {"attn_config": {"qk_ln": True}}, "attn_config.qk_ln"),
+        ("mpt", {"attn_config": {"prefix_lm": True}}, "attn_config.prefix_lm"),
+        ("mpt", {"ffn_config": {"ffn_type": "mptglu"}}, "ffn_config.ffn_type"),
+    ],
+)
+def test_unsupported(variant, changes, message, tmp_path):
+    with pytest.raises(UnsupportedError, match=message):
+        describe(tmp_path, config=saved_config(variant) | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "48"}, "hidden_size is '48'"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 1,024"),
+        ({"num_key_value_heads": 3}, "multiple of the 3 KV heads"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"model_type": None, "architectures": None}, "model_type is missing"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_invalid(changes, message, tmp_path):
+    with pytest.raises(CheckpointError, match=message):
+        describe(tmp_path, config=saved_config("llama") | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"intermediate_size": 64}, r"has shape \(88, 48\), but the config calls for \(64, 48\)"),
+        ({"num_key_value_heads": 4}, "k_proj.weight has shape"),
+        ({"num_hidden_layers": 3}, "no tensor layers.2"),
+    ],
+)
+def test_weights_that_do_not_match_the_config(changes, message, tmp_path):
+    with pytest.raises(CheckpointError, match=message):
+        describe(copy_of("llama", tmp_path, **changes)).open_weights()
+
+
+def test_tensors_that_the_config_drops_are_reported(tmp_path):
+    with pytest.warns(UnstallWarning, match="no use of: 'layers.0.mlp.down_proj.bias'"):
+        describe(copy_of("llama-biased-tied", tmp_path, mlp_bias=False)).open_weights()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_any_value_for_any_key_gives_a_model_or_a_clear_error(variant, tmp_path):
+    junk = [None, 0, -1, 1, 1.5, 1e-300, 10**400, float("inf"), True, "", "x", [], [[]], {}, {"a": {}}]
+    config, rng, refused = saved_config(variant), random.Random(0), 0
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key, kept in list(section.items()):
+            for section[key] in rng.sample(junk, 5):
+                refused += 1
+                with suppress(UnstallError):
+                    describe(tmp_path, config=config)
+                    refused -= 1
+            section[key] = kept
+    assert refused

@@ -1,0 +1,187 @@
+"""Tiny random checkpoints of every family, written by transformers, whose model is then the oracle.
+
+folder, model = tiny("falcon-40b")          # shared and cached: copy the folder before changing it
+expected = oracle_logits(model, ids)
+"""
+
+import atexit
+import copy
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+VOCABULARY = 320  # a few rows more than the tokenizers in tests.support.tokenizers have
+
+_GPT = {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256}
+_PLAIN = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+_MULTI_HEAD = {**_PLAIN, "intermediate_size": 88}
+_GROUPED = {**_MULTI_HEAD, "num_key_value_heads": 2}
+_GEMMA = {**_GROUPED, "head_dim": 16, "query_pre_attn_scalar": 10, "sliding_window": 5}
+_GEMMA3 = {
+    **_GEMMA,
+    "sliding_window_pattern": 2,
+    "rope_theta": 500.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_MPT = {"d_model": 160, "n_heads": 2, "n_layers": 2, "max_seq_len": 256}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_ORIGINAL = "original_max_position_embeddings"
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 9.0]}
+
+
+def _rope(kind, **settings):
+    return {**_GROUPED, "rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **settings}}
+
+
+# name: (model_type, settings)
+VARIANTS = {
+    "llama": ("llama", _rope("default")),
+    "llama-relu": ("llama", {**_MULTI_HEAD, "hidden_act": "relu"}),
+    "llama-biased-tied": (
+        "llama",
+        {**_GROUPED, "head_dim": 22, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama3": ("llama", _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **{_ORIGINAL: 64})),
+    "llama-linear": ("llama", _rope("linear", factor=4.0)),
+    "llama-dynamic": ("llama", _rope("dynamic", factor=4.0)),
+    "llama-yarn": ("llama", _rope("yarn", factor=4.0, **{_ORIGINAL: 64})),
+    "llama-yarn-tuned": (
+        "llama",
+        _rope("yarn", factor=4.0, beta_fast=4.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **{_ORIGINAL: 64}),
+    ),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
+    "mistral-no-window": ("mistral", {**_GROUPED, "sliding_window": None, "head_dim": 16}),
+    "qwen2": ("qwen2", {**_GROUPED, "sliding_window": 5, "tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", {**_GROUPED, **_QWEN_WINDOW}),
+    "qwen3": ("qwen3", {**_GROUPED, "head_dim": 16}),
+    "phi": ("phi", _MULTI_HEAD),
+    "phi-head-norms": ("phi", {**_GROUPED, "qk_layernorm": True}),
+    "phi3": ("phi3", {**_GROUPED, "sliding_window": 5}),
+    "phi3-longrope": ("phi3", {**_GROUPED, "partial_rotary_factor": 0.5, _ORIGINAL: 64, "rope_parameters": _LONGROPE}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-multimodal": (
+        "gemma3",
+        {
+            "text_config": {**_GEMMA3, "vocab_size": VOCABULARY},
+            "vision_config": {**_VISION, "patch_size": 8},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "gpt-neox": ("gpt_neox", {**_MULTI_HEAD, "rotary_pct": 0.5, "rotary_emb_base": 300}),
+    "gpt-neox-sequential": (
+        "gpt_neox",
+        {**_MULTI_HEAD, "hidden_size": 64, "use_parallel_residual": False, "attention_bias": False},
+    ),
+    "starcoder2": ("starcoder2", {**_GROUPED, "sliding_window": 5}),
+    "gpt2": ("gpt2", _GPT),
+    "gpt2-scaled-by-layer": ("gpt2", {**_GPT, "scale_attn_by_inverse_layer_idx": True, "n_inner": 48}),
+    "gpt2-unscaled": ("gpt2", {**_GPT, "scale_attn_weights": False, "tie_word_embeddings": False}),
+    "starcoder": ("gpt_bigcode", _GPT),
+    "starcoder-multi-head": ("gpt_bigcode", {**_GPT, "multi_query": False, "activation_function": "gelu"}),
+    "mpt": ("mpt", _MPT),
+    "mpt-clipped": (
+        "mpt",
+        {**_MPT, "d_model": 48, "n_heads": 6, "attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.5}},
+    ),
+    "falcon-7b": ("falcon", {**_PLAIN, "hidden_size": 70, "num_attention_heads": 7}),
+    "falcon-40b": ("falcon", {**_PLAIN, "new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-11b": (
+        "falcon",
+        {**_PLAIN, "new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    ),
+    "falcon-alibi": (
+        "falcon",
+        {**_PLAIN, "num_attention_heads": 6, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+    ),
+    "opt": ("opt", {**_PLAIN, "ffn_dim": 88}),
+    "opt-350m": ("opt", {**_PLAIN, "ffn_dim": 88, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),
+    "opt-bare": ("opt", {**_PLAIN, "ffn_dim": 88, "enable_bias": False, "layer_norm_elementwise_affine": False}),
+}
+
+
+class Tiny(NamedTuple):
+    folder: Path
+    model: Any
+
+
+@cache
+def scratch():
+    folder = Path(tempfile.mkdtemp(prefix="unstall-tests-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def random_model(variant, seed=0, **changes):
+    """Its weights are large enough for attention to be sharp and for caps and clips to act. No token ends a text."""
+    import torch
+    import transformers
+
+    kind, settings = VARIANTS[variant]
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(
+        kind, **copy.deepcopy({"vocab_size": VOCABULARY, **ids, **settings, **changes})
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.data = noise * parameter.shape[1] ** -0.5
+        else:
+            parameter.data = 0.2 * noise + (name.endswith("weight") and not kind.startswith("gemma"))
+    return model.eval().requires_grad_(False)
+
+
+@cache
+def tiny(variant):
+    """Safetensors and a config, with no tokenizer."""
+    model, folder = random_model(variant), scratch() / variant
+    model.save_pretrained(folder)
+    return Tiny(folder, model)
+
+
+def copy_of(variant, folder, **changes):
+    """A private copy of the folder, with these keys of its config changed."""
+    shutil.copytree(tiny(variant).folder, folder, dirs_exist_ok=True)
+    edit_json(Path(folder) / "config.json", **changes)
+    return Path(folder)
+
+
+def edit_json(path, **changes):
+    """A value of `...` removes the key."""
+    values = {**(json.loads(path.read_text()) if path.exists() else {}), **changes}
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def oracle_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+
+
+def some_ids(count=24):
+    return np.random.default_rng(1).integers(3, 256, count).tolist()
+
+
+def assert_same_logits(actual, expected):
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= 1e-4 * np.ptp(expected)
+
+
+def reference_logits(description, ids):
+    """Through the plain NumPy back end, which checks a description without any kernel."""
+    from tests.support.reference import ReferenceBackend
+    from tests.support.specs import make_step
+
+    backend = ReferenceBackend(description.spec, description.open_weights())
+    step = make_step((ids, 0, range(len(ids) // backend.limits.page_size + 1)))
+    return np.stack([drawn.logits for drawn in backend.submit(step).result()])
