@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -95,7 +96,9 @@ def describe(
         facts = [fingerprint([*paths, *lora_paths]), json.dumps(values, sort_keys=True, default=str)]
         return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
-    at_hand = open_shards(paths) if (paths := _local_shards(files)) else None
+    at_hand = None
+    with suppress(CheckpointError):  # the config alone is enough here; `open_weights` says what is amiss
+        at_hand = open_shards(paths) if (paths := _local_shards(files)) else None
     generation = files.json("generation_config.json")
     described = _assemble(files.name, values, architecture, at_hand, open_tensors, generation, text, lora)
     return replace(described, identity=identity)
@@ -213,7 +216,7 @@ def _saved_config(files: Files) -> dict[str, Any]:
 
 
 def _local_shards(files: Files) -> list[Path] | None:
-    """None unless all are here. A description must work from the config alone, so `open_weights` says what is amiss."""
+    """None unless they are all here."""
     first = files.first(WEIGHT_FILES)
     if first is None or not files.is_local(first):
         return None

@@ -81,8 +81,6 @@ class Rescaled:
 def same_values(first: Source, second: Source) -> bool:
     if first is second:
         return True
-    if first.shape != second.shape:
-        return False
     for start in range(0, first.shape[0], 1024):
         one, other = (source.read(start, min(start + 1024, first.shape[0])) for source in (first, second))
         if one.dtype != other.dtype:

@@ -10,6 +10,7 @@ from unstall.checkpoint.recognise import USE_ORIGINAL
 from unstall.checkpoint.views import Transposed, same_values
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
 from unstall.core.weights import Source
+from unstall.families.config import MAX_SIZE
 from unstall.families.layout import Architecture, Shape
 from unstall.lowering import weight_shapes
 
@@ -43,7 +44,11 @@ def stored_embedding(architecture: Architecture, tensors: Mapping[str, Source]) 
 def has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
     """Whether a head is stored that differs from the embedding. transformers uses it, whatever the config says."""
     embedding, head = map(_by_plain_name(architecture, tensors).get, _ends(architecture))
-    return embedding is not None and head is not None and not same_values(embedding, head)
+    spec = architecture.spec
+    shape = (spec.vocabulary, spec.embedding.width or spec.width)
+    if embedding is None or head is None or not embedding.shape == head.shape == shape:
+        return False
+    return not same_values(embedding, head)
 
 
 def adapt(architecture: Architecture, lora: Lora) -> Architecture:
@@ -51,7 +56,7 @@ def adapt(architecture: Architecture, lora: Lora) -> Architecture:
     spec, replaced = architecture.spec, _by_plain_name(architecture, lora.replacements)
     changed = {*replaced, *(f"{_plain(architecture, module)}.weight" for module in lora.updates)}
     embedding, head = _ends(architecture)
-    if embedding in replaced and len(replaced[embedding].shape) == 2:
+    if embedding in replaced and replaced[embedding].shape and 0 < replaced[embedding].shape[0] <= MAX_SIZE:
         spec = replace(spec, vocabulary=replaced[embedding].shape[0])
     if spec.head.tied and changed & {embedding, head}:
         if lora.keeps_tying and not changed >= {embedding, head}:

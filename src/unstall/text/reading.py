@@ -47,12 +47,14 @@ def read_tokenizer(
     vocabulary = vocabulary or files.first(VOCABULARY_FILES)
     if vocabulary is None:
         return None
-    (path,) = files.fetch([vocabulary])
+    # The vocabulary is fetched last, because a cached one is the sign that the files beside it are cached too.
     settings = read_settings(files)
+    saved_templates = chat_templates(files, settings)
+    (path,) = files.fetch([vocabulary])
     style = str(choose_class(settings.get("tokenizer_class"))).lower().removesuffix("fast").removesuffix("tokenizer")
     try:
         if vocabulary == "vocab.json":
-            built = _from_merges(*files.fetch([vocabulary, "merges.txt"]), style=style, settings=settings)
+            built = _from_merges(path, files.fetch(["merges.txt"])[0], style, settings)
         elif path.suffix.lower() == ".json":
             built = _from_json(path, style, settings)
         else:
@@ -67,7 +69,7 @@ def read_tokenizer(
             "Download them again, or name another with tokenizer=."
         ) from error
     codec, framing, named = built
-    chat = ChatTemplates(files.name, templates or chat_templates(files, settings))
+    chat = ChatTemplates(files.name, templates or saved_templates)
     return Tokenizer(codec, framing, {role: token.content for role, token in named.items()}, chat)
 
 
@@ -90,7 +92,7 @@ def _from_json(path: Path, style: str, settings: Mapping[str, Any]) -> _Built:
     return codec, codec.framing(), named
 
 
-def _from_merges(vocabulary: Path, merges: Path, *, style: str, settings: Mapping[str, Any]) -> _Built:
+def _from_merges(vocabulary: Path, merges: Path, style: str, settings: Mapping[str, Any]) -> _Built:
     lines = [line for line in read_text(merges).split("\n") if line.strip() and not line.startswith("#version")]
     model = tokenizers.models.BPE(read_json(vocabulary), [tuple(line.split()) for line in lines])
     pipeline, style = tokenizers.Tokenizer(model), style if style in _BYTE_LEVEL else "gpt2"

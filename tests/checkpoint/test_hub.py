@@ -1,0 +1,146 @@
+"""Downloads, through the hub's real client and a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.checkpoints import copy_of, edit_json, tiny
+from tests.support.tokenizers import write_byte_level
+from unstall.core.errors import ArgumentError, CapacityError, CheckpointError, UnsupportedError
+from unstall.description import describe, read_config
+
+NAME, COMMIT = "owner/tiny", "1" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, self.path.partition("?")[0]
+        hub.requests.append(path)
+        if NAME not in path:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif path == f"/api/models/{NAME}/revision/main":
+            files = [{"rfilename": str(f.relative_to(hub.folder))} for f in hub.folder.rglob("*") if f.is_file()]
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode(), {})
+        elif f"/resolve/{COMMIT}/" not in path:
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif hub.gated:
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            name = path.partition(f"{COMMIT}/")[2]
+            content = (hub.folder / name).read_bytes()
+            hub.downloads += [name] * (self.command == "GET")
+            self.reply(200, content, {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers):
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = write_byte_level(copy_of("llama", tmp_path / "repository"))
+    for unneeded in ("pytorch_model.bin", "vocab.json", "modeling.py", "model.onnx"):
+        (folder / unneeded).write_text("unneeded")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = SimpleNamespace(folder=folder, requests=[], downloads=[], gated=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server.hub
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    description = describe(NAME)
+    assert set(hub.downloads) == {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert description.identity() is None
+    description.open_weights()
+    assert hub.downloads[4:] == ["model.safetensors"]
+    hub.requests.clear()
+    again = describe(f"https://huggingface.co/{NAME}/")
+    again.open_weights()
+    assert (hub.requests, again.identity()) == ([], description.identity())
+    describe(NAME, hub={"force_download": True}).open_weights()
+    assert len(hub.downloads) == 10
+
+
+def test_a_download_that_was_interrupted_is_completed(hub):
+    (hub.folder / "model.safetensors").unlink()
+    tiny("llama").model.save_pretrained(hub.folder, max_shard_size="100KB")
+    read_config(NAME)
+    describe(NAME).open_weights()
+    shard = next(hub.folder.parent.glob("cache/*/snapshots/*/model-00002-*"))
+    shard.resolve().unlink()
+    hub.downloads.clear()
+    with pytest.raises(CheckpointError, match=f"{shard.name} is not in the cache"):
+        describe(NAME, hub={"local_files_only": True}).open_weights()
+    assert describe(NAME).open_weights()
+    assert hub.downloads == [shard.name]
+
+
+def test_an_override_on_the_first_load_does_not_spoil_the_second(hub):
+    (hub.folder / "chat_template.jinja").write_text("saved")
+    describe(NAME, chat_template="{{ 1 }}").open_weights()
+    assert describe(NAME).tokenizer.has_chat_template
+
+
+def test_a_subfolder(hub):
+    copy_of("gpt2", hub.folder / "inner")
+    description = describe(NAME, hub={"subfolder": "inner"})
+    assert "positions" in description.open_weights()
+
+
+def test_an_unsupported_model_costs_one_small_file(hub):
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "awq"})
+    with pytest.raises(UnsupportedError, match="AWQ"):
+        describe(NAME)
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_full_disk_is_found_before_the_download(hub, monkeypatch):
+    description = describe(NAME)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(CapacityError, match=r"KiB.*1000 B free.*HF_HUB_CACHE"):
+        description.open_weights()
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_head_that_contradicts_the_config_is_never_dropped(hub):
+    edit_json(hub.folder / "config.json", tie_word_embeddings=True)
+    with pytest.raises(CheckpointError, match="Load the model again"):
+        describe(NAME).open_weights()
+    assert "head" in describe(NAME).open_weights()
+
+
+def test_repositories_that_cannot_be_had(hub):
+    with pytest.raises(CheckpointError, match=r"owner/other was not found.*hf auth login"):
+        describe("owner/other")
+    with pytest.raises(CheckpointError, match="no revision 'v9'"):
+        describe(NAME, revision="v9")
+    with pytest.raises(ArgumentError, match="revision"):
+        describe(NAME, revision="../x")
+    with pytest.raises(CheckpointError, match="local_files_only"):
+        describe(NAME, hub={"local_files_only": True})
+    hub.gated = True
+    with pytest.raises(CheckpointError, match=r"gated\. Ask for access.*hf auth login"):
+        describe(NAME)
