@@ -22,8 +22,8 @@ class Model:
 
     A prompt is text, a list of token ids or a list of chat messages. The options are `max_new_tokens`,
     `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `typical_p`, `repetition_penalty`,
-    `frequency_penalty`, `presence_penalty`, `logit_bias`, `stop`, `seed`, `logprobs`, `ignore_eos` and
-    `chat_template_kwargs`. Unset ones follow the checkpoint's generation settings.
+    `frequency_penalty`, `presence_penalty`, `logit_bias`, `stop`, `seed`, `logprobs`, `ignore_eos`, `json_schema`
+    (a dict or JSON text) and `chat_template_kwargs`. Unset ones follow the checkpoint's generation settings.
     """
 
     def __init__(self, description: Description, client: Client, placement: Placement) -> None:

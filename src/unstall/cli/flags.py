@@ -71,6 +71,7 @@ class GenerateFlags:
     seed: Annotated[int | None, _generating("Makes sampling repeatable.", "--seed", "-s")] = None
     logprobs: Annotated[int | None, _generating("With --json, report this many likeliest tokens.")] = None
     ignore_eos: Annotated[bool, _generating("Go on past an end token.", "--ignore-eos")] = False
+    json_schema: Annotated[str | None, _generating("Write JSON that fits this schema, given as text.")] = None
     chat_template_kwargs: Annotated[str | None, _generating('JSON, as in {"enable_thinking": false}.')] = None
 
     def options(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Options:
     seed: int | None = None
     logprobs: int | None = None
     ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | str | None = None  # checked when it is compiled
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
@@ -46,6 +47,11 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     }
     if values.get("min_new_tokens", 0) > values.get("max_new_tokens", math.inf):
         raise ArgumentError("min_new_tokens is larger than max_new_tokens. Lower the one or raise the other.")
+    if "json_schema" in values:
+        for name in ("min_new_tokens", "ignore_eos"):
+            if values.get(name):
+                raise ArgumentError(f"{name} cannot go with json_schema, whose text ends with the JSON. Leave it out.")
+        values["min_new_tokens"] = 0  # nor the checkpoint's
     values = {**defaults, **values}
     if values.get("temperature", 0.0) < COLDEST:
         idle = [name for name in _FILTERS if name in given and values[name] != getattr(Sampling, name)]
@@ -86,6 +92,12 @@ def _logprobs(name: str, value: Any) -> int | None:
     return checks.whole_number(name, value, 0, MAX_LOGPROBS)
 
 
+def _json_schema(name: str, value: Any) -> Mapping[str, Any] | str:
+    if not isinstance(value, Mapping | str):
+        raise checks.refuse(name, value, "a dict or JSON text")
+    return value
+
+
 def _template_kwargs(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value) or "messages" in value:
         raise checks.refuse(name, value, "a dict from the template's variable names, other than messages, to values")
@@ -120,5 +132,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": checks.whole_number,
     "logprobs": _logprobs,
     "ignore_eos": checks.flag,
+    "json_schema": _json_schema,
     "chat_template_kwargs": _template_kwargs,
 }

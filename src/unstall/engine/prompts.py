@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unstall.core import checks
@@ -10,6 +10,7 @@ from unstall.core.errors import ArgumentError
 from unstall.core.options import Options, resolve_options
 from unstall.core.sampling import derive_key
 from unstall.core.sequence import Request
+from unstall.engine.schema import SchemaRule, Schemas
 from unstall.text import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -26,6 +27,7 @@ class Prompter:
     context_cure: str  # how to get a longer one
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any]
+    schemas: Schemas = field(default_factory=Schemas)
 
     def options(self, given: Mapping[str, Any]) -> Options:
         options = resolve_options(given, self.defaults, self.vocabulary)
@@ -33,22 +35,28 @@ class Prompter:
             self.need_tokenizer("stop strings")
         return options
 
-    def request(self, prompt: Prompt, options: Options, completion: int = 0) -> Request:
-        """`completion` tells apart several completions that share a seed."""
+    def request(self, prompt: Prompt, options: Options) -> Request:
+        return self.completions(prompt, options, 1)[0]
+
+    def completions(self, prompt: Prompt, options: Options, count: int) -> list[Request]:
+        """Several of one prompt, each with its own random numbers. The first is the same whatever the count."""
         _check_characters(prompt, self.context)
         ids = self.tokenize(prompt, options.chat_template_kwargs)
         room = self.room_after(ids)
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        return Request(
+        rule = self._rule(options, len(ids))
+        first = Request(
             ids,
             min(options.max_new_tokens or room, room),
             options.sampling,
-            derive_key(seed, completion),
+            derive_key(seed, 0),
             frozenset() if options.ignore_eos else self.end_tokens,
             options.min_new_tokens,
             options.logit_bias,
-            logprobs=options.logprobs,
+            rule,
+            options.logprobs,
         )
+        return [first, *(replace(first, key=derive_key(seed, n), rule=rule and rule.copy()) for n in range(1, count))]
 
     def tokenize(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         if isinstance(prompt, str):
@@ -81,6 +89,12 @@ class Prompter:
                 "tokenizer= set to a hub name or folder."
             )
         return self.tokenizer
+
+    def _rule(self, options: Options, prompt_length: int) -> SchemaRule | None:
+        if options.json_schema is None:
+            return None
+        tokenizer = self.need_tokenizer("json_schema")
+        return self.schemas.rule(options.json_schema, tokenizer, self.vocabulary, self.end_tokens, prompt_length)
 
 
 def _is_chat(prompt: Any) -> bool:
