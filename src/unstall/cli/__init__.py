@@ -10,6 +10,7 @@ from unstall.cli.bench import bench
 from unstall.cli.chat import chat
 from unstall.cli.flags import with_flag_groups
 from unstall.cli.run import run
+from unstall.cli.serve import serve
 from unstall.cli.terminal import tell
 from unstall.core.errors import UnstallError
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, bench):
+for command in (run, chat, serve, bench):
     app.command()(with_flag_groups(command))
 
 

@@ -1,6 +1,7 @@
 """Runs requests through the engine and reads back their text, for threads and for coroutines."""
 
 from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from unstall.engine.call import Call
 from unstall.engine.engine import Engine
 from unstall.engine.prompts import Prompter
 from unstall.engine.reader import Reader
+from unstall.engine.scoring import scoring_prompts
 from unstall.text import TextStream
 
 
@@ -32,11 +34,19 @@ class Client:
     async def run_async(
         self, requests: list[Request], stop: tuple[str, ...], streamed: bool
     ) -> AsyncGenerator[tuple[int, Reader], None]:
+        async with aclosing(self.run_in_bursts(requests, stop, streamed)) as bursts:
+            async for burst in bursts:
+                for news in burst:
+                    yield news
+
+    async def run_in_bursts(
+        self, requests: list[Request], stop: tuple[str, ...], streamed: bool
+    ) -> AsyncGenerator[Iterator[tuple[int, Reader]], None]:
+        """`run_async`, with all that is waiting handed over together. Exhaust each burst before asking for the next."""
         with self.engine.call(every_token=streamed or bool(stop)) as call:
             readers = self._submit(call, requests, stop)
             while call.sequences:
-                for news in self._read(call, await self.engine.wait_async(call), readers, streamed):
-                    yield news
+                yield self._read(call, await self.engine.wait_async(call), readers, streamed)
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
         rows = np.empty((len(token_ids), self.prompter.vocabulary), np.float32)
@@ -53,6 +63,8 @@ class Client:
 
     def _submit(self, call: Call, requests: list[Request], stop: tuple[str, ...]) -> dict[Sequence, tuple[int, Reader]]:
         tokenizer = self.prompter.tokenizer
+        if any(request.score_prompt for request in requests):
+            call.post = scoring_prompts(call.post)  # type: ignore[method-assign, assignment]
         readers = {}
         firsts: dict[tuple[int, ...], Sequence] = {}  # equal prompts are computed once
         for index, request in enumerate(requests):
@@ -73,5 +85,5 @@ class Client:
             reader.read(event)
             if reader.finish_reason and not event.finish_reason:
                 self.engine.cancel(call, event.sequence)
-            if streamed or reader.finish_reason:
+            if reader.finish_reason or (streamed and reader.has_begun):
                 yield index, reader

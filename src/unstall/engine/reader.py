@@ -9,6 +9,8 @@ class Reader:
     def __init__(self, sequence: Sequence, text: TextStream | None) -> None:
         self.sequence = sequence
         self.finish_reason: FinishReason | None = None
+        self.prompt_logprobs: list[TokenLogprobs] = []  # with `score_prompt`, for each token but the first
+        self._unscored = len(sequence.request.prompt) - 1 if sequence.request.score_prompt else 0
         self._text = text
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -16,9 +18,19 @@ class Reader:
         self._sent = 0  # tokens that have gone out in chunks
         self._first_time = self._last_time = 0.0
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a new token yet."""
+        return bool(self._token_ids)
+
     def read(self, event: Event) -> None:
         assert event.drawn
         token, logprobs = event.drawn.token, event.drawn.logprobs
+        if self._unscored:
+            assert logprobs
+            self.prompt_logprobs.append(TokenLogprobs(token, *logprobs))
+            self._unscored -= 1
+            return
         self._first_time, self._last_time = self._first_time or event.time, event.time
         self._token_ids.append(token)
         if logprobs:

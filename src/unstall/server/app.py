@@ -1,0 +1,85 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from unstall.core import checks
+from unstall.model import Model, parts_of
+from unstall.server.errors import HttpError
+from unstall.server.guard import Guard, check_key
+from unstall.server.service import Generate, Service
+
+MAX_QUEUE = 1024
+
+
+def create_app(
+    model: Any, *, api_key: str | None = None, name: str | None = None, max_queue: int | None = None
+) -> FastAPI:
+    """An ASGI app with OpenAI's API. It shares the model's steps with every other caller, and never closes it.
+
+    Args:
+        model: from `unstall.load` or `unstall.hf`.
+        api_key: the bearer token that every route but /health asks for.
+        name: the model's name in replies. By default, what it was loaded from.
+        max_queue: how many completions may be in progress before requests get a 429. By default 1,024.
+    """
+    model = getattr(model, "unstall_model", model)
+    if not isinstance(model, Model):
+        raise checks.refuse("model", model, "a model from unstall.load or unstall.hf")
+    max_queue = MAX_QUEUE if max_queue is None else checks.whole_number("max_queue", max_queue, 1)
+    service = Service(model, str(name or parts_of(model)[0].name), max_queue)
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "unstall",
+        "max_model_len": model.context,
+    }
+
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def show_model(request: Request) -> Response:
+        if request.path_params["name"] != service.name:
+            raise HttpError(404, f"The only model here is {service.name!r}.", "model", "model_not_found")
+        return JSONResponse(card)
+
+    async def health(request: Request) -> Response:
+        service.check_open()
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    generating = {"/v1/chat/completions": True, "/v1/completions": False}
+    app = FastAPI(
+        routes=[
+            *(Route(path, Generate(service, path, chat), methods=["POST"]) for path, chat in generating.items()),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{name:path}", show_model),
+            Route("/health", health),
+            Route("/metrics", metrics),
+        ],
+        exception_handlers={HttpError: _refuse, HTTPException: _no_such_route},
+        openapi_url=None,
+    )
+    if key := check_key(api_key):
+        app.add_middleware(Guard, key=key)
+    return app
+
+
+async def _refuse(request: Request, error: HttpError) -> Response:
+    return error.response()
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
+    response = HttpError(error.status_code, f"{error.detail}. This server has {routes}.").response()
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,58 @@
+"""`unstall serve`, in a process of its own."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from benchmarks import soak
+from tests.server.harness import TEXT, Served, wait_until
+
+pytestmark = pytest.mark.timeout(120)
+SERVE = [sys.executable, "-m", "unstall", "serve", "--device", "cpu", "--threads", "1"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM")
+def test_it_serves_on_loopback_and_drains_on_sigterm(folder, monkeypatch):
+    monkeypatch.setenv("UNSTALL_API_KEY", "key")
+    command = [*SERVE, folder, "--port", "0", "--name", "tiny", "--cache-tokens", "512"]
+    with subprocess.Popen(command, stderr=subprocess.STDOUT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            announcement = next(line for line in process.stdout if line.startswith("Serving"))
+            server = Served(int(re.fullmatch(r"Serving on http://127.0.0.1:(\d+)/v1\n", announcement)[1]), key="key")
+            assert server.ask("/v1/models", headers={})[0] == 401
+            fields = {"prompt": "private words", "max_tokens": 400, "ignore_eos": True, "n": 16}
+            with closing(server.send(TEXT, fields)) as pending:
+                wait_until(lambda: server.metric("sequences"))
+                process.send_signal(signal.SIGTERM)
+                reply = json.load(pending.getresponse())
+            assert (reply["model"], reply["usage"]["completion_tokens"]) == ("tiny", 6400)
+            assert (process.wait(20), process.stdout.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def test_a_port_in_use_is_reported_before_loading():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = subprocess.run([*SERVE, "./no-such-model", "--port", port], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch(rf"error: Cannot listen on 127.0.0.1 port {port}: .*\n", result.stderr)
+
+
+def test_a_missing_extra_says_what_to_install():
+    code = "import sys; sys.modules['fastapi'] = None; from unstall.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "serve", "./no-such-model"], capture_output=True, text=True)
+    assert re.fullmatch(r"error: The server needs fastapi.*pip install '.\[server\]'\n", result.stderr)
+
+
+def test_a_short_soak_has_no_failures(folder, capsys):
+    soak.main(["--model", str(folder), "--requests", "150"])
+    report = capsys.readouterr().out
+    # Memory is still warming up in so short a run.
+    assert [line.endswith("| met |") for line in report.splitlines()[2:6]] == [True] * 4, report
