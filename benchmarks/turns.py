@@ -20,15 +20,20 @@ def take_turns(
     entrants: Mapping[Name, Callable[[int], Figure]],
     turns: int,
     record: Callable[[Name, int, Figure], None] | None = None,
+    settled: Callable[[Name, Mapping[Name, list[Figure]]], bool] | None = None,
 ) -> tuple[dict[Name, list[Figure]], dict[Name, str]]:
     """Calls each entrant with the turn's number, once a turn. Returns their figures, and why any dropped out.
 
     Every other turn runs backwards, so that a steady drift favours nobody. Put those to be compared side by side.
+    An entrant for which `settled(name, figures)` is true after the first turn takes no more.
     """
     figures: dict[Name, list[Figure]] = {name: [] for name in entrants}
     failures: dict[Name, str] = {}
+    done: set[Name] = set()
     for turn in range(turns):
-        for name in list(figures)[:: -1 if turn % 2 else 1]:
+        if turn == 1 and settled:
+            done = {name for name in figures if settled(name, figures)}
+        for name in [name for name in figures if name not in done][:: -1 if turn % 2 else 1]:
             try:
                 figures[name].append(entrants[name](turn))
             except Unavailable as error:
@@ -71,7 +76,7 @@ class Ratio:
         """The median and range of the ratios within each turn, or None if either side has no figures."""
         if not ours or not theirs:
             return None
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        ratios = [a / b for a, b in zip(ours, theirs, strict=False)]  # a settled entrant has only the first
         return cls(statistics.median(ratios), min(ratios), max(ratios))
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """Compares unstall with other CPU engines. benchmarks/README.md gives the method."""
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import platformdirs
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
 from benchmarks.cpu.prepare import MODELS, Peers
-from benchmarks.cpu.stages import against_llama, compare, speculation, startup
+from benchmarks.cpu.stages import against_llama, compare, serving, speculation, startup
 from benchmarks.report import ROOT, Report
 from benchmarks.turns import Unavailable
 
@@ -21,6 +22,8 @@ STAGES = {
     "memory": (startup.memory, ["1.7B"]),
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),
+    "sharing": (serving.sharing, ["135M"]),
+    "http": (serving.http, ["135M"]),
 }
 
 
@@ -39,7 +42,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--engines", nargs="+", choices=TITLES, default=list(TITLES))
     add("--turns", type=positive, default=5)
     add("--threads", type=positive, default=2)
-    add("--everything", action="store_true", help="include the engines that are very slow or large on a model")
+    add("--everything", action="store_true", help="give every engine every turn, however slow")
     add("--smoke", action="store_true", help="very short lengths, only to show that everything runs")
     default = os.environ.get("UNSTALL_PEERS") or platformdirs.user_cache_path("unstall-peers")
     add("--peers", type=Path, default=default, help="folder for the peers and their models (also UNSTALL_PEERS)")
@@ -53,6 +56,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def prepare(bench: Bench, model: str) -> None:
     """Does ahead of time what the stages would do on demand, so that a measuring run has only to measure."""
+    if "llama.cpp" in bench.engines:
+        with contextlib.suppress(Unavailable):  # the stage that needs it gives the reason
+            bench.peers.llama_build("llama-server")
     for contender in lineup.EVERYONE:
         if contender.engine in bench.engines and (bench.everything or contender not in lineup.COSTLY[model]):
             try:

@@ -84,11 +84,15 @@ class Bench:
                 worker.close()
 
     def in_turns(
-        self, job: str, entrants: Mapping[Name, Callable[[int], Figure]], failures: dict[Name, str]
+        self,
+        job: str,
+        entrants: Mapping[Name, Callable[[int], Figure]],
+        failures: dict[Name, str],
+        settled: Callable[..., bool] | None = None,
     ) -> dict[Name, list[Figure]]:
         """Each entrant's figures, recorded as they come. Those that fail are added to `failures`."""
         print(f"measuring {job}", file=sys.stderr)
-        figures, failed = take_turns(entrants, self.turns, partial(self.report.record, job))
+        figures, failed = take_turns(entrants, self.turns, partial(self.report.record, job), settled)
         for name, reason in failed.items():
             failures.setdefault(name, reason)
         return figures

@@ -14,20 +14,23 @@ OURS, THEIRS, INK, FAINT = "#1f6feb", "#b4bcc6", "#1f2328", "#59636e"
 class Row:
     label: str
     ours: bool  # a row of ours opens a new group
-    turns: Sequence[Sequence[float]]  # for each panel, the figure of each turn
+    turns: Sequence[Sequence[float] | None]  # for each panel, the figure of each turn
 
 
 def draw(title: str, subtitle: str, panels: Sequence[str], rows: Sequence[Row]) -> str:
     """Bars start at zero and end at the median. A thin line spans the turns."""
     parts = [_text(MARGIN, 28, title, size=17, bold=True), _text(MARGIN, 47, subtitle, size=11, colour=FAINT)]
     lefts = [MARGIN + LABELS + PANEL * n for n in range(len(panels))]
-    scales = [(PANEL - FIGURES) / max(max(row.turns[n]) for row in rows) for n in range(len(panels))]
+    scales = [(PANEL - FIGURES) / max(max(row.turns[n] or [1]) for row in rows) for n in range(len(panels))]
     parts += [_text(left, TOP - 10, name, bold=True) for left, name in zip(lefts, panels, strict=True)]
     y = TOP
     for row in rows:
         y += PITCH // 2 if row.ours and y > TOP else 0
         parts.append(_text(lefts[0] - 10, y + 12, row.label, bold=row.ours, anchor="end"))
         for left, scale, turns in zip(lefts, scales, row.turns, strict=True):
+            if not turns:
+                parts.append(_text(left, y + 12, "not measured", colour=FAINT))
+                continue
             middle, low, high = median(turns), left + min(turns) * scale, left + max(turns) * scale
             fill = OURS if row.ours else THEIRS
             parts += [

@@ -1,5 +1,6 @@
 """Who is compared with whom, and what is expected of us."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from benchmarks.cpu.bench import INT4, Q4_0, Contender
@@ -20,6 +21,12 @@ EVERYONE = [contender for ours, peers in WIDTHS.items() for contender in (ours, 
 # These take minutes a turn or many GB each, so they run only with --everything.
 COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4}}
 
+COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M}}
+
+# Without --everything, a peer that we have only to beat gets one turn at a job if that turn was both slow and lost by
+# more than a machine's drift could explain.
+SLOW_SECONDS, FAR_BEHIND = 3.0, 1.5
+
 BANDWIDTH_SHARE = {"135M": 0.70, "1.7B": 0.85}
 
 
@@ -32,6 +39,16 @@ class Pair:
     prefill: float | None = None
     decode: float | None = None
     divergence: float | None = None
+
+
+def far_behind(pairs: list[Pair], job: str, tokens: int, peer: object, speeds: Mapping[object, list[float]]) -> bool:
+    rivalries = [pair for pair in pairs if pair.theirs == peer]
+    if not rivalries or peer in WIDTHS or tokens / speeds[peer][0] < SLOW_SECONDS:
+        return False
+    return all(
+        getattr(pair, job) in (None, 1) and speeds.get(pair.ours, [0])[0] > FAR_BEHIND * speeds[peer][0]
+        for pair in rivalries
+    )
 
 
 def pairs(stage: str, model: str) -> list[Pair]:

@@ -1,5 +1,6 @@
 """Installs the peers and converts the models for them. Each step is skipped when its output exists."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -41,6 +42,7 @@ sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settin
 """
 
 
+@functools.cache
 def checkpoint(model: str) -> Path:
     from huggingface_hub import snapshot_download
 

@@ -98,3 +98,13 @@ def test_bad_options_are_refused(arguments, capsys):
     with pytest.raises(SystemExit):
         parse(arguments)
     assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("limit", "ours", "theirs", "stops"),
+    [(1, 60, 30, True), (1, 40, 30, False), (1, 10, 30, False), (1, 2000, 1000, False), (2.2, 300, 30, False)],
+)
+def test_only_a_slow_peer_that_we_have_only_to_beat_and_is_far_behind_stops_early(limit, ours, theirs, stops):
+    pairs, speeds = [lineup.Pair(INT4, Q4_0, prefill=limit)], {INT4: [ours], Q4_0: [theirs]}
+    assert lineup.far_behind(pairs, "prefill", 512, Q4_0, speeds) == stops
+    assert not lineup.far_behind(pairs, "prefill", 512, INT4, speeds)

@@ -41,3 +41,10 @@ def test_the_best_setting_counts_and_costly_losers_are_dropped(patience, tried):
 def test_ids_are_shared_within_a_turn_and_fresh_between_turns():
     assert fresh_ids(8, "prefill", 0) == fresh_ids(8, "prefill", 0)
     assert len({fresh_ids(8, purpose, turn)[0] for purpose in ("prefill", "decode") for turn in range(5)}) == 10
+
+
+def test_a_settled_entrant_keeps_its_first_figure_and_takes_no_more_turns():
+    entrants = {"a": lambda turn: 10 + turn, "b": lambda turn: 2}
+    figures, _ = take_turns(entrants, 3, settled=lambda name, figures: figures[name][0] < 5)
+    assert figures == {"a": [10, 11, 12], "b": [2]}
+    assert Ratio.of(figures["a"], figures["b"]).median == 5

@@ -60,15 +60,14 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
         results[contender].notes.append("too slow or large for the default run; add --everything")
 
     quality = Quality(bench, model)
-    timed = stages != ["quality"]
-    playing = [c for c in results if c not in left_out and (timed or not quality.known(c))]
+    playing = [c for c in results if c not in left_out]
     bandwidth = None
     with bench.running({c: partial(bench.start, model, c) for c in playing}) as (workers, failures):
         for contender, worker in workers.items():
             about = worker.call("about")
             results[contender].version, results[contender].weight_bytes = about["version"], about["weight_bytes"]
-        if timed:
-            bandwidth = measure_speed(bench, model, workers, results, failures)
+        if stages != ["quality"]:
+            bandwidth = measure_speed(bench, model, pairs, workers, results, failures)
         for contender, result in results.items():
             result.divergence = quality.known(contender)
             if "quality" in stages and contender in workers and contender not in failures:
@@ -83,7 +82,12 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
 
 
 def measure_speed(
-    bench: Bench, model: str, workers: dict[Contender, Worker], results: dict[Contender, Result], failures: dict
+    bench: Bench,
+    model: str,
+    pairs: list[lineup.Pair],
+    workers: dict[Contender, Worker],
+    results: dict[Contender, Result],
+    failures: dict,
 ) -> float | None:
     """Fills in the speeds and peak memory, and returns the median bandwidth in bytes a second."""
     prompt_tokens, new_tokens = bench.tokens(PROMPT_TOKENS), bench.tokens(NEW_TOKENS[model])
@@ -96,14 +100,21 @@ def measure_speed(
         times = worker.call("generate", ids=fresh_ids(4, "decode", turn), count=new_tokens + 1, **setting)
         return decode_speed(times, new_tokens + 1)
 
-    for job in (prefill, decode):
+    for job, tokens in ((prefill, prompt_tokens), (decode, new_tokens)):
         entrants: dict = {c: BestSetting(partial(job, worker), c.settings) for c, worker in workers.items()}
+        if job is prefill and not bench.everything:
+            for contender in lineup.COSTLY_PREFILL[model] & set(entrants):
+                del entrants[contender]
+                results[contender].notes.append("prefill: too slow for the default run; add --everything")
         if job is decode and "unstall" in bench.engines:
             entrants["bandwidth"] = lambda _turn: read_bandwidth(bench.threads)
-        figures = bench.in_turns(f"{job.__name__} {model}", entrants, failures)
+        settled = None if bench.everything else partial(lineup.far_behind, pairs, job.__name__, tokens)
+        figures = bench.in_turns(f"{job.__name__} {model}", entrants, failures, settled)
         bandwidth = figures.pop("bandwidth", None)
         for contender, speeds in figures.items():
             setattr(results[contender], job.__name__, speeds)
+            if len(speeds) < bench.turns:
+                results[contender].notes.append(f"{job.__name__}: one turn, as it is slow and far behind")
             if flash := [on for key, on in entrants[contender].winner.items() if key == "flash"]:
                 results[contender].notes.append(f"{job.__name__}: flash attention {'on' if flash[0] else 'off'}")
     failures.pop("bandwidth", None)
@@ -112,7 +123,7 @@ def measure_speed(
         result.peak_bytes = workers[contender].peak_memory()
         if bandwidth:
             result.share = [
-                speed * result.weight_bytes / limit for speed, limit in zip(result.decode, bandwidth, strict=True)
+                speed * result.weight_bytes / limit for speed, limit in zip(result.decode, bandwidth, strict=False)
             ]
     return median(bandwidth) if bandwidth else None
 
@@ -169,7 +180,7 @@ def write_section(
     bars = [
         chart.Row(str(contender), contender.engine == "unstall", (r.prefill, r.decode))
         for contender, r in results.items()
-        if r.prefill and r.decode
+        if r.decode
     ]
     method = picture = ""
     if bars:

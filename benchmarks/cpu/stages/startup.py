@@ -16,7 +16,6 @@ from benchmarks.report import TARGET_COLUMNS, table, target
 from benchmarks.turns import Ratio, Unavailable, fresh_ids
 
 PROMPT = "Once upon a time"
-UNSTALL = "import sys; from unstall.cli import main; sys.exit(main())"  # what the `unstall` command runs
 LLAMA_CPP_PYTHON = """
 import sys
 from llama_cpp import Llama
@@ -47,7 +46,7 @@ def run(bench: Bench, model: str) -> None:
 
     def ours(_turn: int, **variables: str) -> tuple[float, int]:
         options = ["--quantize", "int4", "--device", "cpu", "-t", bench.threads, "-n", 64, "--temp", 0, "-p", PROMPT]
-        return first_output([sys.executable, "-c", UNSTALL, "run", checkpoint(model), *options], variables, log)
+        return first_output([sys.executable, "-m", "unstall", "run", checkpoint(model), *options], variables, log)
 
     def theirs(_turn: int) -> tuple[float, int]:
         arguments = [peers.weights("llama.cpp", model, "Q4_0"), bench.threads, PROMPT]

@@ -23,10 +23,11 @@ class Streamer(genai.StreamerBase):
 
 
 class Engine:
-    def __init__(self, path, precision, threads, attention="SDPA"):
+    def __init__(self, path, precision, threads):
         self.folder = Path(path)
         self.settings = {"INFERENCE_NUM_THREADS": threads}
-        self.pipeline = genai.LLMPipeline(path, "CPU", ATTENTION_BACKEND=attention, **self.settings)
+        # Paged attention reads a prompt faster than its other back end, SDPA, and decodes as fast.
+        self.pipeline = genai.LLMPipeline(path, "CPU", ATTENTION_BACKEND="PA", **self.settings)
 
     def about(self):
         return {"version": genai.__version__, "weight_bytes": (self.folder / "openvino_model.bin").stat().st_size}
