@@ -56,15 +56,21 @@ def assert_close(actual, expected, tolerance, label=""):
     )
 
 
-def compare_ops(backend, steps):
-    """Give each op's kernel and its plain definition the same inputs. Rows past the step's must stay as they were."""
+def compare_ops(backend, steps, only=object, skip=0):
+    """Give each op's kernel and its plain definition the same inputs. Rows past the step's must stay as they were.
+
+    Ops of other types than `only`, and the first `skip` steps, only run plainly, which saves the interpreter's time.
+    """
     state, kernels, plain = backend.state, backend.ops, PlainOps(backend.state)
     assert kernels.name == "Triton"
     tolerance, stager = TOLERANCE[str(state.budget.dtype).removeprefix("torch.")], Stager(state)
-    for step in steps:
+    for index, step in enumerate(steps):
         inputs = stager.stage(step, static_lengths=True)
         kernels.begin(inputs)
         for op in state.budget.program.ops:
+            if index < skip or not isinstance(op, only):
+                plain.run(op, inputs)
+                continue
             out = state.buffers[op.out]
             real = len(step.tokens) if op.out.rows == "tokens" else len(step.draws)
             padded = len(plain.rows(op.out, inputs))

@@ -1,4 +1,4 @@
-"""A stand-in for Triton's driver: kernels compile for a chosen card as they would on it, and launches are only noted."""
+"""A stand-in for Triton's driver: kernels compile for a chosen card as on it, and launches are only noted."""
 
 import re
 import subprocess

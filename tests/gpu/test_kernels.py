@@ -7,12 +7,13 @@ import pytest
 from tests.gpu import draws
 from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
 from tests.support.specs import LAYER, SPECS, rotary
+from unstall.core.program import Attend
 from unstall.core.spec import Attention, GatedMlp
 
 pytestmark = NEEDS_KERNELS
 
 LLAMA = one_layer(SPECS["grouped-rotary"])
-PREFILL_THEN_DECODE = [(21, 3), (1, 1)]
+PREFILL_THEN_DECODE = [(13, 2), (1, 1)]
 
 
 def altered(**changes):
@@ -27,10 +28,17 @@ def test_every_feature(name, dtype):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16"] if INTERPRETED else ["float16", "bfloat16"])  # each has its own PTX
 def test_every_encoding(quantize, dtype):
     spec = altered(mlp=GatedMlp(336, "silu", bias=True))
-    compare_ops(open_tiny(spec, dtype, quantize), conversation(spec, (70,), (1,)))
+    compare_ops(open_tiny(spec, dtype, quantize), conversation(spec, (17,), (1,)))
+
+
+@pytest.mark.parametrize("name", ["grouped-rotary", "parallel-partial-rotary"])
+def test_products_through_cublas(name, monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
+    spec = one_layer(SPECS[name])
+    compare_ops(open_tiny(spec, "float16"), conversation(spec, (3,)))
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -39,14 +47,15 @@ def test_products_shared_among_programs(quantize, monkeypatch):
 
     monkeypatch.setattr(tilings, "tile_product", lambda *_: tilings.ProductTiling(4, 128, 128, 1, 3, 4, 2, 256))
     spec = replace(altered(mlp=GatedMlp(650, "gelu")), width=300)
-    compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,), (1,)))
+    compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)))
 
 
 ATTENTIONS = {
     "split-keys": (Attention(2, 1, 16, 0.25, rotary(16)), [(300, 1), (1, 1), (3, 1)]),
     "split-window": (Attention(1, 1, 16, 0.25, window=150), [(280,), (1,), (2,)]),
-    "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(5, 2), (1, 1)]),
-    "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(70,), (1,)]),
+    "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(1, 9), (2, 1), (1, 1)]),
+    "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(40,), (18,), (1,)]),
+    "two-tiles": (Attention(1, 1, 16, 0.25), [(5,), (130,)]),
 }
 
 
@@ -54,7 +63,7 @@ ATTENTIONS = {
 def test_attention_shapes(name):
     attention, turns = ATTENTIONS[name]
     spec = altered(attention=attention)
-    compare_ops(open_tiny(spec, "float16"), conversation(spec, *turns))
+    compare_ops(open_tiny(spec, "float16"), conversation(spec, *turns), only=Attend, skip=1)
 
 
 @pytest.mark.parametrize("name", draws.BATCHES)

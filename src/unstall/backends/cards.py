@@ -79,7 +79,7 @@ def _obstacle(driver: Driver, index: int) -> str | None:
     try:
         import torch
     except (ImportError, OSError) as error:
-        return f'PyTorch cannot be imported ({error}). Run: pip install "unstall[cuda]"'
+        return f"PyTorch cannot be imported ({error}). In unstall's folder, run: pip install '.[cuda]'"
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} is built without CUDA. Run: {reinstall}"
     if int(torch.version.cuda.split(".")[0]) > driver.cuda[0]:

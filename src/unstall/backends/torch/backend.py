@@ -118,12 +118,11 @@ class TorchBackend:
     def _on_device(self, doing: str, cure: str) -> Iterator[None]:
         """Shields the work from the calling thread's own torch settings."""
         device = self._budget.device
-        card = torch.cuda.stream(torch.cuda.default_stream(device)) if device.type == "cuda" else nullcontext()
+        card = _default_stream(device) if device.type == "cuda" else nullcontext()
         exact = torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
         try:
-            with torch.cuda.device(device if device.type == "cuda" else -1), card, exact, torch.inference_mode(False):
-                with torch.no_grad():
-                    yield
+            with card, exact, torch.inference_mode(False), torch.no_grad():
+                yield
         except torch.OutOfMemoryError as error:
             sizes = ""
             if device.type == "cuda":
@@ -147,3 +146,10 @@ class TorchBackend:
     def _note(self, message: str) -> None:
         self._notes.append(message)
         warn(message)
+
+
+@contextmanager
+def _default_stream(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, whichever holds the tensors."""
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
+        yield

@@ -38,7 +38,7 @@ def explain(error: Exception, quantized: bool) -> str:
     if isinstance(error, CardTooOld):
         cause, cure = str(error), "They need a card of 7.0 (V100) or later."
     elif isinstance(error, ModuleNotFoundError) and error.name == "triton":
-        cause, cure = "Triton is not installed", 'Run: pip install "unstall[cuda]" (Triton needs Linux or WSL).'
+        cause, cure = "Triton is not installed", "Run: pip install triton (it needs Linux or WSL)."
     elif "C compiler" in str(error):
         cause, cure = "Triton found no C compiler", "Install gcc (apt install gcc), or set CC."
     elif isinstance(error, subprocess.CalledProcessError) and not _has_python_headers():

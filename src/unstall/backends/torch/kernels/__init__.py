@@ -183,7 +183,8 @@ class TritonOps(PlainOps):
         block = max(16, next_power_of_2(spec.head_size))
         heads = {
             "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK_D": block,
-            "PAIRS": 0 if turns is None else turns.shape[1] // 2, "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre,
+            "PAIRS": 0 if turns is None else turns.shape[1] // 2,
+            "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre,
         }  # fmt: skip
         if shape.tile_tokens > 1:
             at_once = min(8, next_power_of_2(spec.kv_heads))

@@ -44,7 +44,7 @@ def normalize(
     out, source, index, weight, bias, width, epsilon,
     CENTRE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """out[i] (+)= norm(source[index[i]]). With no `weight` it only copies, and with no `index` rows keep their place."""
+    """out[i] (+)= norm(source[index[i]]). With no `weight` it only copies; with no `index`, rows stay in place."""
     column = tl.arange(0, BLOCK)
     inside = column < width
     row = tl.program_id(0) if index is None else tl.load(index + tl.program_id(0))

@@ -54,7 +54,7 @@ def _field(
 ):
     """TIMES x bits SHIFT to SHIFT + WIDTH of each word. Whole bytes are signed."""
     if PACKED:
-        code: tl.constexpr = _field_code(SHIFT, WIDTH, WIDTH == 8, TIMES, DTYPE == tl.bfloat16)
+        code: tl.constexpr = _field_code(SHIFT, WIDTH, WIDTH == 8, TIMES, DTYPE.is_bf16())
         return tl.inline_asm_elementwise(code, "=r,r", [words], DTYPE.scalar, is_pure=True, pack=2)
     elif WIDTH == 8:
         return ((words.to(tl.int32) << (24 - SHIFT)) >> 24).to(tl.float32)
@@ -78,7 +78,7 @@ def unpack(words, scales, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.co
         spread = tl.broadcast_to(scales[:, :, None], codes.shape)
         step, lowest = _field(spread, 0, 7, 1, DTYPE, PACKED), _field(spread, 8, 7, MINIMUM_RATIO, DTYPE, PACKED)
         if PACKED:
-            code: tl.constexpr = _fma_code(DTYPE == tl.bfloat16)
+            code: tl.constexpr = _fma_code(DTYPE.is_bf16())
             values = tl.inline_asm_elementwise(
                 code, "=r,r,r,r", [codes, step, lowest], DTYPE.scalar, is_pure=True, pack=2
             )

@@ -1,0 +1,65 @@
+"""Runs each stage in a process of its own, as a CUDA fault spoils its process, and rewrites the report after each."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.card.results import render
+from benchmarks.report import ROOT
+
+STAGES = ("tests", "Llama-7B", "compiled", "StarCoder-15B", "Falcon-7B", "Replit-3B", "Llama-1B")
+STAGE_SECONDS = 480
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.card", description="Test and time unstall on a card.")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; by default all")
+    parser.add_argument("--out", type=Path, default=ROOT / "results" / "card", help="where the results go")
+    parser.add_argument("--device", default="cuda", help="cuda:N for another card")
+    parser.add_argument("--toy", action="store_true", help="tiny models, to try the command itself with --device cpu")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"no stage is called {min(unknown)}. Choose from {', '.join(STAGES)}.")
+    folder = options.out.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    failed = False
+    for stage in options.stages or STAGES:
+        print(f"== {stage}", flush=True)
+        (folder / f"{stage}.jsonl").write_text("")
+        failure = _run(_command(stage, folder, options.device, options.toy))
+        failed |= failure is not None
+        with (folder / f"{stage}.jsonl").open("a") as file:
+            print(json.dumps({"stage": stage, "outcome": failure or "passed"}), file=file)
+        files = [file for name in STAGES if (file := folder / f"{name}.jsonl").exists()]
+        report = render([json.loads(line) for file in files for line in file.read_text().splitlines()])
+        (folder / "report.md").write_text(report, encoding="utf-8")
+    print(report)
+    return int(failed)
+
+
+def _command(stage: str, folder: Path, device: str, toy: bool) -> list[str]:
+    if stage != "tests":
+        return ["benchmarks.card.stages", stage, str(folder / f"{stage}.jsonl"), device, "toy" if toy else "real"]
+    # Nearly all of their time goes on compiling kernels, so they gain from every core.
+    workers = ["-n", str(min(12, os.cpu_count() or 1))] if find_spec("xdist") else []
+    return ["pytest", "tests/gpu", "-m", "card", "-q", "--tb=short", *workers]
+
+
+def _run(module_and_arguments: list[str]) -> str | None:
+    """Why it failed, if it did. The checkout's own source is used, so nothing has to be installed or compiled."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    command, environment = [sys.executable, "-m", *module_and_arguments], {**os.environ, "PYTHONPATH": path}
+    try:
+        status = subprocess.run(command, cwd=ROOT, env=environment, timeout=STAGE_SECONDS).returncode
+    except subprocess.TimeoutExpired:
+        return f"stopped after {STAGE_SECONDS} s"
+    return f"failed with status {status}" if status else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+"""Generating through replayed graphs, a step ahead of the host, as the engine does on a card."""
+
+import numpy as np
+
+from tests.gpu.harness import assert_close, one_layer, open_tiny
+from tests.support.reference import ReferenceBackend
+from tests.support.specs import SPECS, make_step, random_weights
+from unstall.core.sampling import Sampling
+
+SPEC = one_layer(SPECS["grouped-rotary"])
+SAMPLING = Sampling(0.9, min_p=0.01, repetition_penalty=1.3)
+
+
+def steps(prompts, batches, sampling=SAMPLING):
+    """After the prompts, step i extends the first `batches[i]` sequences by tokens that only the device knows yet."""
+    rng = np.random.default_rng(0)
+    pages = rng.permutation(30).reshape(len(prompts), -1)
+    yield make_step(*((rng.integers(0, 203, n), 0, pages[i]) for i, n in enumerate(prompts)), last_only=True)
+    for turn, batch in enumerate(batches):
+        yield make_step(*(([~i], prompts[i] + turn, pages[i]) for i in range(batch)), sampling=sampling, key=turn)
+
+
+def compare_replays(device, capture, work, dtype="float32"):
+    """Returns how many steps ran their Python."""
+    backend, executed = open_tiny(SPEC, dtype, device=device, capture=capture), []
+    execute = backend.execute
+    backend.execute = lambda inputs: (executed.append(inputs.shape), execute(inputs))
+    reference = ReferenceBackend(SPEC, random_weights(SPEC), backend.limits)
+    handles = [(backend.submit(step), reference.submit(step)) for step in work]
+    for index, (ours, theirs) in enumerate(handles):
+        for drawn, expected in zip(ours.result(), theirs.result(), strict=True):
+            assert_close(drawn.logits, expected.logits, 1e-4, f"step {index}")
+            assert drawn.token == expected.token
+    return len(executed)

@@ -1,0 +1,112 @@
+"""The real step at real shapes, compiled for each card with none present.
+
+Triton itself refuses a kernel that needs more shared memory than the card has.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime.errors import OutOfResources
+
+from benchmarks.card.models import REAL, random_weights
+from tests.gpu.harness import one_layer
+from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
+from tests.support.specs import RMS, make_step, rotary
+from unstall.backends.torch import open_backend
+from unstall.backends.torch.inputs import Stager
+from unstall.backends.torch.kernels import TritonOps, tilings
+from unstall.core.backend import BackendSettings
+from unstall.core.sampling import Sampling
+from unstall.core.spec import Attention
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
+
+LLAMA = REAL["Llama-7B"].spec
+ENCODINGS = (None, "int8", "int4")
+
+
+def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None):
+    spec, dtype = one_layer(spec), dtype or ("bfloat16" if capability >= 80 else "float16")
+    step = make_step(*[([1] * new, 100, range(64))] * batch, last_only=True, sampling=sampling)
+    with pretend(capability) as driver:
+        settings = BackendSettings(dtype, spec.context, quantize, dtype, "meta", cache_tokens=1024)
+        backend = open_backend(spec, random_weights(spec, "meta"), settings)
+        inputs = Stager(backend.state).stage(step, backend.ops.static_lengths)
+        with DeviceOnly():
+            backend.execute(inputs)
+    return driver.launches
+
+
+def check_decode(kernels):
+    for kernel in dict.fromkeys(kernels):
+        assert kernel.spilled_bytes == 0, f"{kernel.name} spills"
+        if kernel.name == "product":
+            # One narrower load may remain, for int4's scales, or for a single row of activations.
+            narrow = [load for load in kernel.loop_loads if not load.endswith(".128")]
+            assert len(narrow) <= 2 < len(kernel.loop_loads), f"narrow loads: {narrow}"
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("capability", CARDS)
+def test_decode(capability, name):
+    for quantize in ENCODINGS if capability >= 80 or name == "Llama-7B" else [None]:
+        kernels = launches(capability, REAL[name].spec, quantize, REAL[name].batch)
+        if capability >= 80:
+            check_decode(kernels)
+            # Outside the layer: the tokens, one or two embeddings, three for the head and two for the sampler.
+            assert len(kernels) - 7 - REAL[name].spec.embedding.learned_positions <= 7
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_prefill_and_the_whole_sampler(capability):
+    for quantize in ENCODINGS:
+        kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))
+        assert {"store_keys", "attend", "count_history", "narrow"} <= {kernel.name for kernel in kernels}
+
+
+@pytest.mark.parametrize("batch", [16, 64])
+def test_larger_batches_fit_the_least_shared_memory(batch):
+    for quantize in ENCODINGS:
+        assert launches(86, LLAMA, quantize, batch, dtype="float16")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_widest_heads_fit_the_least_shared_memory(dtype):
+    attention = Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS)
+    spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], attention=attention),))
+    assert launches(86, spec, None, dtype=dtype) and launches(86, spec, None, new=512, dtype=dtype)
+
+
+def planted(monkeypatch, **changes):
+    tile = tilings.tile_product
+    monkeypatch.setattr(tilings, "tile_product", lambda *arguments: tile(*arguments)._replace(**changes))
+
+
+def test_too_much_shared_memory_is_caught(monkeypatch):
+    planted(monkeypatch, outputs=64, columns=256, slices=1, warps=4, stages=6)
+    with pytest.raises(OutOfResources):
+        launches(86, LLAMA, None)
+
+
+def test_a_spill_is_caught(monkeypatch):
+    launch = TritonOps._launch
+    monkeypatch.setattr(
+        TritonOps, "_launch", lambda *arguments, **constants: launch(*arguments, **constants, maxnreg=24)
+    )
+    with pytest.raises(AssertionError, match="spills"):
+        check_decode(launches(80, LLAMA, None))
+
+
+def test_narrow_loads_are_caught():
+    with pytest.raises(AssertionError, match="narrow loads"):
+        check_decode(launches(80, replace(LLAMA, width=4098), None))
+
+
+def test_a_host_tensor_is_caught(monkeypatch):
+    monkeypatch.setattr(TritonOps, "begin", lambda self, inputs: inputs.tokens.add_(torch.ones(())))
+    with pytest.raises(HostTensor):
+        launches(80, LLAMA, None)

@@ -1,0 +1,67 @@
+"""Quantising on the device, and the packed layout."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from unstall.backends.torch import matrices
+from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
+from unstall.core.encoding import BFLOAT16, INT4, INT8
+from unstall.core.program import Matrix
+from unstall.core.weights import ArraySource
+from unstall.quant.blocks import BlockRows
+
+VALUES = np.random.default_rng(0).standard_normal((40, 512), np.float32)
+
+
+def round_trip(values, encoding, importance=None):
+    matrix = Matrix("w", *values.shape, encoding)
+    stored = matrices.upload_matrix(matrix, ArraySource(values), torch.device("cpu"), importance=importance)
+    return stored, stored.decode(slice(None), torch.float32).numpy()
+
+
+@pytest.mark.parametrize(("encoding", "error"), [(BFLOAT16, 0.002), (INT8, 0.008), (INT4, 0.078)])
+@pytest.mark.parametrize("columns", [512, 77])
+def test_values_survive(encoding, error, columns, monkeypatch):
+    monkeypatch.setattr(matrices, "_CHUNK_VALUES", 1000)
+    values = VALUES[:, :columns]
+    assert np.sqrt(np.mean((round_trip(values, encoding)[1] - values) ** 2)) < error
+
+
+def test_int4_is_of_the_shared_family_and_takes_four_and_a_half_bits():
+    codes, scales, minimums, factors = (part.numpy() for part in quantize_int4(torch.from_numpy(VALUES)))
+    factors = factors[:, None]
+    rows = BlockRows(
+        INT4,
+        codes.astype(np.uint8),
+        factors,
+        scales.astype(np.uint8),
+        MINIMUM_RATIO * factors,
+        minimums.astype(np.int8),
+    )
+    stored, decoded = round_trip(VALUES, INT4)
+    np.testing.assert_allclose(decoded, rows.decode(), atol=1e-5)
+    assert stored.nbytes == VALUES.size * 4.5 / 8 + 4 * len(VALUES)
+
+
+def test_importance_moves_the_error_to_other_columns():
+    importance = torch.ones(512)
+    importance[::32] = 1000
+    plain, weighted = (
+        np.abs(round_trip(VALUES, INT4, given)[1] - VALUES)[:, ::32].mean() for given in (None, importance)
+    )
+    assert weighted < 0.6 * plain
+
+
+@pytest.mark.parametrize("encoding", [INT8, INT4])
+def test_flat_and_one_sided_rows(encoding):
+    values = np.stack([np.zeros(64), np.full(64, 3.0), np.full(64, -2.0), np.linspace(1, 2, 64)]).astype(np.float32)
+    np.testing.assert_allclose(round_trip(values, encoding)[1], values, atol=0.08)
+
+
+@pytest.mark.filterwarnings("error")
+def test_read_only_bfloat16_is_taken_as_it_is():
+    values = VALUES.astype(ml_dtypes.bfloat16)
+    values.flags.writeable = False
+    np.testing.assert_array_equal(round_trip(values, BFLOAT16)[1], values.astype(np.float32))

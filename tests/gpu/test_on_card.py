@@ -1,0 +1,121 @@
+"""What only a card can show: real graphs, races, memory and streams."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+import unstall
+from benchmarks.card import models
+from tests.gpu.harness import NEEDS_KERNELS, compare_ops, conversation, open_tiny
+from tests.gpu.replays import SPEC, compare_replays, steps
+from tests.support.specs import make_step, random_weights
+from unstall.backends.torch import toolchain
+from unstall.core.errors import UnstallWarning
+from unstall.core.sampling import Sampling
+from unstall.description import Description
+from unstall.loading import start
+
+pytestmark = [*NEEDS_KERNELS, pytest.mark.card]
+CARD = "cuda:0"
+
+
+def open_real(name, quantize, layers=1):
+    spec = models.REAL[name].spec
+    spec = replace(spec, layers=spec.layers[:layers], vocabulary=8000)
+    return spec, open_tiny(spec, "bfloat16", quantize, weights=models.random_weights(spec, CARD), cache_tokens=2048)
+
+
+def tiny_model(**keywords):
+    return start(Description("tiny", SPEC, "float32", lambda: random_weights(SPEC)), dtype="float32", **keywords)
+
+
+@pytest.mark.parametrize("name", models.REAL)
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_kernels_at_real_shapes(name, quantize):
+    spec, backend = open_real(name, quantize)
+    compare_ops(backend, conversation(spec, (600, 40, 9, 1), (1, 1, 1, 1), (1, 0, 0, 0)))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_kernels_at_every_row_count(quantize):
+    spec, backend = open_real("Llama-7B", quantize)
+    compare_ops(backend, conversation(spec, (100, 20), (30, 20), (16, 8), (8, 5), (4, 3)))
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_overlapped_kernels_give_the_same_bits_every_time(quantize):
+    def logits(overlap):
+        spec, backend = open_real("Llama-7B", quantize, layers=3)
+        backend.ops.overlap &= overlap
+        handles = [backend.submit(step) for step in conversation(spec, (600,), *[(1,)] * 200)]
+        return torch.stack([handle.result()[0].logits for handle in handles])
+
+    assert torch.equal(logits(overlap=True), logits(overlap=False))
+
+
+def test_the_steady_state_neither_allocates_nor_waits():
+    backend = open_tiny(SPEC)
+    step = make_step(([1], 0, [0]), sampling=Sampling(1.0, top_p=0.9, repetition_penalty=1.1), keep_logits=False)
+    for _ in range(3):
+        backend.submit(step).result()
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda._sleep(10**9)
+    handles = [backend.submit(step) for _ in range(2)]
+    assert not torch.cuda.current_stream().query()
+    assert handles[0].result() == handles[1].result()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_a_broken_toolchain_still_runs_in_a_graph(monkeypatch):
+    def broken(state):
+        raise ImportError("undefined symbol: cuLaunchKernel")
+
+    monkeypatch.setattr(toolchain, "open_kernels", broken)
+    with pytest.warns(UnstallWarning, match="libcuda") as said:
+        assert compare_replays(CARD, None, steps((5,), (1,) * 6, Sampling(0.9, 50, 0.9, 0.001, 0.98, 1.3))) == 3
+    assert len(said) == 1
+
+
+def test_a_failed_capture_falls_back_to_eager_steps(monkeypatch):
+    from unstall.backends.torch.kernels import TritonOps
+
+    begin = TritonOps.begin
+    monkeypatch.setattr(TritonOps, "begin", lambda self, inputs: (begin(self, inputs), inputs.tokens.tolist()))
+    with pytest.warns(UnstallWarning, match="could not be captured"):
+        assert compare_replays(CARD, None, steps((5,), (1,) * 4)) == 5
+    assert torch.rand(2, device=CARD).isfinite().all()  # the user's own work is unharmed
+
+
+def test_two_models_on_many_threads_match_the_cpu():
+    prompts, options = [[i + 1] * (3 + 7 * i) for i in range(6)], {"max_new_tokens": 24, "ignore_eos": True}
+    with tiny_model(device="cpu", backend="torch") as model:
+        expected = [model.generate(prompt, **options).token_ids for prompt in prompts]
+    results = {}
+    with tiny_model() as first, tiny_model(draft="lookup") as second:
+        assert {part.device for part in first.placement.parts} == {CARD}
+
+        def generate(index):
+            results[index] = (first, second)[index % 2].generate(prompts[index], **options).token_ids
+
+        threads = [threading.Thread(target=generate, args=(index,)) for index in range(len(prompts))]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [results[index] for index in range(len(prompts))] == expected
+
+
+def test_close_gives_the_memory_back():
+    open_real("Llama-7B", None)[1].close()
+    before = torch.cuda.memory_reserved()
+    _, backend = open_real("Llama-7B", None)
+    assert torch.cuda.memory_reserved() > before + 2**28
+    backend.close()
+    assert torch.cuda.memory_reserved() <= before + 2**26
+
+
+def test_a_cache_too_large_for_the_card_is_refused():
+    with pytest.raises(unstall.CapacityError, match="cache_tokens="):
+        tiny_model(cache_tokens=2**31 - 1)

@@ -1,0 +1,47 @@
+"""The kernels' step as a graph: a real one on a card, and a tape in the interpreter."""
+
+import pytest
+
+from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, open_tiny
+from tests.gpu.replays import SPEC, compare_replays, steps
+
+pytestmark = NEEDS_KERNELS
+
+
+@pytest.fixture
+def capture():
+    return pytest.importorskip("tests.gpu.tape").capture if INTERPRETED else None
+
+
+def test_replays_cross_page_and_bucket_boundaries(capture):
+    # The first sequence enters a new page in a replay, and the batch shrinks from one bucket to the next.
+    executed = compare_replays(DEVICE, capture, steps((14, 2, 3), (3, 3, 3, 1, 1, 1)))
+    assert executed == 1 + 2 + 2  # the prompts; then for each bucket, one eager step and the capture
+
+
+def test_a_host_value_in_a_launch_is_caught(capture, monkeypatch):
+    from unstall.backends.torch.kernels import TritonOps
+
+    calls = []
+
+    def begin(self, inputs, begin=TritonOps.begin):
+        calls.append(None)
+        inputs.positions.fill_(14 + len(calls) - 2) if inputs.shape.tokens == 1 else None  # right until it is replayed
+        inputs.slots.sub_(inputs.slots % 16).add_(inputs.positions % 16)
+        begin(self, inputs)
+
+    monkeypatch.setattr(TritonOps, "begin", begin)
+    monkeypatch.setattr("unstall.backends.torch.backend.TorchBackend._warm_up", lambda self: None)
+    with pytest.raises(AssertionError, match=r"step [34]"):
+        compare_replays(DEVICE, capture, steps((14,), (1, 1, 1, 1)))
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch):
+    from unstall.backends.torch.kernels import TritonOps
+
+    def launch(self, kernel, grid, *arguments, launch=TritonOps._launch, **constants):
+        launch(self, kernel, grid, *arguments, **constants | ({"WINDOW": 4} if "WINDOW" in constants else {}))
+
+    monkeypatch.setattr(TritonOps, "_launch", launch)
+    with pytest.raises(AssertionError, match="Attend"):
+        compare_ops(open_tiny(SPEC), conversation(SPEC, (5,)))
