@@ -27,7 +27,7 @@ class PipelineCodec:
     def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
         pipeline.no_padding()
         pipeline.no_truncation()  # a prompt is never cut without notice
-        self._pipeline, self._decoder = pipeline, pipeline.decoder
+        self.pipeline, self._decoder = pipeline, pipeline.decoder
         self._added = pipeline.get_added_tokens_decoder()
         self._byte_level = _mentions(self._decoder, "ByteLevel")
         self._byte_pieces = _mentions(self._decoder, "ByteFallback")
@@ -37,16 +37,16 @@ class PipelineCodec:
 
     def encode(self, text: str) -> list[int]:
         try:
-            return self._pipeline.encode(text, add_special_tokens=False).ids
+            return self.pipeline.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library has no class of its own
             raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from error
 
     def token_id(self, token: str) -> int | None:
-        return self._pipeline.token_to_id(token)
+        return self.pipeline.token_to_id(token)
 
     def token_bytes(self, token_id: int) -> bytes:
         added = self._added.get(token_id)
-        piece = added.content if added else self._pipeline.id_to_token(token_id) or ""
+        piece = added.content if added else self.pipeline.id_to_token(token_id) or ""
         if not piece or (added and (added.special or self._byte_level)):
             return piece.encode()
         if self._byte_level:
@@ -61,7 +61,7 @@ class PipelineCodec:
     def framing(self) -> Framing:
         """What the file's post-processor adds, found by showing it one token."""
         probe = tokenizers.Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).encode("a")
-        framed = self._pipeline.post_process(probe)
+        framed = self.pipeline.post_process(probe)
         middle = framed.special_tokens_mask.index(0)
         return Framing(tuple(framed.ids[:middle]), tuple(framed.ids[middle + 1 :]))
 

@@ -94,7 +94,7 @@ def _from_json(path: Path, style: str, settings: Mapping[str, Any]) -> _Built:
 
 def _from_merges(vocabulary: Path, merges: Path, style: str, settings: Mapping[str, Any]) -> _Built:
     lines = [line for line in read_text(merges).split("\n") if line.strip() and not line.startswith("#version")]
-    model = tokenizers.models.BPE(read_json(vocabulary), [tuple(line.split()) for line in lines])
+    model = tokenizers.models.BPE(read_json(vocabulary), [(left, right) for left, right in map(str.split, lines)])
     pipeline, style = tokenizers.Tokenizer(model), style if style in _BYTE_LEVEL else "gpt2"
     apply_byte_level_rules(pipeline, style, settings)
     codec, named = _completed(pipeline, _known_defaults(pipeline, style), settings)

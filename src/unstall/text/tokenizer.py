@@ -36,7 +36,7 @@ class Tokenizer:
     """Safe to share between threads. `named` maps roles such as `bos_token` to their text."""
 
     def __init__(self, codec: Codec, framing: Framing, named: Mapping[str, str], templates: ChatTemplates) -> None:
-        self._codec, self._framing, self._templates = codec, framing, templates
+        self.codec, self.framing, self.templates = codec, framing, templates
         self._bytes: dict[int, bytes] = {}  # filled on demand: a whole table would slow start-up
         self.named = named
         self.size = codec.size
@@ -49,12 +49,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """transformers' ids, except that a text which spells out its BOS does not get a second one."""
-        ids, before = self._encode(text), self._framing.before
-        return [*(() if tuple(ids[: len(before)]) == before else before), *ids, *self._framing.after]
+        ids, before = self._encode(text), self.framing.before
+        return [*(() if tuple(ids[: len(before)]) == before else before), *ids, *self.framing.after]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         """The template writes every special token itself, the BOS included."""
-        return self._encode(self._templates.render(messages, {**self.named, **template_kwargs}))
+        return self._encode(self.templates.render(messages, {**self.named, **template_kwargs}))
 
     def decode(self, ids: Iterable[int]) -> str:
         content = b"".join(self.token_bytes(token) for token in map(int, ids) if token not in self.special_ids)
@@ -66,7 +66,7 @@ class Tokenizer:
         if content is None:
             if not 0 <= token_id < self.size:
                 return b""
-            content = self._bytes[token_id] = self._codec.token_bytes(int(token_id))
+            content = self._bytes[token_id] = self.codec.token_bytes(int(token_id))
         return content
 
     def _encode(self, text: str) -> list[int]:
@@ -79,4 +79,4 @@ class Tokenizer:
                 f"The text has a lone surrogate, {text[error.start]!a}, at character {error.start}, so it is not "
                 "valid Unicode. Check the encoding that it was read with."
             ) from None
-        return self._codec.encode(text)
+        return self.codec.encode(text)
