@@ -11,7 +11,7 @@ import platformdirs
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
 from benchmarks.cpu.prepare import MODELS, Peers
-from benchmarks.cpu.stages import against_llama, compare, serving, speculation, startup
+from benchmarks.cpu.stages import against_llama, compare, drop_in, serving, speculation, startup
 from benchmarks.report import ROOT, Report
 from benchmarks.turns import Unavailable
 
@@ -22,6 +22,7 @@ STAGES = {
     "memory": (startup.memory, ["1.7B"]),
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),
+    "drop-in": (drop_in.run, ["135M"]),
     "sharing": (serving.sharing, ["135M"]),
     "http": (serving.http, ["135M"]),
 }

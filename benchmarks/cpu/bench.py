@@ -28,7 +28,8 @@ class Contender:
     precision: str
 
     def __str__(self) -> str:
-        return f"{TITLES[self.engine]} {self.precision}"
+        title = "bitsandbytes" if self.precision in ("8-bit", "NF4") else TITLES[self.engine]
+        return f"{title} {self.precision}"
 
     @property
     def settings(self) -> list[dict[str, Any]]:

@@ -106,7 +106,7 @@ def measure_speed(
             for contender in lineup.COSTLY_PREFILL[model] & set(entrants):
                 del entrants[contender]
                 results[contender].notes.append("prefill: too slow for the default run; add --everything")
-        if job is decode and "unstall" in bench.engines:
+        if job is decode and any(c.engine == "unstall" for c in workers):
             entrants["bandwidth"] = lambda _turn: read_bandwidth(bench.threads)
         settled = None if bench.everything else partial(lineup.far_behind, pairs, job.__name__, tokens)
         figures = bench.in_turns(f"{job.__name__} {model}", entrants, failures, settled)
