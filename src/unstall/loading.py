@@ -23,7 +23,7 @@ from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.prompts import Prompter
 from unstall.engine.speculation import Drafter, Speculation
-from unstall.model import Model
+from unstall.model import Model, parts_of
 
 Source = str | os.PathLike[str]
 
@@ -86,6 +86,18 @@ def load(
 def start(description: Description, **keywords: Any) -> Model:
     """`load`, for a model that is already described."""
     return _assemble(description, check_keywords(**keywords))
+
+
+def open_draft(model: Model, draft: Source | Description, **keywords: Any) -> Speculation:
+    """For `Engine.speculate`, on a model that was started with these keywords. It takes what memory that left."""
+    target, client = parts_of(model)
+    checked = check_keywords(**keywords, draft=draft)
+    small = _describe_draft(checked.draft, target)
+    if small is None:
+        return Speculation(LookupDrafter())
+    like = replace(_settings(target, checked), context=client.prompter.context)
+    beside = {"beside": client.engine.loop.backend} if checked.backend == "native" else {}
+    return Speculation(_open_draft(_backend_module(checked.backend), small, target, checked, like, **beside)[1])
 
 
 @dataclass(frozen=True)
@@ -225,13 +237,18 @@ def _describe_draft(draft: Source | Description | None, target: Description) -> 
 
 
 def _open_draft(
-    module: ModuleType, small: Description, target: Description, keywords: Keywords, like: BackendSettings
+    module: ModuleType,
+    small: Description,
+    target: Description,
+    keywords: Keywords,
+    like: BackendSettings,
+    **beside: Any,
 ) -> tuple[Backend, Drafter]:
     context = min(like.context, small.spec.context)
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
     settings = replace(like, stored_dtype=small.stored_dtype, context=context, cache_tokens=cache_tokens)
     module.check_fit(small.spec, settings)
-    backend: Backend = module.open_backend(small.spec, small.open_weights(), settings)
+    backend: Backend = module.open_backend(small.spec, small.open_weights(), settings, **beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, keywords, context)
     return backend, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)

@@ -13,11 +13,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from queue import SimpleQueue
 
 from unstall.core.errors import UnstallError
 from unstall.core.sequence import Event, Request, Sequence
-from unstall.engine.call import Call
+from unstall.engine.call import Bell, Call
 from unstall.engine.loop import Loop
+from unstall.engine.speculation import Speculation
 
 
 class Engine:
@@ -29,10 +31,10 @@ class Engine:
         self._start_sharing()
 
     def _start_sharing(self) -> None:
-        self._turn = threading.Lock()
-        self._driver: int | None = None  # the thread that has the turn
+        # Holds the driver's claim. A lock would not do: Ctrl-C just after `acquire` would leave it held for ever.
+        self._turn: dict[str, list[int]] = {}
         self._orders: deque[Callable[[], None]] = deque()
-        self._sleepers: dict[threading.Event, None] = {}
+        self._sleepers: dict[Bell, None] = {}
         self._awaited: set[Call] = set()  # by coroutines
         self._helper = threading.Lock()  # held while the helper thread lives
         self._pid = os.getpid()
@@ -60,6 +62,10 @@ class Engine:
         """Continue a steered sequence, which paused at its last draw."""
         self._orders.append(partial(self.loop.scheduler.steer, sequence, [token]))
 
+    def speculate(self, speculation: Speculation | None) -> None:
+        """Draft with this from the next step on, for every caller."""
+        self._orders.append(partial(self.loop.speculate, speculation))
+
     def cancel(self, call: Call, *sequences: Sequence) -> None:
         for sequence in sequences:
             call.sequences.pop(sequence, None)
@@ -70,9 +76,9 @@ class Engine:
     def wait(self, call: Call) -> list[Event]:
         """Block until the call has news."""
         self._follow_fork()
-        if self._driver == threading.get_ident():
+        if self._is_driving():
             raise UnstallError("A model cannot be used from a signal handler or finalizer that interrupts its step.")
-        self._wait(lambda: call.has_news, call.wake)
+        self._wait(lambda: call.has_news, call.bell)
         if not call.has_news:
             self.check_usable()
         return call.take()
@@ -105,37 +111,45 @@ class Engine:
     def close(self) -> None:
         """End every call with an error, and free the back end once the step in progress is over."""
         self._closing = True
-        if self._pid == os.getpid() and self._driver != threading.get_ident():
-            self._wait(lambda: self._closed, threading.Event(), closing=True)
+        if self._pid == os.getpid() and not self._is_driving():
+            self._wait(lambda: self._closed, SimpleQueue(), closing=True)
 
-    def _wait(self, until: Callable[[], bool], wake: threading.Event, closing: bool = False) -> None:
+    def _wait(self, until: Callable[[], bool], bell: Bell, closing: bool = False) -> None:
         try:
             while not until() and (closing or not self._closing):
                 if not self._drive(until):
-                    wake.clear()
-                    self._sleepers[wake] = None
-                    if self._turn.locked() and not until():
-                        wake.wait()
-                    del self._sleepers[wake]
+                    self._sleepers[bell] = None
+                    if self._turn and not until():
+                        bell.get()
+                    del self._sleepers[bell]
         finally:
-            self._sleepers.pop(wake, None)
+            self._sleepers.pop(bell, None)
             self._hand_over()
 
     def _drive(self, until: Callable[[], bool]) -> bool:
         """Take the turn if it is free, and step until told to stop. False if another thread has it."""
-        drove = False
+        drove, claim = False, [threading.get_ident()]
         # An order may arrive just as the turn is given up, and it must not wait for the next caller.
-        while (not drove or self._orders) and self._turn.acquire(blocking=False):
+        while not drove or self._orders:
             try:
-                self._driver, drove = threading.get_ident(), True
+                if self._turn.setdefault("driver", claim) is not claim:
+                    break
+                drove = True
                 while self._obey_orders() and not until():
                     if not self.loop.step() and not self._orders and not until():
                         raise UnstallError("This generation has nothing left to run; a fork ends those in progress.")
             finally:
-                self._driver = None
-                self._turn.release()
+                # Python handles signals at calls, and there is none before the turn is given up.
+                try:
+                    if self._turn["driver"] is claim:
+                        del self._turn["driver"]
+                except KeyError:
+                    pass
                 self._hand_over()
         return drove
+
+    def _is_driving(self) -> bool:
+        return self._turn.get("driver") == [threading.get_ident()]
 
     def _obey_orders(self) -> bool:
         """Returns whether the model is still open."""
@@ -153,18 +167,18 @@ class Engine:
         return not self._closing
 
     def _hand_over(self) -> None:
-        if self._sleepers and not self._turn.locked():
-            for wake in list(self._sleepers)[: None if self._closing else 1]:
-                wake.set()
+        if self._sleepers and not self._turn:
+            for bell in list(self._sleepers)[: None if self._closing else 1]:
+                bell.put(None)
 
     def _help(self) -> None:
         def idle() -> bool:
             return all(sequence.ended for call in list(self._awaited) for sequence in list(call.sequences))
 
-        wake = threading.Event()
+        bell: Bell = SimpleQueue()
         while True:
             try:
-                self._wait(idle, wake)
+                self._wait(idle, bell)
             except Exception as error:  # no caller is on this thread to receive it
                 for call in list(self._awaited):
                     for sequence in list(call.sequences):

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from contextlib import suppress
+from weakref import WeakSet
 
 from unstall.core.backend import Backend, Handle
 from unstall.core.errors import UnstallError
@@ -17,16 +18,28 @@ class Loop:
         self.backend = backend
         self.scheduler = Scheduler(backend.limits, retain_tokens)
         self.steps = 0
-        self._speculation = speculation
-        # Drafts are made from tokens that the host has read, so speculation cannot run ahead.
-        self._depth = 2 if backend.limits.runs_ahead and speculation is None else 1
+        self.speculation: Speculation | None = None
+        self._ever_used: WeakSet[Speculation] = WeakSet()
         self._in_flight: deque[tuple[Plan, Handle]] = deque()
+        self.speculate(speculation)
+
+    def speculate(self, speculation: Speculation | None) -> None:
+        """Change the drafter between two steps. The old one stays open, for as long as its owner keeps it."""
+        if self._in_flight:
+            self.restart()
+        elif self.speculation:
+            self.speculation.restart()
+        self.speculation = speculation
+        if speculation:
+            self._ever_used.add(speculation)
+        # Drafts are made from tokens that the host has read, so speculation cannot run ahead.
+        self._depth = 2 if self.backend.limits.runs_ahead and speculation is None else 1
 
     def step(self) -> bool:
         """Advance by one step. False if there was nothing to run."""
         plan = None
         try:
-            plan = self.scheduler.plan(self._speculation and self._speculation.propose)
+            plan = self.scheduler.plan(self.speculation and self.speculation.propose)
             started = time.perf_counter()
             if plan is not None:
                 self._in_flight.append((plan, self.backend.submit(plan.step)))
@@ -45,8 +58,8 @@ class Loop:
             raise
         try:
             self.scheduler.commit(plan, drawn)
-            if self._speculation:
-                self._speculation.observe(plan, drawn, time.perf_counter() - started)
+            if self.speculation:
+                self.speculation.observe(plan, drawn, time.perf_counter() - started)
         except BaseException:
             # Ctrl-C can land between any two lines, and then a caller may have missed a token.
             self.restart()
@@ -58,16 +71,16 @@ class Loop:
     def restart(self, suspects: list[Sequence] | None = None) -> None:
         """Drop the steps in flight and every page. Sequences keep their tokens and recompute the rest."""
         self.scheduler.restart(suspects or [])
-        if self._speculation:
-            self._speculation.restart()
+        if self.speculation:
+            self.speculation.restart()
         while self._in_flight:
             with suppress(Exception):
                 self._in_flight.popleft()[1].result()
 
     def close(self) -> None:
         self.restart()
-        if self._speculation:
-            self._speculation.close()
+        for speculation in self._ever_used:
+            speculation.close()
         self.backend.close()
 
     def _isolate(self, plan: Plan | None, error: Exception) -> None:

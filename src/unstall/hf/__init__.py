@@ -1,0 +1,45 @@
+"""transformers' names, running on unstall. Change the import line and keep the script.
+
+from unstall.hf import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+Names that are not listed here are transformers' own, so `import unstall.hf as transformers` works too.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from unstall.core.errors import UnstallError
+
+__all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoTokenizer", "GenerationConfig", "accelerate", "pipeline"]
+
+
+class _NotInstalled(UnstallError, ImportError):
+    pass
+
+
+if _missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:
+    raise _NotInstalled(f"unstall.hf needs {' and '.join(_missing)}. In unstall's folder, run: pip install '.[hf]'")
+
+_HOMES = {
+    "AutoConfig": "configs",
+    "AutoModelForCausalLM": "causal_lm",
+    "AutoTokenizer": "tokenizing",
+    "accelerate": "accelerating",
+    "pipeline": "text_pipeline",
+}
+# Early Llama scripts name these, in several spellings, for files that transformers no longer reads.
+_LLAMA_TOKENIZERS = ("llamatokenizer", "llamatokenizerfast")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"unstall.hf.{_HOMES[name]}"), name)
+    if name.lower() in _LLAMA_TOKENIZERS:
+        return __getattr__("AutoTokenizer")
+    is_family = name.endswith("ForCausalLM") or name == "GPT2LMHeadModel"
+    if is_family and (found := import_module("unstall.hf.causal_lm").class_named(name)):
+        return found
+    if name.startswith("__") and name != "__version__":
+        raise AttributeError(f"module 'unstall.hf' has no attribute {name!r}")
+    return getattr(import_module("transformers"), name)

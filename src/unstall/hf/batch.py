@@ -1,0 +1,71 @@
+"""A padded matrix of ids, as transformers takes it, and the bare prompts that the engine takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError
+from unstall.hf.rejections import rejection
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: np.ndarray  # (rows, width), int64
+    real: np.ndarray  # (rows, width); False at padding
+    device: torch.device  # the input's, where the outputs go
+
+    @property
+    def rows(self) -> int:
+        return self.ids.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+    def prompts(self) -> list[list[int]]:
+        return [ids[real].tolist() for ids, real in zip(self.ids, self.real, strict=True)]
+
+    def repeated(self, times: int) -> "Batch":
+        """The copies of a row are adjacent."""
+        return Batch(self.ids.repeat(times, 0), self.real.repeat(times, 0), self.device)
+
+    def tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.copy()).to(self.device)
+
+    def stack(self, rows: list[Any]) -> torch.Tensor:
+        """The rows that a back end kept, as one float32 tensor."""
+        if isinstance(rows[0], np.ndarray):
+            return torch.from_numpy(rows[0][None] if len(rows) == 1 else np.stack(rows)).to(self.device)
+        return torch.stack(rows).to(self.device)
+
+
+def read_batch(input_ids: Any, attention_mask: Any, vocabulary: int, padding: int | None = None) -> Batch:
+    """With no mask, the id `padding` marks what to leave out."""
+    if not isinstance(input_ids, torch.Tensor):
+        cure = "Unpack it with **." if hasattr(input_ids, "keys") else "Tokenize with return_tensors='pt'."
+        raise rejection(AttributeError, f"input_ids must be a tensor, not a {type(input_ids).__name__}. {cure}")
+    if input_ids.dtype not in (torch.int32, torch.int64):
+        raise rejection(RuntimeError, f"input_ids must hold int64 or int32 token ids, not {input_ids.dtype}.")
+    if input_ids.ndim != 2:
+        kind = IndexError if input_ids.ndim < 2 else ValueError
+        raise rejection(kind, f"input_ids must have the shape (rows, tokens), not {tuple(input_ids.shape)}.")
+    if not input_ids.numel():
+        raise rejection(RuntimeError, "input_ids is empty. Give at least one token to continue from.")
+    ids = input_ids.cpu().numpy().astype(np.int64)
+    if attention_mask is None:
+        real = np.ones(ids.shape, bool) if padding is None else ids != padding
+    elif not isinstance(attention_mask, torch.Tensor):
+        raise rejection(AttributeError, f"attention_mask must be a tensor, not a {type(attention_mask).__name__}.")
+    elif attention_mask.shape != input_ids.shape:
+        raise ArgumentError(f"attention_mask has the shape {tuple(attention_mask.shape)}, and input_ids {ids.shape}.")
+    else:
+        real = attention_mask.cpu().bool().numpy().copy()
+    real[:, -1] |= ~real.any(1)  # an empty text in a batch has nothing but its padding to start from
+    try:
+        checks.token_ids("input_ids", ids[real], vocabulary)
+    except ArgumentError as error:
+        raise rejection(IndexError, f"{error} Is the tokenizer this model's own?") from None
+    return Batch(ids, real, input_ids.device)

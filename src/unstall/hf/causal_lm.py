@@ -1,0 +1,198 @@
+"""The model object that scripts and transformers' `pipeline` hold."""
+
+import math
+from functools import cache
+from typing import Any, get_args
+
+import torch
+from transformers import GenerationConfig, GenerationMixin
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from unstall import loading
+from unstall.core.encoding import FloatName
+from unstall.core.errors import ArgumentError
+from unstall.description import Description
+from unstall.hf.forward import forward
+from unstall.hf.generating import generate
+from unstall.hf.keywords import device_name, usable_device
+from unstall.hf.pretrained import Pretrained, read_pretrained
+from unstall.hf.rejections import unsupported
+from unstall.hf.runner import Runner
+from unstall.lowering import weight_shapes
+from unstall.model import Model
+
+
+class CausalLM(torch.nn.Module):
+    """A module, so that scripts can wrap and move it, but its weights are unstall's and it cannot be trained."""
+
+    main_input_name = "input_ids"
+    input_modalities = output_modalities = ("text",)
+    compute_transition_scores = GenerationMixin.compute_transition_scores
+
+    def __init__(self, pretrained: Pretrained) -> None:
+        if not isinstance(pretrained, Pretrained):
+            raise unsupported("building a model from a config", "Load a checkpoint with from_pretrained.")
+        super().__init__()
+        self.training = False
+        self.name_or_path = pretrained.name
+        self.config = pretrained.config
+        self.generation_config: GenerationConfig = pretrained.generation_config
+        self._pretrained = pretrained
+        self._start(pretrained.description, pretrained.running)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> "CausalLM":
+        """Takes transformers' keywords and those of `unstall.load`. No code of the checkpoint's is run."""
+        pretrained = read_pretrained(pretrained_model_name_or_path, keywords)
+        family = pretrained.description.config["model_type"]
+        return (class_named(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, "")) or CausalLM)(pretrained)
+
+    @torch.compiler.disable
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return forward(self._runner.client, *arguments, **keywords)
+
+    def generate(self, *arguments: Any, **keywords: Any) -> Any:
+        """As transformers' `generate`. Any number of threads may call it at once, and they share steps."""
+        return generate(self, lambda: self._runner, *arguments, **keywords)
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
+
+    @property
+    def unstall_model(self) -> Model:
+        """The model inside, with its `placement` and `close`."""
+        return self._runner.model
+
+    @property
+    def device(self) -> torch.device:
+        return self._runner.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights, or for quantised ones, what was asked for or stored."""
+        stored = self.unstall_model.placement.parts[-1].encoding
+        asked = loading.check_keywords(dtype=self._runner.keywords["dtype"], device="cpu").dtype
+        return getattr(
+            torch, stored if stored in get_args(FloatName) else asked or self._runner.description.stored_dtype
+        )
+
+    @property
+    def is_loaded_in_8bit(self) -> bool:
+        return bool(self._runner.keywords["quantize"] == "int8")
+
+    @property
+    def is_loaded_in_4bit(self) -> bool:
+        return bool(self._runner.keywords["quantize"] == "int4")
+
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        return self.unstall_model.placement.weight_bytes
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        return 0 if only_trainable else sum(map(math.prod, weight_shapes(self._runner.description.spec).values()))
+
+    def to(self, *arguments: Any, **keywords: Any) -> "CausalLM":
+        """A change of device or dtype loads the weights again."""
+        device, dtype = keywords.get("device"), keywords.get("dtype")
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                device, dtype = argument.device, argument.dtype
+            elif isinstance(argument, torch.dtype):
+                dtype = argument
+            elif not isinstance(argument, bool):  # non_blocking
+                device = argument
+        running = self._runner.keywords
+        changes: dict[str, Any] = {}
+        name = str(self.device) if device is None else usable_device(device_name(device))
+        if name not in (str(self.device), self.device.type):
+            changes |= {"device": name, "backend": "auto", "threads": None}
+        if dtype is not None:
+            asked, wanted = (loading.check_keywords(dtype=one, device="cpu").dtype for one in (running["dtype"], dtype))
+            # float32 weights alone are not yet the parity mode.
+            if wanted != asked and (dtype != self.dtype or wanted == "float32" or changes):
+                changes["dtype"] = wanted
+        if changes:
+            self._restart(self._runner.description, {**running, "device": str(self.device), **changes})
+        return self
+
+    def cuda(self, device: Any = None) -> "CausalLM":
+        return self.to("cuda" if device is None else device)
+
+    def cpu(self) -> "CausalLM":
+        return self.to("cpu")
+
+    def half(self) -> "CausalLM":
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> "CausalLM":
+        return self.to(torch.bfloat16)
+
+    def float(self) -> "CausalLM":
+        return self.to(torch.float32)
+
+    def double(self) -> "CausalLM":
+        return self.to(torch.float64)
+
+    def train(self, mode: bool = True) -> "CausalLM":
+        if mode:
+            raise unsupported("training", "Train with transformers, and load the result here.")
+        return self
+
+    def load_adapter(self, peft_model_id: Any) -> None:
+        """Load the weights again with this LoRA merged in, in place of any earlier one."""
+        self._restart(self._pretrained.describe(adapter=peft_model_id), self._runner.keywords)
+
+    def tie_weights(self) -> None:
+        """Scripts written for `accelerate` call this. The weights are already tied wherever the config says so."""
+
+    def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
+        raise unsupported("save_pretrained", "The checkpoint is unchanged, so load it again where it is needed.")
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *arguments: Any, **keywords: Any) -> None:
+        if new_num_tokens not in (None, self._runner.description.spec.vocabulary):
+            raise unsupported("resize_token_embeddings", "Padding needs no row: ids under a zero mask are never read.")
+
+    def extra_repr(self) -> str:
+        return f"{self.name_or_path!r}\n{self.unstall_model.placement}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ArgumentError("A model cannot be pickled or copied. Share it among threads, or load it in each process.")
+
+    def _start(self, description: Description, running: dict[str, Any]) -> None:
+        self._runner = Runner(description, running)
+        # Scripts ask `next(model.parameters())` for the device and the dtype.
+        self.marker = torch.nn.Parameter(torch.empty(0, device=self.device, dtype=self.dtype), requires_grad=False)
+        # Only where transformers has one, since its pipeline refuses `device=` for a model that does.
+        if self._pretrained.mapped:
+            self.hf_device_map = {"": "cpu" if self.device.type == "cpu" else self.device.index}
+
+    def _restart(self, description: Description, running: dict[str, Any]) -> None:
+        """The old weights go first, as two copies may not fit. They come back if the new ones do not load."""
+        loading.check_keywords(**running)
+        old = self._runner
+        old.model.close()
+        try:
+            self._start(description, running)
+        except BaseException:
+            self._start(old.description, old.keywords)
+            raise
+
+
+class AutoModelForCausalLM:
+    from_pretrained = CausalLM.from_pretrained
+
+    @classmethod
+    def from_config(cls, *arguments: Any, **keywords: Any) -> None:
+        raise unsupported("from_config", "Load a checkpoint with from_pretrained.")
+
+
+def class_named(name: str) -> type[CausalLM] | None:
+    """For any of transformers' family classes, in any letter case. Each loads whatever the checkpoint holds."""
+    known = {one.lower(): one for one in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() if isinstance(one, str)}
+    return _subclass(known[name.lower()]) if name.lower() in known else None
+
+
+@cache
+def _subclass(name: str) -> type[CausalLM]:
+    """transformers' pipeline knows a model by the name of its class."""
+    return type(name, (CausalLM,), {"__module__": "unstall.hf"})

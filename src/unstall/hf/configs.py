@@ -1,0 +1,45 @@
+"""transformers' config objects, from old checkpoints too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+
+from unstall.description import read_config
+from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub
+
+
+class AutoConfig:
+    for_model = transformers.AutoConfig.for_model
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> Any:
+        """Old keys come back under today's names. Other keywords overrule the file, where the config has them."""
+        hub = take_hub(keywords)
+        take(keywords, WITHOUT_EFFECT)
+        wants_unused = keywords.pop("return_unused_kwargs", False)
+        values = read_config(pretrained_model_name_or_path, hub=hub)
+        config = make_config({**values, **take_overrides(keywords, values)}, str(pretrained_model_name_or_path))
+        return (config, keywords) if wants_unused else config
+
+
+def make_config(values: Mapping[str, Any], name: str) -> Any:
+    settings = {key: value for key, value in values.items() if key != "model_type"}
+    if values.get("model_type") == "mpt":
+        from unstall.hf.mpt_config import AttentionOptions
+
+        settings["attn_config"] = AttentionOptions(**settings.get("attn_config") or {})
+    try:
+        config = transformers.AutoConfig.for_model(values.get("model_type"), **settings)
+    except (ValueError, StrictDataclassError):  # a family that it lacks, or a type that only it is strict about
+        config = transformers.PreTrainedConfig(**values)
+    config.name_or_path = name
+    return config
+
+
+def take_overrides(keywords: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Remove and return the keywords that name a setting of this config."""
+    config = make_config(values, "")
+    overrides = take(keywords, tuple(name for name in keywords if name in values or hasattr(config, name)))
+    return {config.attribute_map.get(name, name): value for name, value in overrides.items()}

@@ -1,0 +1,66 @@
+"""Calling the model: the logits at every position, and the loss."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import CausalLMOutput
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError
+from unstall.core.sequence import Request
+from unstall.engine.client import Client
+from unstall.hf.batch import read_batch
+from unstall.hf.rejections import unsupported
+from unstall.hf.settings import check_inputs
+
+IGNORED_LABEL = -100
+
+
+def forward(
+    client: Client,
+    input_ids: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
+    *,
+    labels: torch.Tensor | None = None,
+    logits_to_keep: int = 0,
+    return_dict: bool | None = None,
+    use_cache: bool | None = None,
+    **others: Any,
+) -> Any:
+    """The logits are float32, and zero at padding. There is no cache in the output: prefixes are reused by content."""
+    for name in ("output_attentions", "output_hidden_states"):
+        if others.pop(name, None):
+            raise unsupported(name)
+    for name in ("cache", "past_key_values"):
+        if others.pop(name, None) is not None:
+            raise unsupported(
+                f"{name} in a forward call", "Pass the whole text with logits_to_keep=1, or use generate."
+            )
+    check_inputs(others)
+    if input_ids is None:
+        raise ArgumentError("The model needs input_ids.")
+    batch = read_batch(input_ids, attention_mask, client.prompter.vocabulary)
+    kept = min(checks.whole_number("logits_to_keep", logits_to_keep, 0) or batch.width, batch.width)
+    prompts = batch.prompts()
+    client.prompter.room_after(max(prompts, key=len), least=0)
+    with client.engine.call(every_token=False) as call:
+        requests = [Request(prompt, 1, keep_logits=True, score_prompt=kept > 1) for prompt in prompts]
+        rows: dict[Any, list[Any]] = {client.engine.submit(call, request): [] for request in requests}
+        while call.sequences:
+            for event in client.engine.wait(call):
+                assert event.drawn
+                rows[event.sequence].append(event.drawn.logits)
+    logits = torch.zeros(batch.rows, kept, client.prompter.vocabulary, dtype=torch.float32, device=batch.device)
+    for target, real, row in zip(logits, batch.real[:, -kept:], rows.values(), strict=True):
+        if real.any():
+            target[batch.tensor(real)] = batch.stack(row[-real.sum() :])
+    output = CausalLMOutput(loss=None if labels is None else _loss(logits, labels), logits=logits)
+    return output.to_tuple() if return_dict is False else output
+
+
+def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    if labels.shape != logits.shape[:2]:
+        raise ArgumentError(f"labels must have the shape {tuple(logits.shape[:2])}, not {tuple(labels.shape)}.")
+    targets = labels[:, 1:].to(logits.device).flatten()
+    checks.token_ids("labels", targets[targets != IGNORED_LABEL], logits.shape[2])
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets, ignore_index=IGNORED_LABEL)

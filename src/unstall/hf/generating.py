@@ -1,0 +1,87 @@
+"""`generate`, with transformers' signature."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError, warn
+from unstall.hf.beams import search_beams
+from unstall.hf.criteria import Criteria
+from unstall.hf.job import make_job
+from unstall.hf.processors import Processors
+from unstall.hf.rejections import rejection
+from unstall.hf.requests import beyond_engine
+from unstall.hf.rows import generate_rows
+from unstall.hf.runner import Runner
+from unstall.hf.settings import resolve_settings
+
+
+def generate(
+    model: Any,
+    find_runner: Callable[[], Runner],
+    inputs: torch.Tensor | None = None,
+    generation_config: Any = None,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    prefix_allowed_tokens_fn: Any = None,
+    synced_gpus: bool | None = None,
+    assistant_model: Any = None,
+    streamer: Any = None,
+    **keywords: Any,
+) -> Any:
+    """`model` has the `config` and `generation_config` that the script sees and edits."""
+    try:
+        input_ids, mask = keywords.pop("input_ids", None), keywords.pop("attention_mask", None)
+        tokenizer = keywords.pop("tokenizer", None)
+        if inputs is not None and input_ids is not None:
+            raise ArgumentError("Both inputs and input_ids were given. Pass one of them.")
+        settings = resolve_settings(model, generation_config, keywords)
+        assisted = settings.num_beams == 1 and (assistant_model is not None or settings.prompt_lookup_num_tokens)
+        if assisted and settings.num_return_sequences > 1:
+            raise ArgumentError("num_return_sequences must be 1 with assistant_model or prompt_lookup_num_tokens.")
+        if settings.num_beams > 1 and streamer is not None:
+            raise ArgumentError("A streamer cannot follow beam search. Set num_beams=1.")
+        custom_criteria = _callables("stopping_criteria", stopping_criteria)
+        runner = find_runner()
+        client = runner.client
+        job = make_job(
+            settings, client.prompter, input_ids if inputs is None else inputs, mask, custom_criteria, runner.device
+        )
+        processors = Processors(job, _callables("logits_processor", logits_processor), prefix_allowed_tokens_fn)
+        criteria = Criteria(job, custom_criteria, tokenizer)
+        if settings.num_beams == 1:
+            runner.choose_draft(assistant_model, lookup=bool(assisted))
+        if streamer is not None:
+            streamer.put(torch.from_numpy(job.batch.ids.copy()))
+        with torch.no_grad(), runner.sparing_the_cores():
+            if settings.num_beams > 1:
+                output = search_beams(client.engine, job, processors, criteria)
+            else:
+                if slow := beyond_engine(job, processors.options):
+                    warn(
+                        f"Because of {' and '.join(slow)}, Python chooses each token and the model waits for it, with "
+                        "no drafts. bad_words_ids, suppress_tokens and the usual sampling options cost no such wait."
+                    )
+                output = generate_rows(client.engine, job, processors if slow else None, criteria, streamer)
+    except BaseException:
+        # Or a thread that is reading the streamer would wait for ever.
+        with suppress(Exception):
+            if streamer is not None:
+                streamer.end()
+        raise
+    if streamer is not None:
+        streamer.end()
+    if output.sequences.shape[1] - job.batch.width == job.room < job.wanted_tokens:
+        warn(f"Generation stopped at the end of the context, {client.prompter.context} tokens. Ask for fewer tokens.")
+    return output if settings.return_dict_in_generate else output.sequences
+
+
+def _callables(name: str, given: Any) -> list[Any]:
+    if given is None:
+        return []
+    if not isinstance(given, list | tuple) or not all(map(callable, given)):
+        raise rejection(TypeError, str(checks.refuse(name, given, "a list of callables")))
+    return list(given)

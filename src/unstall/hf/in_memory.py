@@ -1,0 +1,106 @@
+"""Describing a model that transformers or PEFT has loaded, without changing it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from unstall import description
+from unstall.core import checks
+from unstall.hf.rejections import unsupported
+
+_MERGE_IN_PEFT = "Call merge_and_unload() on it first."
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """A `Source`. With `layer`, that LoRA layer's active updates are added to what is read."""
+
+    tensor: torch.Tensor
+    layer: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @torch.no_grad()
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = self.tensor.detach()[start:stop]
+        if self.layer is not None:
+            rows = rows.float() + sum(self._update(name, start, stop) for name in _unmerged(self.layer))
+        rows = rows.cpu().contiguous()
+        return rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if rows.dtype == torch.bfloat16 else rows.numpy()
+
+    def release(self) -> None:
+        """The tensor stays its model's."""
+
+    def _update(self, name: str, start: int, stop: int) -> torch.Tensor:
+        layer = self.layer
+        if name in layer.lora_A:
+            left, right = layer.lora_B[name].weight, layer.lora_A[name].weight
+        else:
+            left, right = layer.lora_embedding_B[name], layer.lora_embedding_A[name]
+        if name not in layer.lora_A or layer.fan_in_fan_out:
+            left, right = right.T, left.T
+        return left[start:stop].float() @ right.float() * layer.scaling[name]
+
+
+def describe_loaded(model: Any, role: str, context: int | None = None) -> description.Description:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(base, PreTrainedModel):
+        raise checks.refuse(role, type(model), "a transformers or PEFT model")
+    if getattr(base, "hf_quantizer", None) or any(weight.is_meta for weight in base.parameters()):
+        raise unsupported(
+            "copying a model that transformers has quantised or offloaded",
+            "Load its checkpoint with unstall.hf.AutoModelForCausalLM, which takes load_in_8bit and adapter.",
+        )
+    for config in getattr(model, "peft_config", {}).values():
+        if config.peft_type != "LORA":
+            raise unsupported(f"adapters of type {config.peft_type.value}", _MERGE_IN_PEFT)
+        for name in (
+            "use_dora",
+            "lora_bias",
+            "alora_invocation_tokens",
+            "target_parameters",
+            "trainable_token_indices",
+        ):
+            if getattr(config, name, None):
+                raise unsupported(f"a loaded LoRA with {name}", _MERGE_IN_PEFT)
+    # Its token ids are the script's business, and are read from `generation_config` at each call.
+    values = {key: value for key, value in base.config.to_dict().items() if not key.endswith("_token_id")}
+    name = base.name_or_path or type(base).__name__
+    described = description.describe_loaded(name, values, dict(_tensors(base, "")), context=context)
+    stored: Any = str(base.dtype).removeprefix("torch.")  # a merged weight is read as float32
+    return replace(described, stored_dtype=stored) if stored in ("float16", "bfloat16") else described
+
+
+def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, _Tensor]]:
+    """Under the names that they would have without PEFT's wrappers."""
+    if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
+        active = [name for name in module.active_adapters if name in module.modules_to_save]
+        module = module.modules_to_save[active[0]] if active and not module.disable_adapters else module.original_module
+    layer = module if hasattr(module, "lora_A") else None
+    if layer is not None:
+        module = layer.get_base_layer()
+    for name, weight in module.named_parameters(recurse=False):
+        yield prefix + name, _Tensor(weight, layer if name == "weight" and layer and _unmerged(layer) else None)
+    for name, child in module.named_children():
+        yield from _tensors(child, f"{prefix}{name}.")
+
+
+def _unmerged(layer: Any) -> list[str]:
+    if layer.disable_adapters or layer.merged:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A or name in layer.lora_embedding_A]
+
+
+def fingerprint(model: Any) -> list[Any]:
+    """Changes when the model would be described otherwise, and reads no weight."""
+    # An in-place edit raises a tensor's version, and a move or a cast gives it other memory.
+    weights = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in model.parameters()]
+    layers = [one for one in model.modules() if hasattr(one, "lora_A")] if hasattr(model, "peft_config") else []
+    return [*weights, *({name: layer.scaling[name] for name in _unmerged(layer)} for layer in layers)]

@@ -1,0 +1,146 @@
+"""From the keywords of `from_pretrained` to unstall's own."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from unstall.backends.cards import choose_device
+from unstall.core import checks
+from unstall.core.errors import ArgumentError, warn
+from unstall.hf.rejections import unsupported
+
+RUNNING = ("quantize", "backend", "threads", "context", "cache_tokens", "prefix_cache", "draft")
+DESCRIBING = ("adapter", "tokenizer", "chat_template")
+HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+# These choose how transformers loads or computes, never the result.
+WITHOUT_EFFECT = (
+    "trust_remote_code",
+    "code_revision",
+    "attn_implementation",
+    "_attn_implementation",
+    "attn_impl",
+    "use_flash_attention_2",
+    "init_device",
+    "low_cpu_mem_usage",
+    "offload_folder",
+    "offload_state_dict",
+    "offload_buffers",
+    "use_safetensors",
+    "weights_only",
+    "resume_download",
+    "use_kernels",
+    "disable_mmap",
+    "llm_int8_threshold",
+    "llm_int8_has_fp16_weight",
+    "llm_int8_enable_fp32_cpu_offload",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "bnb_4bit_compute_dtype",
+)
+UNSUPPORTED = (
+    "state_dict",
+    "gguf_file",
+    "variant",
+    "tp_plan",
+    "from_tf",
+    "from_flax",
+    "proxies",
+    "output_loading_info",
+)
+
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_ONE_DEVICE = "Name one device, and use load_in_8bit or load_in_4bit if the model does not fit on it."
+
+
+def take(keywords: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Remove these names, and return those that were set."""
+    return {name: keywords.pop(name) for name in names if name in keywords}
+
+
+def take_hub(keywords: dict[str, Any]) -> dict[str, Any]:
+    hub = {"token": keywords.pop("use_auth_token", None), **take(keywords, HUB)}
+    return {name: value for name, value in hub.items() if value not in (None, "")}
+
+
+def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """The keywords for `loading.start`, and the bytes that `max_memory` allows on their device."""
+    take(keywords, WITHOUT_EFFECT)
+    for name, value in take(keywords, UNSUPPORTED).items():
+        if value:
+            raise unsupported(name, "Leave it out.")
+    running = take(keywords, RUNNING)
+    running["quantize"] = _quantize(keywords, running.get("quantize"))
+    old_dtype = keywords.pop("torch_dtype", None)
+    running["dtype"] = keywords.pop("dtype", None) or old_dtype
+    limits = _limits(keywords.pop("max_memory", None))
+    named = {_mapped_device(keywords.pop("device_map", None)), device_name(keywords.pop("device", None))} - {"auto"}
+    if len(named) > 1:
+        raise ArgumentError(f"device and device_map disagree: {' and '.join(sorted(named))}. Give one of them.")
+    device = named.pop() if named else "auto"
+    if limits and device == "auto":
+        cards = [name for name, limit in limits.items() if name != "cpu" and limit]
+        # One script serves machines with and without a card, and transformers skips the cards that are absent.
+        usable = cards and running.get("backend") != "native" and choose_device("auto") != "cpu"
+        device = max(cards, key=limits.__getitem__) if usable else "cpu"
+    return {**running, "device": device}, limits.get("cuda:0" if device == "cuda" else device)
+
+
+def device_name(device: Any) -> str:
+    """torch's ways to name a device, as text."""
+    if isinstance(device, int) and not isinstance(device, bool):
+        return "cpu" if device < 0 else f"cuda:{device}"
+    if isinstance(device, torch.device) and device.type == "cpu":
+        return "cpu"
+    return "auto" if device is None else str(device).strip().lower()
+
+
+def _mapped_device(device_map: Any) -> str:
+    places = set(map(device_name, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
+    if len(places) > 1 or "disk" in places:
+        raise unsupported(f"a device_map that puts a model on {' and '.join(sorted(places))}", _ONE_DEVICE)
+    place = places.pop() if places else "auto"
+    return "auto" if place in _STRATEGIES else usable_device(place)
+
+
+def usable_device(name: str) -> str:
+    """Scripts pick Apple's GPU wherever torch sees one. Their tensors can stay there, with the model on the CPU."""
+    if name.partition(":")[0] != "mps":
+        return name
+    warn("unstall has no back end for Apple's GPU, so the model runs on the CPU. Use device='cpu' to say so.")
+    return "cpu"
+
+
+def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
+    flags = take(keywords, ("load_in_8bit", "load_in_4bit"))
+    config = keywords.pop("quantization_config", None)
+    if config is not None:
+        settings = dict(config) if isinstance(config, Mapping) else config.to_dict()
+        method = settings.get("quant_method", "bitsandbytes")
+        if method != "bitsandbytes":
+            name = getattr(method, "value", method)
+            raise unsupported(f"{name} quantisation", "Load the unquantised checkpoint with load_in_4bit=True.")
+        if set(settings.get("llm_int8_skip_modules") or ()) - {"lm_head"}:
+            raise unsupported("llm_int8_skip_modules", "Leave it out: unstall chooses each tensor's width.")
+        flags = {name: flags.get(name) or settings.get(name) for name in ("load_in_8bit", "load_in_4bit")}
+    wanted = {f"int{name[-4]}" for name, on in flags.items() if on} | ({str(ours).lower()} if ours else set())
+    if len(wanted) > 1:
+        raise ArgumentError(f"The arguments ask for both {' and '.join(sorted(wanted))} weights. Choose one.")
+    return wanted.pop() if wanted else None
+
+
+def _limits(max_memory: Any) -> dict[str, int]:
+    if max_memory is None:
+        return {}
+    if not isinstance(max_memory, Mapping):
+        raise checks.refuse("max_memory", max_memory, "a dict such as {0: '20GiB', 'cpu': '64GiB'}")
+    names = {key: device_name(int(key) if str(key).isdecimal() else key) for key in max_memory if key != "disk"}
+    return {name: _bytes(max_memory[key]) for key, name in names.items()}
+
+
+def _bytes(size: Any) -> int:
+    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if parsed is None:
+        raise checks.refuse("Each size in max_memory", size, "a count of bytes, or text such as '20GB' or '20 GiB'")
+    return int(float(parsed[1]) * (1024 if parsed[3] else 1000) ** " kmgt".index(parsed[2] or " "))

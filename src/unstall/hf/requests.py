@@ -1,0 +1,137 @@
+"""The options that the engine applies by itself, as a `Request` for each row."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from unstall.core.options import COLDEST
+from unstall.core.sampling import Sampling, derive_key
+from unstall.core.sequence import Request
+from unstall.core.step import Bias
+from unstall.hf.job import Job, token_list
+from unstall.hf.processors import sequence_biases
+
+_IN_ENGINE = {
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "min_new_tokens",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "renormalize_logits",  # changes no draw, so it is applied to the scores that are returned
+}
+
+
+def beyond_engine(job: Job, options: list[str]) -> list[str]:
+    """Those of the options in use that need transformers' processors between one step and the next."""
+    plain_bias = all(len(tokens) == 1 or bias == -math.inf for tokens, bias in sequence_biases(job).items())
+    return [name for name in options if name not in _IN_ENGINE and not (name == "sequence_bias" and plain_bias)]
+
+
+def make_requests(job: Job) -> list[Request]:
+    settings = job.settings
+    # Drawn from torch's generator, so that `torch.manual_seed` decides it.
+    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if settings.do_sample else 0
+    biases = _biases(job)
+    single = {tokens[0]: bias for tokens, bias in biases.items() if len(tokens) == 1}
+    bias = Bias(np.array(list(single), np.int32), np.array(list(single.values()), np.float32)) if single else None
+    phrases: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for tokens in biases:
+        if len(tokens) > 1:
+            phrases[tokens[:-1]].append(tokens[-1])
+    at_first = _known(token_list("begin_suppress_tokens", settings.begin_suppress_tokens), job)
+    ngram = max(settings.no_repeat_ngram_size or 0, 0)
+    sampling, ends = _sampling(job), frozenset(_known(job.end_tokens, job))
+    return [
+        Request(
+            prompt,
+            job.new_tokens,
+            sampling,
+            derive_key(seed, row),
+            ends,
+            job.min_new_tokens,
+            bias,
+            Bans(job, row, phrases, ngram, at_first) if phrases or ngram or at_first else None,
+            keep_logits=job.keeps_logits,
+            keep_scores=job.keeps_scores,
+        )
+        for row, prompt in enumerate(job.batch.prompts())
+    ]
+
+
+def steered_requests(job: Job) -> list[Request]:
+    """For rows whose tokens the caller chooses from their logits."""
+    return [Request(prompt, job.new_tokens, keep_logits=True, steered=True) for prompt in job.batch.prompts()]
+
+
+class Bans:
+    """The `Rule` for bans that depend on the text so far. Like transformers' own, it reads the padded row."""
+
+    def __init__(
+        self, job: Job, row: int, phrases: dict[tuple[int, ...], list[int]], ngram: int, at_first: list[int]
+    ) -> None:
+        self._padded = job.batch.ids[row].tolist()
+        self._prompt_length = int(job.batch.real[row].sum())
+        self._vocabulary = job.vocabulary
+        self._phrases = phrases  # from all but the last token of each, to the last
+        self._lengths = {len(start) for start in phrases}
+        self._ngram = ngram
+        self._at_first = at_first
+
+    def mask(self, tokens: list[int]) -> np.ndarray | None:
+        text = self._padded + tokens[self._prompt_length :]
+        banned = list(self._at_first) if len(tokens) == self._prompt_length else []
+        for length in self._lengths:
+            banned += self._phrases.get(tuple(text[-length:]), ())
+        if 0 < self._ngram <= len(text):
+            banned += _repeats(np.array(text), self._ngram)
+        ids = np.array([token for token in banned if 0 <= token < self._vocabulary], np.uint32)
+        if not len(ids):
+            return None
+        mask = np.full(-(-self._vocabulary // 32), 0xFFFFFFFF, np.uint32)
+        np.bitwise_and.at(mask, ids // 32, ~(np.uint32(1) << ids % 32))
+        return mask
+
+
+def _repeats(text: np.ndarray, size: int) -> list[int]:
+    """The tokens that would complete an n-gram that the text already has."""
+    ends = np.arange(size - 1, len(text))
+    for back in range(1, size):
+        ends = ends[text[ends - back] == text[-back]]
+    return text[ends].tolist()
+
+
+def _biases(job: Job) -> dict[tuple[int, ...], float]:
+    words = [tuple(word) for word in job.settings.bad_words_ids or ()]
+    banned = [word for word in words if len(word) > 1 or (word and word[0] not in job.end_tokens)]
+    banned += [(token,) for token in _known(token_list("suppress_tokens", job.settings.suppress_tokens), job)]
+    return sequence_biases(job) | dict.fromkeys(banned, -math.inf)
+
+
+def _known(tokens: Iterable[int], job: Job) -> list[int]:
+    """Scripts switch an end token off with -1, and class defaults lie outside small vocabularies."""
+    return [token for token in tokens if 0 <= token < job.vocabulary]
+
+
+def _sampling(job: Job) -> Sampling:
+    settings = job.settings
+    penalty = float(settings.repetition_penalty or 1)
+    if not settings.do_sample:
+        return Sampling(repetition_penalty=penalty)
+    top_k = settings.top_k or 0
+    return Sampling(
+        temperature=max(float(settings.temperature or 1), COLDEST),
+        top_k=top_k if top_k < job.vocabulary else 0,
+        top_p=1.0 if settings.top_p is None else min(float(settings.top_p), 1.0),
+        min_p=float(settings.min_p or 0),
+        typical_p=1.0 if settings.typical_p is None else min(float(settings.typical_p), 1.0),
+        repetition_penalty=penalty,
+    )

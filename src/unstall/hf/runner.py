@@ -1,0 +1,79 @@
+"""`Runner`: the unstall model behind a drop-in one, with the drafts that its calls have asked for."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from unstall import loading
+from unstall.description import Description
+from unstall.engine.speculation import Speculation
+from unstall.hf.in_memory import describe_loaded
+from unstall.model import parts_of
+
+
+class Runner:
+    def __init__(self, description: Description, keywords: dict[str, Any]) -> None:
+        """The keywords are those of `loading.start`."""
+        self.keywords = keywords
+        self.model = loading.start(description, **keywords)
+        self.description, self.client = parts_of(self.model)
+        self.device = torch.device(self.model.placement.parts[0].device)
+        self._own_draft = self._draft = self.client.engine.loop.speculation
+        self._lookup: Speculation | None = None
+        self._assistants: WeakKeyDictionary[torch.nn.Module, Speculation] = WeakKeyDictionary()
+        self._choosing = threading.Lock()
+
+    def choose_draft(self, assistant: Any, lookup: bool) -> None:
+        """Calls that share a step share a drafter, so the latest call decides. Only the speed depends on it."""
+        if assistant is None and not lookup and self._draft is self._own_draft:
+            return
+        with self._choosing:
+            if assistant is not None:
+                draft: Speculation | None = self._assistant(assistant)
+            elif lookup:
+                draft = self._lookup = self._lookup or loading.open_draft(self.model, "lookup", **self._like())
+            else:
+                draft = self._own_draft
+            if draft is not self._draft:
+                self._draft = draft
+                self.client.engine.speculate(draft)
+
+    @contextmanager
+    def sparing_the_cores(self) -> Iterator[None]:
+        """Keep this thread's torch ops serial. After a parallel one, OpenMP's workers spin on the native pool's cores.
+
+        `torch.set_num_threads` would reach threads that start meanwhile; OpenMP's own setting is for the caller alone.
+        """
+        set_threads = _openmp_setter() if self.model.placement.backend == "native" else None
+        if set_threads is None:
+            yield
+            return
+        before = torch.get_num_threads()
+        set_threads(1)
+        try:
+            yield
+        finally:
+            set_threads(before)
+
+    def _assistant(self, assistant: Any) -> Speculation:
+        if not isinstance(assistant, torch.nn.Module) or assistant not in self._assistants:
+            ours = getattr(assistant, "unstall_model", None)
+            small = parts_of(ours)[0] if ours else describe_loaded(assistant, "assistant_model")
+            self._assistants[assistant] = loading.open_draft(self.model, small, **self._like())
+        return self._assistants[assistant]
+
+    def _like(self) -> dict[str, Any]:
+        keywords = {name: value for name, value in self.keywords.items() if name != "draft"}
+        return {**keywords, "device": str(self.device)}
+
+
+@cache
+def _openmp_setter() -> Any:
+    """Found through torch's own library, which links it. None where symbols are not looked up that way."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)

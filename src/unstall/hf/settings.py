@@ -1,0 +1,109 @@
+"""One call's generation settings, by transformers' order of precedence."""
+
+import copy
+import difflib
+from typing import Any
+
+from transformers import GenerationConfig
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError, warn
+from unstall.hf.rejections import checked_by_transformers, unsupported
+
+DEFAULT_NEW_TOKENS = 20
+DEFAULTS = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+}
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff")
+# Each with the values at which it is switched off.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "penalty_alpha": (0,),
+    "dola_layers": (),
+    "num_beam_groups": (1,),
+    "constraints": (),
+    "force_words_ids": (),
+    "low_memory": (False,),
+    "guidance_scale": (1,),
+    "token_healing": (False,),
+    "assistant_early_exit": (),
+    "assistant_ensemble_weight": (),
+    "use_mtp": (False,),
+    "speculation_type": (),
+}
+_UNSUPPORTED_INPUTS = (
+    "inputs_embeds",
+    "position_ids",
+    "pixel_values",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+    "custom_generate",
+    "assistant_tokenizer",
+    "adapter_names",
+)
+# Old tokenizers return `token_type_ids` for models that never read them.
+_WITHOUT_EFFECT = ("token_type_ids", "trust_remote_code", "synced_gpus", "logits_to_keep", "use_model_defaults")
+
+
+def resolve_settings(model: Any, passed: GenerationConfig | None, keywords: dict[str, Any]) -> GenerationConfig:
+    """Keywords, even None, win over the passed config, that over the model's, and that over the defaults."""
+    if passed is None:
+        _refuse_edited_config(model.config)
+    elif not isinstance(passed, GenerationConfig):
+        raise checks.refuse("generation_config", passed, "a GenerationConfig")
+    settings = GenerationConfig() if passed is None else copy.copy(passed)
+    asked = {**vars(settings), **keywords}
+    for name, value in (*vars(model.generation_config).items(), *DEFAULTS.items()):
+        if getattr(settings, name, None) is None:
+            setattr(settings, name, value)
+    with checked_by_transformers():
+        check_inputs(settings.update(**keywords), known=vars(settings))
+    for name in ("num_beams", "num_return_sequences"):
+        count = getattr(settings, name)
+        setattr(settings, name, 1 if count is None else checks.whole_number(name, count, 1))
+    _refuse_unsupported(settings)
+    idle = [name for name in _SAMPLING if asked.get(name) not in (None, DEFAULTS.get(name))]
+    if idle and not settings.do_sample:
+        warn(f"Without do_sample=True, decoding is greedy and ignores {' and '.join(idle)}, as in transformers.")
+    return settings
+
+
+def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
+    """Refuse by name whatever would have changed transformers' result."""
+    for name, value in inputs.items():
+        if value is None or name in _WITHOUT_EFFECT:
+            continue
+        if name in _UNSUPPORTED_INPUTS:
+            raise unsupported(name)
+        if name not in ("cache", "past_key_values"):
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else "Check its spelling, or leave it out."
+            raise ArgumentError(f"The argument {name!r} is not used by the model. {hint}")
+        if not hasattr(value, "get_seq_length") or value.get_seq_length():
+            raise unsupported(f"a filled {name}", "Pass the whole text: what was computed before is reused by itself.")
+
+
+def _refuse_unsupported(settings: GenerationConfig) -> None:
+    for name, off in _UNSUPPORTED.items():
+        # Contrastive search starts only from greedy decoding.
+        idle = name == "penalty_alpha" and (settings.do_sample or settings.num_beams > 1)
+        if getattr(settings, name, None) not in (None, *off) and not idle:
+            raise unsupported(name)
+    for name in ("output_attentions", "output_hidden_states"):
+        if settings.return_dict_in_generate and getattr(settings, name):
+            raise unsupported(name)
+
+
+def _refuse_edited_config(config: Any) -> None:
+    for name in (*DEFAULTS, "max_length", "min_length", "no_repeat_ngram_size", "bad_words_ids"):
+        if vars(config).get(name) is not None:
+            raise ArgumentError(f"model.config.{name} does not control generation. Set model.generation_config.{name}.")

@@ -1,0 +1,80 @@
+"""transformers' tokenizers, also for the old files that it misreads or that came with code of their own."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from unstall.checkpoint.files import Files
+from unstall.core.errors import CheckpointError
+from unstall.description import read_config, read_tokenizer, tokenizer_folder
+from unstall.families import FAMILIES
+from unstall.hf.configs import make_config
+from unstall.hf.keywords import take, take_hub
+from unstall.text import Tokenizer
+from unstall.text.pipeline import PipelineCodec
+from unstall.text.reading import VOCABULARY_FILES
+from unstall.text.settings import given_template, numbered_tokens, read_settings
+
+_CARRIED = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
+
+
+class AutoTokenizer:
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> Any:
+        """No code of the checkpoint's is run, whatever `trust_remote_code` says."""
+        source, hub = pretrained_model_name_or_path, take_hub(keywords)
+        take(keywords, ("trust_remote_code", "code_revision", "use_fast", "config"))
+        try:
+            values = read_config(source, hub=hub)
+        except CheckpointError:  # a tokenizer needs no config, and any other trouble comes up again below
+            values = {}
+        if values and values.get("model_type") not in FAMILIES:
+            return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub, **keywords)
+        files = Files(str(source), tokenizer_folder(source, hub=hub))
+        settings, vocabulary = read_settings(files), str(files.first(VOCABULARY_FILES))
+        if vocabulary.endswith(".json") and not any(
+            _is_blank(settings.get(f"{role}_token")) for role in ("bos", "eos")
+        ):
+            config = make_config(values, str(source)) if values else None
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                files.folder, config=config, trust_remote_code=False, **keywords
+            )
+        else:
+            keywords = {**{name: settings[name] for name in _CARRIED if settings.get(name) is not None}, **keywords}
+            tokenizer = _wrap(read_tokenizer(source, hub=hub), files.folder / vocabulary, settings, keywords)
+        tokenizer.name_or_path = str(source)
+        return tokenizer
+
+
+def template_text(template: Any) -> str | dict[str, str]:
+    """From a template or its file, in the form that a transformers tokenizer keeps."""
+    return _one_or_all(given_template(template))
+
+
+def _one_or_all(templates: Any) -> Any:
+    return templates["default"] if set(templates) == {"default"} else dict(templates) or None
+
+
+def _is_blank(token: Any) -> bool:
+    return bool((token.get("content") if isinstance(token, dict) else token) == "")
+
+
+def _wrap(ours: Tokenizer, vocabulary: Path, settings: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    """A transformers tokenizer that gives the ids that `ours` does."""
+    codec, framing = ours.codec, ours.framing
+    keywords = {
+        **ours.named,
+        "chat_template": _one_or_all(ours.templates.sources),
+        "add_bos_token": bool(framing.before),
+        "add_eos_token": bool(framing.after),
+        "model_input_names": ["input_ids", "attention_mask"],
+        **keywords,
+    }
+    if isinstance(codec, PipelineCodec):
+        pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, **keywords)
+    from unstall.hf.piece_tokenizer import PieceTokenizer
+
+    return PieceTokenizer(vocab_file=str(vocabulary), added_tokens_decoder=numbered_tokens(settings), **keywords)

@@ -1,0 +1,191 @@
+"""The names in `unstall.hf`, `from_pretrained`, and the model object."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import unstall.hf
+from tests.hf.pairs import BACKENDS, load, padded, pair
+from tests.support.checkpoints import random_model, tiny
+from tests.support.old_checkpoints import write_early_llama, write_launch_falcon, write_replit
+from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces
+from unstall import UnstallError, UnstallWarning
+from unstall.description import read_tokenizer
+from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+IDS = torch.tensor([[5, 9, 4, 30]])
+TEXTS = ["Hello big world", " Hello", "def f():\n    return  1\n"]
+
+
+def encodings(model):
+    return {part.encoding for part in model.unstall_model.placement.parts if part.name.startswith("layers")}
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    folder, oracle = tmp_path_factory.mktemp("chatty"), random_model("llama", eos_token_id=0)
+    oracle.save_pretrained(folder)
+    return write_byte_level(folder, chat_template=CHAT_TEMPLATE, pad_token="<|endoftext|>"), oracle
+
+
+def test_other_names_are_transformers_own():
+    assert unstall.hf.TextStreamer is transformers.TextStreamer
+    assert unstall.hf.GenerationConfig is transformers.GenerationConfig
+    assert unstall.hf.generation is transformers.generation and unstall.hf.pipelines is transformers.pipelines
+    assert unstall.hf.__version__ == transformers.__version__
+    assert unstall.hf.LLaMAForCausalLM is unstall.hf.LlamaForCausalLM is type(pair()[0])
+    with pytest.raises(ImportError):
+        from unstall.hf import NoSuchForCausalLM  # noqa: F401
+
+
+def test_a_missing_package_says_what_to_install():
+    script = "import sys; sys.modules['transformers'] = None; import unstall.hf"
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "unstall.hf needs transformers" in errors and "[hf]" in errors
+
+
+@pytest.mark.parametrize(
+    ("keywords", "encoding"),
+    [
+        ({"load_in_8bit": True, "load_in_4bit": False}, "int8"),
+        ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, "int4"),
+        ({"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)}, "int8"),
+        ({"quantization_config": {"load_in_4bit": True}}, "int4"),
+        ({"quantize": "int4"}, "int4"),
+        ({"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}, "bfloat16"),
+        ({"dtype": "float16", "torch_dtype": "auto", "low_cpu_mem_usage": True, "use_auth_token": False}, "float16"),
+        ({"max_memory": {0: 0, "cpu": "1 GiB"}, "local_files_only": True, "revision": "main"}, "float32"),
+    ],
+)
+def test_loading_keywords(keywords, encoding):
+    model = AutoModelForCausalLM.from_pretrained(tiny("llama").folder, device_map={"": "cpu"}, **keywords)
+    assert encodings(model) == {encoding}
+    assert model.hf_device_map == {"": "cpu"} and next(model.parameters()).device == model.device == torch.device("cpu")
+    assert model.get_memory_footprint() == model.unstall_model.placement.weight_bytes
+    assert model.num_parameters() == tiny("llama").model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"load_in_8bit": True, "load_in_4bit": True}, ValueError, "both int4 and int8"),
+        ({"quantization_config": {"quant_method": "gptq"}}, ValueError, "gptq"),
+        ({"device_map": {"model.layers.0": 0, "lm_head": "cpu"}}, ValueError, "device_map.*cpu and cuda:0.*one device"),
+        ({"device_map": {"": "disk"}}, ValueError, "disk"),
+        ({"max_memory": {"cpu": "150KB"}}, UnstallError, "max_memory allows.*load_in_8bit=True"),
+        ({"max_memory": {"cpu": "lots"}}, ValueError, "max_memory"),
+        ({"gguf_file": "model.gguf"}, ValueError, "gguf_file"),
+        ({"dtype": torch.int8}, ValueError, "dtype"),
+        ({"no_such_keyword": 1}, TypeError, "no_such_keyword"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(keywords, error, message):
+    with pytest.raises(error, match=message) as raised:
+        load(**keywords)
+    assert isinstance(raised.value, UnstallError)
+
+
+def test_a_changed_config_is_followed():
+    folder = tiny("mistral").folder
+    config = AutoConfig.from_pretrained(folder)
+    config.sliding_window = 2
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder, sliding_window=2)(IDS).logits
+    assert not expected.allclose(tiny("mistral").model(IDS).logits, atol=1e-2)
+    for model in (load("mistral", config=config), load("mistral", sliding_window=2, pad_token_id=7, temperature=1.0)):
+        torch.testing.assert_close(model(IDS).logits, expected, atol=2e-4, rtol=1e-4)
+    assert model.generation_config.pad_token_id == model.config.pad_token_id == 7
+
+
+def test_moves_and_casts():
+    model = load(dtype=None)
+    inside = model.unstall_model
+    assert model.eval().cpu().to("cpu").to(device=torch.device("cpu"), non_blocking=True) is model
+    assert model.unstall_model is inside and not model.training
+    assert model.half() is model and model.dtype == torch.float16 and encodings(model) == {"float16"}
+    model.to(device="cpu", dtype=torch.bfloat16)
+    assert next(model.parameters()).dtype == torch.bfloat16 and encodings(model) == {"bfloat16"}
+    for mistake in (lambda: model.to("cuda:99"), model.double, model.train):
+        with pytest.raises(UnstallError):
+            mistake()
+    expected = pair()[1].generate(IDS, max_new_tokens=8)
+    assert torch.compile(model.float()).generate(IDS, max_new_tokens=8).equal(expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_calling_the_model_gives_logits_and_loss(backend):
+    model, oracle = pair("llama", backend)
+    ours, theirs = model(IDS, labels=IDS), oracle(IDS, labels=IDS)
+    torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits), atol=2e-4, rtol=1e-4)
+    batch = padded([[5, 6], [7, 8, 9, 10]], 0)
+    real = batch["attention_mask"].bool()
+    for kept in (0, 1, 3):
+        ours, theirs = (one(**batch, logits_to_keep=kept).logits[real[:, -kept:]] for one in (model, oracle))
+        torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
+
+
+def test_an_early_llama_loads_with_one_warning_and_the_right_ids(tmp_path):
+    write_early_llama(tmp_path)
+    with pytest.warns(UnstallWarning) as caught:
+        tokenizer = unstall.hf.LlamaTokenizer.from_pretrained(tmp_path, padding_side="left")
+        model = unstall.hf.LlamaForCausalLM.from_pretrained(tmp_path)
+    assert len(caught) == 1
+    assert (tokenizer.unk_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id) == (0, 1, 2)
+    tokenizer.pad_token_id = 0
+    batch = tokenizer(["Hello", "Once upon a time"], return_tensors="pt", padding=True)
+    assert batch.input_ids[1, 0] == 1
+    script = [[[batch.input_ids[0, -1].item(), 2], 99.0], [[batch.input_ids[1, -1].item(), 1], 99.0]]
+    with pytest.warns(UnstallWarning, match="sequence_bias"):
+        new = model.generate(**batch, max_new_tokens=3, sequence_bias=script)[:, -3:].tolist()
+    assert new[0] == [2, 2, 2] and new[1][0] == 1 and min(new[1]) >= 0 and new[1][1] != 2
+
+
+@pytest.mark.parametrize("write", [write_early_llama, write_replit, write_launch_falcon])
+def test_old_tokenizers_agree_with_unstalls_and_round_trip(write, tmp_path):
+    write(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)
+    for text in TEXTS:
+        ids = tokenizer(text).input_ids
+        assert ids == read_tokenizer(tmp_path).encode(text)
+        decoded = tokenizer.decode([*ids, 319, tokenizer.eos_token_id], skip_special_tokens=True)
+        assert decoded == (text.lstrip() if write is write_early_llama else text)
+
+
+def test_a_sentencepiece_llama_tokenizer_acts_as_transformers_does(tmp_path):
+    write_llama_pieces(tmp_path, add_bos_token=True, chat_template=CHAT_TEMPLATE, model_max_length=99)
+    ours, theirs = (auto.from_pretrained(tmp_path) for auto in (AutoTokenizer, transformers.AutoTokenizer))
+    assert dict(ours(TEXTS)) == dict(theirs(TEXTS)) and ours.model_max_length == 99
+    chat = [{"role": "user", "content": "A llama 🦙"}]
+    assert dict(ours.apply_chat_template(chat)) == dict(theirs.apply_chat_template(chat))
+    assert ours.batch_decode(ours(TEXTS).input_ids) == theirs.batch_decode(ours(TEXTS).input_ids)
+
+
+def test_auto_config_reads_old_configs(tmp_path):
+    write_launch_falcon(tmp_path / "falcon")
+    falcon = AutoConfig.from_pretrained(tmp_path / "falcon", trust_remote_code=True)
+    assert isinstance(falcon, transformers.FalconConfig) and (falcon.num_hidden_layers, falcon.num_kv_heads) == (2, 2)
+    write_replit(tmp_path / "replit", early=True)
+    replit = AutoConfig.from_pretrained(tmp_path / "replit", max_seq_len=512)
+    replit.attn_config["clip_qkv"] = 6.0
+    assert (replit.hidden_size, replit.max_seq_len) == (160, 512)
+    assert json.loads(replit.to_json_string(use_diff=False))["attn_config"]["clip_qkv"] == 6.0
+
+
+@pytest.mark.parametrize("make", ["by name", "from the object", "transformers' own"])
+def test_pipelines_give_transformers_text(make, chatty):
+    folder, oracle = chatty
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if make == "by name":
+        ours = unstall.hf.pipeline("text-generation", model=str(folder), device=-1, dtype=torch.float32, threads=1)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        maker = unstall.hf if make == "from the object" else transformers
+        ours = maker.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
+    theirs = transformers.pipeline("text-generation", model=oracle, tokenizer=tokenizer, device="cpu")
+    assert "LlamaForCausalLM" in repr(ours)
+    for prompt, options in ((TEXTS, {"batch_size": 3}), ([{"role": "user", "content": "Hello"}], {"num_beams": 2})):
+        call = {"max_new_tokens": 8, "do_sample": False, **options}
+        assert ours(prompt, **call) == theirs(prompt, **call)

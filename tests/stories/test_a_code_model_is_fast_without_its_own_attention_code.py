@@ -1,0 +1,58 @@
+"""Replit's code model, sampled with caching switched off, and then with its Triton attention switched on.
+
+What a broken Triton toolchain costs on a card is tested in tests/gpu/.
+"""
+
+import pytest
+import torch
+
+from tests.hf.pairs import assert_same_output, record_steps
+from tests.support.old_checkpoints import write_replit
+from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+PROMPT = "def f():\n    return"
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="module", params=["early", "current"])
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replit-code")
+    return folder, write_replit(folder, early=request.param == "early")
+
+
+def test_the_script_samples_and_no_token_is_computed_twice(checkpoint, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint[0], trust_remote_code=True)
+    config = AutoConfig.from_pretrained(checkpoint[0], trust_remote_code=True)
+    config.attn_config["attn_impl"] = "triton"
+    model = AutoModelForCausalLM.from_pretrained(checkpoint[0], config=config, trust_remote_code=True, draft=None)
+    model.to(device=DEVICE, dtype=torch.bfloat16)
+    steps = record_steps(model, monkeypatch)
+
+    torch.manual_seed(0)
+    x = tokenizer.encode(PROMPT, return_tensors="pt").to(device=DEVICE)
+    y = model.generate(
+        x,
+        max_length=256,
+        do_sample=True,
+        top_p=0.95,
+        top_k=4,
+        temperature=0.2,
+        use_cache=False,
+        num_return_sequences=1,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    code = tokenizer.decode(y[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    assert code.startswith(PROMPT) and model.dtype == torch.bfloat16
+    assert y.shape[1] == 256 or y[0, -1] == tokenizer.eos_token_id
+    assert sum(len(step.tokens) for step in steps) <= y.shape[1]
+
+
+def test_the_attention_setting_changes_nothing(checkpoint):
+    folder, original = checkpoint
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=True, init_device="meta", attn_impl="triton", dtype=torch.float32, device_map="cpu"
+    )
+    x = AutoTokenizer.from_pretrained(folder).encode(PROMPT, return_tensors="pt")
+    call = {"max_length": 48, "use_cache": False, "return_dict_in_generate": True, "output_scores": True}
+    assert_same_output(model.generate(x, **call), original.generate(x, **call))

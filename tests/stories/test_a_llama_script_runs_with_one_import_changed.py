@@ -1,0 +1,62 @@
+"""An early Llama conversion in 8 bits, called with a `GenerationConfig` and asked for its scores."""
+
+import pytest
+import torch
+import transformers
+
+from tests.hf.pairs import assert_same_output, record_steps
+from tests.support.old_checkpoints import write_early_llama
+from unstall import UnstallWarning
+from unstall.hf import GenerationConfig, LlamaForCausalLM, LlamaTokenizer, pipeline
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*were repaired", "ignore:Without do_sample")
+PROMPT = "Once upon a time there was a llama."
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama-7b-hf")
+    return folder, write_early_llama(folder)
+
+
+def script(model, tokenizer):
+    input_ids = tokenizer(PROMPT, return_tensors="pt")["input_ids"].to(model.device)
+    generation_config = GenerationConfig(temperature=0.6, top_p=0.95, repetition_penalty=1.15)
+    with torch.no_grad():
+        return model.generate(
+            input_ids=input_ids,
+            generation_config=generation_config,
+            return_dict_in_generate=True,
+            output_scores=True,
+            max_new_tokens=128,
+        )
+
+
+def test_the_script_runs_with_one_call_into_the_back_end_for_each_token(checkpoint, monkeypatch):
+    tokenizer = LlamaTokenizer.from_pretrained(checkpoint[0])
+    model = LlamaForCausalLM.from_pretrained(checkpoint[0], load_in_8bit=True, device_map="auto")
+    steps = record_steps(model, monkeypatch)
+    with pytest.warns(UnstallWarning, match="do_sample"):
+        output = script(model, tokenizer)
+
+    assert tokenizer.decode(output.sequences[0]).startswith(f"<s> {PROMPT}")
+    assert len(steps) <= len(output.scores) + 1
+    assert not any(draw.keep_logits for step in steps for draw in step.draws)
+    expected = script(checkpoint[1], tokenizer).scores[0]
+    assert (output.scores[0].cpu() - expected).norm() < 0.05 * expected.norm()
+
+
+def test_unquantised_it_gives_transformers_result(checkpoint):
+    tokenizer = LlamaTokenizer.from_pretrained(checkpoint[0])
+    model = LlamaForCausalLM.from_pretrained(checkpoint[0], torch_dtype=torch.float32, device_map="cpu")
+    assert_same_output(script(model, tokenizer), script(checkpoint[1], tokenizer))
+
+
+def test_so_does_the_pipeline(checkpoint):
+    folder, original = checkpoint
+    options = {"max_length": 64, "do_sample": False, "repetition_penalty": 1.15}
+    ours = pipeline("text-generation", model=str(folder), torch_dtype=torch.float32, device_map="auto", **options)
+    theirs = transformers.pipeline("text-generation", model=original, tokenizer=ours.tokenizer, device="cpu", **options)
+    assert ours(PROMPT) == theirs(PROMPT)
+    in_8_bits = pipeline("text-generation", model=str(folder), model_kwargs={"load_in_8bit": True}, **options)
+    assert in_8_bits.model.is_loaded_in_8bit and in_8_bits(PROMPT)[0]["generated_text"].startswith(PROMPT)
