@@ -1,0 +1,194 @@
+#include "executor.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+
+namespace unstall {
+namespace {
+
+// Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.
+constexpr int kPrivateRows = 2;
+constexpr int kRowsInTask = 4;
+
+template <class Body>
+void each_row(Team& team, int rows, const Body& body) {
+    const int run = rows >= 4 * kRowsInTask * team.size ? kRowsInTask : 1;
+    team.each(divide_up(rows, run), [&](int task) {
+        for (int row = task * run; row < std::min(rows, (task + 1) * run); ++row) body(row);
+    });
+}
+
+}  // namespace
+
+Executor::Executor(std::shared_ptr<Machine> machine, const Description& description)
+    : machine_(std::move(machine)), kernels_(machine_->kernels), plan_(description), cache_(cache_bytes()),
+      history_(size_t(plan_.pages) * kPageSize * sizeof(int32_t)), partials_(AttentionTasks::kPartialFloats * sizeof(float)),
+      finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
+    size_t input_bytes = 0;
+    int width = 0;
+    for (const Op& op : plan_.ops) {
+        width = std::max(width, op.kind == Op::product ? op.source->width : op.out->width);
+        if (op.kind == Op::product) {
+            const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
+            input_bytes = std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
+        }
+        const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
+        if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op.attention);
+    }
+    inputs_ = os::Memory(input_bytes * size_t(std::max(plan_.step_tokens, plan_.step_draws)));
+    for (int thread = 0; thread < machine_->pool.size(); ++thread) {
+        workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
+                               os::Memory(input_bytes * kPrivateRows), Sampler(kernels_.scores, plan_.vocabulary)});
+    }
+}
+
+std::vector<int32_t> Executor::run(const StepArrays& arrays) {
+    step_.read(arrays, plan_);
+    for (AttentionTasks& tasks : attention_) tasks.share_out(step_, machine_->pool.size());
+    // A fork in mid-step leaves these as they were.
+    for (std::atomic<int>& finished : finished_segments_) finished.store(0, std::memory_order_relaxed);
+    drawn_.resize(step_.draws.size());
+    store_history();
+    machine_->pool.run([this](Team& team) { replay(team); });
+    return drawn_;
+}
+
+std::vector<double> Executor::time_ops(bool on) { return std::exchange(seconds_, std::vector<double>(on ? plan_.ops.size() + 1 : 0)); }
+
+void Executor::store_history() {
+    int32_t* history = history_.data<int32_t>();
+    for (size_t i = 0; i < step_.copies.size(); i += 2) {
+        std::memmove(history + size_t(step_.copies[i + 1]) * kPageSize, history + size_t(step_.copies[i]) * kPageSize, kPageSize * sizeof(int32_t));
+    }
+    for (size_t row = 0; row < step_.tokens.size(); ++row) history[step_.slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
+}
+
+void Executor::replay(Team& team) {
+    // Each task takes the same strip of every page, which keeps the copies in order.
+    constexpr size_t kStrip = 64 << 10;
+    team.each(step_.copies.empty() ? 0 : int(divide_up(plan_.page_bytes, kStrip)), [&](int task) {
+        const size_t offset = size_t(task) * kStrip;
+        const auto strip = [&](size_t i) { return cache_.data() + size_t(step_.copies[i]) * plan_.page_bytes + offset; };
+        for (size_t i = 0; i < step_.copies.size(); i += 2) std::memmove(strip(i + 1), strip(i), std::min(kStrip, plan_.page_bytes - offset));
+    });
+
+    using Clock = std::chrono::steady_clock;
+    const bool timed = team.index == 0 && !seconds_.empty();
+    Clock::time_point last = timed ? Clock::now() : Clock::time_point();
+    const auto lap = [&](size_t index) {
+        const Clock::time_point start = std::exchange(last, Clock::now());
+        seconds_[index] += std::chrono::duration<double>(last - start).count();
+    };
+    for (size_t index = 0; index < plan_.ops.size(); ++index) {
+        run_op(team, plan_.ops[index]);
+        if (timed) lap(index);
+    }
+    team.each(int(step_.draws.size()), [&](int index) {
+        Sampler& sampler = workspaces_[size_t(team.index)].sampler;
+        drawn_[size_t(index)] = sampler.draw(plan_.ops.back().out->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
+    });
+    if (timed) lap(plan_.ops.size());
+}
+
+void Executor::run_op(Team& team, const Op& op) {
+    const int rows = int(op.out->outputs ? step_.draws.size() : step_.tokens.size()), width = op.out->width;
+    float* values = workspaces_[size_t(team.index)].row.data<float>();
+    if (rows == 0) return;
+    switch (op.kind) {
+        case Op::product: return multiply(team, op, rows);
+        case Op::attend: return attend(team, op);
+        case Op::angles: return each_row(team, rows, [&](int row) { write_angles(op, row); });
+        case Op::embed:
+            return each_row(team, rows, [&](int row) {
+                const Matrix& table = op.linear.weight;
+                kernels_.matrices[int(table.encoding)].decode_row(table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
+                kernels_.write_row(values, width, op.scale, op.linear.accumulate, op.out->row(row));
+            });
+        case Op::normalize:
+            return each_row(team, rows, [&](int row) {
+                kernels_.normalize(op.source->row(row), width, op.norm, values);
+                kernels_.write_row(values, width, 1, op.linear.accumulate, op.out->row(row));
+            });
+        case Op::pick:
+            return each_row(team, rows, [&](int row) { std::copy_n(op.source->row(step_.draws[size_t(row)].row), width, op.out->row(row)); });
+    }
+}
+
+void Executor::write_angles(const Op& op, int row) const {
+    const int count = op.out->width / 2;
+    float* out = op.out->row(row);
+    for (int i = 0; i < count; ++i) {
+        const double angle = double(float(step_.positions[size_t(row)]) * op.frequencies[i]);
+        out[i] = float(std::cos(angle) * double(op.scale));
+        out[count + i] = float(std::sin(angle) * double(op.scale));
+    }
+}
+
+void Executor::multiply(Team& team, const Op& op, int rows) {
+    const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
+    const Workspace& mine = workspaces_[size_t(team.index)];
+    const int columns = op.source->width;
+    uint8_t* inputs = rows <= kPrivateRows ? mine.inputs.data() : inputs_.data();
+    const auto prepare = [&](int row) {
+        kernels_.normalize(op.source->row(row), columns, op.norm, mine.row.data<float>());
+        format.prepare(mine.row.data<float>(), columns, row, rows, inputs);
+    };
+
+    const int groups = divide_up(divide_up(op.out->width, kLanes), streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
+    // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
+    const int wanted_blocks = std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
+    const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
+    const auto task_for = [&](int task) {
+        const int first_row = task % blocks * block_rows;
+        return ProductTask{&op.linear, inputs, rows, first_row, std::min(block_rows, rows - first_row), task / blocks, groups,
+                           op.out->row(0), op.out->stride, mine.scratch.data()};
+    };
+
+    if (rows > kPrivateRows) each_row(team, rows, prepare);
+    bool prepared = rows > kPrivateRows;
+    team.each(groups * blocks, [&](int task) {
+        for (int row = 0; !prepared && row < rows; ++row) prepare(row);
+        prepared = true;
+        format.multiply(task_for(task));
+    });
+}
+
+SequenceView Executor::view(const Op& op, int sequence) const {
+    const int row = step_.starts[size_t(sequence)];
+    return {&op.attention, op.source->row(row), op.rotation ? op.rotation->row(row) : nullptr, op.out->row(row),
+            op.source->stride, op.rotation ? op.rotation->stride : 0, op.out->stride,
+            step_.positions[size_t(row)], step_.pages(sequence), cache_.data(), plan_.page_bytes};
+}
+
+void Executor::attend(Team& team, const Op& op) {
+    const AttentionKernels& kernels = plan_.wide_cache ? kernels_.attention_float32 : kernels_.attention_float16;
+    const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(), [&](const auto& tasks) { return tasks.suits(op.attention); });
+    uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();
+    if (shared.stores_first) {
+        // A head's keys for a page share cache lines, so one thread writes a run of them.
+        const int rows = int(step_.tokens.size()), runs = divide_up(rows, kPageSize);
+        team.each(op.attention.kv_heads * runs, [&](int task) {
+            for (int row = task % runs * kPageSize, stop = std::min(rows, row + kPageSize); row < stop; ++row) {
+                const int sequence = step_.sequence_of[size_t(row)];
+                kernels.store(view(op, sequence), row - step_.starts[size_t(sequence)], task / runs);
+            }
+        });
+    }
+    team.each(int(shared.tasks.size()), [&](int index) {
+        const AttentionTask& task = shared.tasks[size_t(index)];
+        const SequenceView sequence = view(op, task.sequence);
+        if (task.stores) kernels.store(sequence, 0, task.queries.kv_head);
+        if (task.segments == 1) return kernels.attend(sequence, task.queries, scratch);
+        float* partials = partials_.data<float>() + task.partials_at;
+        const size_t floats = size_t(task.queries.count * partial_floats(op.attention.head_size));
+        kernels.attend_segment(sequence, task.queries, task.segment, partials + size_t(task.segment - task.first_segment) * floats, scratch);
+        std::atomic<int>& finished = finished_segments_[size_t(task.unit)];
+        if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < task.segments) return;
+        finished.store(0, std::memory_order_relaxed);
+        kernels.merge_segments(sequence, task.queries, task.segments, partials, scratch);
+    });
+}
+
+}  // namespace unstall

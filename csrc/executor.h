@@ -1,0 +1,51 @@
+// Replays a plan: one call runs a whole step, from page copies to sampling.
+#pragma once
+
+#include <memory>
+
+#include "attention_tasks.h"
+#include "sampler.h"
+
+namespace unstall {
+
+// Used by one thread at a time. Several executors may share a machine.
+class Executor {
+public:
+    Executor(std::shared_ptr<Machine>, const Description&);
+    Executor(const Executor&) = delete;
+
+    // The token of each draw. Throws std::invalid_argument before it changes anything.
+    std::vector<int32_t> run(const StepArrays&);
+
+    // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.
+    std::vector<double> time_ops(bool on);
+
+    size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
+
+private:
+    struct Workspace {
+        os::Memory scratch, row, inputs;
+        Sampler sampler;
+    };
+
+    void store_history();
+    void replay(Team&);
+    void run_op(Team&, const Op&);
+    void multiply(Team&, const Op&, int rows);
+    void attend(Team&, const Op&);
+    void write_angles(const Op&, int row) const;
+    SequenceView view(const Op&, int sequence) const;
+
+    const std::shared_ptr<Machine> machine_;
+    const Kernels& kernels_;
+    const Plan plan_;
+    os::Memory cache_, history_, inputs_, partials_;
+    std::vector<Workspace> workspaces_;  // one for each thread
+    std::vector<AttentionTasks> attention_;
+    std::vector<std::atomic<int>> finished_segments_;
+    Step step_;
+    std::vector<int32_t> drawn_;
+    std::vector<double> seconds_;  // empty unless timing
+};
+
+}  // namespace unstall

@@ -1,0 +1,233 @@
+// Attention over pages of T, which is float or Half.
+//
+// A query takes a softmax over each segment of kSegment keys by itself, and folds the results together in order. A key
+// that it may not see adds an exact zero, so its bits do not depend on which other queries share its tile.
+#pragma once
+
+constexpr int kQueryTile = least(6, kAccumulators);
+constexpr int kHeadFloats = kMaxHeadSize + kBlock;  // room for a head and a vector's overhang
+constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
+
+// Clips, normalises and rotates a head, and pads it with zeros.
+void read_head(const SequenceView& view, int token, int head, const Norm* norm, float* out) {
+    const Attention& attention = *view.attention;
+    const int size = attention.head_size, half = attention.frequencies;
+    const float* source = view.qkv + size_t(token) * view.qkv_stride + head * size;
+    for (int i = 0; i < round_up(size, kBlock); i += kLanes) {
+        const F x = first_lanes(load(source + i), size - i, 0);
+        store(out + i, attention.clip != 0 ? clamp(x, -attention.clip, attention.clip) : x);
+    }
+    if (!norm) return;  // a value
+    if (norm->kind != NormKind::none) normalize(out, size, *norm, out);
+    if (!half) return;
+    const float *cosines = view.angles + size_t(token) * view.angles_stride, *sines = cosines + half;
+    int i = 0;
+    for (; i + kLanes <= half; i += kLanes) {
+        const F a = load(out + i), b = load(out + half + i), cosine = load(cosines + i), sine = load(sines + i);
+        store(out + i, a * cosine - b * sine);
+        store(out + half + i, b * cosine + a * sine);
+    }
+    for (; i < half; ++i) {
+        const float a = out[i], b = out[half + i];
+        out[i] = a * cosines[i] - b * sines[i];
+        out[half + i] = b * cosines[i] + a * sines[i];
+    }
+}
+
+template <class T>
+INLINE T* keys_of(const SequenceView& view, int page, int kv_head) {
+    const Attention& attention = *view.attention;
+    return (T*)(view.cache + size_t(view.pages[page]) * view.page_bytes + attention.cache_offset + size_t(kv_head) * attention.head_bytes);
+}
+
+INLINE void store_finite(float* p, F x) { store(p, x); }
+INLINE void store_finite(Half* p, F x) { store(p, clamp(x, -65504, 65504)); }
+
+template <class T>
+void store_token(const SequenceView& view, int token, int kv_head) {
+    const Attention& attention = *view.attention;
+    const int size = attention.head_size, padded = round_up(size, kLanes), position = view.first_position + token;
+    const int slot = position % kPageSize;
+    T *keys = keys_of<T>(view, position / kPageSize, kv_head), *values = keys + size * kPageSize;
+    float head[kHeadFloats];
+    T rounded[kMaxHeadSize];
+    read_head(view, token, attention.heads + kv_head, &attention.key_norm, head);
+    for (int i = 0; i < size; i += kLanes) store_finite(rounded + i, load(head + i));
+    for (int i = 0; i < size; ++i) keys[i * kPageSize + slot] = rounded[i];
+    read_head(view, token, attention.heads + attention.kv_heads + kv_head, nullptr, head);
+    for (int i = 0; i < size; i += kLanes) store_finite(values + slot * padded + i, load(head + i));
+}
+
+// out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
+template <int Q, int V, int kLeftStride, int kOutStride, class T>
+NOINLINE void small_product(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out, const void* ahead) {
+    constexpr int W = V * kParts, kBytes = V * kLanes * sizeof(T);
+    constexpr int kLong = most(Q, W), kShort = least(Q, W);
+    raw::F sum[Q][W];
+    UNROLL for (int q = 0; q < Q; ++q) UNROLL for (int w = 0; w < W; ++w) {
+        sum[q][w] = fresh ? raw::splat(0.f) : raw::load(out + q * kOutStride + w * kWidth);
+    }
+    for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
+        UNROLL for (int line = 0; line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
+        // The shorter side of the tile stays in registers while the longer one passes by.
+        UNROLL for (int outer = 0; outer < kLong; ++outer) UNROLL for (int inner = 0; inner < kShort; ++inner) {
+            const int q = Q > W ? outer : inner, w = Q > W ? inner : outer;
+            sum[q][w] = raw::fma(raw::load(right + w * kWidth), raw::splat(left[q * kLeftStride + k]), sum[q][w]);
+        }
+    }
+    UNROLL for (int q = 0; q < Q; ++q) UNROLL for (int w = 0; w < W; ++w) raw::store(out + q * kOutStride + w * kWidth, sum[q][w]);
+}
+
+// A task's scratch memory.
+struct Queries {
+    float heads[kQueryBlock][kHeadFloats];
+    float totals[kQueryBlock][kPartialFloats];
+    float scores[kQueryTile][kSegment];
+    float partials[kQueryTile][kPartialFloats];
+    int oldest[kQueryBlock], position[kQueryBlock];  // the first and last key that each query sees
+    float slopes[kQueryBlock];
+
+    void read(const SequenceView& view, QueryRange range) {
+        const Attention& attention = *view.attention;
+        const int group = attention.heads / attention.kv_heads;
+        for (int q = 0; q < range.count; ++q) {
+            const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
+            read_head(view, token, head, &attention.query_norm, heads[q]);
+            write_row(heads[q], attention.head_size, attention.scale, false, heads[q]);
+            position[q] = view.first_position + token;
+            oldest[q] = attention.window ? most(0, position[q] + 1 - attention.window) : 0;
+            slopes[q] = attention.slopes ? attention.slopes[head] : 0;
+        }
+    }
+
+    // Turns a row of scores into weights. `first`, `stop` and the row count keys from `base`.
+    void softmax(const Attention& attention, int q, int base, int first, int stop, float* row, float* tail) const {
+        const int low = oldest[q] - base, high = position[q] + 1 - base;
+        F largest = splat(-kInfinity), sum = zero();
+        first = first / kLanes * kLanes;
+        for (int key = first; key < stop; key += kLanes) {
+            F x = load(row + key);
+            if (attention.soft_cap != 0) x = soft_cap(x, attention.soft_cap);
+            if (attention.slopes) x = fma(lane_numbers() + splat(float(key + 1 - high)), splat(slopes[q]), x);
+            if (key < low) x = if_less(lane_numbers(), splat(float(low - key)), splat(-kInfinity), x);
+            x = first_lanes(x, high - key, -kInfinity);
+            largest = max(x, largest);
+            store(row + key, x);
+        }
+        const float top = max_lanes(largest);
+        const F shift = splat(top > -kInfinity ? top : 0);
+        for (int key = first; key < stop; key += kLanes) {
+            const F weight = exp(load(row + key) - shift);
+            sum = sum + weight;
+            store(row + key, weight);
+        }
+        tail[0] = top, tail[1] = sum_lanes(sum);
+    }
+
+    // Fills `partials` for queries q to q + Q. False if none of them sees this segment.
+    template <int Q, class T>
+    bool attend_tile(const SequenceView& view, int kv_head, int q, int segment) {
+        const Attention& attention = *view.attention;
+        const int size = attention.head_size, padded = round_up(size, kLanes), base = segment * kSegment;
+        const int first = most(oldest[q] - base, 0), stop = least(position[q + Q - 1] + 1 - base, kSegment);
+        if (first >= stop) return false;
+        const int first_page = first / kPageSize, last_page = (stop - 1) / kPageSize;
+        const auto keys = [&](int page) { return keys_of<T>(view, base / kPageSize + page, kv_head); };
+        const auto values = [&](int page) { return keys(page) + size * kPageSize; };
+
+        constexpr int kKeyVectors = least(kPageSize / kLanes, kAccumulators / Q);
+        for (int page = first_page; page <= last_page; ++page) {
+            const T* ahead = page < last_page ? keys(page + 1) : values(first_page);
+            for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
+                small_product<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], keys(page) + key, kPageSize, size, true,
+                                                                     scores[0] + page * kPageSize + key, ahead + key * size);
+            }
+        }
+        for (int i = 0; i < Q; ++i) softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded);
+
+        constexpr int kValueVectors = kAccumulators / Q >= 4 ? 4 : least(2, kAccumulators / Q);
+        for (int page = first_page; page <= last_page; ++page) {
+            const int from = most(first, page * kPageSize), count = least(stop, (page + 1) * kPageSize) - from;
+            const T* ahead = page < last_page ? values(page + 1) : keys(page + (base + stop <= position[q + Q - 1]));
+            const T* rows = values(page) + from % kPageSize * padded;
+            for (int i = 0; i < padded; i += kValueVectors * kLanes) {
+                with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
+                    small_product<Q, decltype(vectors)::value, kSegment, kPartialFloats>(
+                        scores[0] + from, rows + i, padded, count, page == first_page, partials[0] + i, ahead + i * kPageSize);
+                });
+            }
+        }
+        return true;
+    }
+
+    // Hands each query's result over one segment to `take`.
+    template <class T, class Take>
+    void attend(const SequenceView& view, QueryRange range, int segment, const Take& take) {
+        for (int q = 0; q < range.count; q += kQueryTile) {
+            const int count = least(kQueryTile, range.count - q);
+            bool seen = false;
+            with_count<kQueryTile>(count, [&](auto tile) { seen = attend_tile<decltype(tile)::value, T>(view, range.kv_head, q, segment); });
+            for (int i = 0; seen && i < count; ++i) take(q + i, partials[i]);
+        }
+    }
+
+    void clear_totals(int count, int padded) {
+        for (int q = 0; q < count; ++q) totals[q][padded + 1] = 0;
+    }
+
+    void fold(int q, const float* partial, int padded) {
+        float* total = totals[q];
+        if (partial[padded + 1] == 0) return;
+        if (total[padded + 1] == 0) return void(memcpy(total, partial, size_t(padded + 2) * sizeof(float)));
+        const float difference = partial[padded] - total[padded], top = difference > 0 ? partial[padded] : total[padded];
+        const F lesser = exp(zero() - abs(splat(difference)));
+        const F mine = if_less(zero(), splat(difference), lesser, splat(1.f));
+        const F theirs = if_less(zero(), splat(difference), splat(1.f), lesser);
+        for (int i = 0; i < padded; i += kLanes) store(total + i, fma(load(total + i), mine, load(partial + i) * theirs));
+        total[padded] = top;
+        total[padded + 1] = total[padded + 1] * lane(mine, 0) + partial[padded + 1] * lane(theirs, 0);
+    }
+
+    void write(const SequenceView& view, QueryRange range) {
+        const int size = view.attention->head_size, group = view.attention->heads / view.attention->kv_heads;
+        for (int q = 0; q < range.count; ++q) {
+            const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
+            write_row(totals[q], size, 1 / totals[q][round_up(size, kLanes) + 1], false, totals[q]);
+            memcpy(view.out + size_t(token) * view.out_stride + head * size, totals[q], size_t(size) * sizeof(float));
+        }
+    }
+};
+static_assert(sizeof(Queries) <= kKernelScratch);
+
+template <class T>
+void attend(const SequenceView& view, QueryRange range, uint8_t* scratch) {
+    Queries& queries = *(Queries*)scratch;
+    const int padded = round_up(view.attention->head_size, kLanes);
+    queries.read(view, range);
+    queries.clear_totals(range.count, padded);
+    for (int segment = queries.oldest[0] / kSegment; segment <= queries.position[range.count - 1] / kSegment; ++segment) {
+        queries.attend<T>(view, range, segment, [&](int q, const float* partial) { queries.fold(q, partial, padded); });
+    }
+    queries.write(view, range);
+}
+
+template <class T>
+void attend_segment(const SequenceView& view, QueryRange range, int segment, float* partials, uint8_t* scratch) {
+    Queries& queries = *(Queries*)scratch;
+    const int padded = round_up(view.attention->head_size, kLanes), stride = partial_floats(padded);
+    queries.read(view, range);
+    for (int q = 0; q < range.count; ++q) partials[q * stride + padded + 1] = 0;
+    queries.attend<T>(view, range, segment, [&](int q, const float* partial) {
+        memcpy(partials + q * stride, partial, size_t(padded + 2) * sizeof(float));
+    });
+}
+
+void merge_segments(const SequenceView& view, QueryRange range, int segments, const float* partials, uint8_t* scratch) {
+    Queries& queries = *(Queries*)scratch;
+    const int padded = round_up(view.attention->head_size, kLanes);
+    queries.clear_totals(range.count, padded);
+    for (int segment = 0; segment < segments; ++segment) {
+        for (int q = 0; q < range.count; ++q, partials += partial_floats(padded)) queries.fold(q, partials, padded);
+    }
+    queries.write(view, range);
+}

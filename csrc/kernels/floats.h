@@ -1,0 +1,123 @@
+// Panels of floats, and the tile that multiplies them.
+//
+// A format, here and in blocks.h, has:
+//   Chunk                       the form of activations that it multiplies
+//   kHeaderBytes, kBlockBytes   a panel's layout
+//   value(header, block, k)     column k of a block, as floats
+//   tile<P, R, kStream>         adds a chunk of P panels times R rows to their sums
+//   Unpacked, unpack            a wider form that is quicker to multiply, worth making for many rows
+//   kTilePanels                 P for that form
+//   finish(header, sum)         applies the panel's own factors
+// Every tile adds to an output in the same order, so its shape changes no bit.
+#pragma once
+
+constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
+constexpr int kPrefetchDistance = 1536;
+constexpr int kCacheLine = 64;
+
+struct Slice {
+    const uint8_t *header, *blocks;
+};
+
+template <int kBytes>
+INLINE void prefetch_ahead(const uint8_t* p) {
+    UNROLL for (int line = 0; line < kBytes; line += kCacheLine) prefetch(p, size_t(kPrefetchDistance + line));
+}
+
+// Each way to store floats keeps a pair of columns together.
+struct Float32Pairs {
+    using Scalar = uint32_t;
+    static constexpr int kRun = 1;  // consecutive columns in a lane
+    INLINE static F get(const uint8_t* pair, int k) { return load((const float*)pair + k * kLanes); }
+    INLINE static void put(uint8_t* pair, F even, F odd) { store((float*)pair, even), store((float*)pair + kLanes, odd); }
+};
+
+struct Float16Pairs {
+    using Scalar = uint16_t;
+    static constexpr int kRun = 1;
+    INLINE static F get(const uint8_t* pair, int k) { return load((const Half*)pair + k * kLanes); }
+    INLINE static void put(uint8_t* pair, F even, F odd) { store((Half*)pair, even), store((Half*)pair + kLanes, odd); }
+};
+
+struct Bfloat16Pairs {
+    using Scalar = uint16_t;
+    static constexpr int kRun = 2;
+    INLINE static F get(const uint8_t* pair, int k) { return as_float(k ? load_int(pair) & 0xFFFF0000 : load_int(pair) << 16); }
+    INLINE static void put(uint8_t* pair, F even, F odd) {
+        store_int(pair, round_to_bfloat16(even) >> 16 | round_to_bfloat16(odd));
+    }
+};
+
+template <class Storage>
+struct Floats {
+    using Pairs = Storage;
+    using Chunk = FloatChunk;
+    using Unpacked = Floats<Float32Pairs>;
+    static constexpr int kPairBytes = 2 * kLanes * sizeof(typename Pairs::Scalar);
+    static constexpr int kHeaderBytes = 0, kBlockBytes = kBlock / 2 * kPairBytes;
+    static constexpr int kTilePanels = kAccumulators >= 24 ? 2 : 1;
+
+    INLINE static F value(const uint8_t*, const uint8_t* block, int k) { return Pairs::get(block + k / 2 * kPairBytes, k % 2); }
+    INLINE static F finish(const uint8_t*, F sum) { return sum; }
+
+    INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
+        for (int pair = 0; pair < kBlock / 2; ++pair, block += kPairBytes, out += 2 * kVectorBytes) {
+            Float32Pairs::put(out, Pairs::get(block, 0), Pairs::get(block, 1));
+        }
+    }
+
+    template <int P, int R, bool kStream>
+    NOINLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
+        F sum[P][R];
+        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
+        for (ptrdiff_t pair = 0; pair < blocks * (kBlock / 2); ++pair) {
+            UNROLL for (int k = 0; k < 2; ++k) {
+                F weights[P];
+                UNROLL for (int p = 0; p < P; ++p) {
+                    if (kStream && k == 0) prefetch_ahead<kPairBytes>(slices[p].blocks + pair * kPairBytes);
+                    weights[p] = Pairs::get(slices[p].blocks + pair * kPairBytes, k);
+                }
+                UNROLL for (int r = 0; r < R; ++r) {
+                    const F x = splat(inputs[r].values[2 * pair + k]);
+                    UNROLL for (int p = 0; p < P; ++p) sum[p][r] = fma(weights[p], x, sum[p][r]);
+                }
+            }
+        }
+        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
+    }
+};
+
+using Float32 = Floats<Float32Pairs>;
+using Float16 = Floats<Float16Pairs>;
+
+#ifdef UNSTALL_BF16
+// The same bytes, multiplied a pair at a time by activations that are rounded to bfloat16 too.
+struct Bfloat16 : Floats<Bfloat16Pairs> {
+    using Chunk = Bfloat16Chunk;
+    using Unpacked = Bfloat16;
+
+    INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
+        UNROLL for (int i = 0; i < kBlockBytes; i += kVectorBytes) store_int(out + i, load_int(block + i));
+    }
+
+    template <int P, int R, bool kStream>
+    NOINLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
+        F sum[P][R];
+        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
+        for (ptrdiff_t pair = 0; pair < blocks * (kBlock / 2); ++pair) {
+            I weights[P];
+            UNROLL for (int p = 0; p < P; ++p) {
+                if (kStream) prefetch_ahead<kPairBytes>(slices[p].blocks + pair * kPairBytes);
+                weights[p] = load_int(slices[p].blocks + pair * kPairBytes);
+            }
+            UNROLL for (int r = 0; r < R; ++r) {
+                const I x = splat_int(read<uint32_t>(inputs[r].values + 2 * pair));
+                UNROLL for (int p = 0; p < P; ++p) sum[p][r] = dot_bfloat16(sum[p][r], weights[p], x);
+            }
+        }
+        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
+    }
+};
+#else
+using Bfloat16 = Floats<Bfloat16Pairs>;
+#endif

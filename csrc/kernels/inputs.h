@@ -1,0 +1,95 @@
+// The forms in which a product reads its activations. Each is one row's chunk: a run of kColumns columns.
+//
+// All rows' first chunks come first, then their second, so that a tile finds its rows at fixed distances. A row is
+// rounded by itself and in one way, whatever else is in the step.
+#pragma once
+
+struct FloatChunk {
+    static constexpr int kColumns = kAccumulators >= 24 ? 128 : 256;  // so that a tile's unpacked weights fit in L1
+    float values[kColumns];
+
+    void fill(const float* source, int columns) { memcpy(values, source, size_t(columns) * sizeof(float)); }
+};
+
+// To the nearest, in the high half of each lane.
+INLINE I round_to_bfloat16(F x) {
+    const I bits = as_int(x), rounded = bits + splat_int(0x7FFF) + (bits >> 16 & 1);
+    return as_int(if_less(abs(x), splat(kInfinity), as_float(rounded), x + x)) & 0xFFFF0000;
+}
+
+struct Bfloat16Chunk {
+    static constexpr int kColumns = 256;
+    uint16_t values[kColumns];
+
+    void fill(const float* source, int columns) {
+        for (int i = 0; i < columns; i += kLanes) {
+            uint32_t rounded[kLanes];
+            store_int(rounded, round_to_bfloat16(load(source + i)));
+            for (int j = 0; j < kLanes; ++j) values[i + j] = uint16_t(rounded[j] >> 16);
+        }
+    }
+};
+
+// Rounds a group to integers up to `limit`, and hands them to `put`. A NaN or an infinity ends up in the scale.
+template <class Put>
+INLINE void round_group(const float* source, int columns, float limit, float& scale, float& sum, const Put& put) {
+    F largest = zero(), total = zero();
+    for (int i = 0; i < columns; i += kLanes) largest = max(abs(load(source + i)), largest);
+    const float top = max_lanes(largest);
+    const F inverse = splat(top > 1e-30f ? limit / top : 0);
+    for (int i = 0; i < columns; i += kLanes) {
+        const F code = nearest(load(source + i) * inverse);
+        total = total + code;
+        put(i, to_int(code));
+    }
+    sum = sum_lanes(total);
+    scale = top * (1 / limit) + sum * 0;
+}
+
+// What 8-bit codes, which are stored 128 too high, add to a group's product.
+INLINE uint32_t excess_of(float sum) { return sum == sum ? uint32_t(int32_t(sum) * -128) : 0; }
+
+struct ByteChunk {
+    static constexpr int kColumns = 256, kGroup = kBlock, kGroups = kColumns / kGroup;
+    uint8_t codes[kColumns];
+    float scales[kGroups];
+    float sums[kGroups];  // of the rounded values, for the weights' minimums
+    uint32_t corrections[kGroups];
+
+    void fill(const float* source, int columns) {
+        for (int group = 0; group < columns / kGroup; ++group) {
+            float scale, sum;
+            round_group(source + group * kGroup, kGroup, 127, scale, sum,
+                        [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
+            scales[group] = scale;
+            sums[group] = sum * scale;
+            corrections[group] = raw::kSignedCodes ? 0 : excess_of(sum);
+        }
+    }
+};
+
+#ifndef UNSTALL_BYTE_DOT
+// For 8-bit codes where two products of bytes would saturate their 16-bit sum. Multiplying words takes no more
+// instructions than any way round that, and is more exact.
+struct alignas(32) WordChunk {
+    static constexpr int kColumns = 256, kGroup = kColumns;
+    uint8_t codes[2 * kColumns];
+    float scales[1];
+    uint32_t corrections[1];
+
+    void fill(const float* source, int columns) {
+        float sum;
+        round_group(source, columns, 32767, scales[0], sum, [&](int i, I code) { store_words(codes + 2 * i, code); });
+        corrections[0] = excess_of(sum);
+    }
+};
+#endif
+
+template <class Chunk>
+void prepare(const float* values, int columns, int row, int rows, uint8_t* inputs) {
+    const int padded = round_up(columns, kBlock);
+    Chunk* chunk = (Chunk*)inputs + row;
+    for (int first = 0; first < padded; first += Chunk::kColumns) {
+        chunk[size_t(first / Chunk::kColumns) * size_t(rows)].fill(values + first, least(Chunk::kColumns, padded - first));
+    }
+}

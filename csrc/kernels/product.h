@@ -1,0 +1,143 @@
+// One task of a matrix product, for any format: a few panels times a block of rows, and all that is fused after it.
+#pragma once
+
+constexpr int kMaxStreams = streams_for(kRowBlock);
+
+template <class Format>
+struct Product {
+    using Chunk = typename Format::Chunk;
+    using Unpacked = typename Format::Unpacked;
+    static constexpr int kChunkBlocks = Chunk::kColumns / kBlock;
+
+    const ProductTask& task;
+    const uint8_t* panels[kMaxStreams];
+    int blocks;
+    float* sums;
+
+    Slice slice(int stream, int block) const {
+        return {panels[stream], panels[stream] + Format::kHeaderBytes + size_t(block) * Format::kBlockBytes};
+    }
+
+    const Chunk* inputs(int block) const {
+        return (const Chunk*)task.inputs + size_t(block / kChunkBlocks) * size_t(task.input_rows) + task.first_row;
+    }
+
+    // Memory sets the pace, so the weights are decoded in registers as they arrive.
+    void multiply_few() const {
+        constexpr int kStreams = streams_for(1), kRegisters = most(1, kAccumulators * 2 / 3);
+        constexpr int kRows = least(kRegisters, kFewRows);
+        const int even_rows = divide_up(task.rows, divide_up(task.rows, kRows));
+        for (int block = 0; block < blocks; block += kChunkBlocks) {
+            const int count = least(kChunkBlocks, blocks - block);
+            const Slice slices[kStreams] = {slice(0, block), slice(1, block)};
+            for (int row = 0; row < task.rows; row += even_rows) {
+                with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
+                    constexpr int R = decltype(rows)::value, P = kStreams * R <= most(kRegisters, kAccumulators - 3) ? kStreams : 1;
+                    for (int p = 0; p < kStreams; p += P) {
+                        Format::template tile<P, R, true>(slices + p, count, inputs(block) + row, sums + p * kPanelSums + row * kLanes);
+                    }
+                });
+            }
+        }
+    }
+
+    // Arithmetic sets the pace, so a chunk of the weights is decoded once, into L1, for all rows.
+    void multiply_many() const {
+        constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
+        constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes, kPackedBytes = kChunkBlocks * Format::kBlockBytes;
+        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
+        uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
+        const int share = round_up(divide_up(kPackedBytes, divide_up(task.rows, kRows)), kCacheLine);
+        for (int block = 0; block < blocks; block += kChunkBlocks) {
+            const int count = least(kChunkBlocks, blocks - block);
+            for (int stream = 0; stream < kMaxStreams; stream += P) {
+                Slice slices[P];
+                for (int p = 0; p < P; ++p) {
+                    const Slice packed = slice(stream + p, block);
+                    uint8_t* out = unpacked + p * kUnpackedBytes;
+                    for (int b = 0; b < count; ++b) {
+                        Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes, out + b * Unpacked::kBlockBytes);
+                    }
+                    slices[p] = {nullptr, out};
+                }
+                const bool wraps = stream + P == kMaxStreams;
+                for (int row = 0, fetched = 0; row < task.rows; row += kRows) {
+                    // Each tile fetches its share of the weights that are unpacked next.
+                    for (const int stop = least(fetched + share, kPackedBytes); fetched < stop; fetched += kCacheLine) {
+                        for (int p = 0; p < P; ++p) {
+                            prefetch((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks, size_t(fetched));
+                        }
+                    }
+                    with_count<kRows>(task.rows - row, [&](auto rows) {
+                        Unpacked::template tile<P, decltype(rows)::value, false>(
+                            slices, count, inputs(block) + row, sums + stream * kPanelSums + row * kLanes);
+                    });
+                }
+            }
+        }
+    }
+};
+
+NOINLINE void write_panel(const ProductTask& task, int panel, const float* sums, const float* gate_sums) {
+    const Linear& linear = *task.linear;
+    const F bias = linear.bias ? load(linear.bias + panel * kLanes) : zero();
+    const F gate_bias = linear.gate_bias ? load(linear.gate_bias + panel * kLanes) : zero();
+    for (int row = 0; row < task.rows; ++row) {
+        F y = load(sums + row * kLanes) + bias;
+        if (gate_sums) y = y * activate(load(gate_sums + row * kLanes) + gate_bias, linear.activation);
+        else y = activate(y, linear.activation);
+        if (linear.soft_cap != 0) y = soft_cap(y, linear.soft_cap);
+        float* out = task.out + size_t(task.first_row + row) * task.out_stride + panel * kLanes;
+        store(out, linear.accumulate ? load(out) + y : y);
+    }
+}
+
+template <class Format>
+void multiply(const ProductTask& task) {
+    const Linear& linear = *task.linear;
+    const int streams = streams_for(task.input_rows), outputs = linear.gate.bytes ? streams / 2 : streams;
+    const int panels = divide_up(linear.weight.rows, kLanes);
+    Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), (float*)task.scratch};
+    float* sums = product.sums;
+    for (int stream = 0; stream < streams; ++stream) {
+        // A stream that has run out repeats the last panel, and its sums are dropped.
+        const int panel = least(task.first_panel + (stream < outputs ? stream : stream - outputs) * task.panel_stride, panels - 1);
+        product.panels[stream] = (stream < outputs ? linear.weight : linear.gate).bytes + size_t(panel) * linear.weight.panel_bytes;
+        for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
+    }
+    if (task.input_rows <= kFewRows) product.multiply_few();
+    else product.multiply_many();
+    for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {
+        for (float *sum = sums + stream * kPanelSums, *stop = sum + task.rows * kLanes; sum < stop; sum += kLanes) {
+            store(sum, Format::finish(product.panels[stream], load(sum)));
+        }
+    }
+    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels; ++stream, panel += task.panel_stride) {
+        write_panel(task, panel, sums + stream * kPanelSums, linear.gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr);
+    }
+}
+
+template <class Format>
+void decode_row(const Matrix& matrix, int row, float* values) {
+    const uint8_t* header = matrix.bytes + size_t(row / kLanes) * matrix.panel_bytes;
+    const uint8_t* block = header + Format::kHeaderBytes;
+    for (int first = 0; first < matrix.columns; first += kBlock, block += Format::kBlockBytes) {
+        for (int k = 0; k < kBlock; ++k) values[first + k] = lane(Format::value(header, block, k), row % kLanes);
+    }
+}
+
+// Reads as a product does, without the arithmetic.
+uint32_t read_memory(const uint8_t* bytes, size_t count, int streams, int prefetch_distance) {
+    I seen = splat_int(0);
+    with_count<8>(streams, [&](auto constant) {
+        constexpr size_t kStreams = decltype(constant)::value;
+        const size_t length = count / kStreams / kVectorBytes * kVectorBytes;
+        for (size_t offset = 0; offset < length; offset += kVectorBytes) {
+            UNROLL for (size_t stream = 0; stream < kStreams; ++stream) {
+                if (prefetch_distance) prefetch(bytes + stream * length + offset, size_t(prefetch_distance));
+                seen = seen | load_int(bytes + stream * length + offset);
+            }
+        }
+    });
+    return at_least(to_float(seen), zero());
+}

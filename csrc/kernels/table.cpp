@@ -1,0 +1,60 @@
+// All the kernels, compiled once for each instruction set. The build names the one symbol that this exports.
+//
+// Everything else is in an unnamed namespace, and nothing here may use the C++ library's templates or inline
+// functions: the linker could hand this object's copy to code that runs on a processor without its instructions.
+#include <math.h>
+#include <string.h>
+
+#if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
+#include <immintrin.h>
+#elif defined(UNSTALL_NEON)
+#include <arm_neon.h>
+#endif
+
+#include "../kernels.h"
+
+namespace unstall {
+namespace {
+
+// In order of dependence.
+#include "../simd/vector.h"
+#include "math.h"
+#include "inputs.h"
+#include "floats.h"
+#include "blocks.h"
+#include "product.h"
+#include "pack.h"
+#include "attention.h"
+#include "scores.h"
+
+template <class Format>
+constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
+    using Chunk = typename Format::Chunk;
+    return {Format::kHeaderBytes, Format::kBlockBytes, sizeof(Chunk), Chunk::kColumns,
+            pack, decode_row<Format>, prepare<Chunk>, multiply<Format>};
+}
+
+template <class T>
+constexpr AttentionKernels attention_kernels() { return {store_token<T>, attend<T>, attend_segment<T>, merge_segments}; }
+
+}  // namespace
+
+extern const Kernels UNSTALL_TABLE;
+const Kernels UNSTALL_TABLE = {
+    {
+        matrix_kernels<Float32>(pack_floats<Float32, Encoding::float32>),
+        matrix_kernels<Bfloat16>(pack_floats<Bfloat16, Encoding::bfloat16>),
+        matrix_kernels<Float16>(pack_floats<Float16, Encoding::float16>),
+        matrix_kernels<Int8>(pack_int8),
+        matrix_kernels<Int6>(pack_centred<Int6>),
+        matrix_kernels<Int4>(pack_with_minimum<Int4>),
+    },
+    attention_kernels<float>(),
+    attention_kernels<Half>(),
+    {clean_scores, divide_scores, exponentiate, collect, draw},
+    normalize,
+    write_row,
+    read_memory,
+};
+
+}  // namespace unstall

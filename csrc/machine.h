@@ -1,0 +1,50 @@
+// A thread pool with the kernels of one instruction set, and the work that needs no model.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+
+namespace unstall {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxSize = 1 << 24;  // of any one dimension, so that no product of sizes overflows
+
+template <class T>
+struct Span {
+    T* data = nullptr;
+    size_t size = 0;
+
+    T& operator[](size_t index) const { return data[index]; }
+};
+
+inline void require(bool condition, const char* complaint) {
+    if (!condition) throw std::invalid_argument(complaint);
+}
+
+// Those that this build has and this processor runs, best first.
+std::vector<std::string> instruction_sets();
+
+Encoding encoding_named(const std::string& name);
+
+// The same on every instruction set.
+size_t packed_bytes(Encoding, int rows, int columns);
+
+class Machine {
+public:
+    Machine(const std::string& instruction_set, int threads);
+
+    // Packs whole rows of floats. `importance` is empty, or says what an error in each column costs.
+    void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding, Span<uint8_t> out);
+
+    // The seconds that all threads take to read `memory` once.
+    double time_reading(Span<const uint8_t> memory, int streams, int prefetch_distance);
+
+    const Kernels& kernels;
+    Pool pool;
+};
+
+}  // namespace unstall

@@ -1,0 +1,51 @@
+// Everything that differs between operating systems and processors, apart from the kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace unstall::os {
+
+// Zeroed, private to the process, and resident only once touched. Throws std::bad_alloc.
+class Memory {
+public:
+    Memory() = default;
+    explicit Memory(size_t bytes);
+    Memory(Memory&& other) noexcept { swap(other); }
+    Memory& operator=(Memory&& other) noexcept { return swap(other), *this; }
+    ~Memory();
+
+    template <class T = uint8_t>
+    T* data() const { return static_cast<T*>(start_); }
+
+private:
+    void swap(Memory& other) noexcept;
+
+    void *mapping_ = nullptr, *start_ = nullptr;
+    size_t mapped_ = 0;
+};
+
+// What both the processor and the operating system support.
+struct Features {
+    bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon_dot;
+};
+Features features();
+
+long process_id();
+
+// A pause for a thread that is spinning.
+void relax();
+
+// Rounds to the nearest and flushes subnormals while it lives, whatever the host program has chosen: a result must
+// not depend on which thread computed it, and subnormals are very slow on some processors.
+class FloatMode {
+public:
+    FloatMode();
+    FloatMode(const FloatMode&) = delete;
+    ~FloatMode();
+
+private:
+    uint64_t saved_;
+};
+
+}  // namespace unstall::os

@@ -1,0 +1,146 @@
+// Vectors of kLanes floats (F) and 32-bit integers (I), made of as many registers as that takes.
+#pragma once
+
+#if defined(__GNUC__)
+#define INLINE [[gnu::always_inline]] inline
+#define NOINLINE [[gnu::noinline]]
+#define UNROLL _Pragma("GCC unroll 16")
+#else
+#define INLINE __forceinline
+#define NOINLINE __declspec(noinline)
+#define UNROLL
+#endif
+
+enum class Half : uint16_t {};
+
+template <class T>
+INLINE T read(const void* p) {
+    T value;
+    memcpy(&value, p, sizeof value);
+    return value;
+}
+
+#if defined(UNSTALL_AVX512)
+#include "avx512.h"
+#elif defined(UNSTALL_AVX2)
+#include "avx2.h"
+#elif defined(UNSTALL_NEON)
+#include "neon.h"
+#else
+#include "portable.h"
+#define EACH_PART for (int i = 0; i < kParts; ++i)  // left as a loop, for the compiler to vectorise
+#endif
+
+#ifndef EACH_PART
+#define EACH_PART UNROLL for (int i = 0; i < kParts; ++i)
+#endif
+
+using raw::kAccumulators;
+using raw::kWidth;
+constexpr int kParts = kLanes / kWidth;
+constexpr int kVectorBytes = 4 * kLanes;
+
+struct F {
+    raw::F part[kParts];
+};
+struct I {
+    raw::I part[kParts];
+};
+
+#define PARTWISE(Type, signature, expression)        \
+    INLINE Type signature {                          \
+        Type result;                                 \
+        EACH_PART result.part[i] = raw::expression;  \
+        return result;                               \
+    }
+
+PARTWISE(I, as_int(F x), as_int(x.part[i]))
+PARTWISE(F, as_float(I x), as_float(x.part[i]))
+PARTWISE(F, load(const float* p), load(p + i * kWidth))
+PARTWISE(F, load(const Half* p), load(p + i * kWidth))
+PARTWISE(I, load_int(const void* p), load_int((const uint8_t*)p + 4 * i * kWidth))
+PARTWISE(I, load_unsigned_bytes(const uint8_t* p), load_unsigned_bytes(p + i * kWidth))
+PARTWISE(I, load_signed_bytes(const uint8_t* p), load_signed_bytes(p + i * kWidth))
+PARTWISE(F, splat(float x), splat(x))
+PARTWISE(I, splat_int(uint32_t x), splat_int(x))
+PARTWISE(F, operator+(F a, F b), add(a.part[i], b.part[i]))
+PARTWISE(F, operator-(F a, F b), subtract(a.part[i], b.part[i]))
+PARTWISE(F, operator*(F a, F b), multiply(a.part[i], b.part[i]))
+PARTWISE(F, operator/(F a, F b), divide(a.part[i], b.part[i]))
+PARTWISE(F, fma(F a, F b, F c), fma(a.part[i], b.part[i], c.part[i]))
+PARTWISE(F, max(F a, F b), max(a.part[i], b.part[i]))
+PARTWISE(F, min(F a, F b), min(a.part[i], b.part[i]))
+PARTWISE(F, if_less(F a, F b, F yes, F no), if_less(a.part[i], b.part[i], yes.part[i], no.part[i]))
+PARTWISE(F, to_float(I x), to_float(x.part[i]))
+PARTWISE(I, to_int(F x), to_int(x.part[i]))
+PARTWISE(I, operator+(I a, I b), add(a.part[i], b.part[i]))
+PARTWISE(I, operator*(I a, I b), multiply(a.part[i], b.part[i]))
+PARTWISE(I, operator&(I a, uint32_t b), bit_and(a.part[i], raw::splat_int(b)))
+PARTWISE(I, operator|(I a, I b), bit_or(a.part[i], b.part[i]))
+PARTWISE(I, operator^(I a, I b), bit_xor(a.part[i], b.part[i]))
+PARTWISE(I, operator<<(I a, int n), shift_left(a.part[i], n))
+PARTWISE(I, operator>>(I a, int n), shift_right(a.part[i], n))
+
+#ifdef UNSTALL_BYTE_DOT
+PARTWISE(I, dot_bytes(I sum, I codes, I inputs), dot_bytes(sum.part[i], codes.part[i], inputs.part[i]))
+#else
+PARTWISE(I, pair_bytes(I codes, I inputs), pair_bytes(codes.part[i], inputs.part[i]))
+PARTWISE(I, pair_words(I a, I b), pair_words(a.part[i], b.part[i]))
+PARTWISE(I, high_bytes(I x), high_bytes(x.part[i]))
+INLINE void store_words(uint8_t* p, I x) { EACH_PART raw::store_words(p + 2 * i * kWidth, x.part[i]); }
+
+// sum += the products, in pairs. Pinned register by register, so that a tile needs only one to spare.
+INLINE void add_byte_pairs(I& sum, I codes, I inputs) {
+    EACH_PART {
+        sum.part[i] = raw::add_words(sum.part[i], raw::pair_bytes(codes.part[i], inputs.part[i]));
+        raw::pin(sum.part[i]);
+    }
+}
+INLINE void add_word_pairs(I& sum, I codes, I inputs) {
+    EACH_PART {
+        sum.part[i] = raw::add(sum.part[i], raw::pair_words(codes.part[i], inputs.part[i]));
+        raw::pin(sum.part[i]);
+    }
+}
+#endif
+
+#ifdef UNSTALL_BF16
+PARTWISE(F, dot_bfloat16(F sum, I a, I b), dot_bfloat16(sum.part[i], a.part[i], b.part[i]))
+#endif
+
+INLINE void store(float* p, F x) { EACH_PART raw::store(p + i * kWidth, x.part[i]); }
+INLINE void store(Half* p, F x) { EACH_PART raw::store(p + i * kWidth, x.part[i]); }
+INLINE void store_int(void* p, I x) { store((float*)p, as_float(x)); }
+INLINE void store_bytes(uint8_t* p, I x) { EACH_PART raw::store_bytes(p + i * kWidth, x.part[i]); }
+INLINE void pin(I& x) { EACH_PART raw::pin(x.part[i]); }
+
+INLINE uint32_t at_least(F a, F b) {
+    uint32_t bits = 0;
+    EACH_PART bits |= raw::at_least(a.part[i], b.part[i]) << i * kWidth;
+    return bits;
+}
+
+INLINE float sum_lanes(F x) {
+    EACH_PART if (i) x.part[0] = raw::add(x.part[0], x.part[i]);
+    return raw::sum_lanes(x.part[0]);
+}
+
+INLINE float max_lanes(F x) {
+    EACH_PART if (i) x.part[0] = raw::max(x.part[i], x.part[0]);
+    return raw::max_lanes(x.part[0]);
+}
+
+INLINE float lane(F x, int index) {
+    float values[kLanes];
+    store(values, x);
+    return values[index];
+}
+
+// The address is only a hint, and may lie outside any object.
+INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] size_t offset) {
+#if defined(__GNUC__)
+    __builtin_prefetch((const void*)(uintptr_t(base) + offset));
+#elif defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
+    _mm_prefetch((const char*)(uintptr_t(base) + offset), _MM_HINT_T0);
+#endif
+}

@@ -1,0 +1,47 @@
+"""The C++ core, from csrc/bindings.cpp. Whatever it cannot use safely raises ValueError."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+def instruction_sets() -> list[str]: ...
+def packed_bytes(encoding: str, rows: int, columns: int, /) -> int: ...
+
+class Machine:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def pack(
+        self,
+        source: np.ndarray,
+        source_encoding: str,
+        columns: int,
+        importance: np.ndarray,
+        encoding: str,
+        out: np.ndarray,
+        /,
+    ) -> None: ...
+    def time_reading(self, memory: np.ndarray, streams: int, prefetch_distance: int, /) -> float: ...
+
+class Executor:
+    def __init__(
+        self,
+        machine: Machine,
+        limits: Mapping[str, float],
+        buffers: Sequence[Mapping[str, float]],
+        weights: Sequence[tuple[str, int, int, np.ndarray]],
+        ops: Sequence[tuple[str, Mapping[str, float]]],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        starts: np.ndarray,
+        page_tables: np.ndarray,
+        copies: Sequence[int],
+        draws: bytes,
+        operands: bytes,
+        results: np.ndarray,
+        /,
+    ) -> list[int]: ...
+    def time_ops(self, on: bool, /) -> list[float]: ...
+    def cache_bytes(self) -> int: ...

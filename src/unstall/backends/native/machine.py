@@ -1,0 +1,43 @@
+"""Chooses the kernels, starts the threads, and measures how fast they can read memory."""
+
+import os
+
+from unstall import _native
+from unstall.backends.native.host import available_memory, reserve
+from unstall.core import checks
+from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError
+
+INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
+MAX_THREADS = 1024
+
+
+def instruction_set() -> str:
+    """The best that this processor runs, unless UNSTALL_ISA names another."""
+    usable = _native.instruction_sets()
+    wanted = os.environ.get("UNSTALL_ISA", "").strip()
+    name = "".join(filter(str.isalnum, wanted.lower()))  # people write AVX-512 and avx512_vnni
+    if not wanted or name == "auto":
+        return usable[0]
+    cure = f"Unset it, or choose from {', '.join(usable)}."
+    if name not in INSTRUCTION_SETS:
+        raise ArgumentError(f"UNSTALL_ISA is {wanted!r}, which is no instruction set. {cure}")
+    if name not in usable:
+        raise UnsupportedError(f"UNSTALL_ISA is {wanted!r}, which this processor or this build lacks. {cure}")
+    return name
+
+
+def start_machine(kernels: str, threads: int) -> _native.Machine:
+    threads = checks.whole_number("threads", threads, 1, MAX_THREADS)
+    try:
+        return _native.Machine(kernels, threads)
+    except RuntimeError as error:
+        raise CapacityError(f"The system would not start {threads} threads ({error}). Pass fewer threads.") from None
+
+
+def measure_bandwidth(threads: int) -> float:
+    """Bytes a second: the best of several ways to read a buffer that is far larger than any cache."""
+    machine = start_machine(_native.instruction_sets()[0], threads)
+    memory = reserve(max(2**26, min(2**30, available_memory() // 2)))
+    memory[::4096] = 1  # pages that were never written would all be the one page of zeros
+    patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 1536)]
+    return memory.size / min(machine.time_reading(memory, *pattern) for pattern in patterns)

@@ -1,0 +1,77 @@
+"""Turns a checkpoint's weights into the bytes that the kernels read.
+
+Packed bytes are plain arrays with no pointers in them, and have the same layout on every instruction set.
+"""
+
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from unstall import _native
+from unstall.backends.native.host import reserve
+from unstall.core.errors import CheckpointError
+from unstall.core.program import Matrix, Program, Weight
+from unstall.core.progress import progress
+from unstall.core.weights import Source, Weights
+
+LAYOUT = "panels-1"  # a new name is due whenever the packed bytes change their meaning
+_PANEL_ROWS = 16
+_ALIGNMENT = 64
+_BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
+_UNIFORM = np.empty(0, np.float32)
+
+
+def packed_size(weight: Weight) -> int:
+    if isinstance(weight, Matrix):
+        return _native.packed_bytes(weight.encoding.name, weight.rows, weight.columns)
+    return weight.nbytes
+
+
+def pack_weights(
+    machine: _native.Machine, program: Program, weights: Weights, importance: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """Each weight's bytes, in the order in which a step reads them.
+
+    `importance` gives, for any matrix, the mean square of each of its inputs. Codes are chosen to suit it.
+    """
+    sizes = [packed_size(weight) for weight in program.weights]
+    starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    memory, packed = reserve(starts[-1]), {}
+    with progress("Loading weights", sum(sizes)) as advance:
+        for weight, start, size in zip(program.weights, starts, sizes, strict=False):
+            source, out = weights[weight.name], memory[start : start + size]
+            if isinstance(weight, Matrix):
+                pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
+            else:
+                out.view(np.float32)[:] = _read(source, weight, 0, weight.size)
+                source.release()
+            packed[weight.name] = out
+    return packed
+
+
+def pack_matrix(
+    machine: _native.Machine,
+    matrix: Matrix,
+    source: Source,
+    out: np.ndarray,
+    importance: np.ndarray = _UNIFORM,
+    advance: Callable[[float], None] = lambda amount: None,
+) -> None:
+    name, columns = matrix.encoding.name, matrix.columns
+    panel_bytes = _native.packed_bytes(name, _PANEL_ROWS, columns)
+    panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
+    for start in range(0, matrix.rows, panels * _PANEL_ROWS):
+        rows = _read(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
+        block = out[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
+        machine.pack(rows.view(np.uint8), rows.dtype.name, columns, importance, name, block)
+        del rows
+        source.release()
+        advance(block.size)
+
+
+def _read(source: Source, weight: Weight, start: int, stop: int) -> np.ndarray:
+    rows = source.read(start, stop)
+    if rows.shape != (stop - start, *weight.shape[1:]):
+        raise CheckpointError(f"{weight.name} has shape {source.shape}, but the config implies {weight.shape}.")
+    return rows
