@@ -15,7 +15,8 @@ Choice = TypeVar("Choice", bound=str)
 
 
 def refuse(name: str, value: object, wanted: str) -> ArgumentError:
-    return ArgumentError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+    shown = "a number that large" if isinstance(value, int) and value.bit_length() > 128 else reprlib.repr(value)
+    return ArgumentError(f"{name} must be {wanted}, not {shown}.")
 
 
 def whole_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
@@ -29,7 +30,9 @@ def real_number(name: str, value: Any, low: float, high: float) -> float:
         raise refuse(name, value, "a number")
     if not low <= value <= high:
         raise refuse(name, value, "a number" + _range(low, high))
-    return float(value)
+    return (
+        float(value) if not isinstance(value, int) or value > -(2**1000) else -math.inf
+    )  # an int can lie beyond every float
 
 
 def flag(name: str, value: Any) -> bool:

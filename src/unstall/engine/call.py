@@ -1,10 +1,14 @@
 """One caller's sequences, and the inbox through which their events reach that caller's thread."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
 
 from unstall.core.sequence import Event, Request, Sequence
+
+# Wakes a sleeping thread. Unlike a `threading.Event`, it holds no lock that Ctrl-C or a finalizer could catch it in.
+Bell = SimpleQueue[None]
 
 
 class Call:
@@ -12,8 +16,8 @@ class Call:
         """Unless `every_token`, the caller sleeps until a sequence ends, and leaves the cores to the step."""
         self.sequences: dict[Sequence, None] = {}
         self.has_news = False
-        self.wake = threading.Event()
-        self.notify: Callable[[], None] = self.wake.set
+        self.bell: Bell = SimpleQueue()
+        self.notify: Callable[[], None] = partial(self.bell.put, None)
         self._every_token = every_token
         self._inbox: deque[Event] = deque()
 

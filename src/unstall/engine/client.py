@@ -11,7 +11,7 @@ from unstall.engine.call import Call
 from unstall.engine.engine import Engine
 from unstall.engine.prompts import Prompter
 from unstall.engine.reader import Reader
-from unstall.engine.scoring import scoring_prompts
+from unstall.engine.relays import paced, scoring_prompts
 from unstall.text import TextStream
 
 
@@ -40,10 +40,12 @@ class Client:
                     yield news
 
     async def run_in_bursts(
-        self, requests: list[Request], stop: tuple[str, ...], streamed: bool
+        self, requests: list[Request], stop: tuple[str, ...], streamed: bool, pace: float = 0.0
     ) -> AsyncGenerator[Iterator[tuple[int, Reader]], None]:
-        """`run_async`, with all that is waiting handed over together. Exhaust each burst before asking for the next."""
+        """`run_async`, with what is waiting handed over together, about every `pace` seconds. Exhaust each burst."""
         with self.engine.call(every_token=streamed or bool(stop)) as call:
+            if pace:
+                call.post = paced(call.post, pace)  # type: ignore[method-assign, assignment]
             readers = self._submit(call, requests, stop)
             while call.sequences:
                 yield self._read(call, await self.engine.wait_async(call), readers, streamed)

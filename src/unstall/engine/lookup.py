@@ -1,7 +1,6 @@
 """Drafts from the text so far: what followed its latest words the last time they came."""
 
 from collections.abc import Hashable
-from weakref import WeakKeyDictionary
 
 from unstall.core.sequence import Sequence
 from unstall.engine.speculation import Draft
@@ -17,7 +16,7 @@ class LookupDrafter:
     free = True
 
     def __init__(self) -> None:
-        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+        self._texts: dict[Sequence, str] = {}
 
     def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
         return [self._guess(draft) for draft in drafts]
@@ -29,6 +28,8 @@ class LookupDrafter:
 
     def _guess(self, draft: Draft) -> tuple[int, Hashable] | None:
         sequence = draft.sequence
+        if sequence not in self._texts:
+            self._texts = {other: text for other, text in self._texts.items() if not other.ended}
         known = self._texts.get(sequence, "")
         known = self._texts[sequence] = known + _as_text(sequence.tokens[len(known) :])
         text = known[-_REACH:] + _as_text(draft.tokens)

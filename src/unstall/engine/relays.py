@@ -1,4 +1,4 @@
-"""The log-probabilities of a prompt's own tokens."""
+"""What happens to events on their way to a caller's inbox. It runs on the thread that drives the steps."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,31 @@ import numpy as np
 from unstall.core.sequence import Event
 from unstall.core.step import Drawn, Logprobs
 
+Post = Callable[[Event], None]
 
-def scoring_prompts(post: Callable[[Event], None]) -> Callable[[Event], None]:
+
+def paced(post: Post, seconds: float) -> Post:
+    """Passes tokens on once in each span of `seconds`, but a sequence's first and last at once.
+
+    Waking a caller takes a core from the step. All callers share the spans, so that they wake together.
+    """
+    held: list[Event] = []
+    passed = 0.0  # the time of the last step whose events went on
+
+    def listen(event: Event) -> None:
+        nonlocal passed
+        held.append(event)
+        urgent = event.sequence.new_tokens <= 1 or event.finish_reason or event.error
+        if urgent or event.time == passed or event.time // seconds > passed // seconds:
+            passed = event.time
+            for each in held:
+                post(each)
+            held.clear()
+
+    return listen
+
+
+def scoring_prompts(post: Post) -> Post:
     """Cuts each prompt row down to a few numbers as it arrives. Whole rows, left for a slow reader, fill gigabytes."""
 
     def listen(event: Event) -> None:

@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import unstall
+from unstall.cli.terminal import tell
+
+
+def command(*arguments, given=b""):
+    line = [sys.executable, "-m", "unstall", *map(str, arguments), "--device", "cpu"]
+    done = subprocess.run(line, input=given, capture_output=True, timeout=120)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def test_run_takes_llama_cpps_flags_and_keeps_standard_output_for_the_text(folder, model):
+    flags = ["-m", folder, "-p", "Hello", "-n", 9, "-t", 1, "-c", 64, "--temp", 0.8, "--repeat-penalty", 1.1, "-s", 3]
+    code, out, err = command("run", *flags)
+    expected = model.generate("Hello", max_new_tokens=9, temperature=0.8, repetition_penalty=1.1, seed=3)
+    assert (code, out) == (0, expected.text + "\n")
+    assert "layers.0-1" in err
+    assert f"{len(expected.token_ids)} new" in err
+
+
+def test_a_prompt_file_saved_on_windows_is_the_same_prompt(folder, model):
+    _, out, _ = command("run", folder, "-n", 5, "--json", "--logprobs", 1, given="\ufeffHello\r\nbig\r\n".encode())
+    result, expected = json.loads(out), model.generate("Hello\nbig", max_new_tokens=5)
+    assert result["token_ids"] == expected.token_ids
+    assert result["timings"]["prompt_tokens"] == expected.timings.prompt_tokens
+
+
+def test_chat_remembers_clears_and_survives_a_line_that_is_too_long(folder, model):
+    code, out, err = command("chat", folder, "-n", 4, given=b"Hello\n" + b"q z " * 300 + b"\nbig\n/clear\nHello\n")
+    first = [{"role": "user", "content": "Hello"}]
+    reply = model.generate(first, max_new_tokens=4).text
+    second = [*first, {"role": "assistant", "content": reply}, {"role": "user", "content": "big"}]
+    assert (code, out) == (0, f"{reply}\n{model.generate(second, max_new_tokens=4).text}\n{reply}\n")
+    assert "no room in the context" in err
+
+
+def test_bench_reports_speeds_and_the_share_of_bandwidth(folder):
+    result = json.loads(command("bench", folder, "--json", "-n", 4, "-r", 1)[1])
+    assert result["prompt_tokens"] == 255
+    assert result["prefill_tokens_per_second"] > 0
+    read = result["bytes_per_token"] * result["decode_tokens_per_second"]
+    assert result["bandwidth_share"] == pytest.approx(read / result["bandwidth_bytes_per_second"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "given", "message"),
+    [
+        (["--quantize", "int3", "-p", "x"], b"", "'int8', 'int4'"),
+        (["--logit-bias", "{", "-p", "x"], b"", "takes JSON"),
+        (["-m", "another", "-p", "x"], b"", "Name one model"),
+        ([], "Hello".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_mistake_prints_one_message_and_no_traceback(folder, arguments, given, message):
+    code, out, err = command("run", folder, *arguments, given=given)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_text_from_a_checkpoint_cannot_steer_the_terminal(capsys):
+    tell(unstall.UnstallError("a\x1b[2Jb\x9bc"))
+    assert capsys.readouterr().err == "a[2Jbc\n"
