@@ -41,6 +41,7 @@ class Result:
     decode: list[float] | None = None
     share: list[float] | None = None
     weight_bytes: int | None = None
+    unread_bytes: int = 0
     peak_bytes: int | None = None
     divergence: dict[str, float] | None = None
     version: str | None = None
@@ -66,6 +67,7 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
         for contender, worker in workers.items():
             about = worker.call("about")
             results[contender].version, results[contender].weight_bytes = about["version"], about["weight_bytes"]
+            results[contender].unread_bytes = about.get("unread_bytes", 0)
         if stages != ["quality"]:
             bandwidth = measure_speed(bench, model, pairs, workers, results, failures)
         for contender, result in results.items():
@@ -123,7 +125,8 @@ def measure_speed(
         result.peak_bytes = workers[contender].peak_memory()
         if bandwidth:
             result.share = [
-                speed * result.weight_bytes / limit for speed, limit in zip(result.decode, bandwidth, strict=False)
+                speed * (result.weight_bytes - result.unread_bytes) / limit
+                for speed, limit in zip(result.decode, bandwidth, strict=False)
             ]
     return median(bandwidth) if bandwidth else None
 

@@ -2,7 +2,7 @@
 
 A module has a class `Engine(path, precision, threads, **options)` with:
 
-- `about()`: `version`, and `weight_bytes` for all of its weights;
+- `about()`: `version`, `weight_bytes` for all of its weights, and `unread_bytes` if a step does not read them all;
 - `generate(ids, count)`: greedy, ignoring end tokens; the seconds until the first and the last of `count` new tokens;
 - `logits(ids)`: an array of (tokens, vocabulary).
 """

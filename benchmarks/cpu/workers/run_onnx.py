@@ -11,13 +11,17 @@ from benchmarks.cpu.workers import Stopwatch
 
 class Engine:
     def __init__(self, path, precision, threads):
-        self.folder = Path(path)
+        self.folder, self.precision = Path(path), precision
         config = genai.Config(path)
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
         self.model = genai.Model(config)
 
     def about(self):
-        return {"version": genai.__version__, "weight_bytes": (self.folder / "model.onnx.data").stat().st_size}
+        model = json.loads((self.folder / "genai_config.json").read_text())["model"]
+        # At 8 bits its builder keeps a float32 embedding beside the head, even when asked to share them.
+        unread = 4 * model["vocab_size"] * model["decoder"]["hidden_size"] if self.precision == "int8" else 0
+        size = (self.folder / "model.onnx.data").stat().st_size
+        return {"version": genai.__version__, "weight_bytes": size, "unread_bytes": unread}
 
     def generate(self, ids, count):
         generator = self._generator(len(ids) + count)
