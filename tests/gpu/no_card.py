@@ -4,7 +4,7 @@ import re
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from tempfile import NamedTemporaryFile
 
 import torch
@@ -21,10 +21,12 @@ class HostTensor(AssertionError):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Compiled:
     name: str
     binary: bytes
+    constants: dict | None = None
+    threads: int = 0
 
     @cached_property
     def spilled_bytes(self):
@@ -32,11 +34,12 @@ class Compiled:
 
     @cached_property
     def loop_loads(self):
-        """The instructions that read global memory in the loop that multiplies."""
+        """The bytes that a thread reads from global memory with each instruction of the loop that multiplies."""
         code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self._dump("-sass"))]
         jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
         loops = [" ".join(text for at, text in code if start <= at <= end) for start, end in jumps if start < end]
-        return re.findall(r"\bLDG(?:STS)?\.[.\w]+", min((loop for loop in loops if "MMA" in loop), key=len))
+        loads = re.findall(r"\bLDG(?:STS)?\.[.\w]+", min((loop for loop in loops if "MMA" in loop), key=len))
+        return [int(bits[1]) // 8 if (bits := re.search(r"\.[US]?(8|16|64|128)\b", load)) else 4 for load in loads]
 
     def _dump(self, what):
         with NamedTemporaryFile(suffix=".cubin") as file:
@@ -68,12 +71,14 @@ class Driver:
         return object(), Compiled(name, binary), 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        return _launch
+        constants = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
+        return partial(_launch, constants, 32 * metadata.num_warps)
 
 
-def _launch(x, y, z, stream, compiled, *arguments):
+def _launch(constants, threads, x, y, z, stream, compiled, *arguments):
     if not all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor)):
         raise HostTensor(f"passed to {compiled.name}")
+    compiled.constants, compiled.threads = constants, threads
     triton.runtime.driver.active.launches.append(compiled)
 
 

@@ -45,9 +45,11 @@ def check_decode(kernels):
     for kernel in dict.fromkeys(kernels):
         assert kernel.spilled_bytes == 0, f"{kernel.name} spills"
         if kernel.name == "product":
-            # One narrower load may remain, for int4's scales, or for a single row of activations.
-            narrow = [load for load in kernel.loop_loads if not load.endswith(".128")]
-            assert len(narrow) <= 2 < len(kernel.loop_loads), f"narrow loads: {narrow}"
+            # int4's scales and a lone row of activations are too small to give each thread 16 bytes.
+            tile = kernel.constants["BLOCK_N"] * kernel.constants["BLOCK_K"] * kernel.constants["BITS"] // 8
+            wide = 16 * kernel.loop_loads.count(16)
+            narrow = sum(kernel.loop_loads) - wide
+            assert narrow < tile / kernel.threads <= wide, f"narrow loads: {kernel.loop_loads}"
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -66,6 +68,7 @@ def test_prefill_and_the_whole_sampler(capability):
     for quantize in ENCODINGS:
         kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))
         assert {"store_keys", "attend", "count_history", "narrow"} <= {kernel.name for kernel in kernels}
+    assert "decode_rows" in {kernel.name for kernel in launches(capability, LLAMA, "int4", new=900)}
 
 
 @pytest.mark.parametrize("batch", [16, 64])

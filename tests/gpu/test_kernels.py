@@ -34,11 +34,12 @@ def test_every_encoding(quantize, dtype):
     compare_ops(open_tiny(spec, dtype, quantize), conversation(spec, (17,), (1,)))
 
 
-@pytest.mark.parametrize("name", ["grouped-rotary", "parallel-partial-rotary"])
-def test_products_through_cublas(name, monkeypatch):
+@pytest.mark.parametrize(("name", "quantize"), [("parallel-partial-rotary", None), ("grouped-rotary", "int4")])
+def test_products_through_cublas(name, quantize, monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.kernels._DECODED_VALUES", 200 * 64)
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
-    spec = one_layer(SPECS[name])
-    compare_ops(open_tiny(spec, "float16"), conversation(spec, (3,)))
+    spec = replace(one_layer(SPECS[name]), width=96)  # wide enough that a matrix is decoded in two runs
+    compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)))
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

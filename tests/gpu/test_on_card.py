@@ -35,20 +35,20 @@ def tiny_model(**keywords):
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_kernels_at_real_shapes(name, quantize):
     spec, backend = open_real(name, quantize)
-    compare_ops(backend, conversation(spec, (600, 40, 9, 1), (1, 1, 1, 1), (1, 0, 0, 0)))
+    compare_ops(backend, conversation(spec, (900, 40, 9, 1), (1, 1, 1, 1), (1, 0, 0, 0)))
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_kernels_at_every_row_count(quantize):
     spec, backend = open_real("Llama-7B", quantize)
-    compare_ops(backend, conversation(spec, (100, 20), (30, 20), (16, 8), (8, 5), (4, 3)))
+    compare_ops(backend, conversation(spec, (300, 20), (100, 20), (30, 20), (16, 8), (8, 5), (4, 3)))
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_overlapped_kernels_give_the_same_bits_every_time(quantize):
     def logits(overlap):
         spec, backend = open_real("Llama-7B", quantize, layers=3)
-        backend.ops.overlap &= overlap
+        backend.ops.overlap = overlap and backend.ops.overlap
         handles = [backend.submit(step) for step in conversation(spec, (600,), *[(1,)] * 200)]
         return torch.stack([handle.result()[0].logits for handle in handles])
 

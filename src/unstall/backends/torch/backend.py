@@ -9,7 +9,7 @@ import torch
 
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.budget import PAGE_SIZE, Budget
-from unstall.backends.torch.graphs import Capture, CudaCapture, Graphs
+from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
 from unstall.backends.torch.outputs import Pending
 from unstall.backends.torch.plain import PlainOps
@@ -69,27 +69,30 @@ class TorchBackend:
         with self._on_device(doing, "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."):
             for source, target in step.copies:
                 self.state.copy_page(source, target)
+            inputs = self._stager.stage(step, self.ops.static_lengths)
             try:
-                self._launch(step)
-            except torch.OutOfMemoryError:
+                self._launch(inputs)
+            except (torch.OutOfMemoryError, KeyboardInterrupt):
+                self.ops.recover()
                 raise
             except Exception as error:
-                if type(self.ops) is PlainOps or self._budget.device.type == "meta":
+                if type(self.ops) is PlainOps:
                     raise
                 # Kernels are built when first launched. The draws are written last, so the step can start again.
                 self._kernels_failed(error)
-                self._launch(step)
+                self._launch(self._stager.stage(step, self.ops.static_lengths))
             return Pending(self.state, step.draws)
 
     def close(self) -> None:
         if not hasattr(self, "state"):
             return
         on_card = self._budget.device.type == "cuda"
-        if on_card:
-            torch.cuda.current_stream(self._budget.device).synchronize()
-        del self._graphs, self.ops, self._stager, self.state
-        if on_card:
-            torch.cuda.empty_cache()
+        with CAPTURING:  # freeing would spoil another model's capture
+            if on_card:
+                torch.cuda.default_stream(self._budget.device).synchronize()
+            del self._graphs, self.ops, self._stager, self.state
+            if on_card:
+                torch.cuda.empty_cache()
 
     def execute(self, inputs: Inputs) -> None:
         """All of a step that runs on the device. It neither reads a value on the host nor depends on one."""
@@ -100,8 +103,7 @@ class TorchBackend:
         if inputs.shape.draws:
             self.ops.sample(inputs)
 
-    def _launch(self, step: Step) -> None:
-        inputs = self._stager.stage(step, self.ops.static_lengths)
+    def _launch(self, inputs: Inputs) -> None:
         if self._graphs is None or inputs.shape.tokens > MOST_GRAPHED_TOKENS:
             self.execute(inputs)
         else:

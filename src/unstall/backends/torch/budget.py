@@ -17,7 +17,7 @@ from unstall.lowering import lower
 PAGE_SIZE = 16
 _CACHE_SHARE = 0.4  # of what the weights leave; the rest stays with the user's program and any second model
 _LEAST_CACHE = 256  # tokens
-_CARD_RESERVE = 384 * 2**20  # graphs, compiled kernels, cuBLAS, and temporaries while quantising
+_CARD_RESERVE = 384 * 2**20  # graphs, the kernels' code and scratch, and temporaries while quantising
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _weight_bytes(program: Program) -> int:
 
 
 def _working_bytes(program: Program, limits: Limits) -> int:
-    """Activations at four bytes a value, which covers the products' scratch, and the sampler's three rows a draw."""
+    """Activations at four bytes a value, which covers cuBLAS's results too, and the sampler's three rows a draw."""
     rows = {"tokens": limits.step_tokens, "outputs": limits.step_draws}
     values = sum(rows[buffer.rows] * buffer.width for buffer in program.buffers)
     return 4 * (values + 3 * limits.step_draws * program.logits.width)

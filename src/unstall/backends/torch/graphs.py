@@ -1,8 +1,11 @@
 """One graph for each shape of step. A shape's first step runs eagerly, which also warms it up for capture."""
 
+import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -10,7 +13,7 @@ Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # records work without running it, and returns what replays it
 
 _MOST_GRAPHS = 192
-_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
+CAPTURING = threading.RLock()  # torch allows one capture at a time in a process
 
 
 class Graphs:
@@ -44,16 +47,39 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         # The graphs share their temporaries, as only one runs at a time. A pool lives as long as some graph uses it.
+        self._pool = torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
-        with _CAPTURING, torch.cuda.stream(self._stream):
+        with CAPTURING, torch.cuda.stream(self._stream):
             torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
-            graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
             try:
-                work()
-            finally:
-                graph.capture_end()
+                graph = _record(work, self._pool)
+            except BaseException:
+                self._clean_up()
+                raise
         self._first = self._first or graph
         return graph.replay
+
+    def _clean_up(self) -> None:
+        """After a broken capture, torch's allocator and random generator both believe that it is still going on."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
+        self._pool, self._first = torch.cuda.graph_pool_handle(), None
+        with suppress(RuntimeError):
+            _record(lambda: torch.zeros(1, device=self._stream.device), None)
+
+
+def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # a destructor that called CUDA would break the capture
+    try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
+    return graph

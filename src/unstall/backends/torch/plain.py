@@ -62,6 +62,9 @@ class PlainOps:
     def sample(self, inputs: Inputs) -> None:
         plain_sampler.sample(self.state, inputs)
 
+    def recover(self) -> None:
+        """Called after a step that was cut short, such as by Ctrl-C."""
+
     def rows(self, buffer: Buffer, inputs: Inputs) -> torch.Tensor:
         return self.state.buffers[buffer][: inputs.shape.tokens if buffer.rows == "tokens" else inputs.shape.draws]
 

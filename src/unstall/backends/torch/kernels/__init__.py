@@ -1,5 +1,6 @@
 """The ops as Triton kernels: seven launches for a pre-norm layer of a decode step."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from triton import cdiv, next_power_of_2
 from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, interpreter, product, rows, sampler, tilings
+from unstall.backends.torch.matrices import DeviceMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.core.program import Attend, Embed, Linear, Matrix, Normalize, Op, Pick, Vector, WeightedNorm
@@ -16,6 +18,7 @@ from unstall.core.spec import Alibi, Rotary
 
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
+_DECODED_VALUES = 2**25
 
 
 class TritonOps(PlainOps):
@@ -34,8 +37,13 @@ class TritonOps(PlainOps):
         tokens, draws = budget.limits.step_tokens, budget.limits.step_draws
         widest = max(op.source.width for op in linears if self._needs_operand(op))
         self._operand = state.empty(max(tokens, draws) * widest, dtype=budget.dtype)
-        bare = [op.out.width * (2 if op.gate else 1) for op in linears if self._suits_cublas(op)]
-        self._bare = state.empty(tokens * max(bare, default=0), dtype=budget.dtype)
+        in_layers = [op for op in linears if op.out.rows == "tokens"]
+        self._bare = state.empty(
+            tokens * max(op.out.width * (2 if op.gate else 1) for op in in_layers), dtype=budget.dtype
+        )
+        coded = [op.out.width * op.source.width for op in in_layers if state.matrices[op.weight.name].bits]
+        self._decoded = state.empty(min(_DECODED_VALUES, max(coded, default=0)), dtype=budget.dtype)
+        self._packed = self._compiled and budget.dtype.itemsize == 2
         self._partials = state.empty(_PARTIAL_VALUES)
         self._counters = state.zeros(_COUNTERS, dtype=torch.int32)
 
@@ -73,8 +81,8 @@ class TritonOps(PlainOps):
         chunks = next_power_of_2(self._chunks)
         counts = self._counts if Stage.PENALTIES in stages else None
         if counts is not None:
-            arguments = (counts, inputs.settings, inputs.tables, state.history, state.scores.shape[1])
-            self._launch(sampler.count_history, (draws, 8), *arguments, BLOCK=256)
+            history = (counts, inputs.settings, inputs.tables, state.history, state.scores.shape[1])
+            self._launch(sampler.count_history, (draws, 8), *history, BLOCK=256)
         offsets = state.offsets if Stage.OFFSETS in stages else None
         self._launch(sampler.score, grid, state.scores, self._peaks, state.logits, offsets, counts, *common)
         for stage in (Stage.TOP_K, Stage.TOP_P):
@@ -86,6 +94,9 @@ class TritonOps(PlainOps):
             state.scores[:draws] = plain_sampler.keep_likely(state.scores[:draws], inputs)
         arguments = (state.drawn, state.scores, self._peaks, self._bests, self._candidates, self._counters, *common)
         self._launch(sampler.choose, grid, *arguments, NOISE=noise, MIN_P_LEFT=noise and not typical, CHUNKS=chunks)
+
+    def recover(self) -> None:
+        self._counts.zero_()
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=bool(self.overlap))
@@ -122,20 +133,17 @@ class TritonOps(PlainOps):
     def _needs_operand(self, op: Linear) -> bool:
         return op.norm is not None or self.state.buffers[op.source].dtype == torch.float32
 
-    def _suits_cublas(self, op: Linear) -> bool:
-        """The logits are kept in float32, which cuBLAS would round to 16 bits."""
-        return op.out.rows == "tokens" and not self.state.matrices[op.weight.name].bits
-
     def _multiply(self, op: Linear, out: torch.Tensor, inputs: Inputs) -> None:
         x = self.rows(op.source, inputs)
         if op.norm is not None or x.dtype != self._operand.dtype:
             source, x = x, self._operand[: x.numel()].view(x.shape)
             self._copy_rows(x, source, op.norm)
         (count, columns), outputs = x.shape, op.out.width
-        if self._suits_cublas(op) and tilings.prefers_cublas(self.card, count):
+        stored = self.state.matrices[op.weight.name]
+        # Never for the logits, which cuBLAS would round to 16 bits.
+        if op.out.rows == "tokens" and tilings.prefers_cublas(self.card, count, stored.bits > 0):
             self._multiply_with_cublas(op, out, x)
             return
-        stored = self.state.matrices[op.weight.name]
         bits, stride = stored.bits or 16, stored.values.shape[1]
         tiling = tilings.tile_product(self.card, count, outputs, columns, bits, op.gate is not None, x.itemsize)
         programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
@@ -149,7 +157,7 @@ class TritonOps(PlainOps):
             self._partials if splits > 1 else None, self._counters,
             BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns, SLICES=tiling.slices,
-            PACKED=self._compiled and x.itemsize == 2, num_warps=tiling.warps, num_stages=tiling.stages,
+            PACKED=self._packed, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
 
     def _matrix_arguments(self, matrix: Matrix | None, bias: Vector | None) -> tuple[torch.Tensor | None, ...]:
@@ -160,7 +168,9 @@ class TritonOps(PlainOps):
 
     def _multiply_with_cublas(self, op: Linear, out: torch.Tensor, x: torch.Tensor) -> None:
         def bare(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
-            return torch.mm(x, self.state.matrices[matrix.name].values.T, out=target.view(out.shape))
+            for part, floats in self._as_floats(self.state.matrices[matrix.name]):
+                torch.mm(x, floats.T, out=target.view(out.shape)[:, part])
+            return target
 
         if not (op.bias or op.activation or op.gate or op.accumulate) and out.dtype == x.dtype:
             bare(op.weight, out)
@@ -172,6 +182,24 @@ class TritonOps(PlainOps):
             out, y, g, self.state.vector(op.bias), self.state.vector(op.gate_bias), op.out.width,
             ACTIVATION=op.activation, ACCUMULATE=op.accumulate, BLOCK=1024,
         )  # fmt: skip
+
+    def _as_floats(self, stored: DeviceMatrix) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Runs of a matrix's rows. Each overwrites the last."""
+        if stored.factors is None:
+            yield slice(None), stored.values
+            return
+        (outputs, stride), columns = stored.values.shape, stored.columns
+        most = outputs if outputs * columns <= len(self._decoded) else len(self._decoded) // columns // 64 * 64
+        for start in range(0, outputs, most):
+            part = slice(start, min(start + most, outputs))
+            floats = self._decoded[: (part.stop - start) * columns].view(-1, columns)
+            scales = None if stored.scales is None else stored.scales[part]
+            self._launch(
+                product.decode_rows, (cdiv(columns, 512), cdiv(len(floats), 16)),
+                floats, stored.values[part], stored.factors[part], scales,
+                len(floats), columns, stride, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packed,
+            )  # fmt: skip
+            yield part, floats
 
     def _flash_attend(self, op: Attend, out: torch.Tensor, inputs: Inputs) -> None:
         spec, shape, qkv = op.attention, inputs.shape, self.state.buffers[op.source]

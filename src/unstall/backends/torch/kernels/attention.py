@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """Paged flash attention, for every kind of step.
 
 A program takes one KV head and a block of a tile's (token, query head) pairs, so that heads which share keys share

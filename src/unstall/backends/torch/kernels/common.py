@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """Pieces that several kernels share.
 
 With `OVERLAP` (programmatic dependent launch, sm_90 on), a kernel starts while the one before it still runs. Until

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """The matrix product, for floats and codes alike, with everything that follows it in `Linear`.
 
 The weights are the left operand of the tensor-core instruction, which is at least 16 rows tall, and the step's rows
@@ -99,22 +100,46 @@ def finish_product(
 
 
 @triton.jit
+def decode_rows(
+    out, weight, factors, scales, outputs, columns, stride,
+    BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Write codes out as floats, for cuBLAS."""
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)
+    read_n = tl.minimum(n, outputs - 1)
+    tile = _load_weights(weight, scales, read_n, stride, tl.program_id(0), BLOCK_K, BITS, out.dtype.element_ty, PACKED)
+    values = tile.to(tl.float32) * _per_output(factors, read_n, 1.0)
+    wait_for_inputs(OVERLAP)
+    tl.store(out + n[:, None] * columns + k[None, :], values, (n[:, None] < outputs) & (k[None, :] < columns))
+
+
+@triton.jit
 def _add_product(total, inputs, weight, scales, n, block, stride, BITS: tl.constexpr, PACKED: tl.constexpr):
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
-    tile = _load_block(weight, n, stride, block, BLOCK_K * BITS // 16)
-    if BITS == 4:
-        # A group is eight words. Written so, the compiler sees that a row of scales is a multiple of 16 bytes.
-        groups = _load_block(scales, n, stride // 64 * 8, block, BLOCK_K // GROUP)
-        tile = unpack(tile, groups, BITS, inputs.dtype, PACKED)
-    elif BITS == 8:
-        tile = unpack(tile, None, BITS, inputs.dtype, PACKED)
+    tile = _load_weights(weight, scales, n, stride, block, BLOCK_K, BITS, inputs.dtype, PACKED)
     if len(total.shape) == 2:
         return dot(tile, tl.trans(inputs), total)
     else:
         SLICES: tl.constexpr = total.shape[0]
         tile = tl.permute(tl.reshape(tile, (tile.shape[0], SLICES, BLOCK_K // SLICES)), (1, 0, 2))
         return dot(tile, tl.permute(tl.reshape(inputs, (BLOCK_M, SLICES, BLOCK_K // SLICES)), (1, 2, 0)), total)
+
+
+@triton.jit
+def _load_weights(
+    weight, scales, n, stride, block,
+    BLOCK_K: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.constexpr,
+):  # fmt: skip
+    tile = _load_block(weight, n, stride, block, BLOCK_K * BITS // 16)
+    if BITS == 4:
+        # A group is eight words. Written so, the compiler sees that a row of scales is a multiple of 16 bytes.
+        groups = _load_block(scales, n, stride // 64 * 8, block, BLOCK_K // GROUP)
+        tile = unpack(tile, groups, BITS, DTYPE, PACKED)
+    elif BITS == 8:
+        tile = unpack(tile, None, BITS, DTYPE, PACKED)
+    return tile
 
 
 @triton.jit

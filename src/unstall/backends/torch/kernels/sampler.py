@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """The policy of `core.sampling` with no sort, and with each row's vocabulary shared among programs.
 
 Top-k and top-p each keep the scores from some threshold up. It is found exactly, four bits at a time, by trying 16

@@ -1,5 +1,7 @@
 """How each kernel's work is cut up. Fixed rules and no autotuning, which would stall and could not be captured."""
 
+from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
@@ -31,29 +33,80 @@ class AttentionTiling(NamedTuple):
     stages: int
 
 
+class _Block(NamedTuple):
+    outputs: int
+    columns: int
+    slices: int
+    warps: int
+    stages: int
+    crowd: float = 0  # the columns are split until each multiprocessor has about this many programs
+
+
+_NARROW = 8192  # outputs
+_AHEAD_BYTES = 4 * 2**20
+
+# By bits, then by the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
+_BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
+    16: {
+        4: (_Block(16, 512, 4, 4, 4), _Block(16, 256, 4, 4, 4), _Block(16, 256, 4, 4, 3)),
+        16: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 2), _Block(32, 128, 1, 2, 4)),
+        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4), _Block(64, 64, 1, 4, 4)),
+        inf: (_Block(64, 64, 1, 4, 4, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
+    },
+    8: {
+        4: (_Block(16, 1024, 4, 4, 4), _Block(16, 512, 4, 4, 4), _Block(16, 512, 4, 4, 3)),
+        16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4, 2.5)),
+        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
+        inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
+    },
+    4: {
+        4: (_Block(16, 2048, 8, 8, 3), _Block(16, 1024, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
+        16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 256, 1, 4, 3, 2.5)),
+        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
+        inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 128, 1, 8, 3), _Block(64, 128, 1, 4, 3)),
+    },
+}
+
+
+@lru_cache(maxsize=4096)
 def tile_product(
     card: Card, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int
 ) -> ProductTiling:
-    if itemsize == 4 or card.capability < 80:  # no tensor cores
-        return ProductTiling(min(32, next_power_of_2(rows)), 32, 128 if bits == 4 else 64, 1, 1, 4, 2)
-    if rows <= 16:
-        return ProductTiling(next_power_of_2(rows), 16, {16: 512, 8: 1024, 4: 1024}[bits], 4, 1, 4, 3, 1024)
-    return ProductTiling(min(128, next_power_of_2(rows)), 64, 128, 1, 1, 4, 3)
-
-
-def prefers_cublas(card: Card, rows: int) -> bool:
-    """For 16-bit weights."""
-    return rows > 64 or card.capability < 80
-
-
-def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int) -> AttentionTiling:
-    row_bytes = next_power_of_2(head_size) * itemsize
-    if card.capability < 80 or itemsize == 4:
-        block, keys, warps, stages = 16, 16 if row_bytes > 256 else 32, 4, 1
-    elif pairs < 128:
-        block, keys, warps, stages = min(16, next_power_of_2(pairs)), 64 if row_bytes <= 256 else 32, 4, 3
+    block_rows = min(128, next_power_of_2(rows))
+    if itemsize == 4 or card.capability < 80:  # Triton uses no tensor cores
+        block_rows, block = min(16, block_rows), _Block(32, 128 if bits == 4 else 64, 1, 4, 2, 4)
     else:
-        block, keys, warps, stages = 64, 64 if row_bytes <= 256 else 32, 4, 3
+        choices = next(blocks for most, blocks in _BLOCKS[bits].items() if rows <= most)
+        block = choices[2 if gated else int(outputs > _NARROW)]
+    while _shared_bytes(block, block_rows, bits, gated) > card.shared_bytes and block.stages > 2:
+        block = block._replace(stages=block.stages - 1)
+    programs = cdiv(rows, block_rows) * cdiv(outputs, block.outputs)
+    splits = max(1, min(round(block.crowd * card.processors / programs), columns // (2 * block.columns)))
+    ahead = _AHEAD_BYTES // (outputs * (1 + gated) * splits) // 128 * 128 if rows <= block_rows else 0
+    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, ahead)
+
+
+def prefers_cublas(card: Card, rows: int, quantized: bool) -> bool:
+    """Codes must first be written out as floats, which only a long step pays back."""
+    if card.capability < 80:
+        return rows > 8 or not quantized
+    return rows > (768 if quantized else 64)
+
+
+@lru_cache(maxsize=4096)
+def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int) -> AttentionTiling:
+    wide = next_power_of_2(head_size) * itemsize > 256
+    keys = 32 if wide else 64
+    if card.capability < 80 or itemsize == 4:
+        block, keys, stages = 16, keys // 2, 1
+    elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= card.processors:
+        return AttentionTiling(64, keys, 1, keys, 4, 3)
+    else:
+        block, stages = min(16, next_power_of_2(pairs)), 3
     programs = tiles * cdiv(pairs, block) * kv_heads
-    splits = min(32, next_power_of_2(cdiv(2 * card.processors, programs + 1))) if block <= 16 else 1
-    return AttentionTiling(block, keys, splits, 2 * keys, warps, stages)
+    return AttentionTiling(block, keys, max(1, min(32, 2 * card.processors // programs)), keys, 4, stages)
+
+
+def _shared_bytes(block: _Block, rows: int, bits: int, gated: bool) -> int:
+    """An upper bound: int4's scales count as a fifth bit."""
+    return block.stages * block.columns * (2 * rows + block.outputs * (1 + gated) * max(bits, 5) // 8)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """From packed words to 16-bit floats, two at a time and with no integer-to-float conversion.
 
 A small whole number placed in the mantissa of 128.0 (bfloat16) or 1024.0 (float16) is that constant plus the number,
@@ -15,7 +16,7 @@ MINIMUM_RATIO = tl.constexpr(quantize.MINIMUM_RATIO)
 
 
 @triton.constexpr_function
-def _field_code(shift, width, signed, times, bfloat):
+def field_code(shift, width, signed, times, bfloat):
     """PTX for `times` x the field of each 16-bit half of $1."""
 
     def both(bits):
@@ -54,7 +55,7 @@ def _field(
 ):
     """TIMES x bits SHIFT to SHIFT + WIDTH of each word. Whole bytes are signed."""
     if PACKED:
-        code: tl.constexpr = _field_code(SHIFT, WIDTH, WIDTH == 8, TIMES, DTYPE.is_bf16())
+        code: tl.constexpr = field_code(SHIFT, WIDTH, WIDTH == 8, TIMES, DTYPE.is_bf16())
         return tl.inline_asm_elementwise(code, "=r,r", [words], DTYPE.scalar, is_pure=True, pack=2)
     elif WIDTH == 8:
         return ((words.to(tl.int32) << (24 - SHIFT)) >> 24).to(tl.float32)
