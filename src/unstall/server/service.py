@@ -14,6 +14,8 @@ from unstall.server.fields import Job, read_job
 from unstall.server.metrics import Metrics
 from unstall.server.replies import ChatReply, CompletionReply, Piece
 
+# Each write costs the steps a tenth of a millisecond or more, and twenty a second still look continuous.
+PACE_SECONDS = 0.05
 _CLIENT_LEFT = 499
 # The last asks a proxy to pass each event on as it comes.
 _EVENTS = [
@@ -125,7 +127,8 @@ class Generate:
 
     async def _bursts(self, job: Job) -> AsyncGenerator[list[Piece], None]:
         service = self._service
-        async with aclosing(service.client.run_in_bursts(job.requests, job.stop, job.stream)) as bursts:
+        pace = PACE_SECONDS if job.stream or job.stop else 0.0
+        async with aclosing(service.client.run_in_bursts(job.requests, job.stop, job.stream, pace)) as bursts:
             async for burst in bursts:
                 pieces = [Piece(index, reader.chunk(), reader.prompt_logprobs) for index, reader in burst]
                 for index, chunk, _ in pieces:
