@@ -7,6 +7,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+#include <thread>
+
 #include "executor.h"
 
 namespace nb = nanobind;
@@ -43,7 +46,18 @@ struct BoundExecutor {
 };
 
 // Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which would abort the
-// process if it happened in a destructor. So this does not use a scope guard.
+// process on reaching nanobind's frames. Such a thread sleeps here until the process ends, as it does from Python 3.14.
+void take_gil(PyThreadState* state) {
+    struct Trap {
+        bool set = true;
+        ~Trap() {
+            while (set) std::this_thread::sleep_for(std::chrono::hours(1));
+        }
+    } trap;
+    PyEval_RestoreThread(state);
+    trap.set = false;
+}
+
 template <class Work>
 void without_gil(const Work& work) {
     std::exception_ptr error;
@@ -53,7 +67,7 @@ void without_gil(const Work& work) {
     } catch (...) {
         error = std::current_exception();
     }
-    PyEval_RestoreThread(state);
+    take_gil(state);
     if (error) std::rethrow_exception(error);
 }
 
@@ -91,5 +105,6 @@ NB_MODULE(_native, module) {
             return drawn;
         })
         .def("time_ops", [](BoundExecutor& self, bool on) { return self.executor.time_ops(on); })
+        .def("record_inputs", [](BoundExecutor& self, bool on) { return self.executor.record_inputs(on); })
         .def("cache_bytes", [](const BoundExecutor& self) { return self.executor.cache_bytes(); });
 }

@@ -57,6 +57,30 @@ std::vector<int32_t> Executor::run(const StepArrays& arrays) {
 
 std::vector<double> Executor::time_ops(bool on) { return std::exchange(seconds_, std::vector<double>(on ? plan_.ops.size() + 1 : 0)); }
 
+std::vector<std::vector<double>> Executor::record_inputs(bool on) {
+    std::vector<std::vector<double>> recorded;
+    for (std::vector<double>& squares : std::exchange(squares_, {})) {
+        if (!squares.empty()) recorded.push_back(std::move(squares));
+    }
+    for (size_t index = 0; on && index < plan_.ops.size(); ++index) {
+        const Op& op = plan_.ops[index];
+        squares_.emplace_back(size_t(op.kind == Op::product ? op.source->width : 0));
+    }
+    return recorded;
+}
+
+// One task, so that the sums do not depend on the number of threads.
+void Executor::add_squares(Team& team, const Op& op, int rows) {
+    team.each(1, [&](int) {
+        std::vector<double>& squares = squares_[size_t(&op - plan_.ops.data())];
+        float* values = workspaces_[size_t(team.index)].row.data<float>();
+        for (int row = 0; row < rows; ++row) {
+            kernels_.normalize(op.source->row(row), op.source->width, op.norm, values);
+            for (size_t i = 0; i < squares.size(); ++i) squares[i] += double(values[i]) * double(values[i]);
+        }
+    });
+}
+
 void Executor::store_history() {
     int32_t* history = history_.data<int32_t>();
     for (size_t i = 0; i < step_.copies.size(); i += 2) {
@@ -96,6 +120,7 @@ void Executor::run_op(Team& team, const Op& op) {
     const int rows = int(op.out->outputs ? step_.draws.size() : step_.tokens.size()), width = op.out->width;
     float* values = workspaces_[size_t(team.index)].row.data<float>();
     if (rows == 0) return;
+    if (op.kind == Op::product && !squares_.empty()) add_squares(team, op, rows);
     switch (op.kind) {
         case Op::product: return multiply(team, op, rows);
         case Op::attend: return attend(team, op);

@@ -20,6 +20,9 @@ public:
     // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.
     std::vector<double> time_ops(bool on);
 
+    // Starts or stops recording. Returns, for each product in order, the sum of each input's squares since the last call.
+    std::vector<std::vector<double>> record_inputs(bool on);
+
     size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
 
 private:
@@ -33,6 +36,7 @@ private:
     void run_op(Team&, const Op&);
     void multiply(Team&, const Op&, int rows);
     void attend(Team&, const Op&);
+    void add_squares(Team&, const Op&, int rows);
     void write_angles(const Op&, int row) const;
     SequenceView view(const Op&, int sequence) const;
 
@@ -46,6 +50,7 @@ private:
     Step step_;
     std::vector<int32_t> drawn_;
     std::vector<double> seconds_;  // empty unless timing
+    std::vector<std::vector<double>> squares_;  // for each op; empty unless recording
 };
 
 }  // namespace unstall

@@ -1,8 +1,16 @@
+import os
+
 import pytest
 
 import unstall
-from tests.support.checkpoints import copy_of
+from tests.support.checkpoints import copy_of, scratch
 from tests.support.tokenizers import CHAT_TEMPLATE, write_llama_pieces
+
+
+def pytest_configure():
+    """Neither the tests nor the processes that they start may touch the user's own cache."""
+    os.environ["UNSTALL_CACHE"] = str(scratch() / "packed")
+    os.environ.pop("UNSTALL_CACHE_LIMIT", None)
 
 
 @pytest.fixture(scope="session")

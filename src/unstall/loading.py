@@ -24,6 +24,7 @@ from unstall.engine.loop import Loop
 from unstall.engine.prompts import Prompter
 from unstall.engine.speculation import Drafter, Speculation
 from unstall.model import Model, parts_of
+from unstall.quant.calibration import calibration_ids
 
 Source = str | os.PathLike[str]
 
@@ -167,7 +168,7 @@ def _assemble(description: Description, keywords: Keywords) -> Model:
             small_backend, drafter = _open_draft(module, small, description, keywords, settings)
             unless_loaded.callback(small_backend.close)
             beside = {"beside": small_backend} if keywords.backend == "native" else {}
-        backend: Backend = module.open_backend(description.spec, description.open_weights(), settings, **beside)
+        backend = _open_backend(module, description, settings, **beside)
         unless_loaded.callback(backend.close)
         prompter = _prompter(description, keywords, settings.context, backend)
         loop = Loop(backend, _retained_tokens(backend, keywords, prompter.context), drafter and Speculation(drafter))
@@ -179,6 +180,13 @@ def _backend_module(name: str) -> ModuleType:
     if name == "torch" and find_spec("torch") is None:
         raise UnstallError("backend='torch' needs PyTorch. In unstall's folder, run: pip install '.[cuda]'")
     return import_module(f"unstall.backends.{name}")
+
+
+def _open_backend(module: ModuleType, description: Description, settings: BackendSettings, **beside: Any) -> Backend:
+    weights = description.open_weights()  # first, as weights have no identity until they are downloaded
+    calibration = calibration_ids(description.spec, description.tokenizer) if settings.quantize == "int4" else ()
+    settings = replace(settings, calibration=calibration, name=description.name, identity=description.identity())
+    return module.open_backend(description.spec, weights, settings, **beside)
 
 
 def _settings(description: Description, keywords: Keywords) -> BackendSettings:
@@ -248,7 +256,7 @@ def _open_draft(
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
     settings = replace(like, stored_dtype=small.stored_dtype, context=context, cache_tokens=cache_tokens)
     module.check_fit(small.spec, settings)
-    backend: Backend = module.open_backend(small.spec, small.open_weights(), settings, **beside)
+    backend = _open_backend(module, small, settings, **beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, keywords, context)
     return backend, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)

@@ -7,6 +7,7 @@ import warnings
 import typer
 
 from unstall.cli.bench import bench
+from unstall.cli.cache import cache
 from unstall.cli.chat import chat
 from unstall.cli.flags import with_flag_groups
 from unstall.cli.run import run
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, serve, bench):
+for command in (run, chat, serve, bench, cache):
     app.command()(with_flag_groups(command))
 
 

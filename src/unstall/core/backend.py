@@ -23,6 +23,9 @@ class BackendSettings:
     device: str = "cpu"  # or "cuda:N"
     threads: int | None = None
     cache_tokens: int | None = None  # None: a bounded share of what the weights leave
+    calibration: tuple[tuple[int, ...], ...] = ()  # sequences of token ids, whose activations guide the choice of codes
+    name: str = ""  # of the checkpoint
+    identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
 
 
 @dataclass(frozen=True)

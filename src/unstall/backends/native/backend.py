@@ -3,17 +3,18 @@
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from unstall import _native
+import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.fit import PAGE_SIZE, STEP_DRAWS, STEP_TOKENS, cache_pages, choose_precision
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
-from unstall.backends.native.packing import pack_weights
 from unstall.backends.native.plan import Plan
+from unstall.backends.native.preparing import prepare_weights
 from unstall.core.backend import Backend, BackendSettings, Limits
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
 from unstall.core.placement import Part, Placement, part_of
@@ -88,6 +89,16 @@ class NativeBackend:
             for label, spent in zip(self._labels, executor.time_ops(False), strict=True):
                 seconds[label] += spent
 
+    @contextmanager
+    def recording_inputs(self) -> Iterator[list[list[float]]]:
+        """Once the block ends, the list has the sum of each input's squares, for each product in the order run."""
+        executor = self._open_executor()
+        recorded = executor.record_inputs(True)
+        try:
+            yield recorded
+        finally:
+            recorded[:] = executor.record_inputs(False)
+
     def close(self) -> None:
         self._executor = self.crew = None
 
@@ -110,7 +121,8 @@ def open_backend(
             warn(note)
     program = lower(spec, choose_precision(settings))
     try:
-        return NativeBackend(crew, program, pack_weights(crew.machine, program, weights), settings, pages)
+        open_with = partial(NativeBackend, crew, program)
+        return open_with(prepare_weights(crew, program, weights, settings, open_with), settings, pages)
     except MemoryError:
         raise CapacityError(
             "The system would not reserve memory for this model and its KV cache. "

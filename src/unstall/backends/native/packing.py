@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from unstall import _native
+import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.core.errors import CheckpointError
 from unstall.core.program import Matrix, Program, Weight
@@ -28,25 +28,37 @@ def packed_size(weight: Weight) -> int:
     return weight.nbytes
 
 
+def total_size(program: Program) -> int:
+    return _starts(program)[-1]
+
+
+def divide(program: Program, memory: np.ndarray) -> dict[str, np.ndarray]:
+    """Each weight's share of `total_size` bytes, in the order in which a step reads them."""
+    places = zip(program.weights, _starts(program), strict=False)
+    return {weight.name: memory[start : start + packed_size(weight)] for weight, start in places}
+
+
 def pack_weights(
-    machine: _native.Machine, program: Program, weights: Weights, importance: Mapping[str, np.ndarray] | None = None
+    machine: _native.Machine,
+    program: Program,
+    weights: Weights,
+    importance: Mapping[str, np.ndarray] | None = None,
+    memory: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each weight's bytes, in the order in which a step reads them.
+    """Each weight's bytes, written into `memory` or into new memory.
 
     `importance` gives, for any matrix, the mean square of each of its inputs. Codes are chosen to suit it.
     """
-    sizes = [packed_size(weight) for weight in program.weights]
-    starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
-    memory, packed = reserve(starts[-1]), {}
-    with progress("Loading weights", sum(sizes)) as advance:
-        for weight, start, size in zip(program.weights, starts, sizes, strict=False):
-            source, out = weights[weight.name], memory[start : start + size]
+    packed = divide(program, reserve(total_size(program)) if memory is None else memory)
+    label = "Fitting weights" if importance else "Loading weights"
+    with progress(label, sum(out.size for out in packed.values())) as advance:
+        for weight in program.weights:
+            source, out = weights[weight.name], packed[weight.name]
             if isinstance(weight, Matrix):
                 pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
             else:
                 out.view(np.float32)[:] = _read(source, weight, 0, weight.size)
                 source.release()
-            packed[weight.name] = out
     return packed
 
 
@@ -68,6 +80,10 @@ def pack_matrix(
         del rows
         source.release()
         advance(block.size)
+
+
+def _starts(program: Program) -> list[int]:
+    return [0, *accumulate(size + -size % _ALIGNMENT for size in map(packed_size, program.weights))]
 
 
 def _read(source: Source, weight: Weight, start: int, stop: int) -> np.ndarray:

@@ -1,0 +1,60 @@
+"""Gets a model's packed weights: from the cache, or by packing, calibrating and packing again."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import unstall._native as _native
+from unstall.backends.native.calibration import measure_importance
+from unstall.backends.native.fit import PAGE_SIZE
+from unstall.backends.native.host import reserve
+from unstall.backends.native.packing import LAYOUT, divide, pack_weights, total_size
+from unstall.checkpoint.packed_cache import cached
+from unstall.core.backend import BackendSettings
+from unstall.core.program import Program
+from unstall.core.weights import Weights
+
+if TYPE_CHECKING:
+    from unstall.backends.native.backend import Crew, NativeBackend
+
+Opener = Callable[[Mapping[str, np.ndarray], BackendSettings, int], "NativeBackend"]  # the last is the pages
+
+
+def _code_digest() -> int:
+    """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
+    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "lowering", "backends/native")
+    paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+
+
+_CODE = _code_digest()  # now, as an upgrade may change the files under a running process
+
+
+def prepare_weights(
+    crew: "Crew", program: Program, weights: Weights, settings: BackendSettings, open_with: Opener
+) -> dict[str, np.ndarray]:
+    size = total_size(program)
+
+    def build() -> np.ndarray:
+        memory = reserve(size)
+        packed = pack_weights(crew.machine, program, weights, memory=memory)
+        if settings.calibration:
+            # A first, plain quantisation is good enough to measure on, and needs no more memory than the result.
+            longest = max(map(len, settings.calibration))
+            trial = replace(settings, context=longest, dtype=None)
+            with closing(open_with(packed, trial, -(-longest // PAGE_SIZE))) as backend:
+                importance = measure_importance(backend, program, settings.calibration)
+            pack_weights(crew.machine, program, weights, importance, memory)
+        return memory
+
+    if settings.identity is None or settings.quantize is None:
+        return divide(program, build())
+    # Instruction sets round differently, which can tip a code one way or the other.
+    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, crew.kernels, _CODE)
+    title = f"{settings.name}, {settings.quantize}, {crew.kernels}"
+    return divide(program, cached(key, title, size, crew.threads, build))

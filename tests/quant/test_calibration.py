@@ -1,0 +1,122 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import VARIANTS, copy_of, some_ids, tiny
+from tests.support.tokenizers import write_llama_pieces
+from unstall import loading
+from unstall.backends.native import preparing
+from unstall.core.errors import UnstallWarning
+from unstall.core.weights import ArraySource
+from unstall.description import describe
+from unstall.quant.calibration import MAX_LENGTH, MAX_TOKENS, calibration_ids
+
+
+@pytest.fixture(autouse=True)
+def uncached(monkeypatch):
+    monkeypatch.setenv("UNSTALL_CACHE_LIMIT", "0")
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The importance that each load finds."""
+    found, measure = [], preparing.measure_importance
+    monkeypatch.setattr(preparing, "measure_importance", lambda *given: found.append(measure(*given)) or found[-1])
+    return found
+
+
+def logits(description, ids=None, **keywords):
+    with loading.start(description, device="cpu", **keywords) as model:
+        return model.logits(ids or some_ids())
+
+
+def divergence(reference, other):
+    p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (reference, other))
+    return (np.exp(p) * (p - q)).sum(1).mean()
+
+
+def changed(description, name, change):
+    weights = dict(description.open_weights())
+    values = weights[name].read(0, weights[name].shape[0]).astype(np.float32)
+    return replace(description, open_weights=lambda: {**weights, name: ArraySource(change(values))})
+
+
+def test_importance_is_the_mean_square_that_transformers_sees(measured):
+    import torch
+
+    made, seen = tiny("llama"), {}
+    description, last = describe(made.folder), made.model.model.layers[-1]
+    modules = {
+        "layers.1.qkv": last.self_attn.k_proj,
+        "layers.1.out": last.self_attn.o_proj,
+        "layers.1.gate": last.mlp.gate_proj,
+        "layers.1.up": last.mlp.up_proj,
+        "layers.1.down": last.mlp.down_proj,
+        "head": made.model.lm_head,
+    }
+    sequences = (tuple(some_ids(40)), (7,), tuple(some_ids(3)))
+    hooks = [
+        module.register_forward_pre_hook(lambda _, inputs, name=name: seen.setdefault(name, []).append(inputs[0][0]))
+        for name, module in modules.items()
+    ]
+    with torch.no_grad():
+        for ids in sequences:
+            made.model(torch.tensor([ids]))
+    for hook in hooks:
+        hook.remove()
+    settings = replace(loading._settings(description, loading.check_keywords(device="cpu")), calibration=sequences)
+    loading._backend_module("native").open_backend(description.spec, description.open_weights(), settings).close()
+    for name in modules:
+        np.testing.assert_allclose(measured[0][name], torch.cat(seen[name]).square().mean(0), rtol=0.03, err_msg=name)
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if not name.startswith("llama-")])
+def test_every_family_calibrates_with_no_tokenizer(variant, measured):
+    description = describe(tiny(variant).folder)
+    assert np.isfinite(logits(description, quantize="int4")).all()
+    wanted = {name for name, source in description.open_weights().items() if len(source.shape) == 2}
+    assert wanted - {"embedding", "positions"} <= set(measured[0])
+    assert ("embedding" in measured[0]) == description.spec.head.tied
+
+
+def test_codes_depend_on_neither_threads_nor_context(folder):
+    first, *others = (
+        logits(describe(folder), [5, 9, 30], quantize="int4", **keywords)
+        for keywords in ({"threads": 1}, {"threads": 3}, {"context": 4, "cache_tokens": 4})
+    )
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize(("context", "vocabulary"), [(2, 320), (100_000, 320), (64, 100), (64, 1)])
+def test_sequences_fit_the_model(folder, context, vocabulary):
+    description = describe(folder)
+    spec = replace(description.spec, context=context, vocabulary=vocabulary)
+    for tokenizer in (description.tokenizer, None):
+        sequences = calibration_ids(spec, tokenizer)
+        assert 0 < sum(map(len, sequences)) <= MAX_TOKENS
+        assert all(0 < len(ids) <= min(context, MAX_LENGTH) and max(ids) < vocabulary for ids in sequences)
+
+
+def test_a_model_with_very_few_positions_loads(tmp_path):
+    short = write_llama_pieces(copy_of("llama", tmp_path, max_position_embeddings=8))
+    assert np.isfinite(logits(describe(short), [1, 5], quantize="int4")).all()
+
+
+def test_an_overflow_is_reported_and_the_model_still_loads(folder):
+    broken = changed(describe(folder), "layers.1.mlp_norm", lambda values: values * 1e30)
+    with pytest.warns(UnstallWarning, match="layers.1.up overflowed"):
+        loading.start(broken, device="cpu", quantize="int4").close()
+
+
+@pytest.mark.hub
+def test_calibration_halves_a_real_models_error(monkeypatch):
+    description = describe("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = description.tokenizer.encode(
+        "The museum reopened in March after a long repair of its roof. Visitors can now climb the east tower, from "
+        "which the whole valley is visible on a clear day, and the old kitchens have become a small restaurant."
+    )
+    exact, calibrated = logits(description, ids, dtype="float32"), logits(description, ids, quantize="int4")
+    monkeypatch.setattr(loading, "calibration_ids", lambda spec, tokenizer: ())
+    assert divergence(exact, calibrated) < 0.5 * divergence(exact, logits(description, ids, quantize="int4"))
