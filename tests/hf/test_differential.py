@@ -80,21 +80,33 @@ def draw_sampling(rng):
     return {"do_sample": True, **{name: value for name, value in options.items() if rng.random() < 0.5}}
 
 
+def skip_what_transformers_has_changed(call):
+    """5.17 counted padding as repeated text, and left sampled beams unsorted. The drop-in follows 5.27."""
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        penalised_padding = "repetition_penalty" in call and call["pad_token_id"] in call["input_ids"]
+        if penalised_padding or ("num_beams" in call and "do_sample" in call):
+            pytest.skip("this release of transformers differs from today's here")
+
+
+def cases(seeds):
+    """The plain torch ops are slow, and share all of the drop-in's code with the native back end."""
+    return [*((seed, "native") for seed in seeds), *((seed, "torch") for seed in seeds[::5])]
+
+
 def models_for(seed, backend):
     return *pair(VARIANTS[seed % len(VARIANTS)], backend), random.Random(seed)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(("seed", "backend"), cases(range(60)))
 def test_greedy_decoding(seed, backend):
     model, oracle, rng = models_for(seed, backend)
     call = draw_call(rng, oracle)
+    skip_what_transformers_has_changed(call)
     assert_same_output(model.generate(**call), oracle.generate(**call))
     assert_idle(model)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(100, 145))
+@pytest.mark.parametrize(("seed", "backend"), cases(range(100, 145)))
 def test_beam_search(seed, backend):
     """Sampled beams draw from torch's generator as transformers' do, so they agree too."""
     model, oracle, rng = models_for(seed, backend)
@@ -107,6 +119,7 @@ def test_beam_search(seed, backend):
     }
     if rng.random() < 0.25:
         call |= {"do_sample": True, "temperature": 0.8}
+    skip_what_transformers_has_changed(call)
     outputs = []
     for one in (model, oracle):
         torch.manual_seed(seed)
@@ -123,13 +136,13 @@ def test_beam_search(seed, backend):
         torch.testing.assert_close(*transitions, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(200, 240))
+@pytest.mark.parametrize(("seed", "backend"), cases(range(200, 240)))
 def test_sampling_scores(seed, backend, monkeypatch):
     """transformers is made to draw our tokens, and must then have had the same scores to draw them from."""
     model, oracle, rng = models_for(seed, backend)
     call = draw_call(rng, oracle) | draw_sampling(rng)
     call |= {"num_return_sequences": rng.choice((1, 3)), "output_scores": True}
+    skip_what_transformers_has_changed(call)
     torch.manual_seed(seed)
     ours = model.generate(**call)
     columns = iter(ours.sequences[:, call["input_ids"].shape[1] :].T)

@@ -1,6 +1,6 @@
 """Replit's code model, sampled with caching switched off, and then with its Triton attention switched on.
 
-What a broken Triton toolchain costs on a card is tested in tests/gpu/.
+What a broken Triton toolchain costs on a card is tested in tests/gpu/test_toolchain.py.
 """
 
 import pytest

@@ -1,6 +1,7 @@
 """The stopping criteria that the engine does not apply by itself: time, stop strings and the caller's."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ class Criteria:
             if tokenizer is None:
                 raise ArgumentError("stop_strings needs the model's tokenizer. Pass tokenizer= to generate.")
             with checked_by_transformers():
-                self._built_in.append(StopStringCriteria(tokenizer, settings.stop_strings))
+                strings = (settings.stop_strings,) if isinstance(settings.stop_strings, str) else settings.stop_strings
+                self._built_in.append(_stop_strings(tokenizer, len(tokenizer.added_tokens_decoder), tuple(strings)))
 
     def __bool__(self) -> bool:
         return bool(self._built_in or self._custom)
@@ -42,3 +44,9 @@ class Criteria:
         for verdict in verdicts:  # a tensor with a value for each row, or one bool for all
             stopped |= np.asarray(verdict.cpu() if isinstance(verdict, torch.Tensor) else verdict, bool).reshape(-1)
         return stopped
+
+
+@lru_cache(maxsize=16)
+def _stop_strings(tokenizer: Any, added_tokens: int, strings: tuple[str, ...]) -> Any:
+    """Building one sorts the whole vocabulary, which takes as long as dozens of a small model's tokens."""
+    return StopStringCriteria(tokenizer, strings)

@@ -1,0 +1,1 @@
+from tests.hf.conftest import serial_torch  # noqa: F401
