@@ -52,7 +52,7 @@ function(add_kernels name)
   target_link_libraries(kernels_${name} PRIVATE unstall_flags)
   target_compile_definitions(kernels_${name} PRIVATE UNSTALL_TABLE=kernels_${name} ${KERNELS_DEFINE})
   target_compile_options(kernels_${name} PRIVATE ${KERNELS_FLAGS})
-  if(KERNELS_FLAGS AND NOT MSVC)
+  if(NOT MSVC)
     # The tiles are unrolled by hand, and -O3 would only make the rest larger.
     target_compile_options(kernels_${name} PRIVATE $<$<CONFIG:Release>:-O2>)
   endif()

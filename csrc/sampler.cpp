@@ -181,8 +181,8 @@ void Sampler::report_logprobs(const float* logits, int32_t token, int top_count,
     const double shift = double(largest) + std::log(kernels_.exponentiate(scores_, vocabulary_, largest, weights_));
     out[0] = token < 0 ? kBanned : float(double(scores_[token]) - shift);
     if (top_count == 0) return;
-    list_top(top_count);
-    if (count_ < top_count) count_ = kernels_.collect(scores_, 0, vocabulary_, kBanned, tokens_, kept_);
+    if (std::isfinite(largest)) list_top(top_count);
+    if (!std::isfinite(largest) || count_ < top_count) count_ = kernels_.collect(scores_, 0, vocabulary_, kBanned, tokens_, kept_);
     std::partial_sort(tokens_, tokens_ + top_count, tokens_ + count_,
                       [&](int32_t a, int32_t b) { return scores_[a] != scores_[b] ? scores_[a] > scores_[b] : a < b; });
     for (int i = 0; i < top_count; ++i) out[1 + i] = float(double(scores_[tokens_[i]]) - shift);

@@ -102,6 +102,7 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const ByteChunk* inp
                     }
                 }
             }
+            if (P * R > 2) forget_memory();
             UNROLL for (int p = 0; p < P; ++p) {
                 const I multiplier = Format::multiplier(block[p]);
                 F products[R];
@@ -211,6 +212,7 @@ struct WholeRows {
                     }
                 }
             }
+            if (P * R > 2) forget_memory();
             UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) {
                 float* sum = sums + p * kPanelSums + r * kLanes;
                 store(sum, fma(to_float(run[p][r]), splat(inputs[r].scales[group]), load(sum)));

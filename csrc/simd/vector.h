@@ -29,6 +29,8 @@ INLINE T read(const void* p) {
 #else
 #include "portable.h"
 #define EACH_PART for (int i = 0; i < kParts; ++i)  // left as a loop, for the compiler to vectorise
+#undef UNROLL
+#define UNROLL  // there are no registers to keep a tile in, so it would only slow the build
 #endif
 
 #ifndef EACH_PART
@@ -113,6 +115,13 @@ INLINE void store(Half* p, F x) { EACH_PART raw::store(p + i * kWidth, x.part[i]
 INLINE void store_int(void* p, I x) { store((float*)p, as_float(x)); }
 INLINE void store_bytes(uint8_t* p, I x) { EACH_PART raw::store_bytes(p + i * kWidth, x.part[i]); }
 INLINE void pin(I& x) { EACH_PART raw::pin(x.part[i]); }
+
+// Stops the compiler from holding values that are in memory in registers too, which it has not got to spare.
+INLINE void forget_memory() {
+#ifdef __GNUC__
+    asm volatile("" ::: "memory");
+#endif
+}
 
 INLINE uint32_t at_least(F a, F b) {
     uint32_t bits = 0;

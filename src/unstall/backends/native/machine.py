@@ -2,7 +2,7 @@
 
 import os
 
-from unstall import _native
+import unstall._native as _native
 from unstall.backends.native.host import available_memory, reserve
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError

@@ -16,7 +16,7 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
     """Run what follows the last attention only on the rows that need logits, which in a prompt is hardly any."""
     pick = next((index for index, op in enumerate(ops) if isinstance(op, Pick)), 0)
     start = max((index + 1 for index, op in enumerate(ops[:pick]) if isinstance(op, Attend)), default=0)
-    if not start or not all(isinstance(op, Linear | Normalize) for op in ops[start:pick]):
+    if start in (0, pick) or not all(isinstance(op, Linear | Normalize) for op in ops[start:pick]):
         return list(ops)
     moved: list[Op] = []
     filled: set[Buffer] = set()

@@ -1,0 +1,64 @@
+"""Runs ops on the executor, between an embedding that supplies their input and logits that show their output."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tests.support.specs import SPECS, make_step
+from unstall.backends import native
+from unstall.backends.native.backend import Crew, NativeBackend
+from unstall.backends.native.machine import start_machine
+from unstall.backends.native.packing import pack_weights
+from unstall.core.backend import BackendSettings
+from unstall.core.encoding import FLOAT32
+from unstall.core.program import Buffer, Embed, Matrix, Pick, Program
+from unstall.core.weights import ArraySource
+
+PAGES = 24
+
+
+def open_ops(ops, values, wide_cache=True, importance=None, threads=2):
+    last = ops[-1].out
+    spec = replace(SPECS["grouped-rotary"], vocabulary=last.width)
+    program = Program(spec, (*ops, Pick(Buffer("logits", last.width, "outputs"), last)))
+    crew = Crew(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
+    packed = pack_weights(crew.machine, program, {name: ArraySource(v) for name, v in values.items()}, importance)
+    settings = BackendSettings("float32", len(values["embedding"]), dtype="float32" if wide_cache else None)
+    return NativeBackend(crew, program, packed, settings, PAGES)
+
+
+def feed(out, rows, encoding=FLOAT32):
+    """The op that gives position p row p of the weight "embedding"."""
+    return Embed(out, Matrix("embedding", len(rows), out.width, encoding), "position")
+
+
+def outputs(backend, chunks):
+    """The rows for positions from 0 on, run in steps of the given lengths."""
+    starts = np.cumsum([0, *chunks])
+    steps = [make_step(([0] * n, start, range(PAGES)[::-1])) for n, start in zip(chunks, starts, strict=False)]
+    return np.array([drawn.logits for step in steps for drawn in backend.submit(step).result()])
+
+
+def stored(matrix, encoding, importance=None):
+    """The values that a matrix has once it is packed."""
+    op = feed(Buffer("rows", matrix.shape[1]), matrix, encoding)
+    backend = open_ops(
+        [op], {"embedding": matrix}, importance=None if importance is None else {"embedding": importance}
+    )
+    return outputs(backend, [min(128, len(matrix) - start) for start in range(0, len(matrix), 128)])
+
+
+def open_model(spec, weights, precision="float32", threads=2, beside=None, cache_tokens=2048, context=512):
+    quantize, dtype = (precision, None) if precision.startswith("int") else (None, precision)
+    settings = BackendSettings("float32", context, quantize, dtype, threads=threads, cache_tokens=cache_tokens)
+    return native.open_backend(spec, weights, settings, beside)
+
+
+def logits(backend, *sequences, **keywords):
+    return np.array([drawn.logits for drawn in backend.submit(make_step(*sequences, **keywords)).result()])
+
+
+def error(got, wanted):
+    """The largest, as a share of the range."""
+    assert got.shape == wanted.shape
+    return np.abs(got - wanted).max() / max(np.ptp(wanted), np.abs(wanted).max())

@@ -1,0 +1,61 @@
+"""Builds the runner for another processor, or with another compiler's checks."""
+
+import platform
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+
+
+class Recipe(NamedTuple):
+    sets: tuple[str, ...]
+    compiler: str
+    flags: str
+    options: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()
+
+
+BUILDS = {
+    "sanitized": Recipe(
+        ("avx2",), "g++", "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    ),
+    "emulated": Recipe(
+        ("avxvnni", "avx512", "avx512vnni", "avx512bf16"), "clang++", "-O1", ("-DUNSTALL_STAND_INS=ON",)
+    ),
+    "arm": Recipe(
+        ("neon",),
+        "aarch64-linux-gnu-g++",
+        "-O1",
+        ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
+        ("qemu-aarch64", "-cpu", "max"),
+    ),
+    "clang": Recipe(("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16"), "clang++", "-O2"),
+}
+
+
+@cache
+def build(kind):
+    """The command that starts the runner."""
+    recipe, folder = BUILDS[kind], ROOT / "build" / f"runner-{kind}"
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("the runner is built on x86-64 Linux")
+    for program in ("cmake", "ninja", recipe.compiler, *recipe.launcher[:1]):
+        if not shutil.which(program):
+            pytest.fail(f"{program} is not installed; docs/cpu.md lists what the slow tests need")
+    import fcntl
+
+    options = [f"-DCMAKE_CXX_COMPILER={recipe.compiler}", f"-DCMAKE_CXX_FLAGS={recipe.flags}", *recipe.options]
+    options += ["-DCMAKE_BUILD_TYPE=None", f"-DUNSTALL_SETS={';'.join(recipe.sets)}"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:  # pytest-xdist's workers share the build
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for command in (["cmake", "-S", HERE, "-B", folder, "-G", "Ninja", *options], ["ninja", "-C", folder]):
+            done = subprocess.run(command, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return [*recipe.launcher, str(folder / "runner")]
