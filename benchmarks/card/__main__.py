@@ -47,7 +47,7 @@ def _command(stage: str, folder: Path, device: str, toy: bool) -> list[str]:
         return ["benchmarks.card.stages", stage, str(folder / f"{stage}.jsonl"), device, "toy" if toy else "real"]
     # Nearly all of their time goes on compiling kernels, so they gain from every core.
     workers = ["-n", str(min(12, os.cpu_count() or 1))] if find_spec("xdist") else []
-    return ["pytest", "tests/gpu", "-m", "card", "-q", "--tb=short", *workers]
+    return ["pytest", "tests/gpu", "--confcutdir=tests/gpu", "-m", "card", "-q", "--tb=short", *workers]
 
 
 def _run(module_and_arguments: list[str]) -> str | None:

@@ -26,7 +26,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 def open_tiny(spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512):
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
-    backend = TorchBackend(plan_budget(spec, settings), weights or random_weights(spec), capture)
+    backend = TorchBackend(plan_budget(spec, settings), weights or random_weights(spec), capture=capture)
     for layer in backend.state.cache.values():
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from unstall.backends.torch import matrices
+from tests.support.specs import SPECS, make_step, random_weights
+from unstall.backends.torch import matrices, open_backend
 from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
+from unstall.core.backend import BackendSettings
 from unstall.core.encoding import BFLOAT16, INT4, INT8
 from unstall.core.program import Matrix
 from unstall.core.weights import ArraySource
@@ -65,3 +67,20 @@ def test_read_only_bfloat16_is_taken_as_it_is():
     values = VALUES.astype(ml_dtypes.bfloat16)
     values.flags.writeable = False
     np.testing.assert_array_equal(round_trip(values, BFLOAT16)[1], values.astype(np.float32))
+
+
+def test_calibration_brings_int4_closer_when_some_inputs_are_large():
+    spec = SPECS["grouped-rotary"]
+    weights, rng = random_weights(spec), np.random.default_rng(0)
+    for name, source in weights.items():
+        if name.endswith("_norm") and name != "final_norm":
+            source.array[:] = np.where(np.arange(spec.width) % 16 == 3, 4, 0.2)
+    step = make_step((rng.integers(0, 203, 60), 0, range(4)))
+
+    def logits(quantize, calibration=()):
+        settings = BackendSettings("float32", 64, quantize, "float32", cache_tokens=64, calibration=calibration)
+        return torch.stack([drawn.logits for drawn in open_backend(spec, weights, settings).submit(step).result()])
+
+    text = tuple(tuple(rng.integers(0, 203, length)) for length in (200, 90))  # longer than the model's own cache
+    exact = logits(None)
+    assert (logits("int4", text) - exact).norm() < 0.8 * (logits("int4") - exact).norm()

@@ -11,18 +11,10 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("module", ["test_kernels.py", "test_replay.py"])
-def test_in_the_interpreter(module):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name(module),
-    ]
+def test_in_the_interpreter():
+    here = Path(__file__).parent
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--confcutdir={here}"]
+    command = [sys.executable, "-m", "pytest", *options, here / "test_kernels.py", here / "test_replay.py"]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
     assert "skipped" not in done.stdout and "deselected" not in done.stdout

@@ -15,4 +15,4 @@ def check_fit(spec: ModelSpec, settings: BackendSettings) -> None:
 
 
 def open_backend(spec: ModelSpec, weights: Weights, settings: BackendSettings) -> Backend:
-    return TorchBackend(plan_budget(spec, settings), weights)
+    return TorchBackend(plan_budget(spec, settings), weights, settings.calibration)

@@ -12,6 +12,7 @@ from unstall.backends.torch.budget import PAGE_SIZE, Budget
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
 from unstall.backends.torch.outputs import Pending
+from unstall.backends.torch.placing import Sequences, place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.core.backend import Limits
@@ -25,12 +26,14 @@ from unstall.core.weights import Weights
 
 
 class TorchBackend:
-    def __init__(self, budget: Budget, weights: Weights, capture: Capture | None = None) -> None:
+    def __init__(
+        self, budget: Budget, weights: Weights, calibration: Sequences = (), capture: Capture | None = None
+    ) -> None:
         self._budget = budget
         self._notes: list[str] = []
         on_card = budget.device.type == "cuda"
         with self._on_device("loading the model", "Free some memory, or set quantize or a smaller cache_tokens."):
-            self.state = State(budget, weights)
+            self.state = State(budget, place_weights(budget, weights, calibration))
             self._stager = Stager(self.state)
             self.ops = PlainOps(self.state)
             capture = capture or (CudaCapture(budget.device) if on_card else None)

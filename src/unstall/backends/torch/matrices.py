@@ -7,7 +7,7 @@ unpacks a tile straight into a tensor-core operand, and no value moves between t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,11 @@ class DeviceMatrix:
             scales = self.scales[rows][..., None]
             values = codes * (scales & 255) + MINIMUM_RATIO * (scales >> 8)
         return (values.flatten(1)[:, : self.columns] * self.factors[rows][:, None]).to(dtype)
+
+
+class DeviceWeights(NamedTuple):
+    matrices: dict[str, DeviceMatrix]
+    vectors: dict[str, torch.Tensor]
 
 
 def stored_bytes(weight: Weight) -> int:

@@ -46,7 +46,7 @@ class PlainOps:
                 index = inputs.tokens if op.index == "token" else inputs.positions
                 result = self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
             case Normalize():
-                result = self._normalize(self.rows(op.source, inputs), op.norm)
+                result = self.normalize(self.rows(op.source, inputs), op.norm)
             case Linear():
                 result = self._linear(op, self.rows(op.source, inputs))
             case Attend():
@@ -68,7 +68,7 @@ class PlainOps:
     def rows(self, buffer: Buffer, inputs: Inputs) -> torch.Tensor:
         return self.state.buffers[buffer][: inputs.shape.tokens if buffer.rows == "tokens" else inputs.shape.draws]
 
-    def _normalize(self, x: torch.Tensor, weighted: WeightedNorm | None) -> torch.Tensor:
+    def normalize(self, x: torch.Tensor, weighted: WeightedNorm | None) -> torch.Tensor:
         if weighted is None:
             return x
         weight, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
@@ -78,7 +78,7 @@ class PlainOps:
         return x if bias is None else x + bias
 
     def _linear(self, op: Linear, x: torch.Tensor) -> torch.Tensor:
-        x = self._normalize(x, op.norm).to(self.state.budget.dtype)
+        x = self.normalize(x, op.norm).to(self.state.budget.dtype)
         y, activate = self._product(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
         y = activate(self._product(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
         return _soft_cap(y, op.soft_cap)
@@ -99,7 +99,7 @@ class PlainOps:
         if spec.clip is not None:
             heads = heads.clamp(-spec.clip, spec.clip)
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        q, k = self._normalize(q, op.query_norm), self._normalize(k, op.key_norm)
+        q, k = self.normalize(q, op.query_norm), self.normalize(k, op.key_norm)
         if isinstance(spec.position, Rotary):
             turns = self.state.position_tables[op.layer][inputs.positions][:, None]
             q, k = _rotate(q, turns), _rotate(k, turns)

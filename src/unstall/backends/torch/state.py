@@ -1,25 +1,20 @@
 """Everything that a program's ops read and write on one device. Allocated once, so that graphs can hold addresses."""
 
 from collections import defaultdict
-from math import prod
 
 import torch
 
 from unstall.backends.torch.budget import PAGE_SIZE, Budget
-from unstall.backends.torch.matrices import DeviceMatrix, upload_matrix, upload_vector
-from unstall.core.program import Attend, Buffer, Matrix, Normalize, Pick, Vector
-from unstall.core.progress import progress
+from unstall.backends.torch.matrices import DeviceWeights
+from unstall.core.program import Attend, Buffer, Normalize, Pick, Vector
 from unstall.core.spec import Alibi, Rotary
-from unstall.core.weights import Weights
 
 
 class State:
-    def __init__(self, budget: Budget, weights: Weights) -> None:
+    def __init__(self, budget: Budget, weights: DeviceWeights) -> None:
         self.budget = budget
         self.device = budget.device
-        self.matrices: dict[str, DeviceMatrix] = {}
-        self.vectors: dict[str, torch.Tensor] = {}
-        self._place_weights(weights)
+        self.matrices, self.vectors = weights
         self.buffers = self._allocate_buffers()
 
         attends = [op for op in budget.program.ops if isinstance(op, Attend)]
@@ -66,15 +61,6 @@ class State:
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
-
-    def _place_weights(self, weights: Weights) -> None:
-        wanted = self.budget.program.weights
-        with progress(f"Loading onto {self.device}", sum(prod(weight.shape) for weight in wanted)) as advance:
-            for weight in wanted:
-                if isinstance(weight, Matrix):
-                    self.matrices[weight.name] = upload_matrix(weight, weights[weight.name], self.device, advance)
-                else:
-                    self.vectors[weight.name] = upload_vector(weight, weights[weight.name], self.device)
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
         """The residual stream and the logits are float32; what only passes from one product to the next is not."""
