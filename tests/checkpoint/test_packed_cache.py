@@ -67,6 +67,30 @@ def test_a_second_load_packs_nothing_and_gives_the_same_bits(folder, packings, q
     assert not packings
 
 
+def test_floats_are_cached_unless_tiny_or_huge(folder, packings, monkeypatch):
+    fresh = logits(folder, quantize=None)
+    assert not titles()
+    monkeypatch.setattr(preparing, "_LEAST_FLOAT_BYTES", 0)
+    for _ in range(2):
+        np.testing.assert_array_equal(logits(folder, quantize=None), fresh)
+    assert len(packings) == 2
+    monkeypatch.setenv("UNSTALL_CACHE_LIMIT", str(packed_cache.entries()[0].size))
+    logits(folder, quantize=None, dtype="float16")
+    assert titles()[0].startswith(f"{folder}, float32")
+
+
+def test_a_thread_that_outlives_the_main_one_can_load(folder):
+    script = (
+        "import sys, threading, unstall\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    print(unstall.load(sys.argv[1], quantize='int8', device='cpu').placement.backend)\n"
+        "threading.Thread(target=work).start()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, len(titles())) == ("native\n", 1), done.stderr
+
+
 def test_a_draft_model_is_cached_too(folder, packings, tmp_path):
     draft = shutil.copytree(folder, tmp_path / "draft")
     logits(folder, draft=draft)
@@ -90,7 +114,8 @@ def test_whatever_changes_the_bytes_makes_a_new_entry(tmp_path, monkeypatch):
         rewrite_keeping_size_and_time,
         lambda: edit_json(source / "config.json", rms_norm_eps=0.1),
         lambda: write_llama_pieces(source),
-        lambda: monkeypatch.setattr(preparing, "_CODE", 0),
+        lambda: monkeypatch.setattr(preparing, "CODE", 0),
+        lambda: monkeypatch.setattr(preparing, "LAYOUT", "another"),
         lambda: monkeypatch.setattr(packed_cache, "FORMAT", 0),
     ]
     for count, change in enumerate(changes, 1):

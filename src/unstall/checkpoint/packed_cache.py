@@ -11,7 +11,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -179,9 +179,13 @@ def _checksum(path: Path, content: np.ndarray, threads: int) -> str:
         runs = piece[:whole].view(np.uint64).reshape(-1, _SUMMED_BYTES // 8)
         return runs.sum(axis=1).tobytes() + piece[whole:].tobytes()
 
-    with ThreadPoolExecutor(min(threads, 8)) as pool:
-        parts = pool.map(sums, range(0, content.size, _PIECE_BYTES))
-        return hashlib.sha256(b"".join([path.name.encode(), *parts])).hexdigest()
+    starts = range(0, content.size, _PIECE_BYTES)
+    try:
+        with futures.ThreadPoolExecutor(min(threads, 8)) as pool:
+            parts = list(pool.map(sums, starts))
+    except RuntimeError:  # Python starts no pool once the main thread has ended, though other threads may go on
+        parts = list(map(sums, starts))
+    return hashlib.sha256(b"".join([path.name.encode(), *parts])).hexdigest()
 
 
 def _parse_label(text: bytes) -> dict[str, object]:

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from unstall.core.results import Chunk
+if TYPE_CHECKING:  # it brings in NumPy, which `unstall --help` does not need
+    from unstall.core.results import Chunk
 
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")
 
@@ -13,7 +15,7 @@ def tell(message: object) -> None:
     print(str(message).translate(_CONTROLS), file=sys.stderr, flush=True)
 
 
-def show(chunks: Iterable[Chunk]) -> tuple[str, Chunk]:
+def show(chunks: Iterable["Chunk"]) -> tuple[str, "Chunk"]:
     """Print a stream as it comes. Returns its text and its last chunk."""
     table = _CONTROLS if sys.stdout.isatty() else {}
     encoding = sys.stdout.encoding or "utf-8"

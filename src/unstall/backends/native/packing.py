@@ -3,8 +3,10 @@
 Packed bytes are plain arrays with no pointers in them, and have the same layout on every instruction set.
 """
 
+import zlib
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +22,16 @@ _PANEL_ROWS = 16
 _ALIGNMENT = 64
 _BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
 _UNIFORM = np.empty(0, np.float32)
+
+
+def _code_digest() -> int:
+    """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
+    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "lowering", "backends/native")
+    paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+
+
+CODE = _code_digest()  # now, as an upgrade may change the files under a running process
 
 
 def packed_size(weight: Weight) -> int:

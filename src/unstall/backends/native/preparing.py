@@ -1,20 +1,17 @@
 """Gets a model's packed weights: from the cache, or by packing, calibrating and packing again."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-import unstall._native as _native
 from unstall.backends.native.calibration import measure_importance
 from unstall.backends.native.fit import PAGE_SIZE
 from unstall.backends.native.host import reserve
-from unstall.backends.native.packing import LAYOUT, divide, pack_weights, total_size
-from unstall.checkpoint.packed_cache import cached
+from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
+from unstall.checkpoint.packed_cache import cached, limit
 from unstall.core.backend import BackendSettings
 from unstall.core.program import Program
 from unstall.core.weights import Weights
@@ -24,15 +21,7 @@ if TYPE_CHECKING:
 
 Opener = Callable[[Mapping[str, np.ndarray], BackendSettings, int], "NativeBackend"]  # the last is the pages
 
-
-def _code_digest() -> int:
-    """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
-    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "lowering", "backends/native")
-    paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
-    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
-
-
-_CODE = _code_digest()  # now, as an upgrade may change the files under a running process
+_LEAST_FLOAT_BYTES = 2**26
 
 
 def prepare_weights(
@@ -52,9 +41,14 @@ def prepare_weights(
             pack_weights(crew.machine, program, weights, importance, memory)
         return memory
 
-    if settings.identity is None or settings.quantize is None:
+    if settings.identity is None or not (settings.quantize or _worth_copying(size)):
         return divide(program, build())
     # Instruction sets round differently, which can tip a code one way or the other.
-    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, crew.kernels, _CODE)
-    title = f"{settings.name}, {settings.quantize}, {crew.kernels}"
+    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, crew.kernels, CODE)
+    title = f"{settings.name}, {settings.quantize or settings.dtype or settings.stored_dtype}, {crew.kernels}"
     return divide(program, cached(key, title, size, crew.threads, build))
+
+
+def _worth_copying(size: int) -> bool:
+    """Floats pack at a gigabyte a second. Small models gain nothing, and huge ones would push out slower work."""
+    return _LEAST_FLOAT_BYTES <= size <= limit() // 4
