@@ -46,9 +46,12 @@ def test_kernels_at_every_row_count(quantize):
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_overlapped_kernels_give_the_same_bits_every_time(quantize):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("only sm_90 and later can overlap launches")
+
     def logits(overlap):
         spec, backend = open_real("Llama-7B", quantize, layers=3)
-        backend.ops.overlap = overlap and backend.ops.overlap
+        backend.ops.overlap = overlap and (backend.ops.overlap or 1)
         handles = [backend.submit(step) for step in conversation(spec, (600,), *[(1,)] * 200)]
         return torch.stack([handle.result()[0].logits for handle in handles])
 
