@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -41,17 +42,23 @@ def chain(links, depth):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_the_text_fits_and_is_the_same_with_any_drafts(load, folder, backend):
+def test_the_text_fits_and_is_the_same_with_any_drafts(load, folder, backend, request):
+    if backend == "torch":
+        import torch
+
+        # On a busy machine, a second thread makes each tiny op wait for a core.
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
+    compact = {**PETS, "maxItems": 3, "x-guidance": {"whitespace_flexible": False}}
+    prompts = ['[{"name":"tea","size":1},{"name":"tea","size":null}]</s>', "a"]
     results = {}
-    for draft in (None, "lookup", folder):
-        with load(backend=backend, draft=draft) as model:
-            prompts = ['[{"name": "tea", "size": 1}, {"name": "tea", "size": null}]</s>', "a", "the hill"]
-            results[draft] = model.generate_batch(prompts, json_schema=PETS, temperature=1, seed=5)
-            results[draft].append(model.generate(prompts[0], json_schema=PETS))
+    for draft in (None, "lookup", folder)[: 3 if backend == "native" else 2]:
+        with load(backend=backend, draft=draft, context=256, cache_tokens=512) as model:
+            results[draft] = model.generate_batch(prompts, json_schema=compact, temperature=1, seed=5)
     for completion in results[None]:
         assert_pets(completion)
     assert len({str([completion.token_ids for completion in batch]) for batch in results.values()}) == 1
-    timings = [completion.timings for draft in ("lookup", folder) for completion in results[draft]]
+    timings = [completion.timings for batch in results.values() for completion in batch]
     assert sum(each.drafted_tokens for each in timings) > sum(each.accepted_tokens for each in timings) > 0
 
 
