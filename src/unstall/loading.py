@@ -157,9 +157,8 @@ def check_keywords(
 
 def _assemble(description: Description, keywords: Keywords) -> Model:
     module = _backend_module(keywords.backend)
-    settings = _settings(description, keywords)
-    module.check_fit(description.spec, settings)
     small = _describe_draft(keywords.draft, description)
+    description, settings = _download(module, description, _settings(description, keywords))
     with ExitStack() as unless_loaded:
         # The small model comes first, so that the KV cache's share is taken from what both models leave.
         drafter: Drafter | None = LookupDrafter() if keywords.draft == "lookup" else None
@@ -171,7 +170,9 @@ def _assemble(description: Description, keywords: Keywords) -> Model:
         backend = _open_backend(module, description, settings, **beside)
         unless_loaded.callback(backend.close)
         prompter = _prompter(description, keywords, settings.context, backend)
-        loop = Loop(backend, _retained_tokens(backend, keywords, prompter.context), drafter and Speculation(drafter))
+        loop = Loop(
+            backend, _retained_tokens(backend, keywords, prompter.context), Speculation(drafter) if drafter else None
+        )
         unless_loaded.pop_all()
     return Model(description, Client(Engine(loop, keywords.backend == "native"), prompter), backend.placement)
 
@@ -182,8 +183,19 @@ def _backend_module(name: str) -> ModuleType:
     return import_module(f"unstall.backends.{name}")
 
 
+def _download(
+    module: ModuleType, description: Description, settings: BackendSettings
+) -> tuple[Description, BackendSettings]:
+    """The fit is checked from the config alone first, and again with what the weights have settled."""
+    module.check_fit(description.spec, settings)
+    if description.download is None:
+        return description, settings
+    description = description.download()
+    return _download(module, description, replace(settings, stored_dtype=description.stored_dtype))
+
+
 def _open_backend(module: ModuleType, description: Description, settings: BackendSettings, **beside: Any) -> Backend:
-    weights = description.open_weights()  # first, as weights have no identity until they are downloaded
+    weights = description.open_weights()
     calibration = calibration_ids(description.spec, description.tokenizer) if settings.quantize == "int4" else ()
     settings = replace(settings, calibration=calibration, name=description.name, identity=description.identity())
     return module.open_backend(description.spec, weights, settings, **beside)
@@ -218,7 +230,8 @@ def _retained_tokens(backend: Backend, keywords: Keywords, context: int) -> int:
 
 def _prompter(description: Description, keywords: Keywords, context: int, backend: Backend) -> Prompter:
     spec = description.spec
-    cure = f", or load with a context of up to {spec.context}" if context < spec.context else ""
+    longest = max(spec.context, description.longest_context)
+    cure = f", or load with a context of up to {longest}" if context < longest else ""
     if (capacity := min(_capacity(backend), keywords.cache_tokens or context)) < context:
         if keywords.context and not keywords.cache_tokens:
             warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
@@ -255,7 +268,7 @@ def _open_draft(
     context = min(like.context, small.spec.context)
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
     settings = replace(like, stored_dtype=small.stored_dtype, context=context, cache_tokens=cache_tokens)
-    module.check_fit(small.spec, settings)
+    small, settings = _download(module, small, settings)
     backend = _open_backend(module, small, settings, **beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, keywords, context)

@@ -73,6 +73,7 @@ requests = st.builds(
     key=st.integers(0, 3),
     end_tokens=st.sampled_from([frozenset(), frozenset([END])]),
     rule=st.sampled_from([None, None, NoRepeats()]),
+    keep_logits=st.just(True),
     score_prompt=st.sampled_from([False, False, False, True]),
 )  # fmt: skip
 actions = st.one_of(

@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
 from tests.server.harness import TEXT, before_each_step, gated, is_idle, loop_of, serving, wait_until
-from unstall.core.sequence import Event, Request, Sequence
-from unstall.engine.relays import paced
+from unstall.core.sequence import Event, Request
+from unstall.engine.call import Call
 from unstall.server import connection, create_app
 
 pytestmark = pytest.mark.timeout(60)
@@ -128,12 +128,13 @@ def test_tokens_that_are_waiting_go_out_in_one_write(model):
 
 
 def test_pacing_holds_tokens_within_a_span_but_never_the_first_or_the_last():
-    posted, counts = [], []
-    sequence = Sequence(Request([1], 9), paced(posted.append, 0.05), [1])
-    times = [10.01, 10.02, 10.03, 10.06, 10.06, 10.07, 10.3, 10.31, 10.32]
+    posted, counts, call = [], [], Call(every_token=True, pace=0.05)
+    sequence = call.open(Request([1], 9), [1], None)
+    times = [10.01, 10.02, 10.03, 10.06, 10.07, 10.08, 10.3, 10.31, 10.32]
     for now in times:
         sequence.tokens.append(2)
         sequence.listener(Event(sequence, None, now, None if sequence.tokens_left else "length"))
+        posted += call.take() if call.has_news else []
         counts.append(len(posted))
-    assert counts == [1, 1, 1, 4, 5, 5, 7, 7, 9]
+    assert counts == [1, 1, 1, 4, 4, 4, 7, 7, 9]
     assert [event.time for event in posted] == times

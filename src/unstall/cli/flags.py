@@ -48,7 +48,7 @@ class LoadFlags:
         return str(self.source or self.model)
 
     def load(self) -> "unstall.Model":
-        keywords = asdict(self) | {"source": self.name, "model": None, "context": self.context or None}
+        keywords: dict[str, Any] = asdict(self) | {"source": self.name, "model": None, "context": self.context or None}
         return unstall.load(**{name: value for name, value in keywords.items() if value is not None})
 
 
@@ -93,7 +93,7 @@ def _parse_json(name: str, text: str) -> Any:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass of flags as one parameter, which Typer itself cannot."""
     parameters = inspect.signature(command).parameters
-    groups = {
+    groups: dict[str, Any] = {
         name: parameter.annotation for name, parameter in parameters.items() if is_dataclass(parameter.annotation)
     }
     flags = [parameter for name, parameter in parameters.items() if name not in groups]

@@ -41,7 +41,7 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     """Check a caller's options and lay them over the defaults. None means unset."""
     checks.known_names("option", given, (*_CHECKS, "logit_bias"))
     given = {name: value for name, value in given.items() if value is not None}
-    values = {
+    values: dict[str, Any] = {
         name: _bias(value, vocabulary) if name == "logit_bias" else _CHECKS[name](name, value)
         for name, value in given.items()
     }

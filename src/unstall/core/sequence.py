@@ -39,7 +39,7 @@ class Request:
     logprobs: int | None = None
     keep_logits: bool = False
     keep_scores: bool = False
-    score_prompt: bool = False  # first report the logits that follow each prompt token but the last
+    score_prompt: bool = False  # first report the logits or logprobs that follow each prompt token but the last
     steered: bool = False  # pause after each draw, for the caller to say which token comes next
 
 

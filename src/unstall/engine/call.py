@@ -12,13 +12,19 @@ Bell = SimpleQueue[None]
 
 
 class Call:
-    def __init__(self, every_token: bool) -> None:
-        """Unless `every_token`, the caller sleeps until a sequence ends, and leaves the cores to the step."""
+    def __init__(self, every_token: bool, pace: float = 0.0) -> None:
+        """Waking a caller takes a core from the step, so unless `every_token` it sleeps until a sequence ends.
+
+        With a `pace`, tokens after the first wake it once in each span of that many seconds. All calls share the
+        spans, so that they wake together.
+        """
         self.sequences: dict[Sequence, None] = {}
         self.has_news = False
         self.bell: Bell = SimpleQueue()
         self.notify: Callable[[], None] = partial(self.bell.put, None)
         self._every_token = every_token
+        self._pace = pace
+        self._span = 0.0
         self._inbox: deque[Event] = deque()
 
     def open(self, request: Request, tokens: list[int], parent: Sequence | None) -> Sequence:
@@ -28,14 +34,14 @@ class Call:
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)
-        if (self._every_token or event.finish_reason or event.error) and not self.has_news:
+        if (event.finish_reason or event.error or self._is_due(event)) and not self.has_news:
             self.has_news = True
             self.notify()
 
     def take(self) -> list[Event]:
         """The events so far, but for those of cancelled sequences. Raises the error that ended a sequence."""
         self.has_news = False
-        events = []
+        events: list[Event] = []
         while self._inbox:
             event = self._inbox.popleft()
             if event.sequence not in self.sequences:
@@ -50,3 +56,9 @@ class Call:
                 del self.sequences[event.sequence]
             events.append(event)
         return events
+
+    def _is_due(self, event: Event) -> bool:
+        if not (self._every_token and self._pace):
+            return self._every_token
+        last, self._span = self._span, event.time // self._pace
+        return self._span > last or event.sequence.new_tokens == 1

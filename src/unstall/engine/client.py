@@ -11,7 +11,6 @@ from unstall.engine.call import Call
 from unstall.engine.engine import Engine
 from unstall.engine.prompts import Prompter
 from unstall.engine.reader import Reader
-from unstall.engine.relays import paced, scoring_prompts
 from unstall.text import TextStream
 
 
@@ -43,9 +42,7 @@ class Client:
         self, requests: list[Request], stop: tuple[str, ...], streamed: bool, pace: float = 0.0
     ) -> AsyncGenerator[Iterator[tuple[int, Reader]], None]:
         """`run_async`, with what is waiting handed over together, about every `pace` seconds. Exhaust each burst."""
-        with self.engine.call(every_token=streamed or bool(stop)) as call:
-            if pace:
-                call.post = paced(call.post, pace)  # type: ignore[method-assign, assignment]
+        with self.engine.call(every_token=streamed or bool(stop), pace=pace) as call:
             readers = self._submit(call, requests, stop)
             while call.sequences:
                 yield self._read(call, await self.engine.wait_async(call), readers, streamed)
@@ -65,13 +62,11 @@ class Client:
 
     def _submit(self, call: Call, requests: list[Request], stop: tuple[str, ...]) -> dict[Sequence, tuple[int, Reader]]:
         tokenizer = self.prompter.tokenizer
-        if any(request.score_prompt for request in requests):
-            call.post = scoring_prompts(call.post)  # type: ignore[method-assign, assignment]
         readers = {}
         firsts: dict[tuple[int, ...], Sequence] = {}  # equal prompts are computed once
         for index, request in enumerate(requests):
             prompt = tuple(request.prompt)
-            text = tokenizer and TextStream(tokenizer, request.prompt, stop)
+            text = TextStream(tokenizer, request.prompt, stop) if tokenizer else None
             sequence = self.engine.submit(call, request, parent=firsts.get(prompt))
             firsts.setdefault(prompt, sequence)
             readers[sequence] = index, Reader(sequence, text)

@@ -31,7 +31,7 @@ class ModelDrafter:
         followers = [self._follow(draft) for draft in drafts]
         while self._loop.step():
             pass
-        return [follower and self._read(self._events.get(follower)) for follower in followers]
+        return [self._read(self._events.get(follower)) if follower else None for follower in followers]
 
     def restart(self) -> None:
         self._loop.restart()

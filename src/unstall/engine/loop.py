@@ -39,7 +39,7 @@ class Loop:
         """Advance by one step. False if there was nothing to run."""
         plan = None
         try:
-            plan = self.scheduler.plan(self.speculation and self.speculation.propose)
+            plan = self.scheduler.plan(self.speculation.propose if self.speculation else None)
             started = time.perf_counter()
             if plan is not None:
                 self._in_flight.append((plan, self.backend.submit(plan.step)))

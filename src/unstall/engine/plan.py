@@ -72,7 +72,7 @@ def make_plan(shares: list[Share], copies: tuple[tuple[int, int], ...]) -> Plan:
         positions += range(share.start, sequence.stored)
         starts.append(len(tokens))
         tables[index, : len(sequence.pages)] = sequence.pages
-        draws += [Draw(first_row + position, index, _GREEDY, keep_logits=True) for position in share.scored]
+        draws += [_score(sequence.request, first_row + position, index, position) for position in share.scored]
         sequence.last_draw = len(draws)
         if share.stop >= len(sequence.tokens):
             for offset, position in enumerate(range(share.stop - 1, sequence.stored)):
@@ -98,6 +98,14 @@ def _draw(request: Request, row: int, sequence: int, position: int, mask: np.nda
         request.keep_logits,
         request.keep_scores,
     )
+
+
+def _score(request: Request, row: int, sequence: int, position: int) -> Draw:
+    """A bias that nothing outweighs draws the prompt's own next token, so that its log-probability is reported."""
+    bias = None
+    if request.logprobs is not None:
+        bias = Bias(np.array([request.prompt[position + 1]], np.int32), np.array([1e30], np.float32))
+    return Draw(row, sequence, _GREEDY, bias=bias, logprobs=request.logprobs, keep_logits=request.keep_logits)
 
 
 def _banning(tokens: frozenset[int], bias: Bias | None) -> Bias:

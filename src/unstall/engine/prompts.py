@@ -58,7 +58,8 @@ class Prompter:
         )
         return [first, *(replace(first, key=derive_key(seed, n), rule=rule and rule.copy()) for n in range(1, count))]
 
-    def tokenize(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+    def tokenize(self, prompt: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        ids: Any
         if isinstance(prompt, str):
             ids = self.need_tokenizer("text").encode(prompt)
         elif _is_chat(prompt):

@@ -56,7 +56,7 @@ def _embedding(spec: ModelSpec, stream: Buffer, table: Matrix, precision: Precis
 def _head(spec: ModelSpec, stream: Buffer, table: Matrix) -> list[Op]:
     source = Buffer("picked", spec.width, "outputs")
     ops: list[Op] = [Pick(source, stream)]
-    norm = spec.final_norm and _norm("final_norm", spec.final_norm, spec.width)
+    norm = _norm("final_norm", spec.final_norm, spec.width) if spec.final_norm else None
     if spec.embedding.width is not None:
         projected = Buffer("projected", table.columns, "outputs")
         ops.append(replace(_linear("project_out", projected, source, table.encoding), norm=norm))
@@ -98,7 +98,7 @@ def _attention(
     qkv = Buffer("qkv", attention.query_width + 2 * attention.kv_width)
     attended = Buffer("attended", attention.query_width)
     query_norm, key_norm = (
-        attention.head_norm and _norm(prefix + name, attention.head_norm, attention.head_size)
+        _norm(prefix + name, attention.head_norm, attention.head_size) if attention.head_norm else None
         for name in ("query_norm", "key_norm")
     )
     return (

@@ -27,8 +27,8 @@ _LEAST_TOKENS = 256
 
 def choose_precision(settings: BackendSettings) -> Precision:
     floats = Floats(settings.dtype or settings.stored_dtype)
-    layers, head = {None: (floats, floats), "int8": (INT8, INT8), "int4": (INT4, INT6)}[settings.quantize]
-    return Precision(layers, head, floats)
+    quantised = {"int8": Precision(INT8, INT8, floats), "int4": Precision(INT4, INT6, floats)}
+    return quantised[settings.quantize] if settings.quantize else Precision(floats, floats, floats)
 
 
 def check_fit(spec: ModelSpec, settings: BackendSettings) -> None:
