@@ -161,7 +161,7 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
         format.prepare(mine.row.data<float>(), columns, row, rows, inputs);
     };
 
-    const int groups = divide_up(divide_up(op.out->width, kLanes), streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
+    const int groups = divide_up(divide_up(op.out->width, kLanes), kernels_.streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
     const int wanted_blocks = std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
     const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
@@ -171,6 +171,7 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
                            op.out->row(0), op.out->stride, mine.scratch.data()};
     };
 
+    if (rows <= kFewRows) format.warm_up(task_for(team.first_task(team.index, groups)));
     if (rows > kPrivateRows) each_row(team, rows, prepare);
     bool prepared = rows > kPrivateRows;
     team.each(groups * blocks, [&](int task) {

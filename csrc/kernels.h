@@ -53,9 +53,6 @@ struct Linear {
     bool accumulate;
 };
 
-// A task reads this many panels side by side, half of them the gate's if there is one.
-static constexpr int streams_for(int rows) { return rows <= kFewRows ? 2 : 4; }
-
 struct ProductTask {
     const Linear* linear;
     const uint8_t* inputs;  // all `input_rows` rows, as `prepare` left them
@@ -82,6 +79,7 @@ struct MatrixKernels {
     void (*pack)(const PackTask&);
     void (*decode_row)(const Matrix&, int row, float* values);
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
+    void (*warm_up)(const ProductTask&);  // starts to fetch the task's first weights
     void (*multiply)(const ProductTask&);
 };
 
@@ -130,11 +128,14 @@ struct ScoreKernels {
     void (*divide)(float* scores, int count, float divisor);
     double (*exponentiate)(const float* scores, int count, float largest, float* weights);  // returns their sum
     int (*collect)(const float* scores, int first, int stop, float floor, int32_t* tokens, float* kept);
-    int (*draw)(const float* scores, const int32_t* tokens, int count, uint64_t key);  // the winner under noise
+    double (*weigh_above)(const float* scores, const float* weights, int count, float score);
+    // The winner under noise among the scores of at least `floor`. Without `tokens`, a score's index is its token.
+    int (*draw)(const float* scores, const int32_t* tokens, int count, float floor, uint64_t key);
 };
 
 struct Kernels {
     MatrixKernels matrices[kEncodings];
+    int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
     AttentionKernels attention_float32, attention_float16;
     ScoreKernels scores;
     // Writes zeros up to the next multiple of kBlock. `out` may be `values`.

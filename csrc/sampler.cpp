@@ -12,6 +12,10 @@ constexpr float kBanned = -HUGE_VALF;
 constexpr float kNoiseRange = 19.5f;  // the noise lies between -2.82 and 16.64, so a token this far behind cannot win
 constexpr int kRun = 2048;            // scores that are searched at a time
 
+float min_p_floor(const Draw& draw, float largest) {
+    return draw.min_p > 0 ? std::min(largest, largest + std::log(draw.min_p)) : -FLT_MAX;
+}
+
 }  // namespace
 
 Sampler::Sampler(const ScoreKernels& kernels, int vocabulary) : kernels_(kernels), vocabulary_(vocabulary) {
@@ -34,12 +38,8 @@ int32_t Sampler::draw(const float* logits, const Draw& draw, const Step& step, c
     int32_t token = -1;
     if (draw.temperature > 0 && std::isfinite(draw.temperature) && std::isfinite(largest / draw.temperature)) {
         kernels_.divide(scores_, vocabulary_, draw.temperature);
-        filter(draw, largest / draw.temperature);
-        token = kernels_.draw(kept_, tokens_, count_, draw.key);
-        if (draw.scores_at >= 0) {
-            std::fill_n(scores_, vocabulary_, kBanned);
-            for (int i = 0; i < count_; ++i) scores_[tokens_[i]] = kept_[i];
-        }
+        const bool listed = uses_top_k(draw) || draw.typical_p < 1 || draw.scores_at >= 0;
+        token = listed ? draw_from_list(draw, largest / draw.temperature) : draw_from_all(draw, largest / draw.temperature);
     } else if (largest > kBanned) {
         token = first_scoring(largest);
     }
@@ -86,10 +86,21 @@ int32_t Sampler::first_scoring(float score) {
     return tokens_[0];
 }
 
-// Leaves as candidates what top-k, top-p, min-p and typical-p keep, which is never nothing.
-void Sampler::filter(const Draw& draw, float largest) {
-    const bool top_k = draw.top_k > 0 && draw.top_k < vocabulary_, top_p = draw.top_p < 1, typical = draw.typical_p < 1;
-    const float min_p_floor = draw.min_p > 0 ? std::min(largest, largest + std::log(draw.min_p)) : -FLT_MAX;
+// Top-p needs no search for its cutoff. The winner among all tokens is the winner in the nucleus if it is in the
+// nucleus, which one pass tells; and if it is not, then neither is any token that scores no more.
+int32_t Sampler::draw_from_all(const Draw& draw, float largest) {
+    const double nucleus = draw.top_p < 1 ? double(draw.top_p) * kernels_.exponentiate(scores_, vocabulary_, largest, weights_) : 0;
+    for (float floor = std::max(min_p_floor(draw, largest), largest - kNoiseRange);;) {
+        const int32_t token = kernels_.draw(scores_, nullptr, vocabulary_, floor, draw.key);
+        const float score = scores_[token];
+        if (draw.top_p >= 1 || score == largest || kernels_.weigh_above(scores_, weights_, vocabulary_, score) < nucleus) return token;
+        floor = std::min(largest, std::max(std::nextafter(score, largest), score + FLT_MIN));  // subnormals count as zero
+    }
+}
+
+// Lists what top-k, top-p, min-p and typical-p keep, which is never nothing.
+int32_t Sampler::draw_from_list(const Draw& draw, float largest) {
+    const bool top_k = uses_top_k(draw), top_p = draw.top_p < 1;
     double total = 0;
     if (top_k) {
         list_top(draw.top_k);
@@ -98,14 +109,19 @@ void Sampler::filter(const Draw& draw, float largest) {
         total = kernels_.exponentiate(scores_, vocabulary_, largest, weights_);
         list_from(largest + std::min(0.f, float(std::log(0.5 * (1 - double(draw.top_p)) * total / vocabulary_))));
     } else {
-        list_from(typical || draw.scores_at >= 0 ? min_p_floor : std::max(min_p_floor, largest - kNoiseRange));
+        list_from(min_p_floor(draw, largest));
     }
     if (top_p) {
         const double listed = kernels_.exponentiate(kept_, count_, largest, weights_);
         keep_from(kept_, cutoff(kept_, weights_, double(draw.top_p) * (top_k ? listed : total)));
     }
-    if (draw.min_p > 0 && (top_k || top_p)) keep_from(kept_, min_p_floor);
-    if (typical) keep_typical(draw.typical_p, largest);
+    if (draw.min_p > 0 && (top_k || top_p)) keep_from(kept_, min_p_floor(draw, largest));
+    if (draw.typical_p < 1) keep_typical(draw.typical_p, largest);
+    if (draw.scores_at >= 0) {
+        std::fill_n(scores_, vocabulary_, kBanned);
+        for (int i = 0; i < count_; ++i) scores_[tokens_[i]] = kept_[i];
+    }
+    return kernels_.draw(kept_, tokens_, count_, -FLT_MAX, draw.key);
 }
 
 void Sampler::list_from(float floor) { count_ = kernels_.collect(scores_, 0, vocabulary_, std::max(floor, -FLT_MAX), tokens_, kept_); }

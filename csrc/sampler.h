@@ -17,7 +17,9 @@ private:
     void constrain(const Draw&, const Step&);
     void penalise(const Draw&, const Step&, const int32_t* history);
     int32_t first_scoring(float score);
-    void filter(const Draw&, float largest);
+    bool uses_top_k(const Draw& draw) const { return draw.top_k > 0 && draw.top_k < vocabulary_; }
+    int32_t draw_from_all(const Draw&, float largest);
+    int32_t draw_from_list(const Draw&, float largest);
     void list_from(float floor);
     void list_top(int count);
     void keep_typical(float mass, float largest);

@@ -8,30 +8,36 @@ constexpr int kQuads = kBlock / 4;
 constexpr uint32_t kEachByte = 0x01010101;
 constexpr int kIntegerTilePanels = kAccumulators >= 24 ? 4 : 1;
 
-// Four vectors hold the low nibbles of two quads each, and kBits - 4 more hold the remaining bits.
 template <int kBits>
-struct Codes {
-    static constexpr int kBytes = kBits * kVectorBytes;
-    static constexpr int kHighBits = kBits - 4, kSharers = kHighBits ? 8 / kHighBits : 8;
-    static constexpr uint32_t kHighMask = ((1u << kHighBits) - 1) * kEachByte;
+struct Codes;
 
+// A vector holds two quads.
+template <>
+struct Codes<4> {
+    static constexpr int kBytes = 4 * kVectorBytes;
     INLINE static I quad(const uint8_t* codes, int q) {
-        const I nibbles = load_int(codes + q / 2 * kVectorBytes);
-        const I low = (q % 2 ? nibbles >> 4 : nibbles) & 15 * kEachByte;
-        if constexpr (kHighBits == 0) return low;
-        const I high = load_int(codes + (4 + q / kSharers) * kVectorBytes);
-        const int shift = 4 - q % kSharers * kHighBits;
-        return low | ((shift >= 0 ? high << shift : high >> -shift) & kHighMask << 4);
+        if (q % 2 == 0) return load_int(codes + q / 2 * kVectorBytes) & 0x0F * kEachByte;
+        return (load_int(reread(codes) + q / 2 * kVectorBytes) & 0xF0 * kEachByte) >> 4;
     }
-
     static void put(uint8_t* codes, const I* quads) {
-        for (int q = 0; q < kQuads; q += 2) {
-            store_int(codes + q / 2 * kVectorBytes, (quads[q] & 15 * kEachByte) | (quads[q + 1] & 15 * kEachByte) << 4);
-        }
-        for (int plane = 0; plane < kHighBits; ++plane) {
-            I high = splat_int(0);
-            for (int i = 0; i < kSharers; ++i) high = high | (quads[plane * kSharers + i] >> 4 & kHighMask) << i * kHighBits;
-            store_int(codes + (4 + plane) * kVectorBytes, high);
+        for (int q = 0; q < kQuads; q += 2) store_int(codes + q / 2 * kVectorBytes, quads[q] | quads[q + 1] << 4);
+    }
+};
+
+// Three vectors hold a quad each in their low bits, and a fourth among their top bits.
+template <>
+struct Codes<6> {
+    static constexpr int kBytes = 6 * kVectorBytes;
+    INLINE static I quad(const uint8_t* codes, int q) {
+        if (q % 4 < 3) return load_int(codes + (q - q / 4) * kVectorBytes) & 0x3F * kEachByte;
+        const uint8_t* three = reread(codes) + q / 4 * 3 * kVectorBytes;
+        I bits = (load_int(three) & 0xC0 * kEachByte) >> 6;
+        UNROLL for (int i = 1; i < 3; ++i) bits = bits | (load_int(three + i * kVectorBytes) & 0xC0 * kEachByte) >> (6 - 2 * i);
+        return bits;
+    }
+    static void put(uint8_t* codes, const I* quads) {
+        for (int v = 0; v < 6; ++v) {
+            store_int(codes + v * kVectorBytes, quads[v + v / 3] | (quads[v / 3 * 4 + 3] << (6 - v % 3 * 2) & 0xC0 * kEachByte));
         }
     }
 };
@@ -51,6 +57,7 @@ INLINE F code_at(const uint8_t* codes, int k) { return to_float(Codes<kBits>::qu
 // value = factor x (scale x code + minimum). A panel's header starts with its factors; a block's codes follow its scales.
 struct ScaleAndMinimum {
     static constexpr int kHeaderBytes = 2 * kVectorBytes, kBytes = 2 * kLanes;  // the minimums' factor is relative
+    static constexpr bool kSigned = false;
     INLINE static I scale(const uint8_t* block) { return load_unsigned_bytes(block); }
     INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
         return to_float(load_signed_bytes(block + kLanes)) * load((const float*)header + kLanes);
@@ -60,6 +67,7 @@ struct ScaleAndMinimum {
 template <int kBits>
 struct CentredScale {
     static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
+    static constexpr bool kSigned = true;
     INLINE static I scale(const uint8_t* block) { return load_signed_bytes(block); }
     INLINE static F minimum(const uint8_t*, const uint8_t* block) { return to_float(scale(block)) * splat(-(1 << (kBits - 1))); }
 };
@@ -69,50 +77,87 @@ struct CentredScale {
 constexpr int run_of(int) { return kQuads; }
 INLINE I first_quad(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
 INLINE void add_quad(I& sum, I codes, I inputs) { sum = dot_bytes(sum, codes, inputs), pin(sum); }
-INLINE I multiplier_of(I scale) { return as_int(to_float(scale)); }
+INLINE I multiplier_of(I scale, bool) { return as_int(to_float(scale)); }
 INLINE F scaled(I sum, I multiplier) { return to_float(sum) * as_float(multiplier); }
 #else
 constexpr int run_of(int bits) { return 128 >> bits; }  // as many as cannot overflow 16 bits
 INLINE I first_quad(I codes, I inputs) { return pair_bytes(codes, inputs); }
 INLINE void add_quad(I& sum, I codes, I inputs) { add_byte_pairs(sum, codes, inputs); }
-INLINE I multiplier_of(I scale) { return (scale & 0xFFFF) | scale << 16; }
+INLINE I multiplier_of(I scale, bool is_signed) { return (is_signed ? scale & 0xFFFF : scale) * splat_int(0x10001); }
 INLINE F scaled(I sum, I multiplier) { return to_float(pair_words(sum, multiplier)); }
+#endif
+
+// One block's products, scaled, when the whole block is one run.
+template <class Format, int P, int R>
+INLINE void multiply_block(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b, F (&products)[P][R]) {
+    I run[P][R];
+    UNROLL for (int q = 0; q < kQuads; ++q) {
+        I codes[P];
+        UNROLL for (int p = 0; p < P; ++p) codes[p] = Format::quad(block[p], q), pin(codes[p]);
+        UNROLL for (int r = 0; r < R; ++r) {
+            const I x = splat_int(read<uint32_t>(inputs[r].codes + b * kBlock + 4 * q));
+            UNROLL for (int p = 0; p < P; ++p) {
+                if (q == 0) run[p][r] = first_quad(codes[p], x), pin(run[p][r]);
+                else add_quad(run[p][r], codes[p], x);
+            }
+        }
+    }
+    UNROLL for (int p = 0; p < P; ++p) {
+        const I multiplier = Format::multiplier(block[p]);
+        UNROLL for (int r = 0; r < R; ++r) products[p][r] = scaled(run[p][r], multiplier);
+    }
+}
+
+#ifndef UNSTALL_BYTE_DOT
+// The same for wider codes, whose runs are short. Each is widened as it ends.
+template <class Format, int P, int R>
+INLINE void multiply_short_runs(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b, F (&products)[P][R]) {
+    constexpr int kRun = run_of(Format::kBits);
+    UNROLL for (int p = 0; p < P; ++p) {
+        const I multiplier = Format::multiplier(block[p]);
+        I whole[R];
+        UNROLL for (int first = 0; first < kQuads; first += kRun) {
+            I codes[kRun];
+            UNROLL for (int q = 0; q < kRun; ++q) codes[q] = Format::quad(block[p], first + q), pin(codes[q]);
+            UNROLL for (int r = 0; r < R; ++r) {
+                const uint8_t* x = inputs[r].codes + b * kBlock + 4 * first;
+                I run = first_quad(codes[0], splat_int(read<uint32_t>(x)));
+                UNROLL for (int q = 1; q < kRun; ++q) add_quad(run, codes[q], splat_int(read<uint32_t>(x + 4 * q)));
+                if (first == 0) whole[r] = pair_words(run, multiplier), pin(whole[r]);
+                else add_word_pairs(whole[r], run, multiplier);
+            }
+        }
+        UNROLL for (int r = 0; r < R; ++r) products[p][r] = to_float(whole[r]);
+    }
+}
 #endif
 
 // The float sums stay in memory, which leaves every register to the integer ones.
 template <class Format, int P, int R, bool kStream>
 NOINLINE void grouped_tile(const Slice* slices, int blocks, const ByteChunk* inputs, float* sums) {
-    constexpr int kRun = run_of(Format::kBits);
-    for (ptrdiff_t b = 0; b < blocks; ++b) {
-        const uint8_t* block[P];
-        UNROLL for (int p = 0; p < P; ++p) {
-            block[p] = slices[p].blocks + b * Format::kBlockBytes;
-            if (kStream) prefetch_ahead<Format::kBlockBytes>(block[p]);
-        }
-        UNROLL for (int first = 0; first < kQuads; first += kRun) {
-            I run[P][R];
-            UNROLL for (int q = first; q < first + kRun; ++q) {
-                I codes[P];
-                UNROLL for (int p = 0; p < P; ++p) codes[p] = Format::quad(block[p], q), pin(codes[p]);
-                UNROLL for (int r = 0; r < R; ++r) {
-                    const I x = splat_int(read<uint32_t>(inputs[r].codes + b * kBlock + 4 * q));
-                    UNROLL for (int p = 0; p < P; ++p) {
-                        if (q == first) run[p][r] = first_quad(codes[p], x), pin(run[p][r]);
-                        else add_quad(run[p][r], codes[p], x);
-                    }
-                }
-            }
+    if constexpr (run_of(Format::kBits) < kQuads && (P * R > kAccumulators * 2 / 3)) {
+        // Short runs need more registers, so the tile is halved.
+        constexpr int kTop = R / 2;
+        grouped_tile<Format, P, kTop, kStream>(slices, blocks, inputs, sums);
+        grouped_tile<Format, P, R - kTop, kStream>(slices, blocks, inputs + kTop, sums + kTop * kLanes);
+    } else {
+        const uint8_t *block[P], *header[P];
+        UNROLL for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
+        for (ptrdiff_t b = 0; b < blocks; ++b) {
+            UNROLL for (int p = 0; p < P; ++p) if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
+            F products[P][R];
+            if constexpr (run_of(Format::kBits) == kQuads) multiply_block<Format>(block, inputs, b, products);
+#ifndef UNSTALL_BYTE_DOT
+            else multiply_short_runs<Format>(block, inputs, b, products);
+#endif
             if (P * R > 2) forget_memory();
             UNROLL for (int p = 0; p < P; ++p) {
-                const I multiplier = Format::multiplier(block[p]);
-                F products[R];
-                UNROLL for (int r = 0; r < R; ++r) products[r] = scaled(run[p][r], multiplier);
-                const F minimum = Format::minimum(slices[p].header, block[p]);
+                const F minimum = Format::minimum(header[p], block[p]);
                 UNROLL for (int r = 0; r < R; ++r) {
                     float* sum = sums + p * kPanelSums + r * kLanes;
-                    const F total = fma(products[r], splat(inputs[r].scales[b]), load(sum));
-                    store(sum, first ? total : fma(minimum, splat(inputs[r].sums[b]), total));
+                    store(sum, fma(minimum, splat(inputs[r].sums[b]), fma(products[p][r], splat(inputs[r].scales[b]), load(sum))));
                 }
+                block[p] += Format::kBlockBytes;
             }
         }
     }
@@ -139,7 +184,7 @@ struct Groups : Scales {
     static constexpr int kTilePanels = kIntegerTilePanels;
 
     INLINE static I quad(const uint8_t* block, int q) { return Codes<kBits>::quad(block + Scales::kBytes, q); }
-    INLINE static I multiplier(const uint8_t* block) { return multiplier_of(Scales::scale(block)); }
+    INLINE static I multiplier(const uint8_t* block) { return multiplier_of(Scales::scale(block), Scales::kSigned); }
     INLINE static F finish(const uint8_t* header, F sum) { return sum * load((const float*)header); }
 
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
@@ -203,7 +248,7 @@ struct WholeRows {
                     I codes[P];
                     UNROLL for (int p = 0; p < P; ++p) {
                         const uint8_t* block = slices[p].blocks + b * kBlockBytes;
-                        if (kStream && step * kQuads % kSteps == 0) prefetch_ahead<kCacheLine>(block + step * kBlockBytes / kSteps);
+                        if (kStream && step * kQuads % kSteps == 0) prefetch_ahead<kCacheLine, P>(block + step * kBlockBytes / kSteps);
                         codes[p] = codes_for(block, step), pin(codes[p]);
                     }
                     UNROLL for (int r = 0; r < R; ++r) {

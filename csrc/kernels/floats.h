@@ -12,16 +12,19 @@
 #pragma once
 
 constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
-constexpr int kPrefetchDistance = 1536;
 constexpr int kCacheLine = 64;
 
 struct Slice {
     const uint8_t *header, *blocks;
 };
 
-template <int kBytes>
+// Reading four streams, the processor's own prefetcher does best if left in the lead. Two need the help.
+constexpr int prefetch_distance(int streams) { return streams >= 4 ? 288 : 1536; }
+
+template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
-    UNROLL for (int line = 0; line < kBytes; line += kCacheLine) prefetch(p, size_t(kPrefetchDistance + line));
+    constexpr size_t kDistance = prefetch_distance(kStreams);
+    UNROLL for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kDistance + line);
 }
 
 // Each way to store floats keeps a pair of columns together.
@@ -74,7 +77,7 @@ struct Floats {
             UNROLL for (int k = 0; k < 2; ++k) {
                 F weights[P];
                 UNROLL for (int p = 0; p < P; ++p) {
-                    if (kStream && k == 0) prefetch_ahead<kPairBytes>(slices[p].blocks + pair * kPairBytes);
+                    if (kStream && k == 0) prefetch_ahead<kPairBytes, P>(slices[p].blocks + pair * kPairBytes);
                     weights[p] = Pairs::get(slices[p].blocks + pair * kPairBytes, k);
                 }
                 UNROLL for (int r = 0; r < R; ++r) {
@@ -107,7 +110,7 @@ struct Bfloat16 : Floats<Bfloat16Pairs> {
         for (ptrdiff_t pair = 0; pair < blocks * (kBlock / 2); ++pair) {
             I weights[P];
             UNROLL for (int p = 0; p < P; ++p) {
-                if (kStream) prefetch_ahead<kPairBytes>(slices[p].blocks + pair * kPairBytes);
+                if (kStream) prefetch_ahead<kPairBytes, P>(slices[p].blocks + pair * kPairBytes);
                 weights[p] = load_int(slices[p].blocks + pair * kPairBytes);
             }
             UNROLL for (int r = 0; r < R; ++r) {

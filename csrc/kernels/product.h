@@ -1,7 +1,32 @@
 // One task of a matrix product, for any format: a few panels times a block of rows, and all that is fused after it.
 #pragma once
 
-constexpr int kMaxStreams = streams_for(kRowBlock);
+constexpr int kMaxStreams = 4;
+
+// The ways to read for one row that measured best on processors of each kind.
+#ifdef UNSTALL_AVX2
+constexpr int kStreamsForOneRow = 4;
+#else
+constexpr int kStreamsForOneRow = 2;
+#endif
+
+constexpr int streams_for(int rows) { return rows == 1 ? kStreamsForOneRow : rows <= kFewRows ? 2 : kMaxStreams; }
+
+// A stream that has run out repeats the last panel, and its sums are dropped.
+INLINE const uint8_t* panel_of(const ProductTask& task, int stream, int streams) {
+    const Linear& linear = *task.linear;
+    const bool gate = linear.gate.bytes && stream >= streams / 2;
+    const int panel = task.first_panel + (gate ? stream - streams / 2 : stream) * task.panel_stride;
+    return (gate ? linear.gate : linear.weight).bytes + size_t(least(panel, (linear.weight.rows - 1) / kLanes)) * linear.weight.panel_bytes;
+}
+
+void warm_up(const ProductTask& task) {
+    const int streams = streams_for(task.input_rows);
+    for (int stream = 0; stream < streams; ++stream) {
+        const uint8_t* panel = panel_of(task, stream, streams);
+        for (int line = 0; line < 2048 / streams; line += kCacheLine) prefetch(panel, size_t(line));
+    }
+}
 
 template <class Format>
 struct Product {
@@ -23,16 +48,17 @@ struct Product {
     }
 
     // Memory sets the pace, so the weights are decoded in registers as they arrive.
+    template <int kStreams, int kMostRows>
     void multiply_few() const {
-        constexpr int kStreams = streams_for(1), kRegisters = most(1, kAccumulators * 2 / 3);
-        constexpr int kRows = least(kRegisters, kFewRows);
-        const int even_rows = divide_up(task.rows, divide_up(task.rows, kRows));
+        constexpr int kRegisters = most(1, kAccumulators * 5 / 6), kRows = least(kRegisters, kMostRows);
+        const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
         for (int block = 0; block < blocks; block += kChunkBlocks) {
             const int count = least(kChunkBlocks, blocks - block);
-            const Slice slices[kStreams] = {slice(0, block), slice(1, block)};
+            Slice slices[kStreams];
+            for (int p = 0; p < kStreams; ++p) slices[p] = slice(p, block);
             for (int row = 0; row < task.rows; row += even_rows) {
                 with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
-                    constexpr int R = decltype(rows)::value, P = kStreams * R <= most(kRegisters, kAccumulators - 3) ? kStreams : 1;
+                    constexpr int R = decltype(rows)::value, P = kStreams * R <= kRegisters ? kStreams : 1;
                     for (int p = 0; p < kStreams; p += P) {
                         Format::template tile<P, R, true>(slices + p, count, inputs(block) + row, sums + p * kPanelSums + row * kLanes);
                     }
@@ -100,12 +126,11 @@ void multiply(const ProductTask& task) {
     Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), (float*)task.scratch};
     float* sums = product.sums;
     for (int stream = 0; stream < streams; ++stream) {
-        // A stream that has run out repeats the last panel, and its sums are dropped.
-        const int panel = least(task.first_panel + (stream < outputs ? stream : stream - outputs) * task.panel_stride, panels - 1);
-        product.panels[stream] = (stream < outputs ? linear.weight : linear.gate).bytes + size_t(panel) * linear.weight.panel_bytes;
+        product.panels[stream] = panel_of(task, stream, streams);
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
-    if (task.input_rows <= kFewRows) product.multiply_few();
+    if (task.input_rows == 1) product.template multiply_few<streams_for(1), 1>();
+    else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), kFewRows>();
     else product.multiply_many();
     for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {
         for (float *sum = sums + stream * kPanelSums, *stop = sum + task.rows * kLanes; sum < stop; sum += kLanes) {

@@ -31,7 +31,7 @@ template <class Format>
 constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
     using Chunk = typename Format::Chunk;
     return {Format::kHeaderBytes, Format::kBlockBytes, sizeof(Chunk), Chunk::kColumns,
-            pack, decode_row<Format>, prepare<Chunk>, multiply<Format>};
+            pack, decode_row<Format>, prepare<Chunk>, warm_up, multiply<Format>};
 }
 
 template <class T>
@@ -49,9 +49,10 @@ const Kernels UNSTALL_TABLE = {
         matrix_kernels<Int6>(pack_centred<Int6>),
         matrix_kernels<Int4>(pack_with_minimum<Int4>),
     },
+    streams_for,
     attention_kernels<float>(),
     attention_kernels<Half>(),
-    {clean_scores, divide_scores, exponentiate, collect, draw},
+    {clean_scores, divide_scores, exponentiate, collect, weigh_above, draw},
     normalize,
     write_row,
     read_memory,

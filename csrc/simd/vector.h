@@ -123,6 +123,15 @@ INLINE void forget_memory() {
 #endif
 }
 
+// The same pointer, but loads through it are not merged with earlier ones. With AVX2, a load that is folded into
+// another instruction takes neither an instruction nor one of the few registers.
+INLINE const uint8_t* reread(const uint8_t* p) {
+#if defined(__GNUC__) && defined(UNSTALL_AVX2)
+    asm("" : "+r"(p));
+#endif
+    return p;
+}
+
 INLINE uint32_t at_least(F a, F b) {
     uint32_t bits = 0;
     EACH_PART bits |= raw::at_least(a.part[i], b.part[i]) << i * kWidth;

@@ -39,5 +39,5 @@ def measure_bandwidth(threads: int) -> float:
     machine = start_machine(_native.instruction_sets()[0], threads)
     memory = reserve(max(2**26, min(2**30, available_memory() // 2)))
     memory[::4096] = 1  # pages that were never written would all be the one page of zeros
-    patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 1536)]
+    patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 512, 1536)]
     return memory.size / min(machine.time_reading(memory, *pattern) for pattern in patterns)
