@@ -4,6 +4,10 @@ import pytest
 
 from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
+from tests.support.reference import ReferenceBackend
+from tests.support.specs import make_step, random_weights
+from unstall.description import Description
+from unstall.loading import start
 
 pytestmark = NEEDS_KERNELS
 
@@ -19,6 +23,15 @@ def test_replays_cross_page_and_bucket_boundaries(capture):
     assert executed == 1 + 2 + 2  # the prompts; then for each bucket, one eager step and the capture
 
 
+def test_the_public_model_generates_the_same_through_the_kernels():
+    description = Description("tiny", SPEC, "float32", lambda: random_weights(SPEC))
+    with start(description, backend="torch", device=DEVICE, dtype="float32") as model:
+        assert {part.kernels for part in model.placement.parts} == {"Triton"}
+        tokens = model.generate([5, 6, 7], max_new_tokens=2).token_ids
+    expected = ReferenceBackend(SPEC, random_weights(SPEC)).submit(make_step(([5, 6, 7, tokens[0]], 0, [0]))).result()
+    assert list(tokens) == [drawn.token for drawn in expected[2:]]
+
+
 def test_a_host_value_in_a_launch_is_caught(capture, monkeypatch):
     from unstall.backends.torch.kernels import TritonOps
 
@@ -26,14 +39,14 @@ def test_a_host_value_in_a_launch_is_caught(capture, monkeypatch):
 
     def begin(self, inputs, begin=TritonOps.begin):
         calls.append(None)
-        inputs.positions.fill_(14 + len(calls) - 2) if inputs.shape.tokens == 1 else None  # right until it is replayed
-        inputs.slots.sub_(inputs.slots % 16).add_(inputs.positions % 16)
+        if inputs.shape.tokens == 1:
+            inputs.tiles[:, 3].fill_(3 + len(calls))  # the position, right until it is replayed
         begin(self, inputs)
 
     monkeypatch.setattr(TritonOps, "begin", begin)
     monkeypatch.setattr("unstall.backends.torch.backend.TorchBackend._warm_up", lambda self: None)
-    with pytest.raises(AssertionError, match=r"step [34]"):
-        compare_replays(DEVICE, capture, steps((14,), (1, 1, 1, 1)))
+    with pytest.raises(AssertionError, match="step 3"):
+        compare_replays(DEVICE, capture, steps((5,), (1, 1, 1)))
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):

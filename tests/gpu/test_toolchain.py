@@ -1,5 +1,6 @@
 """A broken toolchain costs one warning that names the cause and the cure, and generation goes on."""
 
+import shutil
 import subprocess
 import sys
 
@@ -54,6 +55,25 @@ def test_generation_goes_on_inside_a_graph(failing_launcher, monkeypatch, error,
         executed = compare_replays("cpu", capture, steps((5,), (1,) * 6))
     assert len(said) == 1 and "quantis" not in str(said[0].message)
     assert executed == 2 + 2  # the prompt, failed and repeated; one eager step and its capture
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or torch.cuda.is_available(), reason="needs gcc, and no real libcuda")
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({"PATH": ""}, "no C compiler"), ({"CC": "false"}, "could not build"), ({}, "wrong one.*undefined symbol: cu")],
+)
+def test_tritons_own_errors_are_recognised(tmp_path, monkeypatch, variables, message):
+    """Triton really builds its helper module here, against a libcuda that has none of the driver's functions."""
+    from triton.backends.nvidia import driver
+
+    subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so.1"], check=True)
+    monkeypatch.setattr(driver, "library_dirs", lambda: [str(tmp_path)])
+    monkeypatch.delenv("CC", raising=False)
+    for name, value in {"TRITON_CACHE_DIR": str(tmp_path), **variables}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("unstall.backends.torch.kernels._current_card", driver.CudaUtils)
+    with pytest.warns(UnstallWarning, match=message):
+        assert open_tiny(SPEC, device="cpu").ops.name == "plain PyTorch"
 
 
 def test_without_triton_the_warning_says_that_quantisation_costs_speed(monkeypatch):

@@ -80,7 +80,9 @@ class Stager:
         size = 3 * limits.step_tokens + limits.step_draws * (pages + 16) + 8 * (limits.step_tokens + limits.step_draws)
         self._on_card = state.device.type == "cuda"
         self._device = state.zeros(size, dtype=torch.int32)
-        self._hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=self._on_card) for _ in range(_HOST_BUFFERS)]
+        self._hosts = [
+            torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_card) for _ in range(_HOST_BUFFERS)
+        ]
         self._copied = [torch.cuda.Event() for _ in self._hosts] if self._on_card else []
         self._turn = 0
         self._views: dict[Shape, Inputs] = {}

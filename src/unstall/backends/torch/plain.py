@@ -106,7 +106,7 @@ class PlainOps:
         cache = self.state.cache[op.layer]
         cache[:, inputs.slots] = torch.stack([k, v]).to(cache.dtype)
 
-        out = torch.zeros(shape.tokens + 1, spec.query_width, device=device)  # padding lands in the last row
+        out = self.state.zeros(shape.tokens + 1, spec.query_width)  # padding lands in the last row
         within = torch.arange(min(shape.tile_tokens, shape.tokens), device=device)
         keys_at = torch.arange(shape.pages * PAGE_SIZE, device=device)
         tile_values = len(keys_at) * (spec.kv_width + len(within) * spec.heads)

@@ -31,7 +31,7 @@ def product(
     each, which meet in `partials`; and within a block among `SLICES` warps.
     """
     WIDTH: tl.constexpr = BLOCK_K * BITS // 16
-    row_blocks = tl.cdiv(rows, BLOCK_M) if BLOCK_M > 16 else 1
+    row_blocks = tl.cdiv(rows, BLOCK_M)
     m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(0) // row_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     read_n = tl.minimum(n, outputs - 1)
