@@ -105,6 +105,8 @@ def before_each_step(model, change):
 
 def scripted(model, tokens):
     def force(step, draw):
+        if not draw.prompt_length:  # it scores a token of the prompt
+            return draw
         token = tokens[min(step.positions[draw.row] + 1 - draw.prompt_length, len(tokens) - 1)]
         mask = np.zeros(ROWS // 32, np.uint32)
         mask[token // 32] = 1 << token % 32
