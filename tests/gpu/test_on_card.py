@@ -91,6 +91,15 @@ def test_a_failed_capture_falls_back_to_eager_steps(monkeypatch):
     assert torch.rand(2, device=CARD).isfinite().all()  # the user's own work is unharmed
 
 
+def test_a_graph_of_the_users_own_does_not_stop_ours():
+    with torch.inference_mode(), torch.cuda.graph(theirs := torch.cuda.CUDAGraph()):
+        noise = torch.rand(2, device=CARD)
+    assert compare_replays(CARD, None, steps((5,), (1,) * 4)) == 3
+    with torch.inference_mode():
+        theirs.replay()
+    assert noise.isfinite().all()
+
+
 def test_two_models_on_many_threads_match_the_cpu():
     prompts, options = [[i + 1] * (3 + 7 * i) for i in range(6)], {"max_new_tokens": 24, "ignore_eos": True}
     with tiny_model(device="cpu", backend="torch") as model:

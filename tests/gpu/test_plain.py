@@ -12,7 +12,9 @@ from tests.gpu.harness import assert_close, conversation, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import SPECS, make_step, random_weights
+from unstall.backends.torch import open_backend
 from unstall.backends.torch.plain import PlainOps
+from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.core.sampling import Sampling
 from unstall.core.step import Bias
@@ -103,6 +105,14 @@ def test_the_callers_torch_modes_do_not_reach_the_step():
     expected = backend.submit(step).result()[1].logits
     with torch.autocast("cpu"):
         assert torch.equal(backend.submit(step).result()[1].logits, expected)
+
+
+def test_the_thread_count_holds_during_a_step_only(monkeypatch):
+    seen = []
+    monkeypatch.setattr(PlainOps, "sample", lambda *_: seen.append(torch.get_num_threads()))
+    backend = open_backend(SPEC, random_weights(SPEC), BackendSettings("float32", 64, threads=3, cache_tokens=64))
+    backend.submit(make_step(([1], 0, [0])))
+    assert (seen, backend.placement.threads, torch.get_num_threads()) == ([3], 3, 1)
 
 
 def test_close_frees_the_weights_without_the_collector():

@@ -63,7 +63,7 @@ class TorchBackend:
                 encodings.setdefault(part_of(weight.name), weight.encoding.name)
         device = str(self._budget.device)
         parts = tuple(Part(name, device, size, encodings[name], self.ops.name) for name, size in sizes.items())
-        threads = torch.get_num_threads() if device == "cpu" else None
+        threads = (self._budget.threads or torch.get_num_threads()) if device == "cpu" else None
         tokens = self.limits.pages * PAGE_SIZE
         return Placement("torch", parts, tokens, self.state.cache_bytes, threads, tuple(self._notes))
 
@@ -126,7 +126,7 @@ class TorchBackend:
         card = _default_stream(device) if device.type == "cuda" else nullcontext()
         exact = torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
         try:
-            with card, exact, torch.inference_mode(False), torch.no_grad():
+            with card, _thread_count(self._budget.threads), exact, torch.inference_mode(False), torch.no_grad():
                 yield
         except torch.OutOfMemoryError as error:
             sizes = ""
@@ -158,3 +158,17 @@ def _default_stream(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device, whichever holds the tensors."""
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
         yield
+
+
+@contextmanager
+def _thread_count(threads: int | None) -> Iterator[None]:
+    """The count belongs to the user's program, so it is only borrowed."""
+    before = torch.get_num_threads()
+    if threads is None or threads == before:
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

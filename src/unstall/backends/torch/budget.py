@@ -28,6 +28,7 @@ class Budget:
     cache_dtype: torch.dtype
     context: int
     limits: Limits
+    threads: int | None = None  # None: as many as torch has been given
 
 
 def plan_budget(spec: ModelSpec, settings: BackendSettings) -> Budget:
@@ -73,7 +74,8 @@ def plan_budget(spec: ModelSpec, settings: BackendSettings) -> Budget:
     share = max(int(left * _CACHE_SHARE) // token_bytes, min(settings.context, int(left * 0.9) // token_bytes), least)
     tokens = settings.cache_tokens or min(share, settings.context * limits.step_draws)
     limits = replace(limits, pages=-(-tokens // PAGE_SIZE))
-    return Budget(program, device, dtype, cache_dtype, min(settings.context, limits.pages * PAGE_SIZE), limits)
+    context = min(settings.context, limits.pages * PAGE_SIZE)
+    return Budget(program, device, dtype, cache_dtype, context, limits, settings.threads)
 
 
 def _float_name(settings: BackendSettings, device: torch.device) -> FloatName:

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class CudaCapture:
                 self._clean_up()
                 raise
         self._first = self._first or graph
-        return graph.replay
+        return partial(_replay, graph)
 
     def _clean_up(self) -> None:
         """After a broken capture, torch's allocator and random generator both believe that it is still going on."""
@@ -71,10 +72,10 @@ class CudaCapture:
 
 
 def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    collecting = gc.isenabled()
     gc.disable()  # a destructor that called CUDA would break the capture
     try:
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        graph = _begin(pool)
         try:
             work()
         finally:
@@ -83,3 +84,21 @@ def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         if collecting:
             gc.enable()
     return graph
+
+
+def _begin(pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+    except RuntimeError as error:
+        if "inference tensor" not in str(error) or torch.is_inference_mode_enabled():
+            raise
+        # Every capture writes to the random generator's tensors, and a graph of the user's made them in that mode.
+        with torch.inference_mode():
+            return _begin(pool)
+    return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> None:
+    with CAPTURING:  # a replay touches the random generator, which another model's capture may be holding
+        graph.replay()
