@@ -18,10 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unstall.core import checks
 from unstall.core.errors import warn
 from unstall.core.progress import progress
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import format_bytes, parse_bytes
 
 FORMAT = 1
 DEFAULT_LIMIT = 32 * 2**30
@@ -65,12 +64,7 @@ def folder() -> Path:
 
 def limit() -> int:
     text = os.environ.get("UNSTALL_CACHE_LIMIT", "").strip()
-    if not text:
-        return DEFAULT_LIMIT
-    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.lower())
-    if parsed is None:
-        raise checks.refuse("UNSTALL_CACHE_LIMIT", text, "a size such as '50GB' or '8 GiB', or 0 for no cache")
-    return int(float(parsed[1]) * (1024 if parsed[3] else 1000) ** " kmgt".index(parsed[2] or " "))
+    return parse_bytes("UNSTALL_CACHE_LIMIT", text) if text else DEFAULT_LIMIT
 
 
 def entries() -> list[Entry]:

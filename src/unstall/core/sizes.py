@@ -1,4 +1,8 @@
-"""Byte counts as people read them."""
+"""Byte counts as people read and write them."""
+
+import re
+
+from unstall.core import checks
 
 
 def format_bytes(count: float) -> str:
@@ -6,3 +10,10 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:,.{digits}f} {unit}"
     return f"{count:.0f} B"
+
+
+def parse_bytes(name: str, size: object) -> int:
+    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if parsed is None:
+        raise checks.refuse(name, size, "a count of bytes, or a size such as '20GB' or '8 GiB'")
+    return int(float(parsed[1]) * (1024 if parsed[3] else 1000) ** " kmgt".index(parsed[2] or " "))
