@@ -1,4 +1,5 @@
 import asyncio
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -138,3 +139,45 @@ def test_an_interrupt_reaches_only_the_driving_thread():
         assert calls[0].result() == alone(other)
     assert generate(engine, other) == alone(other)
     assert_no_page_is_held(engine.loop)
+
+
+def test_threads_that_all_come_at_once_after_a_fork_start_afresh_only_once(monkeypatch):
+    engine = make_engine(pause=0.001)
+    restart, restarts = engine.loop.restart, []
+    monkeypatch.setattr(engine.loop, "restart", lambda: (time.sleep(0.02), restarts.append(restart())))
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    requests = [Request([number], 40) for number in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda request: generate(engine, request), requests)) == list(map(alone, requests))
+    assert len(restarts) == 1
+
+
+def test_a_coroutine_that_began_before_a_fork_gets_an_error_and_does_not_hang(monkeypatch):
+    engine = make_engine()
+    with engine.call(every_token=True) as call:
+        engine.submit(call, Request([1], 40))
+        engine.wait(call)
+        monkeypatch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(UnstallError, match="before a fork"):
+            asyncio.run(engine.wait_async(call))
+
+
+def test_a_sequence_that_is_submitted_just_as_the_model_closes_is_told_so():
+    engine = make_engine()
+    with engine.call(every_token=False) as call:
+        engine.close()
+        engine.submit(call, Request([1], 4))
+        engine._drive(until=lambda: True)  # as the closing thread does for an order that comes late
+        with pytest.raises(UnstallError, match="closed"):
+            call.take()
+
+
+def test_coroutines_work_again_after_a_thread_could_not_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    engine, request = make_engine(), Request([1], 4)
+    with monkeypatch.context() as patch, pytest.raises(UnstallError, match="one more thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        asyncio.run(generate_async(engine, request))
+    assert asyncio.run(generate_async(engine, request)) == alone(request)

@@ -9,6 +9,7 @@ class Cache:
     def __init__(self, limits: Limits, retain_tokens: int) -> None:
         self.page_size = limits.page_size
         self.pages = Pages(limits.pages, self._pages_for(retain_tokens))
+        self.holders: set[Sequence] = set()  # those that have pages
         self._copies: list[tuple[int, int]] = []
 
     def shortfall(self, sequence: Sequence, length: int) -> int:
@@ -27,6 +28,7 @@ class Cache:
             self.pages.forget(page)
         while len(sequence.pages) * self.page_size < length:
             sequence.pages.append(self.pages.take())
+        self.holders.add(sequence)
 
     def take_copies(self) -> tuple[tuple[int, int], ...]:
         """The copies that the next step must make."""
@@ -39,11 +41,15 @@ class Cache:
         kept = self._pages_for(sequence.stored)
         self.pages.release(sequence.pages[kept:])
         del sequence.pages[kept:], sequence.prefixes[sequence.stored // self.page_size :]
+        if not sequence.pages:
+            self.holders.discard(sequence)
 
     def fork(self, child: Sequence, parent: Sequence) -> None:
         child.stored = min(parent.stored, child.reusable)
         child.pages = [self.pages.share(page) for page in parent.pages[: self._pages_for(child.stored)]]
         child.prefixes = parent.prefixes[: child.stored // self.page_size]
+        if child.pages:
+            self.holders.add(child)
 
     def reuse_prefix(self, sequence: Sequence) -> int:
         """Skip the pages that another sequence has computed. Returns how many positions that saved."""
@@ -58,6 +64,7 @@ class Cache:
             self.pages.release(replaced)
             sequence.prefixes.append(found[1])
             sequence.stored, index = end, index + 1
+            self.holders.add(sequence)
         return sequence.stored - before
 
     def remember(self, sequence: Sequence, computed: int) -> None:

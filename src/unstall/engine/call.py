@@ -34,7 +34,8 @@ class Call:
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)
-        if (event.finish_reason or event.error or self._is_due(event)) and not self.has_news:
+        # An error always wakes the caller: it may be the Ctrl-C that cut the last waking short.
+        if event.error or ((event.finish_reason or self._is_due(event)) and not self.has_news):
             self.has_news = True
             self.notify()
 

@@ -28,6 +28,7 @@ class Engine:
         self._survives_fork = survives_fork
         self._closing = False
         self._closed = False
+        self._fork_locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
         self._start_sharing()
 
     def _start_sharing(self) -> None:
@@ -60,7 +61,7 @@ class Engine:
 
     def steer(self, sequence: Sequence, token: int) -> None:
         """Continue a steered sequence, which paused at its last draw."""
-        self._orders.append(partial(self.loop.scheduler.steer, sequence, [token]))
+        self._orders.append(partial(self.loop.scheduler.steer, sequence, [token], len(sequence.tokens)))
 
     def speculate(self, speculation: Speculation | None) -> None:
         """Draft with this from the next step on, for every caller."""
@@ -98,7 +99,11 @@ class Engine:
         while not call.has_news:
             self.check_usable()
             if self._helper.acquire(blocking=False):
-                threading.Thread(target=self._help, name="unstall", daemon=True).start()
+                try:
+                    threading.Thread(target=self._help, name="unstall", daemon=True).start()
+                except RuntimeError as error:
+                    self._helper.release()
+                    raise UnstallError(f"Coroutines need one more thread to run their steps: {error}.") from None
             await news.wait()
             news.clear()
         return call.take()
@@ -136,7 +141,7 @@ class Engine:
                     break
                 drove = True
                 while self._obey_orders() and not until():
-                    if not self.loop.step() and not self._orders and not until():
+                    if not self.loop.step() and not until() and not self._orders:
                         raise UnstallError("This generation has nothing left to run; a fork ends those in progress.")
             finally:
                 # Python handles signals at calls, and there is none before the turn is given up.
@@ -160,11 +165,15 @@ class Engine:
         except BaseException:
             self.loop.restart()  # the order stays, and is carried out again on a clean slate
             raise
-        if self._closing and not self._closed:
-            self._closed = True
-            self._fail_all(_closed)
-            self.loop.close()
-        return not self._closing
+        if not self._closing:
+            return True
+        self._fail_all(_closed)  # each time, as a sequence may have been submitted just as the model closed
+        if not self._closed:
+            try:
+                self.loop.close()
+            finally:
+                self._closed = True
+        return False
 
     def _hand_over(self) -> None:
         if self._sleepers and not self._turn:
@@ -204,10 +213,11 @@ class Engine:
                 "This model was loaded before a fork, and PyTorch's threads and devices do not survive one. Load it in "
                 "each worker after the fork, or start workers with multiprocessing's 'spawn'."
             )
-        self._start_sharing()
-        self.loop.restart()
-        for sequence in list(self.loop.scheduler.sequences):
-            self.loop.scheduler.release(sequence)
+        with self._fork_locks.setdefault(os.getpid(), threading.Lock()):  # a worker's threads may all come at once
+            if self._pid != os.getpid():
+                self.loop.restart()
+                self._fail_all(lambda: UnstallError("This generation began before a fork. Start it again."))
+                self._start_sharing()
 
 
 def _closed() -> UnstallError:

@@ -4,6 +4,7 @@ Sequences are served oldest first. One that needs pages takes them from paused s
 which later recompute what they lost. So the oldest always advances, and none fails or starves for want of room.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -24,11 +25,12 @@ class Scheduler:
         self._limits = limits
         self._retain_tokens = retain_tokens
         self.cache = Cache(limits, retain_tokens)
-        self.sequences: dict[Sequence, None] = {}  # oldest first
+        self.sequences: dict[Sequence, int] = {}  # oldest first, and numbered so
+        self._numbers = itertools.count()
         self._suspects: dict[Sequence, None] = {}  # were in a step that failed, and now run alone
 
     def add(self, sequence: Sequence) -> None:
-        self.sequences[sequence] = None
+        self.sequences[sequence] = next(self._numbers)
         self._inherit(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -52,9 +54,9 @@ class Scheduler:
     def restart(self, suspects: list[Sequence]) -> None:
         """Forget every page, after a step that may have left them or our counts half changed."""
         self.cache = Cache(self._limits, self._retain_tokens)
-        self.sequences = {sequence: None for sequence in self.sequences if not sequence.ended}
-        for sequence in self.sequences:
+        for sequence in self.sequences:  # ended ones too, whose release was cut short and may come again
             sequence.pages, sequence.prefixes, sequence.stored = [], [], 0
+        self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
         self._suspects = {sequence: None for sequence in (*self._suspects, *suspects) if not sequence.ended}
 
     def plan(self, propose: Propose | None = None) -> Plan | None:
@@ -96,14 +98,17 @@ class Scheduler:
         """The sequences that can run now, with pages reserved for all their known tokens."""
         room = 1 if self._suspects else min(self._limits.step_draws, self._limits.step_tokens)
         count = 0
+        evicted: set[Sequence] = set()
         for sequence in self._suspects or self.sequences:
             if not self._can_run(sequence):
                 continue
+            if sequence in evicted:  # it may have a draw in flight, and would make that draw again
+                return
             if len(sequence.tokens) - sequence.stored > 1:
                 saved = self.cache.reuse_prefix(sequence)
                 if not sequence.new_tokens:
                     sequence.cached_tokens = min(sequence.cached_tokens + saved, sequence.stored)
-            if not self._make_room(sequence, older=count):
+            if not self._make_room(sequence, count, evicted):
                 return
             yield sequence
             count += 1
@@ -130,14 +135,18 @@ class Scheduler:
         sequence.parent = None
         return True
 
-    def _make_room(self, sequence: Sequence, older: int) -> bool:
+    def _make_room(self, sequence: Sequence, older: int, evicted: set[Sequence]) -> bool:
         length = max(len(sequence.tokens), sequence.stored + 1)
         starting = len(sequence.pages) * self.cache.page_size < len(sequence.tokens) - 1
         # A newcomer leaves each older sequence a page to grow into, or it would be the next to lose its own.
         spare = older if starting else 0
-        if self.cache.shortfall(sequence, length) + spare > 0:
-            for victim in self._victims(sequence):
+        if (missing := self.cache.shortfall(sequence, length) + spare) > 0:
+            victims = self._victims(sequence)
+            if missing > sum(len(victim.pages) for victim in victims):
+                return False
+            for victim in victims:
                 self.cache.truncate(victim, 0)
+                evicted.add(victim)
                 if self.cache.shortfall(sequence, length) + spare <= 0:
                     break
             else:
@@ -145,14 +154,12 @@ class Scheduler:
         self.cache.reserve(sequence, length)
         return True
 
-    def _victims(self, sequence: Sequence) -> Iterator[Sequence]:
-        # Paused ones go whatever their age: their caller may be waiting for this very sequence.
-        yield from (other for other in reversed(self.sequences) if other.paused and other.pages)
-        for other in reversed(self.sequences):
-            if other is sequence and not self._suspects:
-                return
-            if other is not sequence and other.pages:
-                yield other
+    def _victims(self, sequence: Sequence) -> list[Sequence]:
+        """Paused ones go first, whatever their age: their caller may be waiting for this very sequence."""
+        numbers = self.sequences
+        own = -1 if self._suspects else numbers[sequence]
+        others = [other for other in self.cache.holders - {sequence} if other.paused or numbers[other] > own]
+        return sorted(others, key=lambda other: (other.paused, numbers[other]), reverse=True)
 
     def _share_prompts(self, reading: list[Sequence], decoding: int) -> list[Share]:
         limits = self._limits
