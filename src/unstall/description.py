@@ -19,7 +19,8 @@ from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError
 from unstall.core.spec import ModelSpec
 from unstall.core.weights import Source, Weights
 from unstall.families import architecture_of, tokenizer_class
-from unstall.families.binding import adapt, bind, has_own_head, stored_embedding
+from unstall.families.binding import bind, fit, stored_embedding
+from unstall.families.config import MAX_CONTEXT
 from unstall.families.generation import resolve_generation
 from unstall.families.layout import Architecture
 from unstall.families.legacy import modernise
@@ -45,6 +46,9 @@ class Description:
     config: Mapping[str, Any] = field(default_factory=dict)  # in today's transformers keys
     # Changes whenever the weights would. None for weights that have no files, or are not yet downloaded.
     identity: Callable[[], str | None] = lambda: None
+    longest_context: int = 0  # what `context=` may ask for, where rotary scaling reaches past the spec's
+    # While the weights are not at hand: fetches them and describes again, as they can settle the head and the dtype.
+    download: Callable[[], "Description"] | None = None
 
 
 def describe(
@@ -79,14 +83,11 @@ def describe(
         text = reading.read_tokenizer(files, partial(tokenizer_class, values), templates)
     if text is None and templates:
         raise ArgumentError(f"{files.name} has no tokenizer to use chat_template with. Name one with tokenizer=.")
-    if raw.get("custom_pipelines") and not templates:
+    if not templates and (files.json(_CONFIG) or raw).get("custom_pipelines"):  # a given config has lost that key
         warn(
             f"{files.name} wraps its prompts in pipeline code of its own, which was not run. "
             "Write prompts in the form that its model card shows, or give that form as chat_template=."
         )
-
-    def open_tensors() -> Mapping[str, Source]:
-        return open_shards(files.fetch(shard_names(files)))
 
     def identity() -> str | None:
         import hashlib
@@ -96,29 +97,32 @@ def describe(
         facts = [fingerprint([*paths, *lora_paths]), json.dumps(values, sort_keys=True, default=str)]
         return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
-    at_hand = None
-    with suppress(CheckpointError):  # the config alone is enough here; `open_weights` says what is amiss
-        at_hand = open_shards(paths) if (paths := _local_shards(files)) else None
+    vocabulary = fit(architecture, {}, lora).spec.vocabulary
     generation = files.json("generation_config.json")
-    described = _assemble(files.name, values, architecture, at_hand, open_tensors, generation, text, lora)
-    return replace(described, identity=identity)
+    repaired, settings, ends = resolve_generation(files.name, values, generation, text, vocabulary)
+    longest = architecture_of(files.name, values, MAX_CONTEXT).spec.context
+
+    def described(tensors: Mapping[str, Source]) -> Description:
+        bare = _with_tensors(files.name, repaired, architecture, tensors, lora)
+        return replace(
+            bare, tokenizer=text, end_tokens=ends, generation=settings, identity=identity, longest_context=longest
+        )
+
+    def download() -> Description:
+        return described(open_shards(files.fetch(shard_names(files))))
+
+    with suppress(CheckpointError):  # the config alone is enough here; `download` says what is amiss
+        if paths := _local_shards(files):
+            return described(open_shards(paths))
+    return replace(described({}), download=download, open_weights=lambda: download().open_weights())
 
 
 def describe_loaded(
-    name: str,
-    config: Mapping[str, Any],
-    tensors: Mapping[str, Source],
-    *,
-    context: int | None = None,
-    generation: Mapping[str, Any] | None = None,
-    tokenizer: Tokenizer | None = None,
-    adapter: Lora | None = None,
+    name: str, config: Mapping[str, Any], tensors: Mapping[str, Source], *, context: int | None = None
 ) -> Description:
-    """A model that is already in memory. `tensors` has its state dict's names, and their type is the stored one."""
+    """A model that is already in memory. `tensors` has its state dict's names."""
     values = _modernised(name, config)
-    values.pop("dtype", None)
-    architecture = architecture_of(name, values, context)
-    return _assemble(name, values, architecture, tensors, lambda: tensors, generation, tokenizer, adapter)
+    return _with_tensors(name, values, architecture_of(name, values, context), tensors, None)
 
 
 def read_config(source: Location, *, revision: str | None = None, hub: Hub = None) -> dict[str, Any]:
@@ -152,38 +156,15 @@ def tokenizer_folder(source: Location, *, revision: str | None = None, hub: Hub 
     return files.folder
 
 
-def _assemble(
-    name: str,
-    values: Mapping[str, Any],
-    architecture: Architecture,
-    at_hand: Mapping[str, Source] | None,
-    open_tensors: Callable[[], Mapping[str, Source]],
-    generation: Mapping[str, Any] | None,
-    tokenizer: Tokenizer | None,
-    lora: Lora | None,
+def _with_tensors(
+    name: str, values: Mapping[str, Any], architecture: Architecture, tensors: Mapping[str, Source], lora: Lora | None
 ) -> Description:
-    spec = architecture.spec
-    tied = spec.head.tied
-    if tied and at_hand and has_own_head(architecture, at_hand):
-        architecture = replace(architecture, spec=replace(spec, head=replace(spec.head, tied=False)))
-    if lora:
-        architecture = adapt(architecture, lora)
-    spec = architecture.spec
+    fitted = fit(architecture, tensors, lora)
     dtype = _FLOAT_NAMES.get(str(values.get("dtype")))
-    if dtype is None and at_hand and (table := stored_embedding(architecture, at_hand)) and table.shape:
+    if dtype is None and (table := stored_embedding(fitted, tensors)) and table.shape:
         dtype = _FLOAT_NAMES.get(table.read(0, 0).dtype.name)
-
-    def open_weights() -> Weights:
-        tensors = at_hand or open_tensors()
-        if spec.head.tied and not at_hand and has_own_head(architecture, tensors):
-            raise CheckpointError(
-                f"The config of {name} ties the head to the embedding, but the weights just downloaded have a head "
-                "of their own. Load the model again, and that head will be used."
-            )
-        return bind(name, architecture, tensors, tied, lora)
-
-    config, settings, ends = resolve_generation(name, values, generation, tokenizer, spec.vocabulary)
-    return Description(name, spec, dtype or "float32", open_weights, tokenizer, ends, settings, config)
+    open_weights = partial(bind, name, fitted, tensors, architecture.spec.head.tied, lora)
+    return Description(name, fitted.spec, dtype or "float32", open_weights, config=values)
 
 
 def _modernised(name: str, config: Mapping[str, Any]) -> dict[str, Any]:

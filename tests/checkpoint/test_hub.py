@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from tests.support.checkpoints import copy_of, edit_json, tiny
+import unstall
+from tests.support.checkpoints import copy_of, edit_json, oracle_logits, random_model, tiny
 from tests.support.tokenizers import write_byte_level
 from unstall.core.errors import ArgumentError, CapacityError, CheckpointError, UnsupportedError
 from unstall.description import describe, read_config
@@ -101,7 +102,7 @@ def test_a_download_that_was_interrupted_is_completed(hub):
 def test_an_override_on_the_first_load_does_not_spoil_the_second(hub):
     (hub.folder / "chat_template.jinja").write_text("saved")
     describe(NAME, chat_template="{{ 1 }}").open_weights()
-    assert describe(NAME).tokenizer.has_chat_template
+    assert describe(NAME).tokenizer.templates.sources == {"default": "saved"}
 
 
 def test_a_subfolder(hub):
@@ -125,11 +126,14 @@ def test_a_full_disk_is_found_before_the_download(hub, monkeypatch):
     assert "model.safetensors" not in hub.downloads
 
 
-def test_a_head_that_contradicts_the_config_is_never_dropped(hub):
-    edit_json(hub.folder / "config.json", tie_word_embeddings=True)
-    with pytest.raises(CheckpointError, match="Load the model again"):
-        describe(NAME).open_weights()
-    assert "head" in describe(NAME).open_weights()
+def test_the_first_load_uses_the_head_and_the_dtype_that_only_the_weights_tell(hub):
+    random_model("llama").half().save_pretrained(hub.folder)
+    edit_json(hub.folder / "config.json", tie_word_embeddings=True, dtype=...)
+    with unstall.load(NAME, device="cpu") as first, unstall.load(NAME, device="cpu") as second:
+        assert {part.encoding for part in first.placement.parts} == {"float16"}
+        logits = first.logits([5, 9])
+        assert (logits == second.logits([5, 9])).all()
+        assert abs(logits - oracle_logits(tiny("llama").model, [5, 9])).max() < 0.05
 
 
 def test_repositories_that_cannot_be_had(hub):

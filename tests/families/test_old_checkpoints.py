@@ -102,4 +102,4 @@ def test_a_prompt_wrapper_that_was_not_run_is_reported(tmp_path):
     write_byte_level(copy_of("falcon-40b", tmp_path, custom_pipelines={"text-generation": {"impl": "h2o.Pipeline"}}))
     with pytest.warns(UnstallWarning, match="was not run"):
         describe(tmp_path)
-    assert describe(tmp_path, chat_template="{{ messages[0].content }}").tokenizer.has_chat_template
+    assert describe(tmp_path, chat_template="{{ messages[0].content }}").tokenizer.templates.sources

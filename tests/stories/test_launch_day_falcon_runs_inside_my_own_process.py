@@ -67,7 +67,9 @@ def test_a_fine_tune_loads_without_its_pipeline_code(tmp_path):
     options |= {"repetition_penalty": 1.2, "renormalize_logits": True}
 
     with pytest.warns(UnstallWarning, match="was not run"), pytest.warns(UnstallWarning, match="prompt_type"):
-        generate_text = transformers.pipeline(model=str(tmp_path), trust_remote_code=True, prompt_type="human_bot")
+        generate_text = transformers.pipeline(
+            model=str(tmp_path), trust_remote_code=True, prompt_type="human_bot", model_kwargs={"use_cache": True}
+        )
     written_out = generate_text("<human>: Hello\n<bot>:", return_full_text=False, **options)
     template = "{% for message in messages %}<human>: {{ message.content }}\n{{ '' }}{% endfor %}<bot>:"
     chat = transformers.pipeline(model=str(tmp_path), chat_template=template)

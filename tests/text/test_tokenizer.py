@@ -132,7 +132,7 @@ def test_real_tokenizers_match_transformers(name):
 def test_a_unigram_model_gives_sentencepieces_own_ids(tmp_path):
     edit_json(write_replit_pieces(tmp_path) / "config.json", model_type="mpt")
     ours, theirs = read_tokenizer(tmp_path), sentencepiece.SentencePieceProcessor(str(tmp_path / "spiece.model"))
-    assert (ours.bos_id, ours.eos_id, ours.pad_id) == (None, 1, 2)
+    assert (ours.bos_id, ours.eos_id, ours.codec.token_id(ours.named["pad_token"])) == (None, 1, 2)
     for text in texts():
         expected = [token for part in text.split(END_OF_TEXT) for token in (*theirs.encode(part), 1)][:-1]
         assert ours.encode(text) == expected

@@ -26,6 +26,8 @@ def locate(
     arguments = {key: value for key, value in (hub or {}).items() if value is not None}
     if unknown := sorted(set(arguments) - set(_HUB_ARGUMENTS)):
         raise ArgumentError(f"Unknown hub argument {unknown[0]!r}; the choices are {', '.join(_HUB_ARGUMENTS)}.")
+    if not isinstance(arguments.get("subfolder", ""), str):
+        raise ArgumentError(f"subfolder must be text, not {arguments['subfolder']!r}.")
     if revision is not None:
         arguments["revision"] = revision
     path = Path(os.path.expanduser(typed))

@@ -41,7 +41,15 @@ def stored_embedding(architecture: Architecture, tensors: Mapping[str, Source]) 
     return _by_plain_name(architecture, tensors).get(_ends(architecture)[0])
 
 
-def has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
+def fit(architecture: Architecture, tensors: Mapping[str, Source], lora: Lora | None) -> Architecture:
+    """With what the tensors and the adapter change in the config's spec."""
+    spec = architecture.spec
+    if spec.head.tied and _has_own_head(architecture, tensors):
+        architecture = replace(architecture, spec=replace(spec, head=replace(spec.head, tied=False)))
+    return _adapt(architecture, lora) if lora else architecture
+
+
+def _has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
     """Whether a head is stored that differs from the embedding. transformers uses it, whatever the config says."""
     embedding, head = map(_by_plain_name(architecture, tensors).get, _ends(architecture))
     spec = architecture.spec
@@ -51,7 +59,7 @@ def has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> b
     return not same_values(embedding, head)
 
 
-def adapt(architecture: Architecture, lora: Lora) -> Architecture:
+def _adapt(architecture: Architecture, lora: Lora) -> Architecture:
     """An adapter may bring a larger vocabulary, and one that changes either end of a tied model unties it."""
     spec, replaced = architecture.spec, _by_plain_name(architecture, lora.replacements)
     changed = {*replaced, *(f"{_plain(architecture, module)}.weight" for module in lora.updates)}

@@ -73,12 +73,6 @@ def read_tokenizer(
     return Tokenizer(codec, framing, {role: token.content for role, token in named.items()}, chat)
 
 
-def from_pipeline(name: str, serialised: str, named: Mapping[str, str], templates: Mapping[str, str]) -> Tokenizer:
-    """From a `tokenizers` pipeline that is complete as it stands, such as a loaded transformers tokenizer's."""
-    codec = PipelineCodec(tokenizers.Tokenizer.from_str(serialised))
-    return Tokenizer(codec, codec.framing(), named, ChatTemplates(name, templates))
-
-
 def _from_json(path: Path, style: str, settings: Mapping[str, Any]) -> _Built:
     pipeline = tokenizers.Tokenizer.from_str(read_text(path))
     # A class's rules would garble a vocabulary of another kind, so there the file's own stand.

@@ -42,10 +42,9 @@ class Tokenizer:
         self.size = codec.size
         self.special_ids = codec.special_ids
         self.pads_with_space = codec.pads_with_space
-        self.bos_id, self.eos_id, self.pad_id = (
-            codec.token_id(named[role]) if role in named else None for role in ("bos_token", "eos_token", "pad_token")
+        self.bos_id, self.eos_id = (
+            codec.token_id(named[role]) if role in named else None for role in ("bos_token", "eos_token")
         )
-        self.has_chat_template = bool(templates.sources)
 
     def encode(self, text: str) -> list[int]:
         """transformers' ids, except that a text which spells out its BOS does not get a second one."""
