@@ -66,7 +66,10 @@ def test_sampling_options_without_do_sample_get_a_warning():
     model, _ = pair()
     with pytest.warns(UnstallWarning, match="do_sample=True.*temperature and top_p"):
         sampled = model.generate(IDS, GenerationConfig(temperature=0.6), top_p=0.5, max_new_tokens=5)
-    assert sampled.equal(model.generate(IDS, max_new_tokens=5))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UnstallWarning)
+        switched_off = GenerationConfig(do_sample=True, temperature=0.6)
+        assert sampled.equal(model.generate(IDS, switched_off, do_sample=False, max_new_tokens=5))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -209,9 +212,12 @@ def test_threads_share_steps_and_get_their_own_results(monkeypatch):
 
 
 def test_the_callers_torch_threads_are_left_as_they_were():
-    before = torch.get_num_threads()
-    pair()[0].generate(IDS, max_new_tokens=2)
-    assert torch.get_num_threads() == before
+    torch.set_num_threads(3)  # not the 1 that a call sets
+    try:
+        pair()[0].generate(IDS, max_new_tokens=2)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_generation_stops_with_a_warning_at_the_end_of_the_context():
@@ -252,6 +258,11 @@ def test_an_assistant_with_another_vocabulary_is_refused():
         {"max_new_tokens": 0},
         {"max_new_tokens": "5"},
         {"max_new_tokens": None, "max_length": 4},
+        {"max_new_tokens": None, "max_length": "9"},
+        {"max_time": "1"},
+        {"num_beams": 2, "length_penalty": "1"},
+        {"streamer": True},
+        {"prefix_allowed_tokens_fn": [3]},
         {"do_sample": True, "temperature": 0.0},
         {"do_sample": True, "temperature": 2},
         {"do_sample": True, "top_k": -1},

@@ -25,7 +25,7 @@ class Criteria:
         if settings.max_time is not None and MaxTimeCriteria not in replaced:
             self._built_in.append(MaxTimeCriteria(settings.max_time))
         if settings.stop_strings is not None and StopStringCriteria not in replaced:
-            if tokenizer is None:
+            if not hasattr(tokenizer, "added_tokens_decoder"):
                 raise ArgumentError("stop_strings needs the model's tokenizer. Pass tokenizer= to generate.")
             with checked_by_transformers():
                 strings = (settings.stop_strings,) if isinstance(settings.stop_strings, str) else settings.stop_strings

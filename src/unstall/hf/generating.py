@@ -44,6 +44,12 @@ def generate(
             raise ArgumentError("num_return_sequences must be 1 with assistant_model or prompt_lookup_num_tokens.")
         if settings.num_beams > 1 and streamer is not None:
             raise ArgumentError("A streamer cannot follow beam search. Set num_beams=1.")
+        if streamer is not None and not hasattr(streamer, "put"):
+            raise rejection(
+                AttributeError, str(checks.refuse("streamer", streamer, "a streamer, such as TextStreamer"))
+            )
+        if prefix_allowed_tokens_fn is not None and not callable(prefix_allowed_tokens_fn):
+            raise rejection(TypeError, "prefix_allowed_tokens_fn must be a function of a row's number and its ids.")
         custom_criteria = _callables("stopping_criteria", stopping_criteria)
         runner = find_runner()
         client = runner.client
@@ -75,7 +81,8 @@ def generate(
     if streamer is not None:
         streamer.end()
     if output.sequences.shape[1] - job.batch.width == job.room < job.wanted_tokens:
-        warn(f"Generation stopped at the end of the context, {client.prompter.context} tokens. Ask for fewer tokens.")
+        context, cure = client.prompter.context, client.prompter.context_cure
+        warn(f"Generation stopped at the end of the context, {context} tokens. Ask for fewer tokens{cure}.")
     return output if settings.return_dict_in_generate else output.sequences
 
 

@@ -2,13 +2,15 @@
 
 import copy
 import difflib
+from numbers import Real
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
-from unstall.hf.rejections import checked_by_transformers, unsupported
+from unstall.hf.rejections import checked_by_transformers, rejection, unsupported
 
 DEFAULT_NEW_TOKENS = 20
 DEFAULTS = {
@@ -43,6 +45,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _UNSUPPORTED_INPUTS = (
     "inputs_embeds",
     "position_ids",
+    "token_type_ids",
     "pixel_values",
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
@@ -50,8 +53,7 @@ _UNSUPPORTED_INPUTS = (
     "assistant_tokenizer",
     "adapter_names",
 )
-# Old tokenizers return `token_type_ids` for models that never read them.
-_WITHOUT_EFFECT = ("token_type_ids", "trust_remote_code", "synced_gpus", "logits_to_keep", "use_model_defaults")
+_WITHOUT_EFFECT = ("trust_remote_code", "synced_gpus", "logits_to_keep", "use_model_defaults")
 
 
 def resolve_settings(model: Any, passed: GenerationConfig | None, keywords: dict[str, Any]) -> GenerationConfig:
@@ -61,7 +63,8 @@ def resolve_settings(model: Any, passed: GenerationConfig | None, keywords: dict
     elif not isinstance(passed, GenerationConfig):
         raise checks.refuse("generation_config", passed, "a GenerationConfig")
     settings = GenerationConfig() if passed is None else copy.copy(passed)
-    asked = {**vars(settings), **keywords}
+    # Whoever says do_sample=False, as to a pipeline, means to switch off the sampling that a config has.
+    asked = keywords if keywords.get("do_sample") is False else {**vars(settings), **keywords}
     for name, value in (*vars(model.generation_config).items(), *DEFAULTS.items()):
         if getattr(settings, name, None) is None:
             setattr(settings, name, value)
@@ -70,6 +73,9 @@ def resolve_settings(model: Any, passed: GenerationConfig | None, keywords: dict
     for name in ("num_beams", "num_return_sequences"):
         count = getattr(settings, name)
         setattr(settings, name, 1 if count is None else checks.whole_number(name, count, 1))
+    for name in ("max_length", "max_time", "length_penalty"):
+        if not isinstance(value := getattr(settings, name), Real | torch.Tensor | None):
+            raise rejection(TypeError, str(checks.refuse(name, value, "a number")))
     _refuse_unsupported(settings)
     idle = [name for name in _SAMPLING if asked.get(name) not in (None, DEFAULTS.get(name))]
     if idle and not settings.do_sample:
@@ -81,6 +87,9 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
     """Refuse by name whatever would have changed transformers' result."""
     for name, value in inputs.items():
         if value is None or name in _WITHOUT_EFFECT:
+            continue
+        # Old tokenizers return zeros for models that never read them. Others are meant, and GPT-2 would embed them.
+        if name == "token_type_ids" and not torch.as_tensor(value).any():
             continue
         if name in _UNSUPPORTED_INPUTS:
             raise unsupported(name)
