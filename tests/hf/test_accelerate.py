@@ -8,7 +8,7 @@ import transformers
 from tests.hf.pairs import assert_same_output, load, padded, record_steps
 from tests.support.checkpoints import random_model
 from unstall import UnstallError, UnstallWarning
-from unstall.hf import accelerate
+from unstall.hf import PeftModel, accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate keeps", "ignore:::peft")
 CALL = {**padded([[5, 9, 4, 30], [8]], 0), "max_new_tokens": 5, "return_dict_in_generate": True, "output_scores": True}
@@ -17,7 +17,11 @@ CALL = {**padded([[5, 9, 4, 30], [8]], 0), "max_new_tokens": 5, "return_dict_in_
 def with_lora(variant, **settings):
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=2, init_lora_weights=False, **settings)
-    return peft.get_peft_model(random_model(variant), config).eval()
+    model = peft.get_peft_model(random_model(variant), config).eval()
+    for name, weight in model.named_parameters():
+        if "magnitude" in name:
+            weight.data *= 1.5
+    return model
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "gpt-neox", "falcon-40b", "mpt", "opt-350m", "gemma3-multimodal"])
@@ -37,6 +41,8 @@ def test_generate_runs_on_unstall_with_the_same_result(variant, monkeypatch):
     [
         ("llama", {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn", "lm_head"], "fan_in_fan_out": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "use_dora": True}),
+        ("opt", {"target_modules": ["v_proj", "fc1"], "lora_bias": True}),
     ],
 )
 def test_a_peft_model_is_merged_and_followed(variant, settings):
@@ -59,6 +65,19 @@ def test_later_changes_to_the_weights_are_noticed():
     assert_same_output(ours, model.generate(**CALL))
 
 
+def test_a_copy_that_fails_is_made_again_later():
+    model = with_lora("llama", use_dora=True)
+    expected = model.generate(**CALL)
+    model.add_adapter("other", peft.LoraConfig())
+    accelerate(model)
+    model.base_model.set_adapter(["default", "other"])
+    with pytest.warns(UnstallWarning, match="changed since"), pytest.raises(UnstallError, match="DoRA together"):
+        model.generate(**CALL)
+    model.set_adapter("default")
+    with pytest.warns(UnstallWarning, match="changed since"):
+        assert_same_output(model.generate(**CALL), expected)
+
+
 def test_it_quantises_and_reads_half_precision():
     model = accelerate(random_model("llama").bfloat16(), quantize="int8")
     assert {part.encoding for part in model.unstall_model.placement.parts} == {"int8"}
@@ -67,7 +86,8 @@ def test_it_quantises_and_reads_half_precision():
 
 
 def test_what_it_cannot_copy_is_refused_and_left_alone():
-    for model in (with_lora("llama", use_dora=True), random_model("llama").to("meta"), torch.nn.Linear(1, 1)):
+    ia3 = peft.get_peft_model(random_model("llama"), peft.IA3Config())
+    for model in (ia3, with_lora("llama", lora_bias=True), random_model("llama").to("meta"), torch.nn.Linear(1, 1)):
         with pytest.raises(UnstallError):
             accelerate(model)
         assert "generate" not in vars(model)
@@ -76,7 +96,11 @@ def test_what_it_cannot_copy_is_refused_and_left_alone():
 def test_a_saved_adapter_is_merged_at_load_or_later(tmp_path):
     adapted = with_lora("llama", target_modules=["q_proj", "v_proj"])
     adapted.save_pretrained(tmp_path)
-    later = load()
-    later.load_adapter(tmp_path)
-    for model in (load(adapter=tmp_path), later):
+    later = PeftModel.from_pretrained(load(), tmp_path, is_trainable=False).merge_and_unload()
+    for model in (load(adapter=tmp_path), later, PeftModel.from_pretrained(random_model("llama"), tmp_path)):
         assert_same_output(model.generate(**CALL), adapted.generate(**CALL))
+    with pytest.raises(UnstallError, match="is_trainable"):
+        PeftModel.from_pretrained(later, tmp_path, is_trainable=True)
+    with pytest.raises(UnstallError, match=r"import PeftModel from unstall\.hf"):
+        peft.PeftModel.from_pretrained(later, tmp_path)
+    assert not hasattr(later, "peft_config")

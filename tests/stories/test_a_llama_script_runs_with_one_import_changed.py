@@ -1,5 +1,6 @@
 """An early Llama conversion in 8 bits, called with a `GenerationConfig` and asked for its scores."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -7,7 +8,7 @@ import transformers
 from tests.hf.pairs import assert_same_output, record_steps
 from tests.support.old_checkpoints import write_early_llama
 from unstall import UnstallWarning
-from unstall.hf import GenerationConfig, LlamaForCausalLM, LlamaTokenizer, pipeline
+from unstall.hf import GenerationConfig, LlamaForCausalLM, LlamaTokenizer, PeftModel, pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were repaired", "ignore:Without do_sample")
 PROMPT = "Once upon a time there was a llama."
@@ -60,3 +61,24 @@ def test_so_does_the_pipeline(checkpoint):
     assert ours(PROMPT) == theirs(PROMPT)
     in_8_bits = pipeline("text-generation", model=str(folder), model_kwargs={"load_in_8bit": True}, **options)
     assert in_8_bits.model.is_loaded_in_8bit and in_8_bits(PROMPT)[0]["generated_text"].startswith(PROMPT)
+
+
+def test_so_does_a_lora_script_that_repairs_the_ids_itself_and_uses_beams(tmp_path):
+    base, lora = tmp_path / "base", tmp_path / "lora"
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=2, init_lora_weights=False)
+    original = peft.get_peft_model(write_early_llama(base), settings).eval()
+    original.save_pretrained(lora, safe_serialization=False)
+
+    tokenizer = LlamaTokenizer.from_pretrained(base)
+    model = LlamaForCausalLM.from_pretrained(
+        base, load_in_8bit=False, torch_dtype=torch.float32, device_map={"": "cpu"}
+    )
+    model = PeftModel.from_pretrained(model, lora, torch_dtype=torch.float32, device_map={"": "cpu"})
+    model.config.pad_token_id = tokenizer.pad_token_id = 0
+    model.config.bos_token_id, model.config.eos_token_id = 1, 2
+    model = torch.compile(model.eval(), backend="eager")  # the default one takes seconds to import
+    call = {"input_ids": tokenizer(PROMPT, return_tensors="pt")["input_ids"], "max_new_tokens": 16}
+    call |= {"return_dict_in_generate": True, "output_scores": True}
+    call["generation_config"] = GenerationConfig(temperature=0.1, top_p=0.75, top_k=40, num_beams=4)
+    assert_same_output(model.generate(**call), original.generate(**call))

@@ -48,6 +48,8 @@ class Transposed:
         self._rows_read = 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:  # a question about the type, which must not make the whole matrix resident
+            return self._stored.read(0, 0).reshape(0, self.shape[1])
         whole = self._whole
         if whole is None:
             whole = self._whole = self._stored.read(0, self.shape[1])

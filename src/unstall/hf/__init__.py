@@ -11,7 +11,15 @@ from typing import Any
 
 from unstall.core.errors import UnstallError
 
-__all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoTokenizer", "GenerationConfig", "accelerate", "pipeline"]
+__all__ = [
+    "AutoConfig",
+    "AutoModelForCausalLM",
+    "AutoTokenizer",
+    "GenerationConfig",
+    "PeftModel",
+    "accelerate",
+    "pipeline",
+]
 
 
 class _NotInstalled(UnstallError, ImportError):
@@ -25,6 +33,7 @@ _HOMES = {
     "AutoConfig": "configs",
     "AutoModelForCausalLM": "causal_lm",
     "AutoTokenizer": "tokenizing",
+    "PeftModel": "causal_lm",
     "accelerate": "accelerating",
     "pipeline": "text_pipeline",
 }

@@ -51,6 +51,7 @@ class _Generate:
         with self._copying:
             if fingerprint(self._model) != self._fingerprint:
                 warn("The model's weights or adapters have changed since accelerate, so it is copying them again.")
+                self._fingerprint = []  # until a copy succeeds, as the old one is about to go
                 self._runner.model.close()
                 self._copy()
             return self._runner

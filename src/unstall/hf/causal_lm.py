@@ -1,6 +1,7 @@
 """The model object that scripts and transformers' `pipeline` hold."""
 
 import math
+import sys
 from functools import cache
 from typing import Any, get_args
 
@@ -14,12 +15,15 @@ from unstall.core.errors import ArgumentError
 from unstall.description import Description
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
-from unstall.hf.keywords import device_name, usable_device
+from unstall.hf.keywords import device_name, take, usable_device
 from unstall.hf.pretrained import Pretrained, read_pretrained
 from unstall.hf.rejections import unsupported
 from unstall.hf.runner import Runner
 from unstall.lowering import weight_shapes
 from unstall.model import Model
+
+# A merged adapter has no device or type of its own.
+_LIKE_THE_BASE_MODEL = ("dtype", "torch_dtype", "device_map", "torch_device", "offload_folder", "low_cpu_mem_usage")
 
 
 class CausalLM(torch.nn.Module):
@@ -49,7 +53,8 @@ class CausalLM(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        return forward(self._runner.client, *arguments, **keywords)
+        asked = {name: getattr(self.config, name) for name in ("output_attentions", "output_hidden_states")}
+        return forward(self._runner.client, *arguments, **{**asked, **keywords})
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         """As transformers' `generate`. Any number of threads may call it at once, and they share steps."""
@@ -138,9 +143,27 @@ class CausalLM(torch.nn.Module):
             raise unsupported("training", "Train with transformers, and load the result here.")
         return self
 
-    def load_adapter(self, peft_model_id: Any) -> None:
+    def load_adapter(self, peft_model_id: Any, adapter_name: str | None = None) -> None:
         """Load the weights again with this LoRA merged in, in place of any earlier one."""
         self._restart(self._pretrained.describe(adapter=peft_model_id), self._runner.keywords)
+        self.config.vocab_size = self._runner.description.spec.vocabulary
+
+    def merge_and_unload(self, *arguments: Any, **keywords: Any) -> "CausalLM":
+        """An adapter is always merged."""
+        return self
+
+    @property
+    def peft_config(self) -> None:
+        """PEFT asks for this before it wraps a model, and would go on to blame the adapter's `target_modules`."""
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("peft."):
+            raise unsupported("PEFT's own wrappers", "To load an adapter, import PeftModel from unstall.hf.")
+        raise AttributeError("peft_config")
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        raise unsupported("state_dict", "Read the weights from the checkpoint, or with transformers.")
+
+    def load_state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        raise unsupported("load_state_dict", "Load the weights with transformers, and call unstall.hf.accelerate.")
 
     def tie_weights(self) -> None:
         """Scripts written for `accelerate` call this. The weights are already tied wherever the config says so."""
@@ -184,6 +207,22 @@ class AutoModelForCausalLM:
     @classmethod
     def from_config(cls, *arguments: Any, **keywords: Any) -> None:
         raise unsupported("from_config", "Load a checkpoint with from_pretrained.")
+
+
+class PeftModel:
+    @classmethod
+    def from_pretrained(cls, model: Any, model_id: Any, adapter_name: str = "default", **keywords: Any) -> Any:
+        """Merges the LoRA into a model from `unstall.hf`, and returns that model. Any other model is left to PEFT."""
+        if not isinstance(model, CausalLM):
+            import peft
+
+            return peft.PeftModel.from_pretrained(model, model_id, adapter_name, **keywords)
+        take(keywords, _LIKE_THE_BASE_MODEL)
+        for name, value in keywords.items():
+            if value:
+                raise unsupported(f"{name} for an adapter", "Leave it out, and name a folder that holds the adapter.")
+        model.load_adapter(model_id)
+        return model
 
 
 def class_named(name: str) -> type[CausalLM] | None:

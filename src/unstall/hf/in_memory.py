@@ -1,7 +1,7 @@
 """Describing a model that transformers or PEFT has loaded, without changing it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +10,10 @@ import torch
 from transformers import PreTrainedModel
 
 from unstall import description
+from unstall.checkpoint.lora import Update
+from unstall.checkpoint.views import Transposed
 from unstall.core import checks
+from unstall.core.weights import Source
 from unstall.hf.rejections import unsupported
 
 _MERGE_IN_PEFT = "Call merge_and_unload() on it first."
@@ -18,35 +21,20 @@ _MERGE_IN_PEFT = "Call merge_and_unload() on it first."
 
 @dataclass(frozen=True)
 class _Tensor:
-    """A `Source`. With `layer`, that LoRA layer's active updates are added to what is read."""
+    """A `Source`."""
 
     tensor: torch.Tensor
-    layer: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.shape)
 
-    @torch.no_grad()
     def read(self, start: int, stop: int) -> np.ndarray:
-        rows = self.tensor.detach()[start:stop]
-        if self.layer is not None:
-            rows = rows.float() + sum(self._update(name, start, stop) for name in _unmerged(self.layer))
-        rows = rows.cpu().contiguous()
+        rows = self.tensor.detach()[start:stop].cpu().contiguous()
         return rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if rows.dtype == torch.bfloat16 else rows.numpy()
 
     def release(self) -> None:
         """The tensor stays its model's."""
-
-    def _update(self, name: str, start: int, stop: int) -> torch.Tensor:
-        layer = self.layer
-        if name in layer.lora_A:
-            left, right = layer.lora_B[name].weight, layer.lora_A[name].weight
-        else:
-            left, right = layer.lora_embedding_B[name], layer.lora_embedding_A[name]
-        if name not in layer.lora_A or layer.fan_in_fan_out:
-            left, right = right.T, left.T
-        return left[start:stop].float() @ right.float() * layer.scaling[name]
 
 
 def describe_loaded(model: Any, role: str, context: int | None = None) -> description.Description:
@@ -61,24 +49,16 @@ def describe_loaded(model: Any, role: str, context: int | None = None) -> descri
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA":
             raise unsupported(f"adapters of type {config.peft_type.value}", _MERGE_IN_PEFT)
-        for name in (
-            "use_dora",
-            "lora_bias",
-            "alora_invocation_tokens",
-            "target_parameters",
-            "trainable_token_indices",
-        ):
+        for name in ("alora_invocation_tokens", "arrow_config", "target_parameters", "trainable_token_indices"):
             if getattr(config, name, None):
                 raise unsupported(f"a loaded LoRA with {name}", _MERGE_IN_PEFT)
     # Its token ids are the script's business, and are read from `generation_config` at each call.
     values = {key: value for key, value in base.config.to_dict().items() if not key.endswith("_token_id")}
     name = base.name_or_path or type(base).__name__
-    described = description.describe_loaded(name, values, dict(_tensors(base, "")), context=context)
-    stored: Any = str(base.dtype).removeprefix("torch.")  # a merged weight is read as float32
-    return replace(described, stored_dtype=stored) if stored in ("float16", "bfloat16") else described
+    return description.describe_loaded(name, {**values, "dtype": base.dtype}, dict(_tensors(base, "")), context=context)
 
 
-def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, _Tensor]]:
+def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
     """Under the names that they would have without PEFT's wrappers."""
     if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
         active = [name for name in module.active_adapters if name in module.modules_to_save]
@@ -87,9 +67,32 @@ def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, _Tensor]]:
     if layer is not None:
         module = layer.get_base_layer()
     for name, weight in module.named_parameters(recurse=False):
-        yield prefix + name, _Tensor(weight, layer if name == "weight" and layer and _unmerged(layer) else None)
+        yield prefix + name, _Tensor(weight) if layer is None else _merged(_Tensor(weight), layer, prefix + name)
     for name, child in module.named_children():
         yield from _tensors(child, f"{prefix}{name}.")
+
+
+def _merged(source: Source, layer: Any, module: str) -> Source:
+    """The weight or bias of a LoRA layer, with its active adapters' updates."""
+    active = _unmerged(layer)
+    for name in active:
+        if name in layer.lora_A:
+            up = layer.lora_B[name]
+            parts = {"A.weight": layer.lora_A[name].weight, "B.weight": up.weight, "B.bias": up.bias}
+            if up.bias is not None and layer.get_base_layer().bias is None:
+                raise unsupported(f"lora_bias on {module}, which has no bias of its own", "Keep using PEFT for it.")
+        else:
+            parts = {"embedding_A": layer.lora_embedding_A[name], "embedding_B": layer.lora_embedding_B[name]}
+        if name in layer.lora_magnitude_vector:
+            if len(active) > 1:
+                raise unsupported("DoRA together with another active adapter", _MERGE_IN_PEFT)
+            parts["magnitude_vector"] = layer.lora_magnitude_vector[name].weight
+        update = Update(
+            module, layer.scaling[name], {k: _Tensor(part) for k, part in parts.items() if part is not None}
+        )
+        flipped = len(source.shape) == 2 and name in layer.lora_A and layer.fan_in_fan_out
+        source = Transposed(update.merge(Transposed(source))) if flipped else update.merge(source)
+    return source
 
 
 def _unmerged(layer: Any) -> list[str]:
