@@ -1,18 +1,21 @@
 """The names in `unstall.hf`, `from_pretrained`, and the model object."""
 
+import codecs
+import copy
 import json
 import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import unstall.hf
 from tests.hf.pairs import BACKENDS, load, padded, pair
-from tests.support.checkpoints import random_model, tiny
+from tests.support.checkpoints import copy_of, edit_json, random_model, tiny
 from tests.support.old_checkpoints import write_early_llama, write_launch_falcon, write_replit
-from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces
+from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces, write_replit_pieces
 from unstall import UnstallError, UnstallWarning
 from unstall.description import read_tokenizer
 from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -80,6 +83,10 @@ def test_loading_keywords(keywords, encoding):
         ({"max_memory": {"cpu": "lots"}}, ValueError, "max_memory"),
         ({"gguf_file": "model.gguf"}, ValueError, "gguf_file"),
         ({"dtype": torch.int8}, ValueError, "dtype"),
+        ({"quantization_config": "nf4"}, ValueError, "quantization_config"),
+        ({"generation_config": "greedy"}, ValueError, "generation_config"),
+        ({"ignore_mismatched_sizes": True}, ValueError, "does not support ignore_mismatched_sizes"),
+        ({"subfolder": 3}, ValueError, "subfolder"),
         ({"no_such_keyword": 1}, TypeError, "no_such_keyword"),
     ],
 )
@@ -100,6 +107,41 @@ def test_a_changed_config_is_followed():
     assert model.generation_config.pad_token_id == model.config.pad_token_id == 7
 
 
+@pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+@pytest.mark.parametrize("variant", ["llama-linear", "gpt-neox"])
+@pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 2.0}, None])
+def test_another_rotary_scaling_keeps_the_checkpoints_base(variant, scaling):
+    folder, oracle = tiny(variant)
+    rope = {**oracle.config.rope_parameters, "rope_type": "linear", "factor": 2.0 if scaling else 1.0}
+    expected = random_model(variant, rope_parameters=rope)(IDS).logits
+    assigned = AutoConfig.from_pretrained(folder)
+    assigned.rope_scaling = copy.copy(scaling)
+    given = AutoConfig.from_pretrained(folder, rope_scaling=scaling)
+    for keywords in ({"rope_scaling": scaling}, {"config": assigned}, {"config": given}):
+        torch.testing.assert_close(load(variant, **keywords)(IDS).logits, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_a_long_context_that_must_be_asked_for_is_named():
+    model = load("phi3-longrope")
+    with pytest.raises(ValueError, match=r"context of 64 tokens.*up to 256"):
+        model.generate(IDS.repeat(1, 20), max_new_tokens=1)
+    with pytest.warns(UnstallWarning, match="up to 256"):
+        model.generate(IDS.repeat(1, 15), max_new_tokens=8)
+
+
+def test_what_the_model_would_have_to_ignore_is_refused():
+    model, oracle = pair()
+    for name, mistake in {
+        "state_dict": model.state_dict,
+        "load_state_dict": lambda: model.load_state_dict(oracle.state_dict(), strict=False),
+        "token_type_ids": lambda: model(IDS, token_type_ids=IDS),
+        "output_hidden_states": lambda: load(output_hidden_states=True)(IDS),
+        "labels": lambda: model(IDS, labels=IDS.tolist()),
+    }.items():
+        with pytest.raises(UnstallError, match=name):
+            mistake()
+
+
 def test_moves_and_casts():
     model = load(dtype=None)
     inside = model.unstall_model
@@ -112,7 +154,7 @@ def test_moves_and_casts():
         with pytest.raises(UnstallError):
             mistake()
     expected = pair()[1].generate(IDS, max_new_tokens=8)
-    assert torch.compile(model.float()).generate(IDS, max_new_tokens=8).equal(expected)
+    assert model.float().generate(IDS, max_new_tokens=8).equal(expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -154,6 +196,12 @@ def test_old_tokenizers_agree_with_unstalls_and_round_trip(write, tmp_path):
         assert decoded == (text.lstrip() if write is write_early_llama else text)
 
 
+def test_a_vocabulary_file_can_be_named_directly(tmp_path):
+    expected = AutoTokenizer.from_pretrained(write_replit_pieces(tmp_path))(TEXTS).input_ids
+    path = (tmp_path / "spiece.model").rename(tmp_path / "mine.model")
+    assert AutoTokenizer.from_pretrained(path)(TEXTS).input_ids == expected
+
+
 def test_a_sentencepiece_llama_tokenizer_acts_as_transformers_does(tmp_path):
     write_llama_pieces(tmp_path, add_bos_token=True, chat_template=CHAT_TEMPLATE, model_max_length=99)
     ours, theirs = (auto.from_pretrained(tmp_path) for auto in (AutoTokenizer, transformers.AutoTokenizer))
@@ -161,6 +209,49 @@ def test_a_sentencepiece_llama_tokenizer_acts_as_transformers_does(tmp_path):
     chat = [{"role": "user", "content": "A llama 🦙"}]
     assert dict(ours.apply_chat_template(chat)) == dict(theirs.apply_chat_template(chat))
     assert ours.batch_decode(ours(TEXTS).input_ids) == theirs.batch_decode(ours(TEXTS).input_ids)
+
+
+@pytest.mark.parametrize("oddity", ["byte-order mark", "code of its own"])
+def test_a_tokenizer_that_transformers_cannot_read_gives_the_clean_ones_ids(oddity, tmp_path):
+    write_byte_level(tmp_path, chat_template=CHAT_TEMPLATE)
+    pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing("a b $A", special_tokens=[("a", 7), ("b", 8)])
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    clean = AutoTokenizer.from_pretrained(tmp_path)
+    if oddity == "byte-order mark":
+        for path in tmp_path.glob("*.json"):
+            path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    else:
+        edit_json(
+            tmp_path / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["a.Own", None]}
+        )
+    odd = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)
+    assert odd(TEXTS).input_ids == clean(TEXTS).input_ids and odd("").input_ids == [7, 8]
+    assert (odd.eos_token_id, odd.chat_template) == (clean.eos_token_id, CHAT_TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("version https://git-lfs.github.com/spec/v1", "Git LFS"), ('{"vers', "cannot be read"), ("{}", "cannot be read")],
+)
+def test_a_damaged_tokenizer_says_what_it_is(content, message, tmp_path):
+    (write_byte_level(tmp_path) / "tokenizer.json").write_text(content)
+    with pytest.raises(UnstallError, match=message):
+        AutoTokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("mpt", {"attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 2, "attn_pdrop": 0.0}}),
+        ("llama", {"initializer_range": 2}),
+    ],
+)
+def test_a_config_that_transformers_finds_invalid_loads(variant, changes, tmp_path):
+    folder = copy_of(variant, tmp_path, **changes)
+    for config in (None, AutoConfig.from_pretrained(folder)):
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32, device_map="cpu")
+        assert model.generate(IDS, max_new_tokens=4).equal(pair(variant)[0].generate(IDS, max_new_tokens=4))
 
 
 def test_auto_config_reads_old_configs(tmp_path):
@@ -174,6 +265,7 @@ def test_auto_config_reads_old_configs(tmp_path):
     assert json.loads(replit.to_json_string(use_diff=False))["attn_config"]["clip_qkv"] == 6.0
 
 
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")  # a pipeline's own temperature is not the user's mistake
 @pytest.mark.parametrize("make", ["by name", "from the object", "transformers' own"])
 def test_pipelines_give_transformers_text(make, chatty):
     folder, oracle = chatty

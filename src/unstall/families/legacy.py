@@ -91,12 +91,6 @@ def _mpt(values: Values) -> None:
     _rename(values, mlp_ratio="expansion_ratio", hidden_size="d_model", num_attention_heads="n_heads")
     _rename(values, num_hidden_layers="n_layers")
     _respell(values, ("mptforcausallm", "replitlm", "mosaicgpt"), "MptForCausalLM")
-    if isinstance(options := values.get("attn_config"), dict):  # transformers is strict about these types
-        if "attn_pdrop" in options:
-            options["attn_pdrop"] = 0
-        for key in ("clip_qkv", "softmax_scale"):
-            if type(options.get(key)) is int and abs(options[key]) < 2**53:
-                options[key] = float(options[key])
 
 
 def _gpt_neox(values: Values) -> None:

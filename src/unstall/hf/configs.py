@@ -29,7 +29,9 @@ def make_config(values: Mapping[str, Any], name: str) -> Any:
     if values.get("model_type") == "mpt":
         from unstall.hf.mpt_config import AttentionOptions
 
-        settings["attn_config"] = AttentionOptions(**settings.get("attn_config") or {})
+        settings["attn_config"] = AttentionOptions()
+        if isinstance(options := values.get("attn_config"), Mapping):
+            vars(settings["attn_config"]).update(options)  # past transformers' checks, which know too few attn_types
     try:
         config = transformers.AutoConfig.for_model(values.get("model_type"), **settings)
     except (ValueError, StrictDataclassError):  # a family that it lacks, or a type that only it is strict about
@@ -42,4 +44,17 @@ def take_overrides(keywords: dict[str, Any], values: Mapping[str, Any]) -> dict[
     """Remove and return the keywords that name a setting of this config."""
     config = make_config(values, "")
     overrides = take(keywords, tuple(name for name in keywords if name in values or hasattr(config, name)))
-    return {config.attribute_map.get(name, name): value for name, value in overrides.items()}
+    overrides = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
+    if scaling := take(overrides, ("rope_parameters", "rope_scaling")):
+        overrides |= with_scaling({**values, **overrides}, scaling.popitem()[1])
+    return overrides
+
+
+def with_scaling(values: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
+    """The keys that give this config another rotary scaling. transformers 5 keeps the base in the same dict."""
+    own = getattr(make_config(values, ""), "rope_parameters", None) or {}
+    if "rope_theta" not in own or not isinstance(scaling, Mapping | None):  # no rotation, or one for each kind of layer
+        return {"rope_scaling": scaling}
+    kept = {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}
+    given = {key: value for key, value in (scaling or {}).items() if value is not None}
+    return {"rope_scaling": None, "rope_parameters": kept | given}

@@ -59,6 +59,8 @@ def forward(
 
 
 def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    if not isinstance(labels, torch.Tensor):
+        raise checks.refuse("labels", labels, "a tensor")
     if labels.shape != logits.shape[:2]:
         raise ArgumentError(f"labels must have the shape {tuple(logits.shape[:2])}, not {tuple(labels.shape)}.")
     targets = labels[:, 1:].to(logits.device).flatten()

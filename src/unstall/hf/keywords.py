@@ -32,12 +32,14 @@ WITHOUT_EFFECT = (
     "resume_download",
     "use_kernels",
     "disable_mmap",
+    "_fast_init",
     "llm_int8_threshold",
     "llm_int8_has_fp16_weight",
     "llm_int8_enable_fp32_cpu_offload",
     "bnb_4bit_quant_type",
     "bnb_4bit_use_double_quant",
     "bnb_4bit_compute_dtype",
+    "bnb_4bit_quant_storage",
 )
 UNSUPPORTED = (
     "state_dict",
@@ -48,6 +50,8 @@ UNSUPPORTED = (
     "from_flax",
     "proxies",
     "output_loading_info",
+    "ignore_mismatched_sizes",
+    "adapter_kwargs",
 )
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -116,6 +120,8 @@ def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
     flags = take(keywords, ("load_in_8bit", "load_in_4bit"))
     config = keywords.pop("quantization_config", None)
     if config is not None:
+        if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
+            raise checks.refuse("quantization_config", config, "a BitsAndBytesConfig")
         settings = dict(config) if isinstance(config, Mapping) else config.to_dict()
         method = settings.get("quant_method", "bitsandbytes")
         if method != "bitsandbytes":

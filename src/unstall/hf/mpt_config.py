@@ -10,4 +10,4 @@ class AttentionOptions(MptAttentionConfig):
         return vars(self)[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
+        self.__dict__[name] = value

@@ -16,7 +16,7 @@ from unstall.core.errors import CapacityError
 from unstall.core.program import Matrix
 from unstall.core.sizes import format_bytes
 from unstall.description import Description, describe, read_config
-from unstall.hf.configs import make_config, take_overrides
+from unstall.hf.configs import make_config, take_overrides, with_scaling
 from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.lowering import lower
@@ -39,7 +39,9 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     running, limit = take_running(keywords)
     checked = loading.check_keywords(**running)
     generation = keywords.pop("generation_config", None)
-    values = _given_config(keywords.pop("config", None), hub)
+    if not isinstance(generation, GenerationConfig | None):
+        raise checks.refuse("generation_config", generation, "a GenerationConfig")
+    values = _given_config(keywords.pop("config", None), source, hub)
     settings = {name: keywords[name] for name in keywords if name in vars(GenerationConfig())}
     if keywords:
         values = values or read_config(source, hub=hub)
@@ -59,9 +61,14 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     )
 
 
-def _given_config(config: Any, hub: dict[str, Any]) -> Mapping[str, Any] | None:
+def _given_config(config: Any, source: Any, hub: dict[str, Any]) -> Mapping[str, Any] | None:
     if isinstance(config, PreTrainedConfig):
-        return config.to_dict()
+        values = {**config.to_dict(), "model_type": config.model_type}  # the generic class writes an empty one
+        rope = values.get("rope_parameters") or {}
+        # Assigning `config.rope_scaling`, as model cards do, replaces the base along with the scaling.
+        if "rope_parameters" in values and not (rope.get("rope_theta") or rope.get("full_attention")):
+            values |= with_scaling(read_config(source, hub=hub), rope)
+        return values
     if config is None or isinstance(config, Mapping):
         return config
     if isinstance(config, str) or hasattr(config, "__fspath__"):

@@ -1,5 +1,7 @@
 """transformers' tokenizers, also for the old files that it misreads or that came with code of their own."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from unstall.description import read_config, read_tokenizer, tokenizer_folder
 from unstall.families import FAMILIES
 from unstall.hf.configs import make_config
 from unstall.hf.keywords import take, take_hub
+from unstall.hf.rejections import checked_by_transformers
 from unstall.text import Tokenizer
 from unstall.text.pipeline import PipelineCodec
 from unstall.text.reading import VOCABULARY_FILES
@@ -33,17 +36,21 @@ class AutoTokenizer:
         if values and values.get("model_type") not in FAMILIES:
             return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub, **keywords)
         files = Files(str(source), tokenizer_folder(source, hub=hub))
-        settings, vocabulary = read_settings(files), str(files.first(VOCABULARY_FILES))
-        if vocabulary.endswith(".json") and not any(
-            _is_blank(settings.get(f"{role}_token")) for role in ("bos", "eos")
-        ):
+        settings = read_settings(files)
+        vocabulary = Path(source).name if os.path.isfile(source) else str(files.first(VOCABULARY_FILES))
+        tokenizer = None
+        if vocabulary.endswith(".json") and not _has_blank_tokens(settings):
             config = make_config(values, str(source)) if values else None
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                files.folder, config=config, trust_remote_code=False, **keywords
-            )
-        else:
+            # It fails on a byte-order mark and on a class that needs the checkpoint's code. Our reader takes those,
+            # and says what is wrong with a file that is really damaged.
+            with suppress(Exception):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    files.folder, config=config, trust_remote_code=False, **keywords
+                )
+        if tokenizer is None:
             keywords = {**{name: settings[name] for name in _CARRIED if settings.get(name) is not None}, **keywords}
-            tokenizer = _wrap(read_tokenizer(source, hub=hub), files.folder / vocabulary, settings, keywords)
+            with checked_by_transformers():
+                tokenizer = _wrap(read_tokenizer(source, hub=hub), files.folder / vocabulary, settings, keywords)
         tokenizer.name_or_path = str(source)
         return tokenizer
 
@@ -57,8 +64,9 @@ def _one_or_all(templates: Any) -> Any:
     return templates["default"] if set(templates) == {"default"} else dict(templates) or None
 
 
-def _is_blank(token: Any) -> bool:
-    return bool((token.get("content") if isinstance(token, dict) else token) == "")
+def _has_blank_tokens(settings: dict[str, Any]) -> bool:
+    tokens = (settings.get("bos_token"), settings.get("eos_token"))
+    return any((token.get("content") if isinstance(token, dict) else token) == "" for token in tokens)
 
 
 def _wrap(ours: Tokenizer, vocabulary: Path, settings: dict[str, Any], keywords: dict[str, Any]) -> Any:
@@ -67,11 +75,11 @@ def _wrap(ours: Tokenizer, vocabulary: Path, settings: dict[str, Any], keywords:
     keywords = {
         **ours.named,
         "chat_template": _one_or_all(ours.templates.sources),
-        "add_bos_token": bool(framing.before),
-        "add_eos_token": bool(framing.after),
         "model_input_names": ["input_ids", "attention_mask"],
         **keywords,
     }
+    if vocabulary.name != "tokenizer.json" or _has_blank_tokens(settings):  # else the file's post-processor adds them
+        keywords = {"add_bos_token": bool(framing.before), "add_eos_token": bool(framing.after), **keywords}
     if isinstance(codec, PipelineCodec):
         pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
         return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, **keywords)
