@@ -1,6 +1,5 @@
 """From the keywords of `from_pretrained` to unstall's own."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from unstall.backends.cards import choose_device
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
+from unstall.core.sizes import parse_bytes
 from unstall.hf.rejections import unsupported
 
 RUNNING = ("quantize", "backend", "threads", "context", "cache_tokens", "prefix_cache", "draft")
@@ -142,11 +142,4 @@ def _limits(max_memory: Any) -> dict[str, int]:
     if not isinstance(max_memory, Mapping):
         raise checks.refuse("max_memory", max_memory, "a dict such as {0: '20GiB', 'cpu': '64GiB'}")
     names = {key: device_name(int(key) if str(key).isdecimal() else key) for key in max_memory if key != "disk"}
-    return {name: _bytes(max_memory[key]) for key, name in names.items()}
-
-
-def _bytes(size: Any) -> int:
-    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if parsed is None:
-        raise checks.refuse("Each size in max_memory", size, "a count of bytes, or text such as '20GB' or '20 GiB'")
-    return int(float(parsed[1]) * (1024 if parsed[3] else 1000) ** " kmgt".index(parsed[2] or " "))
+    return {name: parse_bytes("Each size in max_memory", max_memory[key]) for key, name in names.items()}
