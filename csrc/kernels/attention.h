@@ -8,6 +8,12 @@ constexpr int kQueryTile = least(6, kAccumulators);
 constexpr int kHeadFloats = kMaxHeadSize + kBlock;  // room for a head and a vector's overhang
 constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 
+// The rows lie far apart, and were mostly written by other cores.
+INLINE void fetch_head(const SequenceView& view, int token, int head) {
+    const int size = view.attention->head_size;
+    for (int i = 0; i < size; i += kLanes) prefetch(view.qkv, (size_t(token) * view.qkv_stride + size_t(head * size + i)) * sizeof(float));
+}
+
 // Clips, normalises and rotates a head, and pads it with zeros.
 void read_head(const SequenceView& view, int token, int head, const Norm* norm, float* out) {
     const Attention& attention = *view.attention;
@@ -51,6 +57,8 @@ void store_token(const SequenceView& view, int token, int kv_head) {
     T *keys = keys_of<T>(view, position / kPageSize, kv_head), *values = keys + size * kPageSize;
     float head[kHeadFloats];
     T rounded[kMaxHeadSize];
+    fetch_head(view, token, attention.heads + attention.kv_heads + kv_head);
+    fetch_head(view, token + 1, attention.heads + kv_head);
     read_head(view, token, attention.heads + kv_head, &attention.key_norm, head);
     for (int i = 0; i < size; i += kLanes) store_finite(rounded + i, load(head + i));
     for (int i = 0; i < size; ++i) keys[i * kPageSize + slot] = rounded[i];
@@ -67,7 +75,7 @@ NOINLINE void small_product(const float* left, const T* right, int right_stride,
     UNROLL for (int q = 0; q < Q; ++q) UNROLL for (int w = 0; w < W; ++w) {
         sum[q][w] = fresh ? raw::splat(0.f) : raw::load(out + q * kOutStride + w * kWidth);
     }
-    for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
+    UNROLL_TWICE for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
         UNROLL for (int line = 0; line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
         // The shorter side of the tile stays in registers while the longer one passes by.
         UNROLL for (int outer = 0; outer < kLong; ++outer) UNROLL for (int inner = 0; inner < kShort; ++inner) {
@@ -90,6 +98,7 @@ struct Queries {
     void read(const SequenceView& view, QueryRange range) {
         const Attention& attention = *view.attention;
         const int group = attention.heads / attention.kv_heads;
+        for (int q = range.first; q < range.first + range.count; ++q) fetch_head(view, q / group, range.kv_head * group + q % group);
         for (int q = 0; q < range.count; ++q) {
             const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
             read_head(view, token, head, &attention.query_norm, heads[q]);

@@ -6,7 +6,6 @@
 
 constexpr int kQuads = kBlock / 4;
 constexpr uint32_t kEachByte = 0x01010101;
-constexpr int kIntegerTilePanels = kAccumulators >= 24 ? 4 : 1;
 
 template <int kBits>
 struct Codes;
@@ -181,7 +180,7 @@ struct Groups : Scales {
     using Chunk = ByteChunk;
     using Unpacked = UnpackedGroups<kCodeBits>;
     static constexpr int kBits = kCodeBits, kBlockBytes = Scales::kBytes + Codes<kBits>::kBytes;
-    static constexpr int kTilePanels = kIntegerTilePanels;
+    static constexpr int kTilePanels = kAccumulators >= 24 ? 4 : 1;
 
     INLINE static I quad(const uint8_t* block, int q) { return Codes<kBits>::quad(block + Scales::kBytes, q); }
     INLINE static I multiplier(const uint8_t* block) { return multiplier_of(Scales::scale(block), Scales::kSigned); }
@@ -210,20 +209,22 @@ using Int6 = Groups<6, CentredScale<6>>;
 // value = factor x (code - 128). A block is multiplied in kSteps steps, each of which takes four bytes of a row.
 template <bool kUnpacked>
 struct WholeRows {
-#ifdef UNSTALL_BYTE_DOT
-    using Chunk = ByteChunk;
-    static constexpr int kSteps = kQuads;
-    INLINE static I widen(I quad, int) { return raw::kSignedCodes ? quad ^ splat_int(128 * kEachByte) : quad; }
-    INLINE static void add_step(I& sum, I codes, I inputs) { add_quad(sum, codes, inputs); }
-#else
+#ifdef UNSTALL_WORD_DOT
     using Chunk = WordChunk;
     static constexpr int kSteps = 2 * kQuads;
     INLINE static I widen(I quad, int step) { return step % 2 ? high_bytes(quad) : quad & 0x00FF00FF; }
+    INLINE static I start(const Chunk& row) { return splat_int(row.correction); }
     INLINE static void add_step(I& sum, I codes, I inputs) { add_word_pairs(sum, codes, inputs); }
+#else
+    using Chunk = ByteChunk;
+    static constexpr int kSteps = kQuads;
+    INLINE static I widen(I quad, int) { return quad ^ splat_int(128 * kEachByte); }  // these dot products are signed
+    INLINE static I start(const Chunk&) { return splat_int(0); }
+    INLINE static void add_step(I& sum, I codes, I inputs) { add_quad(sum, codes, inputs); }
 #endif
     using Unpacked = WholeRows<true>;
     static constexpr int kHeaderBytes = kVectorBytes, kBlockBytes = (kUnpacked ? kSteps : kQuads) * kVectorBytes;
-    static constexpr int kTilePanels = kIntegerTilePanels;
+    static constexpr int kTilePanels = Float32::kTilePanels;
 
     INLINE static I codes_for(const uint8_t* block, int step) {
         return kUnpacked ? load_int(block + step * kVectorBytes) : widen(Codes<8>::quad(block, step * kQuads / kSteps), step);
@@ -241,7 +242,7 @@ struct WholeRows {
         constexpr int kGroupBlocks = Chunk::kGroup / kBlock;
         for (int group = 0; group * kGroupBlocks < blocks; ++group) {
             I run[P][R];
-            UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) run[p][r] = splat_int(inputs[r].corrections[group]);
+            UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) run[p][r] = start(inputs[r]);
             const int stop = kGroupBlocks == 1 ? group + 1 : least(blocks, (group + 1) * kGroupBlocks);
             for (ptrdiff_t b = group * kGroupBlocks; b < stop; ++b) {
                 UNROLL for (int step = 0; step < kSteps; ++step) {

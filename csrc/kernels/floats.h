@@ -12,19 +12,17 @@
 #pragma once
 
 constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
-constexpr int kCacheLine = 64;
+constexpr int kCacheLine = 64, kPrefetchDistance = 1536;
 
 struct Slice {
     const uint8_t *header, *blocks;
 };
 
-// Reading four streams, the processor's own prefetcher does best if left in the lead. Two need the help.
-constexpr int prefetch_distance(int streams) { return streams >= 4 ? 288 : 1536; }
-
+// With four streams the processor's own prefetcher does best if left alone. Fewer need the help.
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
-    constexpr size_t kDistance = prefetch_distance(kStreams);
-    UNROLL for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kDistance + line);
+    if (kStreams >= 4) return;
+    UNROLL for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kPrefetchDistance + line);
 }
 
 // Each way to store floats keeps a pair of columns together.

@@ -46,15 +46,11 @@ INLINE void round_group(const float* source, int columns, float limit, float& sc
     scale = top * (1 / limit) + sum * 0;
 }
 
-// What 8-bit codes, which are stored 128 too high, add to a group's product.
-INLINE uint32_t excess_of(float sum) { return sum == sum ? uint32_t(int32_t(sum) * -128) : 0; }
-
-struct ByteChunk {
+struct alignas(32) ByteChunk {
     static constexpr int kColumns = 256, kGroup = kBlock, kGroups = kColumns / kGroup;
     uint8_t codes[kColumns];
     float scales[kGroups];
     float sums[kGroups];  // of the rounded values, for the weights' minimums
-    uint32_t corrections[kGroups];
 
     void fill(const float* source, int columns) {
         for (int group = 0; group < columns / kGroup; ++group) {
@@ -63,24 +59,23 @@ struct ByteChunk {
                         [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
             scales[group] = scale;
             sums[group] = sum * scale;
-            corrections[group] = raw::kSignedCodes ? 0 : excess_of(sum);
         }
     }
 };
 
-#ifndef UNSTALL_BYTE_DOT
-// For 8-bit codes where two products of bytes would saturate their 16-bit sum. Multiplying words takes no more
-// instructions than any way round that, and is more exact.
+#ifdef UNSTALL_WORD_DOT
+// For 8-bit codes, whose own error is so small that rounding the activations to bytes would nearly double it. Without
+// VNNI this costs nothing, as two products of whole bytes would saturate their 16-bit sum.
 struct alignas(32) WordChunk {
     static constexpr int kColumns = 256, kGroup = kColumns;
     uint8_t codes[2 * kColumns];
     float scales[1];
-    uint32_t corrections[1];
+    uint32_t correction;  // takes away what the codes add by being stored 128 too high
 
     void fill(const float* source, int columns) {
         float sum;
         round_group(source, columns, 32767, scales[0], sum, [&](int i, I code) { store_words(codes + 2 * i, code); });
-        corrections[0] = excess_of(sum);
+        correction = sum == sum ? uint32_t(int32_t(sum) * -128) : 0;
     }
 };
 #endif

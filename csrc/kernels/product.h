@@ -36,11 +36,17 @@ struct Product {
 
     const ProductTask& task;
     const uint8_t* panels[kMaxStreams];
-    int blocks;
+    int blocks, outputs;  // the streams that are not the gate's
     float* sums;
 
     Slice slice(int stream, int block) const {
         return {panels[stream], panels[stream] + Format::kHeaderBytes + size_t(block) * Format::kBlockBytes};
+    }
+
+    // Another core usually read these lines last, and they take long to come.
+    void fetch_outputs(int stream, int first, int stop) const {
+        const size_t column = size_t(task.first_panel + stream * task.panel_stride) * kLanes;
+        for (int row = first; row < stop; ++row) prefetch(task.out, (size_t(task.first_row + row) * task.out_stride + column) * sizeof(float));
     }
 
     const Chunk* inputs(int block) const {
@@ -51,6 +57,7 @@ struct Product {
     template <int kStreams, int kMostRows>
     void multiply_few() const {
         constexpr int kRegisters = most(1, kAccumulators * 5 / 6), kRows = least(kRegisters, kMostRows);
+        for (int stream = 0; stream < outputs; ++stream) fetch_outputs(stream, 0, task.rows);
         const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
         for (int block = 0; block < blocks; block += kChunkBlocks) {
             const int count = least(kChunkBlocks, blocks - block);
@@ -94,6 +101,7 @@ struct Product {
                             prefetch((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks, size_t(fetched));
                         }
                     }
+                    for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p) fetch_outputs(p, row, least(row + kRows, task.rows));
                     with_count<kRows>(task.rows - row, [&](auto rows) {
                         Unpacked::template tile<P, decltype(rows)::value, false>(
                             slices, count, inputs(block) + row, sums + stream * kPanelSums + row * kLanes);
@@ -123,7 +131,7 @@ void multiply(const ProductTask& task) {
     const Linear& linear = *task.linear;
     const int streams = streams_for(task.input_rows), outputs = linear.gate.bytes ? streams / 2 : streams;
     const int panels = divide_up(linear.weight.rows, kLanes);
-    Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), (float*)task.scratch};
+    Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
     float* sums = product.sums;
     for (int stream = 0; stream < streams; ++stream) {
         product.panels[stream] = panel_of(task, stream, streams);

@@ -6,6 +6,10 @@
 #include <string.h>
 
 #if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
+#if defined(__GNUC__) && __GNUC__ == 12  // it mistakes the undefined vectors in its own header for our fault
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #elif defined(UNSTALL_NEON)
 #include <arm_neon.h>

@@ -7,7 +7,6 @@ using F = __m256;
 using I = __m256i;
 constexpr int kWidth = 8;
 constexpr int kAccumulators = 6;
-constexpr bool kSignedCodes = false;
 
 INLINE I as_int(F x) { return _mm256_castps_si256(x); }
 INLINE F as_float(I x) { return _mm256_castsi256_ps(x); }
@@ -58,16 +57,20 @@ INLINE I shift_right(I a, int n) { return _mm256_srli_epi32(a, n); }
 #ifdef UNSTALL_VNNI
 #define UNSTALL_BYTE_DOT 1
 INLINE I dot_bytes(I sum, I codes, I inputs) { return _mm256_dpbusd_avx_epi32(sum, codes, inputs); }
+INLINE I dot_words(I sum, I codes, I inputs) { return _mm256_dpwssd_avx_epi32(sum, codes, inputs); }
 #else
 INLINE I pair_bytes(I codes, I inputs) { return _mm256_maddubs_epi16(codes, inputs); }
 INLINE I pair_words(I a, I b) { return _mm256_madd_epi16(a, b); }
 INLINE I add_words(I a, I b) { return _mm256_add_epi16(a, b); }
+INLINE I dot_words(I sum, I codes, I inputs) { return add(sum, pair_words(codes, inputs)); }
+#endif
+
+#define UNSTALL_WORD_DOT 1
 INLINE I high_bytes(I x) { return _mm256_srli_epi16(x, 8); }
 // Each four lanes go out in the order 0, 2, 1, 3, to meet a code word's low bytes and then its high bytes.
 INLINE void store_words(uint8_t* p, I x) {
     _mm_storeu_si128((__m128i*)p, narrow(_mm256_shuffle_epi32(x, 0xD8)));
 }
-#endif
 
 // Stops the compiler from regrouping a chain of integer sums, which makes it run out of registers.
 INLINE void pin([[maybe_unused]] I& x) {

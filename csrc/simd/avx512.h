@@ -7,7 +7,6 @@ using F = __m512;
 using I = __m512i;
 constexpr int kWidth = 16;
 constexpr int kAccumulators = 24;
-constexpr bool kSignedCodes = false;
 
 INLINE I as_int(F x) { return _mm512_castps_si512(x); }
 INLINE F as_float(I x) { return _mm512_castsi512_ps(x); }
@@ -47,15 +46,19 @@ INLINE I shift_right(I a, int n) { return _mm512_srli_epi32(a, uint8_t(n)); }
 #ifdef UNSTALL_VNNI
 #define UNSTALL_BYTE_DOT 1
 INLINE I dot_bytes(I sum, I codes, I inputs) { return _mm512_dpbusd_epi32(sum, codes, inputs); }
+INLINE I dot_words(I sum, I codes, I inputs) { return _mm512_dpwssd_epi32(sum, codes, inputs); }
 #else
 INLINE I pair_bytes(I codes, I inputs) { return _mm512_maddubs_epi16(codes, inputs); }
 INLINE I pair_words(I a, I b) { return _mm512_madd_epi16(a, b); }
 INLINE I add_words(I a, I b) { return _mm512_add_epi16(a, b); }
+INLINE I dot_words(I sum, I codes, I inputs) { return add(sum, pair_words(codes, inputs)); }
+#endif
+
+#define UNSTALL_WORD_DOT 1
 INLINE I high_bytes(I x) { return _mm512_srli_epi16(x, 8); }
 INLINE void store_words(uint8_t* p, I x) {
     _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16(_mm512_shuffle_epi32(x, _MM_PERM_DBCA)));
 }
-#endif
 
 #ifdef UNSTALL_BF16
 INLINE F dot_bfloat16(F sum, I a, I b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }

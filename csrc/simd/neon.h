@@ -8,7 +8,6 @@ using I = uint32x4_t;
 constexpr int kWidth = 4;
 constexpr int kAccumulators = 6;
 #define UNSTALL_BYTE_DOT 1
-constexpr bool kSignedCodes = true;
 
 INLINE I as_int(F x) { return vreinterpretq_u32_f32(x); }
 INLINE F as_float(I x) { return vreinterpretq_f32_u32(x); }

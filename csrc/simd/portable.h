@@ -8,7 +8,6 @@ using I = uint32_t;
 constexpr int kWidth = 1;
 constexpr int kAccumulators = 2;  // vectors of kLanes that a tile may keep in registers
 #define UNSTALL_BYTE_DOT 1        // `dot_bytes` exists; otherwise `pair_bytes` and `pair_words` do
-constexpr bool kSignedCodes = true;  // how `dot_bytes` reads its first operand
 
 INLINE I as_int(F x) { return read<I>(&x); }
 INLINE F as_float(I x) { return read<F>(&x); }

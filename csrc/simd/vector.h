@@ -5,10 +5,12 @@
 #define INLINE [[gnu::always_inline]] inline
 #define NOINLINE [[gnu::noinline]]
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 #else
 #define INLINE __forceinline
 #define NOINLINE __declspec(noinline)
 #define UNROLL
+#define UNROLL_TWICE
 #endif
 
 enum class Half : uint16_t {};
@@ -88,8 +90,6 @@ PARTWISE(I, dot_bytes(I sum, I codes, I inputs), dot_bytes(sum.part[i], codes.pa
 #else
 PARTWISE(I, pair_bytes(I codes, I inputs), pair_bytes(codes.part[i], inputs.part[i]))
 PARTWISE(I, pair_words(I a, I b), pair_words(a.part[i], b.part[i]))
-PARTWISE(I, high_bytes(I x), high_bytes(x.part[i]))
-INLINE void store_words(uint8_t* p, I x) { EACH_PART raw::store_words(p + 2 * i * kWidth, x.part[i]); }
 
 // sum += the products, in pairs. Pinned register by register, so that a tile needs only one to spare.
 INLINE void add_byte_pairs(I& sum, I codes, I inputs) {
@@ -98,9 +98,14 @@ INLINE void add_byte_pairs(I& sum, I codes, I inputs) {
         raw::pin(sum.part[i]);
     }
 }
+#endif
+
+#ifdef UNSTALL_WORD_DOT
+PARTWISE(I, high_bytes(I x), high_bytes(x.part[i]))
+INLINE void store_words(uint8_t* p, I x) { EACH_PART raw::store_words(p + 2 * i * kWidth, x.part[i]); }
 INLINE void add_word_pairs(I& sum, I codes, I inputs) {
     EACH_PART {
-        sum.part[i] = raw::add(sum.part[i], raw::pair_words(codes.part[i], inputs.part[i]));
+        sum.part[i] = raw::dot_words(sum.part[i], codes.part[i], inputs.part[i]);
         raw::pin(sum.part[i]);
     }
 }

@@ -39,7 +39,6 @@ BUILDS = {
 }
 
 
-@cache
 def build(kind):
     """The command that starts the runner."""
     recipe, folder = BUILDS[kind], ROOT / "build" / f"runner-{kind}"
@@ -48,6 +47,14 @@ def build(kind):
     for program in ("cmake", "ninja", recipe.compiler, *recipe.launcher[:1]):
         if not shutil.which(program):
             pytest.fail(f"{program} is not installed; docs/cpu.md lists what the slow tests need")
+    if complaint := _compile(recipe, folder):
+        pytest.fail(complaint, pytrace=False)
+    return [*recipe.launcher, str(folder / "runner")]
+
+
+@cache
+def _compile(recipe, folder):
+    """What went wrong, if anything. It is returned and not raised, so that a failed build too runs only once."""
     import fcntl
 
     options = [f"-DCMAKE_CXX_COMPILER={recipe.compiler}", f"-DCMAKE_CXX_FLAGS={recipe.flags}", *recipe.options]
@@ -57,5 +64,6 @@ def build(kind):
         fcntl.flock(lock, fcntl.LOCK_EX)
         for command in (["cmake", "-S", HERE, "-B", folder, "-G", "Ninja", *options], ["ninja", "-C", folder]):
             done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return [*recipe.launcher, str(folder / "runner")]
+            if done.returncode:
+                return done.stdout[-4000:] + done.stderr[-4000:]
+    return None

@@ -20,6 +20,14 @@ union Wide {
     __m128i quarters[4];
 };
 
+// A type of its own, as the kernels overload on floats and integers.
+struct Integers {
+    Wide wide;
+    Integers() = default;
+    Integers(const Wide& x) : wide(x) {}
+    operator const Wide&() const { return wide; }
+};
+
 #define STAND_IN __attribute__((noinline, unused)) static
 #define LANES(name, parameters, count, field, value) \
     STAND_IN Wide name parameters {                  \
@@ -96,9 +104,10 @@ STAND_IN float reduce(Wide x, bool sum) {
 #undef _mm512_cvtps_ph
 #undef _mm512_shuffle_epi32
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #define __m512 stand_in::Wide
-#define __m512i stand_in::Wide
-#define __m512bh stand_in::Wide
+#define __m512i stand_in::Integers
+#define __m512bh stand_in::Integers
 #define _mm512_castps_si512(x) (x)
 #define _mm512_castsi512_ps(x) (x)
 #define _mm512_loadu_ps stand_in::load
@@ -140,3 +149,5 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_dpbusd_epi32 stand_in::dot_bytes
 #define _mm512_dpbf16_ps stand_in::dot_bfloat16
 #define _mm256_dpbusd_avx_epi32(c, a, b) stand_in::dot_bytes(stand_in::widen(c), stand_in::widen(a), stand_in::widen(b)).halves[0]
+#define _mm512_dpwssd_epi32(c, a, b) stand_in::add_int(c, stand_in::pair_words(a, b))
+#define _mm256_dpwssd_avx_epi32(c, a, b) _mm256_add_epi32(c, _mm256_madd_epi16(a, b))
