@@ -29,6 +29,7 @@ from unstall.quant.calibration import calibration_ids
 Source = str | os.PathLike[str]
 
 MAX_THREADS = 1024
+MAX_TOKENS = 10**15  # far past any memory, and small enough to work out how far
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384
 
@@ -130,8 +131,8 @@ def check_keywords(
     quantize = checks.choice("quantize", "none" if quantize is None else quantize, ("none", *get_args(Quantize)))
     dtype = str("auto" if dtype is None else dtype).strip().lower().removeprefix("torch.")
     dtype = checks.choice("dtype", _DTYPE_SPELLINGS.get(dtype, dtype), ("auto", *get_args(FloatName)))
-    backend = checks.choice("backend", backend, ("auto", "native", "torch"))
-    device = str(device).strip().lower()
+    backend = checks.choice("backend", "auto" if backend is None else backend, ("auto", "native", "torch"))
+    device = str("auto" if device is None else device).strip().lower()
     if backend == "native" and device.startswith("cuda"):
         raise ArgumentError("backend='native' runs on the CPU. For a card, leave out backend.")
     device = choose_device("cpu" if backend == "native" and device == "auto" else device)
@@ -148,8 +149,8 @@ def check_keywords(
         device,
         backend,
         None if threads is None else checks.whole_number("threads", threads, 1, MAX_THREADS),
-        None if context is None else checks.whole_number("context", context, 2),
-        None if cache_tokens is None else checks.whole_number("cache_tokens", cache_tokens, 2),
+        None if context is None else checks.whole_number("context", context, 2, MAX_TOKENS),
+        None if cache_tokens is None else checks.whole_number("cache_tokens", cache_tokens, 2, MAX_TOKENS),
         checks.flag("prefix_cache", prefix_cache),
         draft,
     )

@@ -44,15 +44,13 @@ class Model:
         return self._client.prompter.context
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        return self.generate_batch([prompt], **options)[0]
+        return self._complete([prompt], options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt, in order. With a `seed`, each equals its own call alone."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError("generate_batch takes a list of prompts. For a single prompt, use generate.")
-        with closing(self._client.run(*self._prepare(prompts, options), streamed=False)) as finished:
-            readers = dict(finished)
-        return [readers[index].completion() for index in range(len(readers))]
+        return self._complete(prompts, options)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
         """A chunk for each token. Bad input is refused here, not at the first chunk. Closing the iterator cancels."""
@@ -113,11 +111,24 @@ class Model:
     def __reduce__(self) -> Any:
         raise ArgumentError("A model cannot be pickled or copied. Share it among threads, or load it in each process.")
 
+    def _complete(self, prompts: Iterable[Prompt], given: dict[str, Any]) -> list[Completion]:
+        with closing(self._client.run(*self._prepare(prompts, given), streamed=False)) as finished:
+            readers = dict(finished)
+        return [readers[index].completion() for index in range(len(readers))]
+
     def _prepare(self, prompts: Iterable[Prompt], given: dict[str, Any]) -> tuple[list[Request], tuple[str, ...]]:
         self._client.engine.check_usable()
         prompter = self._client.prompter
         options = prompter.options(given)
-        return [prompter.request(prompt, options) for prompt in prompts], options.stop
+        requests: list[Request] = []
+        for prompt in prompts:
+            try:
+                requests.append(prompter.request(prompt, options))
+            except ArgumentError as error:
+                if not requests:
+                    raise
+                raise ArgumentError(f"At index {len(requests)} of the batch: {error}") from None
+        return requests, options.stop
 
     async def _prepare_async(self, prompt: Prompt, given: dict[str, Any]) -> tuple[list[Request], tuple[str, ...]]:
         import asyncio

@@ -1,10 +1,13 @@
 import json
+import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 import unstall
+from unstall.cli.chat import _read_line
 from unstall.cli.terminal import tell
 
 
@@ -52,6 +55,8 @@ def test_bench_reports_speeds_and_the_share_of_bandwidth(folder):
     [
         (["--quantize", "int3", "-p", "x"], b"", "'int8', 'int4'"),
         (["--logit-bias", "{", "-p", "x"], b"", "takes JSON"),
+        (["--top-p", "5", "--tokenizer", "/no/such/folder", "-p", "x"], b"", "top_p must be"),
+        (["-p", "q z " * 300], b"", "no room in the context"),
         (["-m", "another", "-p", "x"], b"", "Name one model"),
         ([], "Hello".encode("utf-16"), "not UTF-8"),
     ],
@@ -65,3 +70,20 @@ def test_a_mistake_prints_one_message_and_no_traceback(folder, arguments, given,
 def test_text_from_a_checkpoint_cannot_steer_the_terminal(capsys):
     tell(unstall.UnstallError("a\x1b[2Jb\x9bc"))
     assert capsys.readouterr().err == "a[2Jbc\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_is_one_message(folder):
+    line = [sys.executable, "-m", "unstall", "run", str(folder), "-p", "Hello", "-n", "2", "--device", "cpu"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, timeout=120)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "error: [Errno 28] No space left on device")
+
+
+def test_at_the_chat_prompt_ctrl_c_drops_only_the_line_and_undecodable_input_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    failures = [KeyboardInterrupt(), UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte")]
+    monkeypatch.setattr("builtins.input", Mock(side_effect=failures))
+    assert _read_line() == ""
+    with pytest.raises(unstall.UnstallError, match="not utf-8"):
+        _read_line()

@@ -98,7 +98,7 @@ def test_cancelling_a_task_frees_its_work_within_two_steps():
 
 
 def test_closing_ends_every_call_in_flight_with_an_error():
-    engine = make_engine(pause=0.005, pages=400)
+    engine = make_engine(pause=0.05, pages=400)
     with ThreadPoolExecutor(5) as pool:
         calls = [pool.submit(generate, engine, Request([n], 200), n % 2 == 0) for n in range(4)]
         calls.append(pool.submit(asyncio.run, generate_async(engine, Request([5], 200))))

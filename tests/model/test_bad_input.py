@@ -1,4 +1,7 @@
+import gc
 import pickle
+import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -150,3 +153,35 @@ def test_a_closed_model_says_so_and_none_can_be_pickled(folder):
     for use in (lambda: model.generate("Hello"), lambda: model.stream("Hello"), lambda: model.logits([4])):
         with pytest.raises(unstall.UnstallError, match="closed"):
             use()
+
+
+def test_a_refusal_names_the_prompt_of_a_batch_or_the_key_that_is_at_fault(model):
+    with pytest.raises(unstall.UnstallError, match=r"At index 2 of the batch: .* token id -1"):
+        model.generate_batch([[5], [6], [-1]])
+    with pytest.raises(unstall.UnstallError, match="logit_bias key must be a token id from 0 to 319, not 'cat'"):
+        model.generate([5], logit_bias={"cat": 1})
+
+
+@pytest.mark.parametrize("prompt", [{5, 6}, bytearray(b"ab"), [10**5000]], ids=["set", "bytearray", "huge"])
+def test_what_only_looks_like_a_list_of_ids_is_refused(model, prompt):
+    with pytest.raises(unstall.UnstallError, match="The prompt"):
+        model.generate(prompt)
+
+
+def test_none_means_auto_and_a_size_beyond_every_float_is_refused(folder):
+    with pytest.raises(unstall.UnstallError, match="cache_tokens must be"):
+        unstall.load(folder, device=None, backend=None, cache_tokens=10**400)
+
+
+def test_a_model_that_is_dropped_after_an_error_closes_without_the_cycle_collector(folder):
+    model = unstall.load(folder, device="cpu")
+    alive = weakref.ref(model)
+    gc.disable()
+    try:
+        with suppress(unstall.UnstallError):
+            model.generate([5], logit_bias=dict.fromkeys(range(320), float("-inf")))
+            pytest.fail("every token is banned")
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -32,6 +32,8 @@ def main() -> None:
     except UnstallError as error:
         tell(f"error: {error}")
         sys.exit(1)
-    except BrokenPipeError:
+    except OSError as error:  # such as a full disk under standard output
+        if not isinstance(error, BrokenPipeError):
+            tell(f"error: {error}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains too
         sys.exit(1)

@@ -46,5 +46,12 @@ def _read_line() -> str:
         import readline  # noqa: F401  (importing it gives `input` its editing keys)
     try:
         return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+    except KeyboardInterrupt:  # one press too many must not lose the conversation
+        if not sys.stdin.isatty():
+            raise
+        tell("\n/exit or Ctrl-D leaves.")
+        return ""
     except EOFError:
         return "/exit"
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"The input is not {error.encoding} text ({error.reason}). Save it as that.") from None

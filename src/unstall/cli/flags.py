@@ -62,7 +62,7 @@ class GenerateFlags:
     min_p: Annotated[float | None, _generating("Drop tokens under this share of the likeliest.")] = None
     typical_p: Annotated[float | None, _generating("Draw from the most typical that hold this share.")] = None
     repetition_penalty: Annotated[
-        float | None, _generating("1 is none.", "--repetition-penalty", "--repeat-penalty")
+        float | None, _generating("1 is none. Also --repeat-penalty.", "--repetition-penalty", "--repeat-penalty")
     ] = None
     frequency_penalty: Annotated[float | None, _generating("For each time a token has come.")] = None
     presence_penalty: Annotated[float | None, _generating("For a token that has come.")] = None
@@ -75,11 +75,15 @@ class GenerateFlags:
     chat_template_kwargs: Annotated[str | None, _generating('JSON, as in {"enable_thinking": false}.')] = None
 
     def options(self) -> dict[str, Any]:
+        """Checked as far as they can be with no model, so that a slip does not cost a download."""
+        from unstall.core.options import resolve_options
+
         options = asdict(self)
         for name in ("logit_bias", "chat_template_kwargs"):
             options[name] = options[name] and _parse_json(name, options[name])
         if self.max_new_tokens == -1:
             options["max_new_tokens"] = None
+        resolve_options(options | {"logit_bias": None}, defaults={"temperature": 1.0}, vocabulary=0)
         return options
 
 

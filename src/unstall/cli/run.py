@@ -23,15 +23,16 @@ def run(
     if prompt is None:
         prompt = _read_prompt()
     with loading.load() as model:
+        chunks = model.stream(prompt, **options)  # first, so that a refusal is all that is printed
         tell(model.placement)
         if as_json:
             print(json.dumps(asdict(model.generate(prompt, **options))))
         else:
-            tell(show(model.stream(prompt, **options))[1].timings)
+            tell(show(chunks)[1].timings)
 
 
 def _read_prompt() -> str:
-    if sys.stdin.isatty():
+    if sys.stdin is None or sys.stdin.isatty():
         raise ArgumentError('Give a prompt with -p "TEXT", or pipe one in. To converse, use unstall chat.')
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig")

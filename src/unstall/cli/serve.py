@@ -49,9 +49,8 @@ def serve(
 def _bind(host: str, port: int) -> socket.socket:
     """Before loading, so that a port in use is known at once. Connections are refused until the model is ready."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP)[
-            0
-        ]
+        addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         if sys.platform != "win32":  # where it would allow two servers on one port
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,9 +30,9 @@ def real_number(name: str, value: Any, low: float, high: float) -> float:
         raise refuse(name, value, "a number")
     if not low <= value <= high:
         raise refuse(name, value, "a number" + _range(low, high))
-    return (
-        float(value) if not isinstance(value, int) or value > -(2**1000) else -math.inf
-    )  # an int can lie beyond every float
+    if isinstance(value, int) and value < -(2**1000):  # beyond every float
+        return -math.inf
+    return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -52,14 +52,15 @@ def choice(name: str, value: Any, choices: Collection[Choice]) -> Choice:
 def token_ids(name: str, values: Any, vocabulary: int) -> list[int]:
     """From a list, a tuple, an array or a tensor."""
     try:
-        if isinstance(values, str | bytes):
+        if isinstance(values, str | bytes | bytearray | Set):
             raise TypeError
         ids = list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
     except TypeError:
         raise refuse(name, values, "a flat list of token ids") from None
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
         wrong = min(ids) if min(ids) < 0 else max(ids)
-        raise ArgumentError(f"{name} holds token id {wrong}, but this model's ids run from 0 to {vocabulary - 1}.")
+        held = f"token id {wrong}" if wrong.bit_length() <= 128 else "a huge number"
+        raise ArgumentError(f"{name} holds {held}, but this model's ids run from 0 to {vocabulary - 1}.")
     return ids
 
 

@@ -109,6 +109,9 @@ def _bias(value: Any, vocabulary: int) -> Bias | None:
         raise checks.refuse("logit_bias", value, "a dict from token ids to numbers")
     # JSON has only text for keys.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key for key in value]
+    for key in keys:
+        if not hasattr(key, "__index__"):
+            raise checks.refuse("Each logit_bias key", key, f"a token id from 0 to {vocabulary - 1}")
     amounts = [checks.real_number("Each logit_bias", amount, -math.inf, 1e6) for amount in value.values()]
     biases = dict(zip(checks.token_ids("logit_bias", keys, vocabulary), amounts, strict=True))
     with np.errstate(over="ignore"):

@@ -52,7 +52,10 @@ class Call:
                 self.has_news = True
                 break
             if event.error:
-                raise event.error
+                try:
+                    raise event.error
+                finally:
+                    del event  # a cycle through the traceback would keep a dropped model's memory
             if event.finish_reason:
                 del self.sequences[event.sequence]
             events.append(event)
