@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -62,12 +64,14 @@ def drawn(events):
 def assert_no_page_is_held(loop):
     pages = loop.scheduler.cache.pages
     assert pages.available == pages.total
+    assert not loop.scheduler.cache.holders
     assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
 
 
+endings = st.lists(st.integers(0, 2), min_size=1, max_size=8)
 requests = st.builds(
     Request,
-    prompt=st.builds(lambda shared, own: [3] * shared + own, st.integers(0, 12), st.lists(st.integers(0, 2), min_size=1, max_size=8)),
+    prompt=st.builds(lambda shared, own: [3] * shared + own, st.integers(0, 12), endings),
     max_new_tokens=st.integers(1, 12),
     sampling=st.sampled_from([Sampling(), Sampling(temperature=1.0)]),
     key=st.integers(0, 3),
@@ -75,7 +79,7 @@ requests = st.builds(
     rule=st.sampled_from([None, None, NoRepeats()]),
     keep_logits=st.just(True),
     score_prompt=st.sampled_from([False, False, False, True]),
-)  # fmt: skip
+)
 actions = st.one_of(
     st.tuples(st.just("arrive"), requests),
     st.tuples(st.just("arrive"), requests),
@@ -83,6 +87,7 @@ actions = st.one_of(
 )
 
 
+@pytest.mark.filterwarnings("ignore:The draft model's KV cache is full")
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(actions, min_size=4, max_size=30),
@@ -231,3 +236,59 @@ def test_a_broken_rule_and_an_empty_distribution_each_end_only_their_own_sequenc
     assert isinstance(ruled[1][-1].error, KeyError)
     assert isinstance(empty[1][-1].error, UnstallError)
     assert drawn(events) == alone(good.request)
+
+
+def test_a_rule_that_breaks_under_speculation_does_not_fail_the_next_request():
+    class BreaksLater:
+        def mask(self, tokens):
+            return [None, None][len(tokens)]
+
+    loop = Loop(FakeBackend(), 0, Speculation(LookupDrafter()))
+    _, broken = start(loop, Request([1], 9, rule=BreaksLater()))
+    finish(loop)
+    sequence, events = start(loop, Request([1, 2, 3], 4))
+    finish(loop)
+    assert isinstance(broken[-1].error, IndexError)
+    assert drawn(events) == alone(sequence.request)
+
+
+@pytest.mark.parametrize("pages", [6, 8, 10])
+def test_a_sequence_that_loses_its_pages_with_a_draw_in_flight_does_not_draw_it_twice(pages):
+    """Twins compute equal pages side by side, so the younger can start again at once from the older one's."""
+    loop = Loop(FakeBackend(pages=pages, runs_ahead=True), retain_tokens=100)
+    twins = [start(loop, Request([1, 2], 22)) for _ in range(2)]
+    finish(loop)
+    assert [drawn(events) for _, events in twins] == [alone(Request([1, 2], 22))] * 2
+
+
+def test_the_work_of_a_step_does_not_grow_with_the_queue_when_the_cache_is_full():
+    def lines_run(waiting):
+        loop = Loop(FakeBackend(pages=8), retain_tokens=0)
+        for _ in range(waiting):
+            start(loop, Request([1] * 9, 20))
+        lines = []
+
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            for _ in range(10):
+                loop.step()
+        finally:
+            sys.settrace(before)
+        return len(lines)
+
+    assert lines_run(2000) < 2 * lines_run(20)
+
+
+def test_a_paused_sequence_keeps_its_pages_when_taking_them_would_not_make_room():
+    loop = Loop(FakeBackend(pages=8), retain_tokens=0)
+    start(loop, Request([1] * 13, 10))
+    paused, _ = start(loop, Request([2] * 3, 5, steered=True))
+    start(loop, Request([3] * 30, 1))
+    for _ in range(3):
+        loop.step()
+    assert paused.stored == 3

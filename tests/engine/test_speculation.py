@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.support.fake_backend import FakeBackend
+from unstall.core.errors import UnstallWarning
 from unstall.core.sequence import Request, Sequence
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
@@ -34,9 +35,9 @@ def hardware(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
-    def make(choose, step_cost, row_cost):
+    def make(choose, step_cost, row_cost, first=TOKENS):
         def charge(step):
-            if step.positions[-1] >= TOKENS:
+            if step.positions[-1] >= first:
                 clock[0] += step_cost * (1 + row_cost * (len(step.tokens) - 1))
 
         backend = FakeBackend(64, 32, 400, 64, choose=choose)
@@ -78,3 +79,36 @@ def test_a_cheap_model_that_mostly_agrees_pays(hardware):
 def test_a_model_that_disagrees_or_is_as_slow_is_soon_left_out(hardware, choose, cost):
     drafter = ModelDrafter(hardware(choose, cost, 0.02), 1000, 1000, 0)
     assert speed_up(hardware(rambling, 1, 0.1), drafter) > 0.93
+
+
+def run_batch(backend, drafter, prompt, lengths):
+    """Returns the time that it took."""
+    loop, started = Loop(backend, 0, drafter and Speculation(drafter)), time.perf_counter()
+    for length in lengths:
+        loop.scheduler.add(Sequence(Request(prompt, length), lambda event: None, list(prompt)))
+    while loop.step():
+        pass
+    return time.perf_counter() - started
+
+
+def test_lookup_costs_a_batch_nothing_when_every_row_takes_its_full_time_and_the_batch_shrinks(hardware):
+    def seconds(drafter):
+        backend = hardware(lambda history, key: NOISE[len(history)] % 3, 1, 1.0, first=8)
+        return run_batch(backend, drafter, [1] * 8, [20] * 7 + [100] * 8)
+
+    assert seconds(LookupDrafter()) < 1.03 * seconds(None)
+
+
+def test_a_model_that_does_not_pay_is_asked_more_seldom_when_catching_up_is_dear(hardware):
+    def seconds(drafter):
+        return run_batch(hardware(rambling, 1, 1.0, first=8), drafter, [1] * 8, [400] * 2)
+
+    small = hardware(copying, 0.1, 1.0, first=0)
+    assert seconds(ModelDrafter(small, 1000, 1000, 0)) < 1.03 * seconds(None)
+
+
+def test_a_draft_model_whose_cache_is_too_small_for_the_batch_does_not_read_the_texts_again_and_again(hardware):
+    small = FakeBackend(16, 12, 400, 64, choose=rambling)
+    with pytest.warns(UnstallWarning, match="cache is full"):
+        run_batch(hardware(rambling, 1, 0.01, first=0), ModelDrafter(small, 192, 1000, 0), PASSAGE[:50], [40] * 4)
+    assert 0 < small.tokens_computed <= 2 * 4 * 90

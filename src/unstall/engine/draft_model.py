@@ -23,12 +23,13 @@ class ModelDrafter:
         self._vocabulary = vocabulary
         self._followers: dict[Sequence, Sequence] = {}
         self._events: dict[Sequence, Event] = {}
+        self._room = 0  # pages that this round of guesses has not yet promised
 
     def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
         for leader in [leader for leader in self._followers if leader.ended]:
-            self._loop.scheduler.release(self._followers.pop(leader))
-        self._events = {}
-        followers = [self._follow(draft) for draft in drafts]
+            self._drop(leader)
+        self._events, self._room = {}, self._loop.scheduler.cache.pages.available
+        followers = [self._follow(draft) if self._has_room(draft.sequence) else None for draft in drafts]
         while self._loop.step():
             pass
         return [self._read(self._events.get(follower)) if follower else None for follower in followers]
@@ -41,6 +42,25 @@ class ModelDrafter:
 
     def close(self) -> None:
         self._loop.close()
+
+    def _drop(self, leader: Sequence) -> None:
+        self._loop.scheduler.release(self._followers.pop(leader))
+
+    def _has_room(self, leader: Sequence) -> bool:
+        """Followers that took pages from each other would read their whole texts again for every guess."""
+        cache, follower = self._loop.scheduler.cache, self._followers.get(leader)
+        held = len(follower.pages) if follower else 0
+        # A newcomer leaves the others a page each to grow into.
+        spare = 0 if held else len(self._followers) * cache.page_size
+        length = min(len(leader.tokens) + MAX_DRAFTS, self._context)
+        if length + spare <= (held + self._room) * cache.page_size:
+            self._room -= max(0, -(-length // cache.page_size) - held)
+            return True
+        warn("The draft model's KV cache is full, so some sequences go without drafts. Load with more cache_tokens.")
+        if follower:
+            self._room += held
+            self._drop(leader)
+        return False
 
     def _follow(self, draft: Draft) -> Sequence | None:
         leader = draft.sequence

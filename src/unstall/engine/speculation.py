@@ -17,7 +17,9 @@ from unstall.engine.plan import Plan
 MAX_DRAFTS = 15
 _PLAIN_STEP_EVERY = 48  # costs are relative to a step with no drafts, which drifts as the text grows
 _PROBE_EVERY = 64  # when drafting has stopped paying, one guess now and then notices a change
+_PROBE_SHARE = 0.01  # or more seldom, so that catching up with the text takes at most this share of the time
 _HOPEFUL_ROW_COST = 0.1
+_MARGIN = 1.1  # a row that only just seems to pay gains nothing, and loses if the estimates are kind
 
 
 class Drafter(Protocol):
@@ -46,11 +48,11 @@ class _Average:
 
     value: float
     memory: int
-    samples: int = 1
+    samples: float = 1
 
-    def add(self, sample: float) -> None:
-        self.samples = min(self.samples + 1, self.memory)
-        self.value += (sample - self.value) / self.samples
+    def add(self, sample: float, weight: float = 1) -> None:
+        self.samples = min(self.samples + weight, self.memory)
+        self.value += (sample - self.value) * min(weight / self.samples, 1)
 
 
 @dataclass
@@ -60,8 +62,19 @@ class _Costs:
     plain_seconds: _Average
     row: _Average  # of checking one draft
     guess: _Average  # of one round of guesses
+    sequences: int  # in the batch that they describe now
     since_plain: int = 0
     since_guess: int = 0
+    probe_after: float = _PROBE_EVERY
+
+    def resize(self, sequences: int) -> None:
+        """A sequence costs about a row. Or a batch that has shrunk would seem to check its drafts for nothing."""
+        change = sequences - self.sequences
+        scale = 1 + change * min(self.row.value, 1 / self.sequences)
+        self.plain_seconds.value *= scale
+        self.row.value /= scale
+        self.since_plain += 2 * _PLAIN_STEP_EVERY * abs(change) // self.sequences
+        self.sequences = sequences
 
 
 class Speculation:
@@ -76,13 +89,16 @@ class Speculation:
         drafts = [Draft(sequence) for sequence in sequences]
         self._drafts = {draft.sequence: draft for draft in drafts}
         costs = self._costs.get(len(sequences).bit_length())
+        if costs and costs.sequences != len(sequences):
+            costs.resize(len(sequences))
         if costs and costs.since_plain < _PLAIN_STEP_EVERY:
             self._grow(drafts, costs, spare_rows)
         return [draft.tokens[: draft.worth_checking] for draft in drafts]
 
     def observe(self, plan: Plan, drawn: list[Drawn], seconds: float) -> None:
         drafts, self._drafts = self._drafts, {}
-        if not drafts:
+        # A proposal that never became a step says nothing about this one.
+        if any(entry.share.sequence not in drafts for entry in plan.entries):
             return
         for share, _, draws in plan.entries:
             # The last draw also judges a guess that was not worth a row, so learning goes on while drafting does not.
@@ -107,17 +123,21 @@ class Speculation:
         tokens, spent = float(len(drafts)), 1.0
         growing = [draft for draft in drafts if not draft.sequence.request.steered]
         costs.since_guess += 1
+        if costs.row.samples == 1:  # until rows have been timed their cost is only a hope, on which few are staked
+            spare_rows = min(spare_rows, (len(drafts) + 1) // 2)
         for depth in range(MAX_DRAFTS):
             growing = [draft for draft in growing if depth + 1 < draft.sequence.tokens_left][:spare_rows]
             hoped = self._any_holds.value * sum(draft.chance for draft in growing)
             pays = hoped > (costs.guess.value + costs.row.value * len(growing)) * tokens / spent
-            if not growing or not (self._drafter.free or pays or costs.since_guess > _PROBE_EVERY):
+            if not growing or not (self._drafter.free or pays or costs.since_guess > costs.probe_after):
                 return
             started = time.perf_counter()
             guesses = self._drafter.guess(growing)
-            if depth or costs.since_guess <= 2:  # otherwise the time went on catching up with the text
-                share = (time.perf_counter() - started) / costs.plain_seconds.value
+            share = (time.perf_counter() - started) / costs.plain_seconds.value
+            if depth or costs.since_guess <= 2:
                 costs.guess.add(min(share, 2 * costs.guess.value + 0.1))
+            else:  # the time went on catching up with the text
+                costs.probe_after = max(_PROBE_EVERY, share / _PROBE_SHARE)
             costs.since_guess = 0
             spent += costs.guess.value
             for draft, guess in zip(growing, guesses, strict=True):
@@ -126,7 +146,7 @@ class Speculation:
                 draft.tokens.append(guess[0])
                 draft.grades.append(guess[1])
                 chance = draft.chance * self._holds[guess[1]].value
-                if chance > costs.row.value * tokens / spent:
+                if chance > _MARGIN * costs.row.value * tokens / spent:
                     draft.worth_checking, draft.chance = depth + 1, chance
                     tokens, spent, spare_rows = tokens + chance, spent + costs.row.value, spare_rows - 1
             growing = [draft for draft in growing if draft.worth_checking > depth]
@@ -136,10 +156,12 @@ class Speculation:
         hopeful = _HOPEFUL_ROW_COST / sequences
         if costs is None:
             self._costs[sequences.bit_length()] = _Costs(
-                _Average(seconds, memory=4), _Average(hopeful, memory=16), _Average(0.0, memory=16)
+                _Average(seconds, memory=4), _Average(hopeful, memory=16), _Average(0.0, memory=16), sequences
             )
         elif rows:
-            costs.row.add(min(max(seconds / costs.plain_seconds.value - 1, 0) / rows, 1))
+            extra = max(seconds / costs.plain_seconds.value - 1, 0)
+            # Many rows stand out from the noise in a step's time better than few.
+            costs.row.add(min(extra / rows, 1.5 / sequences), weight=min(rows, 4))
             costs.since_plain += 1
         else:
             plain = costs.plain_seconds
