@@ -98,7 +98,7 @@ def test_too_much_shared_memory_is_caught(monkeypatch):
 def test_a_spill_is_caught(monkeypatch):
     launch = TritonOps._launch
     monkeypatch.setattr(
-        TritonOps, "_launch", lambda *arguments, **constants: launch(*arguments, **constants, maxnreg=32)
+        TritonOps, "_launch", lambda *arguments, **constants: launch(*arguments, **constants | {"maxnreg": 32})
     )
     with pytest.raises(AssertionError, match="spills"):
         check_decode(launches(80, LLAMA, None))

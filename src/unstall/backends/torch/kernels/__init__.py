@@ -232,6 +232,7 @@ class TritonOps(PlainOps):
             SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=shape.tile_tokens == 1,
             BLOCK_M=tiling.pairs, BLOCK_N=tiling.keys, **heads,
             num_warps=tiling.warps, num_stages=tiling.stages,
+            maxnreg=255,  # left to choose, ptxas spills a few values to stay under a rounder count
         )  # fmt: skip
 
 
