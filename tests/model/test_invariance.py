@@ -14,6 +14,7 @@ from unstall import loading
 PRECISIONS = [{"dtype": name} for name in ("float32", "bfloat16", "float16")] + [
     {"quantize": name} for name in ("int8", "int4")
 ]
+ONE_THREAD = {"device": "cpu", "threads": 1}  # on a busy machine, PyTorch's threads wait for each other at every op
 GREEDY = {"max_new_tokens": 40, "ignore_eos": True}
 SAMPLED = {**GREEDY, "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.05, "seed": 7}
 
@@ -50,7 +51,7 @@ def test_drafts_never_change_the_tokens(folder, backend, options, monkeypatch):
     monkeypatch.setattr(loading, "Speculation", EagerSpeculation)
     results = {}
     for name, draft in {"none": None, "lookup": "lookup", "itself": folder, "other": tiny("gpt2").folder}.items():
-        with unstall.load(folder, backend=backend, device="cpu", draft=draft) as model:
+        with unstall.load(folder, backend=backend, draft=draft, **ONE_THREAD) as model:
             results[name] = [model.generate(prompts(1)[0], **options), *model.generate_batch(prompts(3), **options)]
     for name, completions in results.items():
         assert [c.token_ids for c in completions] == [c.token_ids for c in results["none"]]
@@ -61,7 +62,7 @@ def test_drafts_never_change_the_tokens(folder, backend, options, monkeypatch):
 @pytest.mark.parametrize("variant", ["falcon-alibi", "mpt", "gemma2"])
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_prompt_and_token_by_token_decoding_agree(variant, backend):
-    with unstall.load(tiny(variant).folder, backend=backend, device="cpu", draft=None) as model:
+    with unstall.load(tiny(variant).folder, backend=backend, draft=None, **ONE_THREAD) as model:
         completion = model.generate([5], max_new_tokens=40, logprobs=0)
         logits = model.logits([5, *completion.token_ids[:-1]])
     assert logits.argmax(1).tolist() == completion.token_ids
@@ -70,6 +71,6 @@ def test_a_prompt_and_token_by_token_decoding_agree(variant, backend):
 
 
 def test_callers_share_the_torch_back_end_too(folder, model):
-    with unstall.load(folder, backend="torch", device="cpu", cache_tokens=256) as shared, ThreadPoolExecutor(6) as pool:
+    with unstall.load(folder, backend="torch", cache_tokens=256, **ONE_THREAD) as shared, ThreadPoolExecutor(6) as pool:
         together = list(pool.map(lambda prompt: shared.generate(prompt, **GREEDY).token_ids, prompts(6)))
     assert together == [model.generate(prompt, **GREEDY).token_ids for prompt in prompts(6)]
