@@ -25,7 +25,8 @@ struct AttentionTasks {
     explicit AttentionTasks(const Attention& attention) : shape(attention) {}
 
     bool suits(const Attention& other) const {
-        return other.heads == shape.heads && other.kv_heads == shape.kv_heads && other.head_size == shape.head_size && other.window == shape.window;
+        return other.heads == shape.heads && other.kv_heads == shape.kv_heads && other.head_size == shape.head_size &&
+               other.window == shape.window;
     }
     void share_out(const Step&, int threads);
 

@@ -22,7 +22,9 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Weight = std::tuple<std::string, int, int, Array<const uint8_t>>;
 
 template <class T>
-Span<T> span(const Array<T>& array) { return {array.data(), array.size()}; }
+Span<T> span(const Array<T>& array) {
+    return {array.data(), array.size()};
+}
 Span<const uint8_t> span(const nb::bytes& bytes) { return {static_cast<const uint8_t*>(bytes.data()), bytes.size()}; }
 
 struct SharedMachine {
@@ -31,13 +33,14 @@ struct SharedMachine {
 
 // Keeps the weights' arrays alive for as long as the executor reads them.
 struct BoundExecutor {
-    BoundExecutor(const SharedMachine& shared, const Fields& limits, const std::vector<Fields>& buffers, const std::vector<Weight>& weights,
-                  const std::vector<std::pair<std::string, Fields>>& ops)
+    BoundExecutor(const SharedMachine& shared, const Fields& limits, const std::vector<Fields>& buffers,
+                  const std::vector<Weight>& weights, const std::vector<std::pair<std::string, Fields>>& ops)
         : arrays(weights), executor(shared.machine, {limits, buffers, describe(weights), ops}) {}
 
     static std::vector<WeightDescription> describe(const std::vector<Weight>& weights) {
         std::vector<WeightDescription> described;
-        for (const auto& [encoding, rows, columns, bytes] : weights) described.push_back({encoding, rows, columns, span(bytes)});
+        for (const auto& [encoding, rows, columns, bytes] : weights)
+            described.push_back({encoding, rows, columns, span(bytes)});
         return described;
     }
 
@@ -76,34 +79,46 @@ void without_gil(const Work& work) {
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
     module.def("instruction_sets", instruction_sets);
-    module.def("packed_bytes", [](const std::string& encoding, int rows, int columns) { return packed_bytes(encoding_named(encoding), rows, columns); });
+    module.def("packed_bytes", [](const std::string& encoding, int rows, int columns) {
+        return packed_bytes(encoding_named(encoding), rows, columns);
+    });
 
     nb::class_<SharedMachine>(module, "Machine")
-        .def("__init__", [](SharedMachine* self, const std::string& instruction_set, int threads) {
-            new (self) SharedMachine{std::make_shared<Machine>(instruction_set, threads)};
-        })
-        .def("pack", [](SharedMachine& self, const Array<const uint8_t>& source, const std::string& source_encoding, int columns,
-                        const Array<const float>& importance, const std::string& encoding, const Array<uint8_t>& out) {
-            without_gil([&] { self.machine->pack(span(source), encoding_named(source_encoding), columns, span(importance), encoding_named(encoding), span(out)); });
-        })
-        .def("time_reading", [](SharedMachine& self, const Array<const uint8_t>& memory, int streams, int prefetch_distance) {
-            double seconds = 0;
-            without_gil([&] { seconds = self.machine->time_reading(span(memory), streams, prefetch_distance); });
-            return seconds;
-        });
+        .def("__init__",
+             [](SharedMachine* self, const std::string& instruction_set, int threads) {
+                 new (self) SharedMachine{std::make_shared<Machine>(instruction_set, threads)};
+             })
+        .def(
+            "pack",
+            [](SharedMachine& self, const Array<const uint8_t>& source, const std::string& source_encoding, int columns,
+               const Array<const float>& importance, const std::string& encoding, const Array<uint8_t>& out) {
+                without_gil([&] {
+                    self.machine->pack(span(source), encoding_named(source_encoding), columns, span(importance),
+                                       encoding_named(encoding), span(out));
+                });
+            })
+        .def("time_reading",
+             [](SharedMachine& self, const Array<const uint8_t>& memory, int streams, int prefetch_distance) {
+                 double seconds = 0;
+                 without_gil([&] { seconds = self.machine->time_reading(span(memory), streams, prefetch_distance); });
+                 return seconds;
+             });
 
     using Integers = Array<const int32_t>;
     nb::class_<BoundExecutor>(module, "Executor")
         .def(nb::init<const SharedMachine&, const Fields&, const std::vector<Fields>&, const std::vector<Weight>&,
                       const std::vector<std::pair<std::string, Fields>>&>())
-        .def("run", [](BoundExecutor& self, const Integers& tokens, const Integers& positions, const Integers& starts, const Integers& page_tables,
-                       const std::vector<int32_t>& copies, const nb::bytes& draws, const nb::bytes& operands, const Array<float>& results) {
-            const StepArrays arrays{span(tokens), span(positions), span(starts), span(page_tables), {copies.data(), copies.size()},
-                                    span(draws), span(operands), span(results)};
-            std::vector<int32_t> drawn;
-            without_gil([&] { drawn = self.executor.run(arrays); });
-            return drawn;
-        })
+        .def("run",
+             [](BoundExecutor& self, const Integers& tokens, const Integers& positions, const Integers& starts,
+                const Integers& page_tables, const std::vector<int32_t>& copies, const nb::bytes& draws,
+                const nb::bytes& operands, const Array<float>& results) {
+                 const StepArrays arrays{
+                     span(tokens), span(positions), span(starts), span(page_tables), {copies.data(), copies.size()},
+                     span(draws),  span(operands),  span(results)};
+                 std::vector<int32_t> drawn;
+                 without_gil([&] { drawn = self.executor.run(arrays); });
+                 return drawn;
+             })
         .def("time_ops", [](BoundExecutor& self, bool on) { return self.executor.time_ops(on); })
         .def("record_inputs", [](BoundExecutor& self, bool on) { return self.executor.record_inputs(on); })
         .def("cache_bytes", [](const BoundExecutor& self) { return self.executor.cache_bytes(); });

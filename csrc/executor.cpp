@@ -23,8 +23,12 @@ void each_row(Team& team, int rows, const Body& body) {
 }  // namespace
 
 Executor::Executor(std::shared_ptr<Machine> machine, const Description& description)
-    : machine_(std::move(machine)), kernels_(machine_->kernels), plan_(description), cache_(cache_bytes()),
-      history_(size_t(plan_.pages) * kPageSize * sizeof(int32_t)), partials_(AttentionTasks::kPartialFloats * sizeof(float)),
+    : machine_(std::move(machine)),
+      kernels_(machine_->kernels),
+      plan_(description),
+      cache_(cache_bytes()),
+      history_(size_t(plan_.pages) * kPageSize * sizeof(int32_t)),
+      partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
     size_t input_bytes = 0;
     int width = 0;
@@ -32,10 +36,12 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
         width = std::max(width, op.kind == Op::product ? op.source->width : op.out->width);
         if (op.kind == Op::product) {
             const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
-            input_bytes = std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
+            input_bytes =
+                std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
         }
         const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
-        if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op.attention);
+        if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits))
+            attention_.emplace_back(op.attention);
     }
     inputs_ = os::Memory(input_bytes * size_t(std::max(plan_.step_tokens, plan_.step_draws)));
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
@@ -55,7 +61,9 @@ std::vector<int32_t> Executor::run(const StepArrays& arrays) {
     return drawn_;
 }
 
-std::vector<double> Executor::time_ops(bool on) { return std::exchange(seconds_, std::vector<double>(on ? plan_.ops.size() + 1 : 0)); }
+std::vector<double> Executor::time_ops(bool on) {
+    return std::exchange(seconds_, std::vector<double>(on ? plan_.ops.size() + 1 : 0));
+}
 
 std::vector<std::vector<double>> Executor::record_inputs(bool on) {
     std::vector<std::vector<double>> recorded;
@@ -84,9 +92,11 @@ void Executor::add_squares(Team& team, const Op& op, int rows) {
 void Executor::store_history() {
     int32_t* history = history_.data<int32_t>();
     for (size_t i = 0; i < step_.copies.size(); i += 2) {
-        std::memmove(history + size_t(step_.copies[i + 1]) * kPageSize, history + size_t(step_.copies[i]) * kPageSize, kPageSize * sizeof(int32_t));
+        std::memmove(history + size_t(step_.copies[i + 1]) * kPageSize, history + size_t(step_.copies[i]) * kPageSize,
+                     kPageSize * sizeof(int32_t));
     }
-    for (size_t row = 0; row < step_.tokens.size(); ++row) history[step_.slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
+    for (size_t row = 0; row < step_.tokens.size(); ++row)
+        history[step_.slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
 }
 
 void Executor::replay(Team& team) {
@@ -94,8 +104,11 @@ void Executor::replay(Team& team) {
     constexpr size_t kStrip = 64 << 10;
     team.each(step_.copies.empty() ? 0 : int(divide_up(plan_.page_bytes, kStrip)), [&](int task) {
         const size_t offset = size_t(task) * kStrip;
-        const auto strip = [&](size_t i) { return cache_.data() + size_t(step_.copies[i]) * plan_.page_bytes + offset; };
-        for (size_t i = 0; i < step_.copies.size(); i += 2) std::memmove(strip(i + 1), strip(i), std::min(kStrip, plan_.page_bytes - offset));
+        const auto strip = [&](size_t i) {
+            return cache_.data() + size_t(step_.copies[i]) * plan_.page_bytes + offset;
+        };
+        for (size_t i = 0; i < step_.copies.size(); i += 2)
+            std::memmove(strip(i + 1), strip(i), std::min(kStrip, plan_.page_bytes - offset));
     });
 
     using Clock = std::chrono::steady_clock;
@@ -111,7 +124,8 @@ void Executor::replay(Team& team) {
     }
     team.each(int(step_.draws.size()), [&](int index) {
         Sampler& sampler = workspaces_[size_t(team.index)].sampler;
-        drawn_[size_t(index)] = sampler.draw(plan_.ops.back().out->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
+        drawn_[size_t(index)] =
+            sampler.draw(plan_.ops.back().out->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
     });
     if (timed) lap(plan_.ops.size());
 }
@@ -128,7 +142,8 @@ void Executor::run_op(Team& team, const Op& op) {
         case Op::embed:
             return each_row(team, rows, [&](int row) {
                 const Matrix& table = op.linear.weight;
-                kernels_.matrices[int(table.encoding)].decode_row(table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
+                kernels_.matrices[int(table.encoding)].decode_row(
+                    table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
                 kernels_.write_row(values, width, op.scale, op.linear.accumulate, op.out->row(row));
             });
         case Op::normalize:
@@ -137,7 +152,9 @@ void Executor::run_op(Team& team, const Op& op) {
                 kernels_.write_row(values, width, 1, op.linear.accumulate, op.out->row(row));
             });
         case Op::pick:
-            return each_row(team, rows, [&](int row) { std::copy_n(op.source->row(step_.draws[size_t(row)].row), width, op.out->row(row)); });
+            return each_row(team, rows, [&](int row) {
+                std::copy_n(op.source->row(step_.draws[size_t(row)].row), width, op.out->row(row));
+            });
     }
 }
 
@@ -161,14 +178,17 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
         format.prepare(mine.row.data<float>(), columns, row, rows, inputs);
     };
 
-    const int groups = divide_up(divide_up(op.out->width, kLanes), kernels_.streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
+    const int groups =
+        divide_up(divide_up(op.out->width, kLanes), kernels_.streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
-    const int wanted_blocks = std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
+    const int wanted_blocks =
+        std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
     const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
     const auto task_for = [&](int task) {
         const int first_row = task % blocks * block_rows;
-        return ProductTask{&op.linear, inputs, rows, first_row, std::min(block_rows, rows - first_row), task / blocks, groups,
-                           op.out->row(0), op.out->stride, mine.scratch.data()};
+        return ProductTask{
+            &op.linear,    inputs, rows,           first_row,      std::min(block_rows, rows - first_row),
+            task / blocks, groups, op.out->row(0), op.out->stride, mine.scratch.data()};
     };
 
     if (rows <= kFewRows) format.warm_up(task_for(team.first_task(team.index, groups)));
@@ -183,14 +203,23 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
 
 SequenceView Executor::view(const Op& op, int sequence) const {
     const int row = step_.starts[size_t(sequence)];
-    return {&op.attention, op.source->row(row), op.rotation ? op.rotation->row(row) : nullptr, op.out->row(row),
-            op.source->stride, op.rotation ? op.rotation->stride : 0, op.out->stride,
-            step_.positions[size_t(row)], step_.pages(sequence), cache_.data(), plan_.page_bytes};
+    return {&op.attention,
+            op.source->row(row),
+            op.rotation ? op.rotation->row(row) : nullptr,
+            op.out->row(row),
+            op.source->stride,
+            op.rotation ? op.rotation->stride : 0,
+            op.out->stride,
+            step_.positions[size_t(row)],
+            step_.pages(sequence),
+            cache_.data(),
+            plan_.page_bytes};
 }
 
 void Executor::attend(Team& team, const Op& op) {
     const AttentionKernels& kernels = plan_.wide_cache ? kernels_.attention_float32 : kernels_.attention_float16;
-    const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(), [&](const auto& tasks) { return tasks.suits(op.attention); });
+    const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(),
+                                                 [&](const auto& tasks) { return tasks.suits(op.attention); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();
     if (shared.stores_first) {
         // A head's keys for a page share cache lines, so one thread writes a run of them.
@@ -209,7 +238,8 @@ void Executor::attend(Team& team, const Op& op) {
         if (task.segments == 1) return kernels.attend(sequence, task.queries, scratch);
         float* partials = partials_.data<float>() + task.partials_at;
         const size_t floats = size_t(task.queries.count * partial_floats(op.attention.head_size));
-        kernels.attend_segment(sequence, task.queries, task.segment, partials + size_t(task.segment - task.first_segment) * floats, scratch);
+        kernels.attend_segment(sequence, task.queries, task.segment,
+                               partials + size_t(task.segment - task.first_segment) * floats, scratch);
         std::atomic<int>& finished = finished_segments_[size_t(task.unit)];
         if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < task.segments) return;
         finished.store(0, std::memory_order_relaxed);

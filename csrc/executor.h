@@ -20,7 +20,8 @@ public:
     // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.
     std::vector<double> time_ops(bool on);
 
-    // Starts or stops recording. Returns, for each product in order, the sum of each input's squares since the last call.
+    // Starts or stops recording. Returns, for each product in order, the sum of each input's squares since the last
+    // call.
     std::vector<std::vector<double>> record_inputs(bool on);
 
     size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
@@ -49,7 +50,7 @@ private:
     std::vector<std::atomic<int>> finished_segments_;
     Step step_;
     std::vector<int32_t> drawn_;
-    std::vector<double> seconds_;  // empty unless timing
+    std::vector<double> seconds_;               // empty unless timing
     std::vector<std::vector<double>> squares_;  // for each op; empty unless recording
 };
 

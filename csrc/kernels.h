@@ -9,20 +9,24 @@
 
 namespace unstall {
 
-constexpr int kLanes = 16;        // in a vector on every instruction set; so also the rows of a matrix in a panel
-constexpr int kBlock = 32;        // columns of a panel that are stored together
-constexpr int kFewRows = 12;      // up to here, a product reads packed weights straight from memory
-constexpr int kRowBlock = 96;     // the most rows in a product's task
-constexpr int kPageSize = 32;     // tokens in a page of the KV cache
-constexpr int kSegment = 256;     // keys in one partial softmax. Fixed, so that sharing them out changes no bit
-constexpr int kQueryBlock = 24;   // the most queries in an attention task
+constexpr int kLanes = 16;       // in a vector on every instruction set; so also the rows of a matrix in a panel
+constexpr int kBlock = 32;       // columns of a panel that are stored together
+constexpr int kFewRows = 12;     // up to here, a product reads packed weights straight from memory
+constexpr int kRowBlock = 96;    // the most rows in a product's task
+constexpr int kPageSize = 32;    // tokens in a page of the KV cache
+constexpr int kSegment = 256;    // keys in one partial softmax. Fixed, so that sharing them out changes no bit
+constexpr int kQueryBlock = 24;  // the most queries in an attention task
 constexpr int kMaxHeadSize = 256;
 constexpr size_t kKernelScratch = 96 << 10;  // bytes that a product's or attention's task may use
 
 template <class T>
-static constexpr T divide_up(T count, T unit) { return (count + unit - 1) / unit; }
+static constexpr T divide_up(T count, T unit) {
+    return (count + unit - 1) / unit;
+}
 template <class T>
-static constexpr T round_up(T count, T unit) { return divide_up(count, unit) * unit; }
+static constexpr T round_up(T count, T unit) {
+    return divide_up(count, unit) * unit;
+}
 
 enum class Encoding { float32, bfloat16, float16, int8, int6, int4 };
 constexpr int kEncodings = 6;
@@ -111,7 +115,8 @@ struct QueryRange {
     int kv_head, first, count;
 };
 
-// A query's result over some keys: the weighted values, then a vector that holds the largest score and the weights' sum.
+// A query's result over some keys: the weighted values, then a vector that holds the largest score and the weights'
+// sum.
 static constexpr int partial_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
 
 struct AttentionKernels {

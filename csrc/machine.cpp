@@ -8,7 +8,8 @@
 
 namespace unstall {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni, kernels_avx512bf16, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni,
+    kernels_avx512bf16, kernels_neon;
 
 namespace {
 
@@ -23,7 +24,8 @@ std::vector<InstructionSet> usable_sets() {
 #ifdef UNSTALL_EMULATED  // the tests build these kernels on stand-ins for their instructions
 #define OFFER(name, feature) sets.push_back({#name, &kernels_##name})
 #else
-#define OFFER(name, feature) if (found.feature) sets.push_back({#name, &kernels_##name})
+#define OFFER(name, feature) \
+    if (found.feature) sets.push_back({#name, &kernels_##name})
 #endif
 #ifdef UNSTALL_HAS_avx512bf16
     OFFER(avx512bf16, avx512_bf16);
@@ -77,30 +79,35 @@ Encoding encoding_named(const std::string& name) {
 size_t packed_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
     const MatrixKernels& format = kernels_portable.matrices[int(encoding)];
-    return size_t(divide_up(rows, kLanes)) * (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
+    return size_t(divide_up(rows, kLanes)) *
+           (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
 }
 
-Machine::Machine(const std::string& instruction_set, int threads) : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+Machine::Machine(const std::string& instruction_set, int threads)
+    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
 
-void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding encoding,
-                   Span<uint8_t> out) {
+void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance,
+                   Encoding encoding, Span<uint8_t> out) {
     require(source_encoding <= Encoding::float16, "only floats can be packed");
     const size_t panel_bytes = packed_bytes(encoding, 1, columns);
     const size_t row_bytes = size_t(columns) * (source_encoding == Encoding::float32 ? 4 : 2);
-    require(source.size % row_bytes == 0 && source.size / row_bytes <= size_t(kMaxSize), "the source is not whole rows");
+    require(source.size % row_bytes == 0 && source.size / row_bytes <= size_t(kMaxSize),
+            "the source is not whole rows");
     const int rows = int(source.size / row_bytes);
-    require(out.size == packed_bytes(encoding, rows, columns) && uintptr_t(out.data) % 4 == 0, "the packed rows do not fit their buffer");
+    require(out.size == packed_bytes(encoding, rows, columns) && uintptr_t(out.data) % 4 == 0,
+            "the packed rows do not fit their buffer");
     require(importance.size == 0 || importance.size == size_t(columns), "importance needs one value for each column");
-    require(std::all_of(importance.data, importance.data + importance.size, [](float x) { return x >= 0 && std::isfinite(x); }),
+    require(std::all_of(importance.data, importance.data + importance.size,
+                        [](float x) { return x >= 0 && std::isfinite(x); }),
             "importance must be finite and not negative");
     const size_t scratch_floats = size_t(round_up(columns, kBlock)) * 2 * kLanes;
     const os::Memory scratch(size_t(pool.size()) * scratch_floats * sizeof(float));
     pool.run([&](Team& team) {
         team.each(divide_up(rows, kLanes), [&](int panel) {
-            kernels.matrices[int(encoding)].pack({
-                source.data + size_t(panel) * kLanes * row_bytes, source_encoding, std::min(kLanes, rows - panel * kLanes), columns,
-                importance.size ? importance.data : nullptr, out.data + size_t(panel) * panel_bytes,
-                scratch.data<float>() + size_t(team.index) * scratch_floats});
+            kernels.matrices[int(encoding)].pack(
+                {source.data + size_t(panel) * kLanes * row_bytes, source_encoding,
+                 std::min(kLanes, rows - panel * kLanes), columns, importance.size ? importance.data : nullptr,
+                 out.data + size_t(panel) * panel_bytes, scratch.data<float>() + size_t(team.index) * scratch_floats});
         });
     });
 }
@@ -111,7 +118,9 @@ double Machine::time_reading(Span<const uint8_t> memory, int streams, int prefet
     const size_t share = memory.size / size_t(tasks) / 64 * 64;
     const auto start = std::chrono::steady_clock::now();
     pool.run([&](Team& team) {
-        team.each(tasks, [&](int task) { kernels.read_memory(memory.data + size_t(task) * share, share, streams, prefetch_distance); });
+        team.each(tasks, [&](int task) {
+            kernels.read_memory(memory.data + size_t(task) * share, share, streams, prefetch_distance);
+        });
     });
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }

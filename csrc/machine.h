@@ -38,7 +38,8 @@ public:
     Machine(const std::string& instruction_set, int threads);
 
     // Packs whole rows of floats. `importance` is empty, or says what an error in each column costs.
-    void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding, Span<uint8_t> out);
+    void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding,
+              Span<uint8_t> out);
 
     // The seconds that all threads take to read `memory` once.
     double time_reading(Span<const uint8_t> memory, int streams, int prefetch_distance);

@@ -29,10 +29,13 @@ namespace unstall::os {
 
 #if defined(__SANITIZE_ADDRESS__)
 // From the heap, where AddressSanitizer can see its ends.
-Memory::Memory(size_t bytes) : mapping_(operator new(bytes, std::align_val_t(64))), start_(mapping_) { std::memset(start_, 0, bytes); }
+Memory::Memory(size_t bytes) : mapping_(operator new(bytes, std::align_val_t(64))), start_(mapping_) {
+    std::memset(start_, 0, bytes);
+}
 Memory::~Memory() { operator delete(mapping_, std::align_val_t(64)); }
 #elif defined(_WIN32)
-Memory::Memory(size_t bytes) : mapping_(VirtualAlloc(nullptr, bytes + 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE)), start_(mapping_) {
+Memory::Memory(size_t bytes)
+    : mapping_(VirtualAlloc(nullptr, bytes + 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE)), start_(mapping_) {
     if (!mapping_) throw std::bad_alloc();
 }
 Memory::~Memory() {

@@ -16,7 +16,9 @@ public:
     ~Memory();
 
     template <class T = uint8_t>
-    T* data() const { return static_cast<T*>(start_); }
+    T* data() const {
+        return static_cast<T*>(start_);
+    }
 
 private:
     void swap(Memory& other) noexcept;

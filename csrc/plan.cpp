@@ -41,27 +41,31 @@ struct OpReader {
         require(!plan.vectors[at].empty() && weights[at].columns == size, "a vector has the wrong size");
         return plan.vectors[at].data();
     }
-    const float* optional_vector(const std::string& name, int size) const { return has(name) ? vector(name, size) : nullptr; }
+    const float* optional_vector(const std::string& name, int size) const {
+        return has(name) ? vector(name, size) : nullptr;
+    }
 
     Matrix matrix(const char* name, int columns) const {
         const WeightDescription& weight = weights[index(name, weights.size())];
         const Encoding encoding = encoding_named(weight.encoding);
         require(weight.columns == columns, "a matrix has the wrong width");
-        require(weight.bytes.size == packed_bytes(encoding, weight.rows, columns), "a packed matrix has the wrong size");
+        require(weight.bytes.size == packed_bytes(encoding, weight.rows, columns),
+                "a packed matrix has the wrong size");
         require(uintptr_t(weight.bytes.data) % 4 == 0, "a packed matrix is not aligned");
         return {weight.bytes.data, packed_bytes(encoding, 1, columns), weight.rows, columns, encoding};
     }
 
     Norm norm(const std::string& name, int size) const {
         if (!has(name)) return {};
-        return {whole(fields, name + ".centred", 0, 1) ? NormKind::layer : NormKind::rms, real(fields, name + ".epsilon"),
-                vector(name, size), optional_vector(name + ".bias", size)};
+        return {whole(fields, name + ".centred", 0, 1) ? NormKind::layer : NormKind::rms,
+                real(fields, name + ".epsilon"), vector(name, size), optional_vector(name + ".bias", size)};
     }
 
     void read_embed(Op& op) const {
         op.linear.weight = matrix("weight", op.out->width);
         op.by_position = whole(fields, "by_position", 0, 1);
-        require(op.linear.weight.rows >= (op.by_position ? plan.context : plan.vocabulary), "an embedding has too few rows");
+        require(op.linear.weight.rows >= (op.by_position ? plan.context : plan.vocabulary),
+                "an embedding has too few rows");
         require(!op.out->outputs, "an embedding needs a row for each token");
     }
 
@@ -71,7 +75,8 @@ struct OpReader {
         require(linear.weight.rows == op.out->width && op.out != op.source, "a product's output does not suit it");
         if (has("gate")) {
             linear.gate = matrix("gate", op.source->width);
-            require(linear.gate.rows == op.out->width && linear.gate.encoding == linear.weight.encoding, "a gate differs from its weight");
+            require(linear.gate.rows == op.out->width && linear.gate.encoding == linear.weight.encoding,
+                    "a gate differs from its weight");
         }
         linear.bias = optional_vector("bias", op.out->width);
         linear.gate_bias = optional_vector("gate_bias", op.out->width);
@@ -122,12 +127,14 @@ struct OpReader {
         }
         op.source = buffer("source");
         op.norm = norm("norm", op.source->width);
-        require(kind == "pick" ? op.out->outputs && !op.source->outputs : op.out->outputs == op.source->outputs, "an op's rows differ");
+        require(kind == "pick" ? op.out->outputs && !op.source->outputs : op.out->outputs == op.source->outputs,
+                "an op's rows differ");
         if (kind == "linear") op.kind = Op::product, read_product(op);
         else if (kind == "attend") op.kind = Op::attend, read_attend(op);
         else if (kind == "normalize" || kind == "pick") op.kind = kind == "pick" ? Op::pick : Op::normalize;
         else throw std::invalid_argument("there is no op " + kind);
-        require(op.kind == Op::product || op.kind == Op::attend || op.out->width == op.source->width, "an op's widths differ");
+        require(op.kind == Op::product || op.kind == Op::attend || op.out->width == op.source->width,
+                "an op's widths differ");
         return op;
     }
 };
@@ -146,18 +153,22 @@ Plan::Plan(const Description& description)
         const bool outputs = whole(fields, "outputs", 0, 1);
         // Room to read a block from any column, and an odd number of lines, so that rows spread over the cache's sets.
         const size_t stride = size_t(round_up(width, kBlock) + kBlock + kLanes);
-        buffers.push_back({os::Memory(size_t(outputs ? step_draws : step_tokens) * stride * sizeof(float)), width, stride, outputs});
+        buffers.push_back(
+            {os::Memory(size_t(outputs ? step_draws : step_tokens) * stride * sizeof(float)), width, stride, outputs});
     }
     for (const WeightDescription& weight : description.weights) {
         std::vector<float>& values = vectors.emplace_back();
         if (weight.encoding != "vector") continue;
-        require(weight.columns >= 1 && weight.columns <= kMaxSize && weight.bytes.size == size_t(weight.columns) * sizeof(float),
+        require(weight.columns >= 1 && weight.columns <= kMaxSize &&
+                    weight.bytes.size == size_t(weight.columns) * sizeof(float),
                 "a vector's bytes do not match its size");
         values.resize(size_t(round_up(weight.columns, kBlock)));
         std::memcpy(values.data(), weight.bytes.data, weight.bytes.size);
     }
-    require(!description.ops.empty() && description.ops.size() < size_t(Team::kMaxPhases / 4), "a program has too many ops, or none");
-    for (const auto& [kind, fields] : description.ops) ops.push_back(OpReader{*this, description.weights, fields}.read(kind));
+    require(!description.ops.empty() && description.ops.size() < size_t(Team::kMaxPhases / 4),
+            "a program has too many ops, or none");
+    for (const auto& [kind, fields] : description.ops)
+        ops.push_back(OpReader{*this, description.weights, fields}.read(kind));
     require(ops.back().out->outputs && ops.back().out->width == vocabulary, "the last op must give the logits");
     // An odd number of 4 KiB, or a head's keys in all pages would compete for the same few sets of the cache.
     page_bytes = (divide_up<size_t>(page_bytes, 4096) | 1) * 4096;

@@ -26,7 +26,9 @@ int Team::claim(int owner, int tasks) {
         uint64_t back = phase == phase_ ? seen & kMaxTasks : uint64_t(first_task(owner + 1, tasks));
         if (front == back) return -1;
         const uint64_t task = owner == index ? front++ : --back;
-        if (share.compare_exchange_weak(seen, phase_ << 2 * kTaskBits | front << kTaskBits | back, std::memory_order_relaxed)) return int(task);
+        if (share.compare_exchange_weak(seen, phase_ << 2 * kTaskBits | front << kTaskBits | back,
+                                        std::memory_order_relaxed))
+            return int(task);
     }
 }
 
@@ -65,7 +67,9 @@ struct Pool::Crew {
     }
 
     void wake() {
-        { std::lock_guard lock(bed); }
+        {
+            std::lock_guard lock(bed);
+        }
         alarm.notify_all();
     }
 

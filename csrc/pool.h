@@ -29,7 +29,8 @@ public:
     };
     static constexpr int kTaskBits = 22, kMaxTasks = (1 << kTaskBits) - 1, kMaxPhases = (1 << (64 - 2 * kTaskBits)) - 1;
 
-    Team(int index, int size, Counter* shares, Counter& done) : index(index), size(size), shares_(shares), done_(done) {}
+    Team(int index, int size, Counter* shares, Counter& done)
+        : index(index), size(size), shares_(shares), done_(done) {}
 
     // Where a thread's own share of the tasks begins. Shares are runs, so that each thread reads memory in order.
     int first_task(int thread, int tasks) const { return int(int64_t(tasks) * thread / size); }

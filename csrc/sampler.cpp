@@ -22,7 +22,8 @@ Sampler::Sampler(const ScoreKernels& kernels, int vocabulary) : kernels_(kernels
     const size_t stride = size_t(round_up(vocabulary, kBlock) + kLanes);
     memory_ = os::Memory(8 * stride * sizeof(float));
     float* next = memory_.data<float>();
-    for (float** array : {&scores_, &kept_, &weights_, &merits_, &spare_weights_, &spare_merits_}) *array = next, next += stride;
+    for (float** array : {&scores_, &kept_, &weights_, &merits_, &spare_weights_, &spare_merits_})
+        *array = next, next += stride;
     tokens_ = reinterpret_cast<int32_t*>(next);
     seen_ = tokens_ + stride;
 }
@@ -32,14 +33,16 @@ int32_t Sampler::draw(const float* logits, const Draw& draw, const Step& step, c
     if (draw.logits_at >= 0) std::memcpy(step.results + draw.logits_at, logits, row_bytes);
     std::memcpy(scores_, logits, row_bytes);
     constrain(draw, step);
-    if (draw.repetition_penalty != 1 || draw.frequency_penalty != 0 || draw.presence_penalty != 0) penalise(draw, step, history);
+    if (draw.repetition_penalty != 1 || draw.frequency_penalty != 0 || draw.presence_penalty != 0)
+        penalise(draw, step, history);
     const float largest = kernels_.clean(scores_, vocabulary_);
 
     int32_t token = -1;
     if (draw.temperature > 0 && std::isfinite(draw.temperature) && std::isfinite(largest / draw.temperature)) {
         kernels_.divide(scores_, vocabulary_, draw.temperature);
         const bool listed = uses_top_k(draw) || draw.typical_p < 1 || draw.scores_at >= 0;
-        token = listed ? draw_from_list(draw, largest / draw.temperature) : draw_from_all(draw, largest / draw.temperature);
+        token =
+            listed ? draw_from_list(draw, largest / draw.temperature) : draw_from_all(draw, largest / draw.temperature);
     } else if (largest > kBanned) {
         token = first_scoring(largest);
     }
@@ -89,12 +92,16 @@ int32_t Sampler::first_scoring(float score) {
 // Top-p needs no search for its cutoff. The winner among all tokens is the winner in the nucleus if it is in the
 // nucleus, which one pass tells; and if it is not, then neither is any token that scores no more.
 int32_t Sampler::draw_from_all(const Draw& draw, float largest) {
-    const double nucleus = draw.top_p < 1 ? double(draw.top_p) * kernels_.exponentiate(scores_, vocabulary_, largest, weights_) : 0;
+    const double nucleus =
+        draw.top_p < 1 ? double(draw.top_p) * kernels_.exponentiate(scores_, vocabulary_, largest, weights_) : 0;
     for (float floor = std::max(min_p_floor(draw, largest), largest - kNoiseRange);;) {
         const int32_t token = kernels_.draw(scores_, nullptr, vocabulary_, floor, draw.key);
         const float score = scores_[token];
-        if (draw.top_p >= 1 || score == largest || kernels_.weigh_above(scores_, weights_, vocabulary_, score) < nucleus) return token;
-        floor = std::min(largest, std::max(std::nextafter(score, largest), score + FLT_MIN));  // subnormals count as zero
+        if (draw.top_p >= 1 || score == largest ||
+            kernels_.weigh_above(scores_, weights_, vocabulary_, score) < nucleus)
+            return token;
+        floor =
+            std::min(largest, std::max(std::nextafter(score, largest), score + FLT_MIN));  // subnormals count as zero
     }
 }
 
@@ -124,7 +131,9 @@ int32_t Sampler::draw_from_list(const Draw& draw, float largest) {
     return kernels_.draw(kept_, tokens_, count_, -FLT_MAX, draw.key);
 }
 
-void Sampler::list_from(float floor) { count_ = kernels_.collect(scores_, 0, vocabulary_, std::max(floor, -FLT_MAX), tokens_, kept_); }
+void Sampler::list_from(float floor) {
+    count_ = kernels_.collect(scores_, 0, vocabulary_, std::max(floor, -FLT_MAX), tokens_, kept_);
+}
 
 // The floor rises as better scores turn up, so most of the vocabulary is passed over a vector at a time.
 void Sampler::list_top(int count) {
@@ -198,7 +207,8 @@ void Sampler::report_logprobs(const float* logits, int32_t token, int top_count,
     out[0] = token < 0 ? kBanned : float(double(scores_[token]) - shift);
     if (top_count == 0) return;
     if (std::isfinite(largest)) list_top(top_count);
-    if (!std::isfinite(largest) || count_ < top_count) count_ = kernels_.collect(scores_, 0, vocabulary_, kBanned, tokens_, kept_);
+    if (!std::isfinite(largest) || count_ < top_count)
+        count_ = kernels_.collect(scores_, 0, vocabulary_, kBanned, tokens_, kept_);
     std::partial_sort(tokens_, tokens_ + top_count, tokens_ + count_,
                       [&](int32_t a, int32_t b) { return scores_[a] != scores_[b] ? scores_[a] > scores_[b] : a < b; });
     for (int i = 0; i < top_count; ++i) out[1 + i] = float(double(scores_[tokens_[i]]) - shift);

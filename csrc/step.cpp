@@ -18,21 +18,27 @@ bool all_below(const int32_t* values, size_t count, int limit) {
     return std::all_of(values, values + count, [=](int32_t value) { return value >= 0 && value < limit; });
 }
 
-bool absent_or_within(int32_t at, int64_t count, size_t size) { return at == -1 || (at >= 0 && count >= 0 && at + count <= int64_t(size)); }
+bool absent_or_within(int32_t at, int64_t count, size_t size) {
+    return at == -1 || (at >= 0 && count >= 0 && at + count <= int64_t(size));
+}
 
 void check_draw(const Draw& draw, const Step& step, size_t results, int vocabulary) {
     require(draw.row >= 0 && size_t(draw.row) < step.tokens.size(), "a draw's row is not in the step");
     require(draw.sequence == step.sequence_of[size_t(draw.row)], "a draw's row is not in its sequence");
     require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p >= 0 && draw.min_p >= 0 && draw.typical_p >= 0 &&
-                draw.repetition_penalty >= 0 && !std::isnan(draw.frequency_penalty) && !std::isnan(draw.presence_penalty),
+                draw.repetition_penalty >= 0 && !std::isnan(draw.frequency_penalty) &&
+                !std::isnan(draw.presence_penalty),
             "a draw's sampling settings are out of range");
-    require(absent_or_within(draw.bias_at, 2 * int64_t(draw.bias_count), step.operands.size()), "a draw's bias is cut short");
+    require(absent_or_within(draw.bias_at, 2 * int64_t(draw.bias_count), step.operands.size()),
+            "a draw's bias is cut short");
     require(draw.bias_at < 0 || all_below(step.operands.data() + draw.bias_at, size_t(draw.bias_count), vocabulary),
             "a biased token is outside the vocabulary");
-    require(absent_or_within(draw.mask_at, divide_up(vocabulary, 32), step.operands.size()), "a draw's mask is cut short");
+    require(absent_or_within(draw.mask_at, divide_up(vocabulary, 32), step.operands.size()),
+            "a draw's mask is cut short");
     require(draw.top_count >= 0 && draw.top_count <= vocabulary, "the number of log-probabilities is out of range");
     require(absent_or_within(draw.logprobs_at, 1 + 2 * int64_t(draw.top_count), results) &&
-                absent_or_within(draw.logits_at, vocabulary, results) && absent_or_within(draw.scores_at, vocabulary, results),
+                absent_or_within(draw.logits_at, vocabulary, results) &&
+                absent_or_within(draw.scores_at, vocabulary, results),
             "a draw's results do not fit");
 }
 
@@ -40,7 +46,8 @@ void check_draw(const Draw& draw, const Step& step, size_t results, int vocabula
 
 void Step::read(const StepArrays& arrays, const Plan& plan) {
     require(arrays.tokens.size >= 1 && arrays.tokens.size <= size_t(plan.step_tokens), "it has no tokens, or too many");
-    require(arrays.starts.size >= 2 && arrays.starts.size <= size_t(plan.step_draws) + 1, "it has no sequences, or too many");
+    require(arrays.starts.size >= 2 && arrays.starts.size <= size_t(plan.step_draws) + 1,
+            "it has no sequences, or too many");
     require(arrays.draws.size <= size_t(plan.step_draws) * sizeof(Draw), "it has too many draws");
     copy(arrays.tokens, tokens), copy(arrays.positions, positions), copy(arrays.starts, starts);
     copy(arrays.page_tables, page_tables), copy(arrays.copies, copies);
@@ -51,7 +58,8 @@ void Step::read(const StepArrays& arrays, const Plan& plan) {
     require(positions.size() == tokens.size(), "it needs one position for each token");
     require(all_below(positions.data(), positions.size(), plan.context), "a position is outside the context");
     require(all_below(page_tables.data(), page_tables.size(), plan.pages), "a page is outside the cache");
-    require(copies.size() % 2 == 0 && all_below(copies.data(), copies.size(), plan.pages), "a copied page is outside the cache");
+    require(copies.size() % 2 == 0 && all_below(copies.data(), copies.size(), plan.pages),
+            "a copied page is outside the cache");
     require(page_tables.size() % size_t(sequences()) == 0, "it needs one page table for each sequence");
     require(starts.front() == 0 && starts.back() == int(tokens.size()) &&
                 std::adjacent_find(starts.begin(), starts.end(), std::greater_equal<>()) == starts.end(),

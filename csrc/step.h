@@ -32,7 +32,9 @@ struct Step {
     int sequences() const { return int(starts.size()) - 1; }
     int length(int sequence) const { return starts[size_t(sequence) + 1] - starts[size_t(sequence)]; }
     const int32_t* pages(int sequence) const { return page_tables.data() + size_t(sequence) * table_width; }
-    size_t slot(int sequence, int position) const { return size_t(pages(sequence)[position / kPageSize]) * kPageSize + size_t(position % kPageSize); }
+    size_t slot(int sequence, int position) const {
+        return size_t(pages(sequence)[position / kPageSize]) * kPageSize + size_t(position % kPageSize);
+    }
 
     std::vector<int32_t> tokens, positions, starts, page_tables, copies, operands;
     std::vector<int32_t> sequence_of;  // each row

@@ -11,7 +11,8 @@ constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 // The rows lie far apart, and were mostly written by other cores.
 INLINE void fetch_head(const SequenceView& view, int token, int head) {
     const int size = view.attention->head_size;
-    for (int i = 0; i < size; i += kLanes) prefetch(view.qkv, (size_t(token) * view.qkv_stride + size_t(head * size + i)) * sizeof(float));
+    for (int i = 0; i < size; i += kLanes)
+        prefetch(view.qkv, (size_t(token) * view.qkv_stride + size_t(head * size + i)) * sizeof(float));
 }
 
 // Clips, normalises and rotates a head, and pads it with zeros.
@@ -43,7 +44,8 @@ void read_head(const SequenceView& view, int token, int head, const Norm* norm, 
 template <class T>
 INLINE T* keys_of(const SequenceView& view, int page, int kv_head) {
     const Attention& attention = *view.attention;
-    return (T*)(view.cache + size_t(view.pages[page]) * view.page_bytes + attention.cache_offset + size_t(kv_head) * attention.head_bytes);
+    return (T*)(view.cache + size_t(view.pages[page]) * view.page_bytes + attention.cache_offset +
+                size_t(kv_head) * attention.head_bytes);
 }
 
 INLINE void store_finite(float* p, F x) { store(p, x); }
@@ -68,22 +70,31 @@ void store_token(const SequenceView& view, int token, int kv_head) {
 
 // out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
 template <int Q, int V, int kLeftStride, int kOutStride, class T>
-NOINLINE void small_product(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out, const void* ahead) {
+NOINLINE void small_product(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out,
+                            const void* ahead) {
     constexpr int W = V * kParts, kBytes = V * kLanes * sizeof(T);
     constexpr int kLong = most(Q, W), kShort = least(Q, W);
     raw::F sum[Q][W];
-    UNROLL for (int q = 0; q < Q; ++q) UNROLL for (int w = 0; w < W; ++w) {
+    UNROLL
+    for (int q = 0; q < Q; ++q) UNROLL
+    for (int w = 0; w < W; ++w) {
         sum[q][w] = fresh ? raw::splat(0.f) : raw::load(out + q * kOutStride + w * kWidth);
     }
-    UNROLL_TWICE for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
-        UNROLL for (int line = 0; line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
+    UNROLL_TWICE
+    for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
+        UNROLL
+        for (int line = 0; line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
         // The shorter side of the tile stays in registers while the longer one passes by.
-        UNROLL for (int outer = 0; outer < kLong; ++outer) UNROLL for (int inner = 0; inner < kShort; ++inner) {
+        UNROLL
+        for (int outer = 0; outer < kLong; ++outer) UNROLL
+        for (int inner = 0; inner < kShort; ++inner) {
             const int q = Q > W ? outer : inner, w = Q > W ? inner : outer;
             sum[q][w] = raw::fma(raw::load(right + w * kWidth), raw::splat(left[q * kLeftStride + k]), sum[q][w]);
         }
     }
-    UNROLL for (int q = 0; q < Q; ++q) UNROLL for (int w = 0; w < W; ++w) raw::store(out + q * kOutStride + w * kWidth, sum[q][w]);
+    UNROLL
+    for (int q = 0; q < Q; ++q) UNROLL
+    for (int w = 0; w < W; ++w) raw::store(out + q * kOutStride + w * kWidth, sum[q][w]);
 }
 
 // A task's scratch memory.
@@ -98,7 +109,8 @@ struct Queries {
     void read(const SequenceView& view, QueryRange range) {
         const Attention& attention = *view.attention;
         const int group = attention.heads / attention.kv_heads;
-        for (int q = range.first; q < range.first + range.count; ++q) fetch_head(view, q / group, range.kv_head * group + q % group);
+        for (int q = range.first; q < range.first + range.count; ++q)
+            fetch_head(view, q / group, range.kv_head * group + q % group);
         for (int q = 0; q < range.count; ++q) {
             const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
             read_head(view, token, head, &attention.query_norm, heads[q]);
@@ -149,7 +161,8 @@ struct Queries {
             const T* ahead = page < last_page ? keys(page + 1) : values(first_page);
             for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
                 small_product<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], keys(page) + key, kPageSize, size, true,
-                                                                     scores[0] + page * kPageSize + key, ahead + key * size);
+                                                                     scores[0] + page * kPageSize + key,
+                                                                     ahead + key * size);
             }
         }
         for (int i = 0; i < Q; ++i) softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded);
@@ -162,7 +175,8 @@ struct Queries {
             for (int i = 0; i < padded; i += kValueVectors * kLanes) {
                 with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
                     small_product<Q, decltype(vectors)::value, kSegment, kPartialFloats>(
-                        scores[0] + from, rows + i, padded, count, page == first_page, partials[0] + i, ahead + i * kPageSize);
+                        scores[0] + from, rows + i, padded, count, page == first_page, partials[0] + i,
+                        ahead + i * kPageSize);
                 });
             }
         }
@@ -175,7 +189,9 @@ struct Queries {
         for (int q = 0; q < range.count; q += kQueryTile) {
             const int count = least(kQueryTile, range.count - q);
             bool seen = false;
-            with_count<kQueryTile>(count, [&](auto tile) { seen = attend_tile<decltype(tile)::value, T>(view, range.kv_head, q, segment); });
+            with_count<kQueryTile>(count, [&](auto tile) {
+                seen = attend_tile<decltype(tile)::value, T>(view, range.kv_head, q, segment);
+            });
             for (int i = 0; seen && i < count; ++i) take(q + i, partials[i]);
         }
     }
@@ -188,11 +204,13 @@ struct Queries {
         float* total = totals[q];
         if (partial[padded + 1] == 0) return;
         if (total[padded + 1] == 0) return void(memcpy(total, partial, size_t(padded + 2) * sizeof(float)));
-        const float difference = partial[padded] - total[padded], top = difference > 0 ? partial[padded] : total[padded];
+        const float difference = partial[padded] - total[padded],
+                    top = difference > 0 ? partial[padded] : total[padded];
         const F lesser = exp(zero() - abs(splat(difference)));
         const F mine = if_less(zero(), splat(difference), lesser, splat(1.f));
         const F theirs = if_less(zero(), splat(difference), splat(1.f), lesser);
-        for (int i = 0; i < padded; i += kLanes) store(total + i, fma(load(total + i), mine, load(partial + i) * theirs));
+        for (int i = 0; i < padded; i += kLanes)
+            store(total + i, fma(load(total + i), mine, load(partial + i) * theirs));
         total[padded] = top;
         total[padded + 1] = total[padded + 1] * lane(mine, 0) + partial[padded + 1] * lane(theirs, 0);
     }
@@ -214,7 +232,8 @@ void attend(const SequenceView& view, QueryRange range, uint8_t* scratch) {
     const int padded = round_up(view.attention->head_size, kLanes);
     queries.read(view, range);
     queries.clear_totals(range.count, padded);
-    for (int segment = queries.oldest[0] / kSegment; segment <= queries.position[range.count - 1] / kSegment; ++segment) {
+    for (int segment = queries.oldest[0] / kSegment; segment <= queries.position[range.count - 1] / kSegment;
+         ++segment) {
         queries.attend<T>(view, range, segment, [&](int q, const float* partial) { queries.fold(q, partial, padded); });
     }
     queries.write(view, range);

@@ -31,12 +31,15 @@ struct Codes<6> {
         if (q % 4 < 3) return load_int(codes + (q - q / 4) * kVectorBytes) & 0x3F * kEachByte;
         const uint8_t* three = reread(codes) + q / 4 * 3 * kVectorBytes;
         I bits = (load_int(three) & 0xC0 * kEachByte) >> 6;
-        UNROLL for (int i = 1; i < 3; ++i) bits = bits | (load_int(three + i * kVectorBytes) & 0xC0 * kEachByte) >> (6 - 2 * i);
+        UNROLL
+        for (int i = 1; i < 3; ++i)
+            bits = bits | (load_int(three + i * kVectorBytes) & 0xC0 * kEachByte) >> (6 - 2 * i);
         return bits;
     }
     static void put(uint8_t* codes, const I* quads) {
         for (int v = 0; v < 6; ++v) {
-            store_int(codes + v * kVectorBytes, quads[v + v / 3] | (quads[v / 3 * 4 + 3] << (6 - v % 3 * 2) & 0xC0 * kEachByte));
+            store_int(codes + v * kVectorBytes,
+                      quads[v + v / 3] | (quads[v / 3 * 4 + 3] << (6 - v % 3 * 2) & 0xC0 * kEachByte));
         }
     }
 };
@@ -51,9 +54,12 @@ struct Codes<8> {
 };
 
 template <int kBits>
-INLINE F code_at(const uint8_t* codes, int k) { return to_float(Codes<kBits>::quad(codes, k / 4) >> k % 4 * 8 & 255); }
+INLINE F code_at(const uint8_t* codes, int k) {
+    return to_float(Codes<kBits>::quad(codes, k / 4) >> k % 4 * 8 & 255);
+}
 
-// value = factor x (scale x code + minimum). A panel's header starts with its factors; a block's codes follow its scales.
+// value = factor x (scale x code + minimum). A panel's header starts with its factors; a block's codes follow its
+// scales.
 struct ScaleAndMinimum {
     static constexpr int kHeaderBytes = 2 * kVectorBytes, kBytes = 2 * kLanes;  // the minimums' factor is relative
     static constexpr bool kSigned = false;
@@ -68,7 +74,9 @@ struct CentredScale {
     static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
     static constexpr bool kSigned = true;
     INLINE static I scale(const uint8_t* block) { return load_signed_bytes(block); }
-    INLINE static F minimum(const uint8_t*, const uint8_t* block) { return to_float(scale(block)) * splat(-(1 << (kBits - 1))); }
+    INLINE static F minimum(const uint8_t*, const uint8_t* block) {
+        return to_float(scale(block)) * splat(-(1 << (kBits - 1)));
+    }
 };
 
 // A run of quads is summed as integers, then scaled. A `multiplier` is a scale in the form that `scaled` wants.
@@ -90,43 +98,56 @@ INLINE F scaled(I sum, I multiplier) { return to_float(pair_words(sum, multiplie
 template <class Format, int P, int R>
 INLINE void multiply_block(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b, F (&products)[P][R]) {
     I run[P][R];
-    UNROLL for (int q = 0; q < kQuads; ++q) {
+    UNROLL
+    for (int q = 0; q < kQuads; ++q) {
         I codes[P];
-        UNROLL for (int p = 0; p < P; ++p) codes[p] = Format::quad(block[p], q), pin(codes[p]);
-        UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL
+        for (int p = 0; p < P; ++p) codes[p] = Format::quad(block[p], q), pin(codes[p]);
+        UNROLL
+        for (int r = 0; r < R; ++r) {
             const I x = splat_int(read<uint32_t>(inputs[r].codes + b * kBlock + 4 * q));
-            UNROLL for (int p = 0; p < P; ++p) {
+            UNROLL
+            for (int p = 0; p < P; ++p) {
                 if (q == 0) run[p][r] = first_quad(codes[p], x), pin(run[p][r]);
                 else add_quad(run[p][r], codes[p], x);
             }
         }
     }
-    UNROLL for (int p = 0; p < P; ++p) {
+    UNROLL
+    for (int p = 0; p < P; ++p) {
         const I multiplier = Format::multiplier(block[p]);
-        UNROLL for (int r = 0; r < R; ++r) products[p][r] = scaled(run[p][r], multiplier);
+        UNROLL
+        for (int r = 0; r < R; ++r) products[p][r] = scaled(run[p][r], multiplier);
     }
 }
 
 #ifndef UNSTALL_BYTE_DOT
 // The same for wider codes, whose runs are short. Each is widened as it ends.
 template <class Format, int P, int R>
-INLINE void multiply_short_runs(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b, F (&products)[P][R]) {
+INLINE void multiply_short_runs(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b,
+                                F (&products)[P][R]) {
     constexpr int kRun = run_of(Format::kBits);
-    UNROLL for (int p = 0; p < P; ++p) {
+    UNROLL
+    for (int p = 0; p < P; ++p) {
         const I multiplier = Format::multiplier(block[p]);
         I whole[R];
-        UNROLL for (int first = 0; first < kQuads; first += kRun) {
+        UNROLL
+        for (int first = 0; first < kQuads; first += kRun) {
             I codes[kRun];
-            UNROLL for (int q = 0; q < kRun; ++q) codes[q] = Format::quad(block[p], first + q), pin(codes[q]);
-            UNROLL for (int r = 0; r < R; ++r) {
+            UNROLL
+            for (int q = 0; q < kRun; ++q) codes[q] = Format::quad(block[p], first + q), pin(codes[q]);
+            UNROLL
+            for (int r = 0; r < R; ++r) {
                 const uint8_t* x = inputs[r].codes + b * kBlock + 4 * first;
                 I run = first_quad(codes[0], splat_int(read<uint32_t>(x)));
-                UNROLL for (int q = 1; q < kRun; ++q) add_quad(run, codes[q], splat_int(read<uint32_t>(x + 4 * q)));
+                UNROLL
+                for (int q = 1; q < kRun; ++q) add_quad(run, codes[q], splat_int(read<uint32_t>(x + 4 * q)));
                 if (first == 0) whole[r] = pair_words(run, multiplier), pin(whole[r]);
                 else add_word_pairs(whole[r], run, multiplier);
             }
         }
-        UNROLL for (int r = 0; r < R; ++r) products[p][r] = to_float(whole[r]);
+        UNROLL
+        for (int r = 0; r < R; ++r) products[p][r] = to_float(whole[r]);
     }
 }
 #endif
@@ -141,20 +162,26 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const ByteChunk* inp
         grouped_tile<Format, P, R - kTop, kStream>(slices, blocks, inputs + kTop, sums + kTop * kLanes);
     } else {
         const uint8_t *block[P], *header[P];
-        UNROLL for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
+        UNROLL
+        for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
         for (ptrdiff_t b = 0; b < blocks; ++b) {
-            UNROLL for (int p = 0; p < P; ++p) if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
+            UNROLL
+            for (int p = 0; p < P; ++p)
+                if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
             F products[P][R];
             if constexpr (run_of(Format::kBits) == kQuads) multiply_block<Format>(block, inputs, b, products);
 #ifndef UNSTALL_BYTE_DOT
             else multiply_short_runs<Format>(block, inputs, b, products);
 #endif
             if (P * R > 2) forget_memory();
-            UNROLL for (int p = 0; p < P; ++p) {
+            UNROLL
+            for (int p = 0; p < P; ++p) {
                 const F minimum = Format::minimum(header[p], block[p]);
-                UNROLL for (int r = 0; r < R; ++r) {
+                UNROLL
+                for (int r = 0; r < R; ++r) {
                     float* sum = sums + p * kPanelSums + r * kLanes;
-                    store(sum, fma(minimum, splat(inputs[r].sums[b]), fma(products[p][r], splat(inputs[r].scales[b]), load(sum))));
+                    store(sum, fma(minimum, splat(inputs[r].sums[b]),
+                                   fma(products[p][r], splat(inputs[r].scales[b]), load(sum))));
                 }
                 block[p] += Format::kBlockBytes;
             }
@@ -192,7 +219,8 @@ struct Groups : Scales {
     }
 
     INLINE static void unpack(const uint8_t* header, const uint8_t* block, uint8_t* out) {
-        UNROLL for (int q = 0; q < kQuads; ++q) store_int(out + q * kVectorBytes, quad(block, q));
+        UNROLL
+        for (int q = 0; q < kQuads; ++q) store_int(out + q * kVectorBytes, quad(block, q));
         store_int(out + kQuads * kVectorBytes, multiplier(block));
         store((float*)out + (kQuads + 1) * kLanes, Scales::minimum(header, block));
     }
@@ -227,14 +255,16 @@ struct WholeRows {
     static constexpr int kTilePanels = Float32::kTilePanels;
 
     INLINE static I codes_for(const uint8_t* block, int step) {
-        return kUnpacked ? load_int(block + step * kVectorBytes) : widen(Codes<8>::quad(block, step * kQuads / kSteps), step);
+        return kUnpacked ? load_int(block + step * kVectorBytes)
+                         : widen(Codes<8>::quad(block, step * kQuads / kSteps), step);
     }
     INLINE static F finish(const uint8_t* header, F sum) { return sum * load((const float*)header); }
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
         return finish(header, code_at<8>(block, k) - splat(128));
     }
     INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
-        UNROLL for (int step = 0; step < kSteps; ++step) store_int(out + step * kVectorBytes, codes_for(block, step));
+        UNROLL
+        for (int step = 0; step < kSteps; ++step) store_int(out + step * kVectorBytes, codes_for(block, step));
     }
 
     template <int P, int R, bool kStream>
@@ -242,24 +272,33 @@ struct WholeRows {
         constexpr int kGroupBlocks = Chunk::kGroup / kBlock;
         for (int group = 0; group * kGroupBlocks < blocks; ++group) {
             I run[P][R];
-            UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) run[p][r] = start(inputs[r]);
+            UNROLL
+            for (int p = 0; p < P; ++p) UNROLL
+            for (int r = 0; r < R; ++r) run[p][r] = start(inputs[r]);
             const int stop = kGroupBlocks == 1 ? group + 1 : least(blocks, (group + 1) * kGroupBlocks);
             for (ptrdiff_t b = group * kGroupBlocks; b < stop; ++b) {
-                UNROLL for (int step = 0; step < kSteps; ++step) {
+                UNROLL
+                for (int step = 0; step < kSteps; ++step) {
                     I codes[P];
-                    UNROLL for (int p = 0; p < P; ++p) {
+                    UNROLL
+                    for (int p = 0; p < P; ++p) {
                         const uint8_t* block = slices[p].blocks + b * kBlockBytes;
-                        if (kStream && step * kQuads % kSteps == 0) prefetch_ahead<kCacheLine, P>(block + step * kBlockBytes / kSteps);
+                        if (kStream && step * kQuads % kSteps == 0)
+                            prefetch_ahead<kCacheLine, P>(block + step * kBlockBytes / kSteps);
                         codes[p] = codes_for(block, step), pin(codes[p]);
                     }
-                    UNROLL for (int r = 0; r < R; ++r) {
+                    UNROLL
+                    for (int r = 0; r < R; ++r) {
                         const I x = splat_int(read<uint32_t>(inputs[r].codes + 4 * (b * kSteps + step)));
-                        UNROLL for (int p = 0; p < P; ++p) add_step(run[p][r], codes[p], x);
+                        UNROLL
+                        for (int p = 0; p < P; ++p) add_step(run[p][r], codes[p], x);
                     }
                 }
             }
             if (P * R > 2) forget_memory();
-            UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) {
+            UNROLL
+            for (int p = 0; p < P; ++p) UNROLL
+            for (int r = 0; r < R; ++r) {
                 float* sum = sums + p * kPanelSums + r * kLanes;
                 store(sum, fma(to_float(run[p][r]), splat(inputs[r].scales[group]), load(sum)));
             }

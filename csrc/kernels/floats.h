@@ -22,7 +22,8 @@ struct Slice {
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
     if (kStreams >= 4) return;
-    UNROLL for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kPrefetchDistance + line);
+    UNROLL
+    for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kPrefetchDistance + line);
 }
 
 // Each way to store floats keeps a pair of columns together.
@@ -30,7 +31,9 @@ struct Float32Pairs {
     using Scalar = uint32_t;
     static constexpr int kRun = 1;  // consecutive columns in a lane
     INLINE static F get(const uint8_t* pair, int k) { return load((const float*)pair + k * kLanes); }
-    INLINE static void put(uint8_t* pair, F even, F odd) { store((float*)pair, even), store((float*)pair + kLanes, odd); }
+    INLINE static void put(uint8_t* pair, F even, F odd) {
+        store((float*)pair, even), store((float*)pair + kLanes, odd);
+    }
 };
 
 struct Float16Pairs {
@@ -43,7 +46,9 @@ struct Float16Pairs {
 struct Bfloat16Pairs {
     using Scalar = uint16_t;
     static constexpr int kRun = 2;
-    INLINE static F get(const uint8_t* pair, int k) { return as_float(k ? load_int(pair) & 0xFFFF0000 : load_int(pair) << 16); }
+    INLINE static F get(const uint8_t* pair, int k) {
+        return as_float(k ? load_int(pair) & 0xFFFF0000 : load_int(pair) << 16);
+    }
     INLINE static void put(uint8_t* pair, F even, F odd) {
         store_int(pair, round_to_bfloat16(even) >> 16 | round_to_bfloat16(odd));
     }
@@ -58,7 +63,9 @@ struct Floats {
     static constexpr int kHeaderBytes = 0, kBlockBytes = kBlock / 2 * kPairBytes;
     static constexpr int kTilePanels = kAccumulators >= 24 ? 2 : 1;
 
-    INLINE static F value(const uint8_t*, const uint8_t* block, int k) { return Pairs::get(block + k / 2 * kPairBytes, k % 2); }
+    INLINE static F value(const uint8_t*, const uint8_t* block, int k) {
+        return Pairs::get(block + k / 2 * kPairBytes, k % 2);
+    }
     INLINE static F finish(const uint8_t*, F sum) { return sum; }
 
     INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
@@ -70,21 +77,29 @@ struct Floats {
     template <int P, int R, bool kStream>
     NOINLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
         F sum[P][R];
-        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
+        UNROLL
+        for (int p = 0; p < P; ++p) UNROLL
+        for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
         for (ptrdiff_t pair = 0; pair < blocks * (kBlock / 2); ++pair) {
-            UNROLL for (int k = 0; k < 2; ++k) {
+            UNROLL
+            for (int k = 0; k < 2; ++k) {
                 F weights[P];
-                UNROLL for (int p = 0; p < P; ++p) {
+                UNROLL
+                for (int p = 0; p < P; ++p) {
                     if (kStream && k == 0) prefetch_ahead<kPairBytes, P>(slices[p].blocks + pair * kPairBytes);
                     weights[p] = Pairs::get(slices[p].blocks + pair * kPairBytes, k);
                 }
-                UNROLL for (int r = 0; r < R; ++r) {
+                UNROLL
+                for (int r = 0; r < R; ++r) {
                     const F x = splat(inputs[r].values[2 * pair + k]);
-                    UNROLL for (int p = 0; p < P; ++p) sum[p][r] = fma(weights[p], x, sum[p][r]);
+                    UNROLL
+                    for (int p = 0; p < P; ++p) sum[p][r] = fma(weights[p], x, sum[p][r]);
                 }
             }
         }
-        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
+        UNROLL
+        for (int p = 0; p < P; ++p) UNROLL
+        for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
     }
 };
 
@@ -98,25 +113,33 @@ struct Bfloat16 : Floats<Bfloat16Pairs> {
     using Unpacked = Bfloat16;
 
     INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
-        UNROLL for (int i = 0; i < kBlockBytes; i += kVectorBytes) store_int(out + i, load_int(block + i));
+        UNROLL
+        for (int i = 0; i < kBlockBytes; i += kVectorBytes) store_int(out + i, load_int(block + i));
     }
 
     template <int P, int R, bool kStream>
     NOINLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
         F sum[P][R];
-        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
+        UNROLL
+        for (int p = 0; p < P; ++p) UNROLL
+        for (int r = 0; r < R; ++r) sum[p][r] = load(sums + p * kPanelSums + r * kLanes);
         for (ptrdiff_t pair = 0; pair < blocks * (kBlock / 2); ++pair) {
             I weights[P];
-            UNROLL for (int p = 0; p < P; ++p) {
+            UNROLL
+            for (int p = 0; p < P; ++p) {
                 if (kStream) prefetch_ahead<kPairBytes, P>(slices[p].blocks + pair * kPairBytes);
                 weights[p] = load_int(slices[p].blocks + pair * kPairBytes);
             }
-            UNROLL for (int r = 0; r < R; ++r) {
+            UNROLL
+            for (int r = 0; r < R; ++r) {
                 const I x = splat_int(read<uint32_t>(inputs[r].values + 2 * pair));
-                UNROLL for (int p = 0; p < P; ++p) sum[p][r] = dot_bfloat16(sum[p][r], weights[p], x);
+                UNROLL
+                for (int p = 0; p < P; ++p) sum[p][r] = dot_bfloat16(sum[p][r], weights[p], x);
             }
         }
-        UNROLL for (int p = 0; p < P; ++p) UNROLL for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
+        UNROLL
+        for (int p = 0; p < P; ++p) UNROLL
+        for (int r = 0; r < R; ++r) store(sums + p * kPanelSums + r * kLanes, sum[p][r]);
     }
 };
 #else

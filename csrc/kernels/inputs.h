@@ -85,6 +85,7 @@ void prepare(const float* values, int columns, int row, int rows, uint8_t* input
     const int padded = round_up(columns, kBlock);
     Chunk* chunk = (Chunk*)inputs + row;
     for (int first = 0; first < padded; first += Chunk::kColumns) {
-        chunk[size_t(first / Chunk::kColumns) * size_t(rows)].fill(values + first, least(Chunk::kColumns, padded - first));
+        chunk[size_t(first / Chunk::kColumns) * size_t(rows)].fill(values + first,
+                                                                   least(Chunk::kColumns, padded - first));
     }
 }

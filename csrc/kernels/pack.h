@@ -17,7 +17,9 @@ void interleave(const PackTask& task, uint8_t* panel) {
                 source = padded;
             }
             prefetch(source, 256);
-            UNROLL for (size_t i = 0; i < sizeof padded; i += kUnit) memcpy(panel + i * kLanes + size_t(row) * kUnit, source + i, kUnit);
+            UNROLL
+            for (size_t i = 0; i < sizeof padded; i += kUnit)
+                memcpy(panel + i * kLanes + size_t(row) * kUnit, source + i, kUnit);
         }
     }
 }
@@ -118,7 +120,8 @@ struct Group {
 // Weighted least squares: rounding and regression take turns, from a few starts, and the best end wins.
 // Codes are counted from the middle of their range, which keeps the sums small.
 Line fit_line(const Group& group, float top_code) {
-    static constexpr float kStarts[][2] = {{0, 0}, {0.45f, 0.45f}, {0.6f, -0.2f}, {-0.2f, 0.6f}, {-0.3f, -0.3f}};  // steps cut from each end
+    static constexpr float kStarts[][2] = {
+        {0, 0}, {0.45f, 0.45f}, {0.6f, -0.2f}, {-0.2f, 0.6f}, {-0.3f, -0.3f}};  // steps cut from each end
     const float middle = (top_code + 1) / 2;
     const F mean = group.mean();
     F low, high, best_gain = splat(-1.f);
@@ -164,7 +167,8 @@ void pack_with_minimum(const PackTask& task) {
         uint8_t* block = task.panel + Format::kHeaderBytes + size_t(b) * Format::kBlockBytes;
         const Line ideal = {load(lines + 2 * b * kLanes), load(lines + (2 * b + 1) * kLanes)};
         // The minimum is the coarser of the two, so it is rounded first and the scale is fitted to what it leaves.
-        const F minimum = code_between(ideal.lowest * inverse_of(minimum_factor), -127, 127), lowest = minimum * minimum_factor;
+        const F minimum = code_between(ideal.lowest * inverse_of(minimum_factor), -127, 127),
+                lowest = minimum * minimum_factor;
         F code, square, product;
         group.moments(ideal, lowest, 0, kTopCode, code, square, product);
         const F scale = code_between(product * inverse_of(square) / factor, 0, 255);
@@ -215,6 +219,7 @@ void pack_int8(const PackTask& task) {
     const F factor = largest / splat(127), inverse = inverse_of(factor);
     store((float*)task.panel, factor);
     for (int b = 0; b < divide_up(task.columns, kBlock); ++b) {
-        Group(task, b).put_codes<8>(inverse, splat(128), task.panel + Int8::kHeaderBytes + size_t(b) * Int8::kBlockBytes);
+        Group(task, b).put_codes<8>(inverse, splat(128),
+                                    task.panel + Int8::kHeaderBytes + size_t(b) * Int8::kBlockBytes);
     }
 }

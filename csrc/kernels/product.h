@@ -17,7 +17,8 @@ INLINE const uint8_t* panel_of(const ProductTask& task, int stream, int streams)
     const Linear& linear = *task.linear;
     const bool gate = linear.gate.bytes && stream >= streams / 2;
     const int panel = task.first_panel + (gate ? stream - streams / 2 : stream) * task.panel_stride;
-    return (gate ? linear.gate : linear.weight).bytes + size_t(least(panel, (linear.weight.rows - 1) / kLanes)) * linear.weight.panel_bytes;
+    return (gate ? linear.gate : linear.weight).bytes +
+           size_t(least(panel, (linear.weight.rows - 1) / kLanes)) * linear.weight.panel_bytes;
 }
 
 void warm_up(const ProductTask& task) {
@@ -46,7 +47,8 @@ struct Product {
     // Another core usually read these lines last, and they take long to come.
     void fetch_outputs(int stream, int first, int stop) const {
         const size_t column = size_t(task.first_panel + stream * task.panel_stride) * kLanes;
-        for (int row = first; row < stop; ++row) prefetch(task.out, (size_t(task.first_row + row) * task.out_stride + column) * sizeof(float));
+        for (int row = first; row < stop; ++row)
+            prefetch(task.out, (size_t(task.first_row + row) * task.out_stride + column) * sizeof(float));
     }
 
     const Chunk* inputs(int block) const {
@@ -67,7 +69,8 @@ struct Product {
                 with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
                     constexpr int R = decltype(rows)::value, P = kStreams * R <= kRegisters ? kStreams : 1;
                     for (int p = 0; p < kStreams; p += P) {
-                        Format::template tile<P, R, true>(slices + p, count, inputs(block) + row, sums + p * kPanelSums + row * kLanes);
+                        Format::template tile<P, R, true>(slices + p, count, inputs(block) + row,
+                                                          sums + p * kPanelSums + row * kLanes);
                     }
                 });
             }
@@ -77,7 +80,8 @@ struct Product {
     // Arithmetic sets the pace, so a chunk of the weights is decoded once, into L1, for all rows.
     void multiply_many() const {
         constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
-        constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes, kPackedBytes = kChunkBlocks * Format::kBlockBytes;
+        constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes,
+                      kPackedBytes = kChunkBlocks * Format::kBlockBytes;
         static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
         uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
         const int share = round_up(divide_up(kPackedBytes, divide_up(task.rows, kRows)), kCacheLine);
@@ -89,7 +93,8 @@ struct Product {
                     const Slice packed = slice(stream + p, block);
                     uint8_t* out = unpacked + p * kUnpackedBytes;
                     for (int b = 0; b < count; ++b) {
-                        Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes, out + b * Unpacked::kBlockBytes);
+                        Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes,
+                                       out + b * Unpacked::kBlockBytes);
                     }
                     slices[p] = {nullptr, out};
                 }
@@ -98,10 +103,12 @@ struct Product {
                     // Each tile fetches its share of the weights that are unpacked next.
                     for (const int stop = least(fetched + share, kPackedBytes); fetched < stop; fetched += kCacheLine) {
                         for (int p = 0; p < P; ++p) {
-                            prefetch((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks, size_t(fetched));
+                            prefetch((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks,
+                                     size_t(fetched));
                         }
                     }
-                    for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p) fetch_outputs(p, row, least(row + kRows, task.rows));
+                    for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p)
+                        fetch_outputs(p, row, least(row + kRows, task.rows));
                     with_count<kRows>(task.rows - row, [&](auto rows) {
                         Unpacked::template tile<P, decltype(rows)::value, false>(
                             slices, count, inputs(block) + row, sums + stream * kPanelSums + row * kLanes);
@@ -145,8 +152,10 @@ void multiply(const ProductTask& task) {
             store(sum, Format::finish(product.panels[stream], load(sum)));
         }
     }
-    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels; ++stream, panel += task.panel_stride) {
-        write_panel(task, panel, sums + stream * kPanelSums, linear.gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr);
+    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels;
+         ++stream, panel += task.panel_stride) {
+        write_panel(task, panel, sums + stream * kPanelSums,
+                    linear.gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr);
     }
 }
 
@@ -166,7 +175,8 @@ uint32_t read_memory(const uint8_t* bytes, size_t count, int streams, int prefet
         constexpr size_t kStreams = decltype(constant)::value;
         const size_t length = count / kStreams / kVectorBytes * kVectorBytes;
         for (size_t offset = 0; offset < length; offset += kVectorBytes) {
-            UNROLL for (size_t stream = 0; stream < kStreams; ++stream) {
+            UNROLL
+            for (size_t stream = 0; stream < kStreams; ++stream) {
                 if (prefetch_distance) prefetch(bytes + stream * length + offset, size_t(prefetch_distance));
                 seen = seen | load_int(bytes + stream * length + offset);
             }

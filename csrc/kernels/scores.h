@@ -55,7 +55,8 @@ int collect(const float* scores, int first, int stop, float floor, int32_t* toke
             store_int(tokens + count, to_int(lane_numbers()) + splat_int(uint32_t(i)));
             count += kLanes;
         } else if (passed) {
-            UNROLL for (int j = 0; j < kLanes; ++j) {
+            UNROLL
+            for (int j = 0; j < kLanes; ++j) {
                 kept[count] = scores[i + j], tokens[count] = i + j;
                 count += int(passed >> j & 1);
             }
@@ -82,7 +83,8 @@ int draw(const float* scores, const int32_t* tokens, int count, float floor, uin
         const I token = tokens ? load_int(tokens + i) : to_int(lane_numbers()) + splat_int(uint32_t(i));
         const I hash = mix(mix(token ^ splat_int(uint32_t(key))) + splat_int(uint32_t(key >> 32)));
         const F uniform = (to_float(hash >> 9) + splat(0.5f)) * splat(0x1p-23f);
-        const F bound = fma(to_float(as_int(splat(1.f) - uniform)), splat(-0.69314718f * 0x1p-23f), splat(127 * 0.69314718f + 0.01f));
+        const F bound = fma(to_float(as_int(splat(1.f) - uniform)), splat(-0.69314718f * 0x1p-23f),
+                            splat(127 * 0.69314718f + 0.01f));
         const uint32_t hopeful = eligible & at_least(load(scores + i) + bound, splat(bar));
         for (int j = 0; hopeful >> j && i + j < count; ++j) {
             if (!(hopeful >> j & 1)) continue;

@@ -34,12 +34,14 @@ namespace {
 template <class Format>
 constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
     using Chunk = typename Format::Chunk;
-    return {Format::kHeaderBytes, Format::kBlockBytes, sizeof(Chunk), Chunk::kColumns,
-            pack, decode_row<Format>, prepare<Chunk>, warm_up, multiply<Format>};
+    return {Format::kHeaderBytes, Format::kBlockBytes, sizeof(Chunk), Chunk::kColumns, pack,
+            decode_row<Format>,   prepare<Chunk>,      warm_up,       multiply<Format>};
 }
 
 template <class T>
-constexpr AttentionKernels attention_kernels() { return {store_token<T>, attend<T>, attend_segment<T>, merge_segments}; }
+constexpr AttentionKernels attention_kernels() {
+    return {store_token<T>, attend<T>, attend_segment<T>, merge_segments};
+}
 
 }  // namespace
 

@@ -14,7 +14,9 @@ INLINE F as_float(I x) { return vreinterpretq_f32_u32(x); }
 INLINE F load(const float* p) { return vld1q_f32(p); }
 INLINE F load(const Half* p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t*)p))); }
 INLINE I load_int(const void* p) { return vreinterpretq_u32_u8(vld1q_u8((const uint8_t*)p)); }
-INLINE I load_unsigned_bytes(const uint8_t* p) { return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p))))); }
+INLINE I load_unsigned_bytes(const uint8_t* p) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p)))));
+}
 INLINE I load_signed_bytes(const uint8_t* p) {
     return vreinterpretq_u32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))));
 }

@@ -1,7 +1,12 @@
 // Vectors of kLanes floats (F) and 32-bit integers (I), made of as many registers as that takes.
 #pragma once
 
-#if defined(__GNUC__)
+#if defined(UNSTALL_QUICK_BUILD)  // for sanitizers and emulation, under which unrolled tiles take minutes to compile
+#define INLINE [[maybe_unused]] inline
+#define NOINLINE
+#define UNROLL
+#define UNROLL_TWICE
+#elif defined(__GNUC__)
 #define INLINE [[gnu::always_inline]] inline
 #define NOINLINE [[gnu::noinline]]
 #define UNROLL _Pragma("GCC unroll 16")
@@ -36,7 +41,9 @@ INLINE T read(const void* p) {
 #endif
 
 #ifndef EACH_PART
-#define EACH_PART UNROLL for (int i = 0; i < kParts; ++i)
+#define EACH_PART \
+    UNROLL        \
+    for (int i = 0; i < kParts; ++i)
 #endif
 
 using raw::kAccumulators;
@@ -51,11 +58,11 @@ struct I {
     raw::I part[kParts];
 };
 
-#define PARTWISE(Type, signature, expression)        \
-    INLINE Type signature {                          \
-        Type result;                                 \
-        EACH_PART result.part[i] = raw::expression;  \
-        return result;                               \
+#define PARTWISE(Type, signature, expression)       \
+    INLINE Type signature {                         \
+        Type result;                                \
+        EACH_PART result.part[i] = raw::expression; \
+        return result;                              \
     }
 
 PARTWISE(I, as_int(F x), as_int(x.part[i]))

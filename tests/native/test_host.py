@@ -240,7 +240,7 @@ def test_each_instruction_set_exports_only_its_table():
     """Or the linker could choose its copy of an inline function for a processor that cannot run it."""
     build("clang")
     objects = list((ROOT / "build/runner-clang").rglob("table.cpp.o"))
-    assert len(objects) == 6
+    assert len(objects) == 3
     for path in objects:
         symbols = subprocess.run(
             ["nm", "-gC", "--defined-only", path], capture_output=True, text=True, check=True

@@ -21,21 +21,20 @@ class Recipe(NamedTuple):
     launcher: tuple[str, ...] = ()
 
 
+QUICK = "-O1 -DUNSTALL_QUICK_BUILD"
 BUILDS = {
     "sanitized": Recipe(
-        ("avx2",), "g++", "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+        ("avx2",), "g++", f"{QUICK} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     ),
-    "emulated": Recipe(
-        ("avxvnni", "avx512", "avx512vnni", "avx512bf16"), "clang++", "-O1", ("-DUNSTALL_STAND_INS=ON",)
-    ),
+    "emulated": Recipe(("avxvnni", "avx512", "avx512vnni", "avx512bf16"), "g++", QUICK, ("-DUNSTALL_STAND_INS=ON",)),
     "arm": Recipe(
         ("neon",),
         "aarch64-linux-gnu-g++",
-        "-O1",
+        QUICK,
         ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
         ("qemu-aarch64", "-cpu", "max"),
     ),
-    "clang": Recipe(("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16"), "clang++", "-O2"),
+    "clang": Recipe(("avx2", "avx512bf16"), "clang++", "-O2"),
 }
 
 

@@ -1,5 +1,6 @@
 // The module's calls over standard input and output, for builds that Python cannot load. remote.py is the other end.
-// A value is a 64-bit length and that many bytes. Each array gets its own allocation, so that a sanitizer sees its ends.
+// A value is a 64-bit length and that many bytes. Each array gets its own allocation, so that a sanitizer sees its
+// ends.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -37,7 +38,9 @@ Fields fields() {
 }
 
 template <class T>
-Span<const T> span(const std::vector<T>& values) { return {values.data(), values.size()}; }
+Span<const T> span(const std::vector<T>& values) {
+    return {values.data(), values.size()};
+}
 
 // An empty complaint, then the results; or else only the complaint.
 template <class... Arrays>
@@ -67,7 +70,8 @@ struct Runner {
         const auto importance = array<float>();
         const std::string to = text();
         auto out = array<uint8_t>();
-        machine.pack(span(source), encoding_named(from), columns, span(importance), encoding_named(to), {out.data(), out.size()});
+        machine.pack(span(source), encoding_named(from), columns, span(importance), encoding_named(to),
+                     {out.data(), out.size()});
         reply("", out);
     }
 
@@ -75,7 +79,8 @@ struct Runner {
         const auto machine = machines.at(size_t(number()));
         Description description{fields(), {}, {}, {}};
         for (int count = number(); count--;) description.buffers.push_back(fields());
-        for (int count = number(); count--;) description.weights.push_back({text(), number(), number(), span(weights.emplace_back(array<uint8_t>()))});
+        for (int count = number(); count--;)
+            description.weights.push_back({text(), number(), number(), span(weights.emplace_back(array<uint8_t>()))});
         for (int count = number(); count--;) description.ops.push_back({text(), fields()});
         const size_t cache_bytes = executors.emplace_back(machine, description).cache_bytes();
         reply("", std::vector<double>{double(executors.size() - 1), double(cache_bytes)});
@@ -87,8 +92,14 @@ struct Runner {
         const auto tables = array<int32_t>(), copies = array<int32_t>();
         const auto draws = array<uint8_t>(), operands = array<uint8_t>();
         auto results = array<float>();
-        const auto drawn = executor.run(
-            {span(tokens), span(positions), span(starts), span(tables), span(copies), span(draws), span(operands), {results.data(), results.size()}});
+        const auto drawn = executor.run({span(tokens),
+                                         span(positions),
+                                         span(starts),
+                                         span(tables),
+                                         span(copies),
+                                         span(draws),
+                                         span(operands),
+                                         {results.data(), results.size()}});
         reply("", drawn, results);
     }
 

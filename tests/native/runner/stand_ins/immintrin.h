@@ -29,25 +29,41 @@ struct Integers {
 };
 
 #define STAND_IN __attribute__((noinline, unused)) static
-#define LANES(name, parameters, count, field, value) \
-    STAND_IN Wide name parameters {                  \
-        Wide r{};                                    \
+#define LANES(name, parameters, count, field, value)        \
+    STAND_IN Wide name parameters {                         \
+        Wide r{};                                           \
         for (int k = 0; k < count; ++k) r.field[k] = value; \
-        return r;                                    \
+        return r;                                           \
     }
 #define TWO (const Wide& a, const Wide& b)
 
-static inline Wide widen(__m256i x) { Wide r{}; r.halves[0] = x; return r; }
-static inline Wide widen(__m128i x) { Wide r{}; r.quarters[0] = x; return r; }
+static inline Wide widen(__m256i x) {
+    Wide r{};
+    r.halves[0] = x;
+    return r;
+}
+static inline Wide widen(__m128i x) {
+    Wide r{};
+    r.quarters[0] = x;
+    return r;
+}
 static inline int16_t saturate(int x) { return int16_t(x > 32767 ? 32767 : x < -32768 ? -32768 : x); }
-static inline float bfloat16(uint16_t x) { Wide r; r.u[0] = uint32_t(x) << 16; return r.f[0]; }
+static inline float bfloat16(uint16_t x) {
+    Wide r;
+    r.u[0] = uint32_t(x) << 16;
+    return r.f[0];
+}
 static inline uint32_t dot(const Wide& a, const Wide& b, int first, int count) {
     int sum = 0;
     for (int k = first; k < first + count; ++k) sum += a.unsigned_bytes[k] * b.bytes[k];
     return uint32_t(sum);
 }
 
-STAND_IN Wide load(const void* p) { Wide r; memcpy(&r, p, sizeof r); return r; }
+STAND_IN Wide load(const void* p) {
+    Wide r;
+    memcpy(&r, p, sizeof r);
+    return r;
+}
 STAND_IN void store(void* p, const Wide& x) { memcpy(p, &x, sizeof x); }
 LANES(splat, (float x), 16, f, x)
 LANES(splat, (int x), 16, i, x)
@@ -78,7 +94,8 @@ LANES(right_words, (const Wide& a, int n), 32, unsigned_words, uint16_t(a.unsign
 LANES(shuffle, (const Wide& a, int order), 16, u, a.u[k / 4 * 4 + (order >> k % 4 * 2 & 3)])
 LANES(add_words, TWO, 32, words, int16_t(a.words[k] + b.words[k]))
 LANES(pair_bytes, TWO, 32, words, saturate(int(dot(a, b, 2 * k, 2))))
-LANES(pair_words, TWO, 16, u, uint32_t(a.words[2 * k] * b.words[2 * k]) + uint32_t(a.words[2 * k + 1] * b.words[2 * k + 1]))
+LANES(pair_words, TWO, 16, u,
+      uint32_t(a.words[2 * k] * b.words[2 * k]) + uint32_t(a.words[2 * k + 1] * b.words[2 * k + 1]))
 LANES(dot_bytes, (const Wide& c, const Wide& a, const Wide& b), 16, u, c.u[k] + dot(a, b, 4 * k, 4))
 LANES(dot_bfloat16, (const Wide& c, const Wide& a, const Wide& b), 16, f,
       fmaf(bfloat16(a.unsigned_words[2 * k]), bfloat16(b.unsigned_words[2 * k]),
@@ -93,7 +110,8 @@ STAND_IN uint32_t compare(const Wide& a, const Wide& b, int how) {
 
 STAND_IN float reduce(Wide x, bool sum) {
     for (int half = 8; half; half /= 2) {
-        for (int k = 0; k < half; ++k) x.f[k] = sum ? x.f[k] + x.f[k + half] : x.f[k] > x.f[k + half] ? x.f[k] : x.f[k + half];
+        for (int k = 0; k < half; ++k)
+            x.f[k] = sum ? x.f[k] + x.f[k + half] : x.f[k] > x.f[k + half] ? x.f[k] : x.f[k + half];
     }
     return x.f[0];
 }
@@ -148,6 +166,7 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_madd_epi16 stand_in::pair_words
 #define _mm512_dpbusd_epi32 stand_in::dot_bytes
 #define _mm512_dpbf16_ps stand_in::dot_bfloat16
-#define _mm256_dpbusd_avx_epi32(c, a, b) stand_in::dot_bytes(stand_in::widen(c), stand_in::widen(a), stand_in::widen(b)).halves[0]
+#define _mm256_dpbusd_avx_epi32(c, a, b) \
+    stand_in::dot_bytes(stand_in::widen(c), stand_in::widen(a), stand_in::widen(b)).halves[0]
 #define _mm512_dpwssd_epi32(c, a, b) stand_in::add_int(c, stand_in::pair_words(a, b))
 #define _mm256_dpwssd_avx_epi32(c, a, b) _mm256_add_epi32(c, _mm256_madd_epi16(a, b))
