@@ -23,6 +23,8 @@ _HOMES = {"Chunk": "core.results", "Completion": "core.results", "Model": "model
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"unstall.{_HOMES[name]}"), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("unstall")
     if name in ("hf", "server"):
         return import_module(f"unstall.{name}")
     raise AttributeError(f"module 'unstall' has no attribute {name!r}")

@@ -48,7 +48,7 @@ class Model:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt, in order. With a `seed`, each equals its own call alone."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | bytes | Mapping) or not np.iterable(prompts):
             raise ArgumentError("generate_batch takes a list of prompts. For a single prompt, use generate.")
         return self._complete(prompts, options)
 

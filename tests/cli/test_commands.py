@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -87,3 +88,8 @@ def test_at_the_chat_prompt_ctrl_c_drops_only_the_line_and_undecodable_input_is_
     assert _read_line() == ""
     with pytest.raises(unstall.UnstallError, match="not utf-8"):
         _read_line()
+
+
+def test_version():
+    shown = subprocess.check_output([sys.executable, "-m", "unstall", "--version"], text=True)
+    assert shown == f"unstall {importlib.metadata.version('unstall')}\n"

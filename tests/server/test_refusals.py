@@ -185,6 +185,12 @@ def test_a_failing_step_touches_one_request_and_logs_no_prompt(model, server, cl
     wait_until(lambda: is_idle(model))
 
 
+def test_a_model_closed_during_a_request_gives_a_503(load):
+    model = load()
+    with serving(create_app(model)) as server, before_each_step(model, lambda step: model.close()):
+        assert server.ask(TEXT, {"prompt": "the llama", "max_tokens": 9, "ignore_eos": True})[0] == 503
+
+
 def test_a_closed_model_is_unhealthy(load):
     model = load()
     with serving(create_app(model)) as server:

@@ -3,9 +3,11 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import unstall
 from unstall.cli.bench import bench
 from unstall.cli.cache import cache
 from unstall.cli.chat import chat
@@ -23,6 +25,19 @@ app = typer.Typer(
 )
 for command in (run, chat, serve, bench, cache):
     app.command()(with_flag_groups(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("unstall", unstall.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

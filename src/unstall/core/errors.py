@@ -28,6 +28,10 @@ class CapacityError(UnstallError):
     """The job does not fit in memory or on the disk."""
 
 
+class ClosedError(UnstallError):
+    """The model has been closed."""
+
+
 class UnstallWarning(UserWarning):
     """Something was repaired, or a slower path was taken."""
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from unstall.core.errors import UnstallError
+from unstall.core.errors import ClosedError, UnstallError
 from unstall.core.sequence import Event, Request, Sequence
 from unstall.engine.call import Bell, Call
 from unstall.engine.loop import Loop
@@ -220,5 +220,5 @@ class Engine:
                 self._start_sharing()
 
 
-def _closed() -> UnstallError:
-    return UnstallError("The model is closed. Load it again to generate.")
+def _closed() -> ClosedError:
+    return ClosedError("The model is closed. Load it again to generate.")

@@ -6,7 +6,7 @@ import traceback
 
 from starlette.responses import Response
 
-from unstall.core.errors import UnstallError
+from unstall.core.errors import ClosedError, UnstallError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -21,6 +21,8 @@ class HttpError(Exception):
     def of(cls, error: Exception) -> "HttpError":
         if isinstance(error, HttpError):
             return error
+        if isinstance(error, ClosedError):
+            return cls(503, str(error))
         if isinstance(error, UnstallError):
             return cls(400 if isinstance(error, ValueError) else 500, str(error))
         # Without the message, which may quote a prompt.
