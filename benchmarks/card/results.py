@@ -48,10 +48,10 @@ def render(entries: list[Figures]) -> str:
         table(("Stage", "Outcome"), [(entry["stage"], entry["outcome"]) for entry in entries if "outcome" in entry]),
         table(TARGET_COLUMNS, targets),
         table(columns, speeds),
-        *(f"{entry['model']}, {entry['engine']}: {note}" for entry in entries for note in entry.get("notes", ())),
+        *dict.fromkeys(f"{e['model']}, {e['engine']}: {note}" for e in entries for note in e.get("notes", ())),
     ]
     if loads:
-        rows = [(engine, *(f"{ms:.2f}" for ms in figures.values())) for engine, figures in loads.items()]
+        rows = [(engine, *(_shown(ms, "{:.2f}") for ms in figures.values())) for engine, figures in loads.items()]
         paragraphs.append(table(("Llama-7B, ms a step", *next(iter(loads.values()))), rows))
     return "\n\n".join(paragraphs) + "\n"
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any
@@ -50,7 +51,8 @@ def run_stage(stage: str, device: str, toy: bool) -> Iterator[Figures]:
     for quantize in (None, "int8", "int4"):
         _release()
         try:
-            yield common | _unstall(name, subject, sizes, device, quantize)
+            for figures in _unstall(name, subject, sizes, device, quantize):
+                yield common | figures
         except unstall.CapacityError as error:
             yield common | {"engine": quantize or "bfloat16", "notes": [str(error)]}
     _release()
@@ -60,7 +62,8 @@ def run_stage(stage: str, device: str, toy: bool) -> Iterator[Figures]:
         yield common | {"engine": "transformers", "notes": ["It does not fit on the card."]}
 
 
-def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: str | None) -> Figures:
+def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: str | None) -> Iterator[Figures]:
+    """Ever fuller figures, the one that the targets judge first."""
     spec = subject.spec
     description = Description(name, spec, "bfloat16", lambda: random_weights(spec, device))
     with start(description, device=device, backend="torch", quantize=quantize, prefix_cache=False) as model:
@@ -77,15 +80,23 @@ def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: s
             "engine": quantize or "bfloat16",
             "bytes": _bytes_read(model, subject),
             "step_ms": _median(sizes, lambda: decode(subject.batch)),
-            "prefill": _median(sizes, lambda: generate(1, sizes.long_prompt, 1)[0].prefill_tokens_per_second),
+            "notes": model.placement.notes,
         }
+        yield figures
+        figures["prefill"] = _median(sizes, lambda: generate(1, sizes.long_prompt, 1)[0].prefill_tokens_per_second)
         if name == "Llama-7B":
+            # A batch that overfills the cache would run as a smaller one, so it is left out.
+            short = sizes.prompt // 4
+            most = model.placement.cache_tokens // (short + sizes.new + 16)
             figures["loads"] = {
                 "sampled": _median(sizes, lambda: decode(1, **SAMPLED)),
                 f"after {sizes.long_prompt:,} tokens": _median(sizes, lambda: decode(1, sizes.long_prompt)),
-                **{f"batch {n}": _median(sizes, lambda n=n: decode(n, sizes.prompt // 4)) for n in sizes.batches},
+                **{
+                    f"batch {n}": _median(sizes, partial(decode, n, short)) if n <= most else None
+                    for n in sizes.batches
+                },
             }
-        return figures | {"notes": model.placement.notes}
+        yield figures
 
 
 def _bytes_read(model: Any, subject: Subject) -> int:
@@ -155,8 +166,8 @@ def _release() -> None:
     torch.cuda.empty_cache()
 
 
-def record(stage: str, path: str, device: str, scale: str) -> None:
-    for figures in run_stage(stage, choose_device(device), scale == "toy"):
+def record(stage: str, path: str, scale: str) -> None:
+    for figures in run_stage(stage, choose_device("cpu" if scale == "toy" else "cuda"), scale == "toy"):
         print(figures["model"], figures["engine"], f"{figures.get('step_ms', float('nan')):.2f} ms a step", flush=True)
         with open(path, "a") as file:
             print(json.dumps(figures), file=file)

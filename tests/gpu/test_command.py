@@ -20,12 +20,12 @@ def test_the_baseline_has_the_same_matrices(name):
 
 
 def test_stages_add_to_one_report_and_a_failure_stops_no_other(tmp_path, monkeypatch):
-    def run_here(arguments):
+    def run_here(arguments, log):
         return "failed with status 1" if arguments[0] == "pytest" else stages.record(*arguments[1:])
 
     monkeypatch.setattr(command, "_run", run_here)
     monkeypatch.setattr(stages, "measure_bandwidth", lambda device: 1e10)
-    options = ["--toy", "--device", "cpu", "--out", str(tmp_path)]
+    options = ["--toy", "--out", str(tmp_path)]
     assert command.main(["tests", "Llama-7B", *options]) == 1
     assert "| Llama-7B over compiled transformers | - |" in (tmp_path / "report.md").read_text()
     assert command.main([*command.STAGES[2:], *options]) == 0
@@ -34,8 +34,9 @@ def test_stages_add_to_one_report_and_a_failure_stops_no_other(tmp_path, monkeyp
     assert all(f"| {name} | {REAL[name].batch} | {e} |" in report for name in REAL for e in ("int4", "transformers"))
 
 
-def test_a_stage_that_fails_in_its_process_is_reported():
-    assert command._run(["benchmarks.card.no_such_module"]) == "failed with status 1"
+def test_a_stage_that_fails_in_its_process_is_reported(tmp_path):
+    assert command._run(["benchmarks.card.absent"], tmp_path / "a.log") == "failed with status 1; see a.log"
+    assert "No module named" in (tmp_path / "a.log").read_text()
 
 
 def test_targets_are_judged_on_bytes_over_time():

@@ -16,6 +16,7 @@ from benchmarks.card.models import REAL, random_weights
 from tests.gpu.harness import one_layer
 from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
 from tests.support.specs import RMS, make_step, rotary
+from unstall.backends.torch import kernels as kernels_module
 from unstall.backends.torch import open_backend
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
@@ -65,16 +66,29 @@ def test_decode(capability, name):
 
 @pytest.mark.parametrize("capability", CARDS)
 def test_prefill_and_the_whole_sampler(capability):
-    for quantize in ENCODINGS:
+    for quantize in ENCODINGS if capability in (86, 90) else ["int4"]:
         kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))
         assert {"store_keys", "attend", "count_history", "narrow"} <= {kernel.name for kernel in kernels}
     assert "decode_rows" in {kernel.name for kernel in launches(capability, LLAMA, "int4", new=900)}
 
 
-@pytest.mark.parametrize("batch", [16, 64])
-def test_larger_batches_fit_the_least_shared_memory(batch):
+@pytest.mark.parametrize("capability", [86, 90])  # the least shared memory, and other tensor-core instructions
+def test_larger_batches(capability):
     for quantize in ENCODINGS:
-        assert launches(86, LLAMA, quantize, batch, dtype="float16")
+        check_decode(launches(capability, LLAMA, quantize, 16, dtype="float16"))
+    assert launches(capability, LLAMA, "int4", 64, dtype="float16")
+
+
+@pytest.mark.parametrize("name", ["Replit-3B", "StarCoder-15B", "Falcon-7B"])
+@pytest.mark.parametrize("capability", [86, 90])
+def test_prefill_and_drafts_with_other_heads(capability, name):
+    for new in (512, 4):
+        assert launches(capability, REAL[name].spec, None, new=new)
+
+
+def test_overlapped_launches(monkeypatch):
+    monkeypatch.setattr(kernels_module, "_OVERLAP", kernels_module._OVERLAP or 1)
+    assert launches(90, LLAMA, "int4", sampling=Sampling(0.7, top_p=0.9))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

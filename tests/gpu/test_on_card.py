@@ -45,17 +45,34 @@ def test_kernels_at_every_row_count(quantize):
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_overlapped_kernels_give_the_same_bits_every_time(quantize):
+def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("only sm_90 and later can overlap launches")
 
-    def logits(overlap):
+    def results(overlap):
+        monkeypatch.setattr(kernels, "_OVERLAP", overlap)  # before opening, which captures the first graph
         spec, backend = open_real("Llama-7B", quantize, layers=3)
-        backend.ops.overlap = overlap and (backend.ops.overlap or 1)
-        handles = [backend.submit(step) for step in conversation(spec, (600,), *[(1,)] * 200)]
-        return torch.stack([handle.result()[0].logits for handle in handles])
+        how = Sampling(0.8, 50, 0.9, repetition_penalty=1.2)
+        work = [
+            *conversation(spec, (600,), *[(1,)] * 100),
+            *conversation(spec, (20,) * 16, *[(1,) * 16] * 50, sampling=how),
+        ]
+        drawn = [one for handle in list(map(backend.submit, work)) for one in handle.result()]
+        return torch.stack([one.logits for one in drawn]), [one.token for one in drawn]
 
-    assert torch.equal(logits(overlap=True), logits(overlap=False))
+    from unstall.backends.torch import kernels
+
+    (logits, tokens), (plain_logits, plain_tokens) = results(kernels._OVERLAP or 1), results(0)
+    assert torch.equal(logits, plain_logits) and tokens == plain_tokens
+
+
+def test_graphs_outlive_the_workspaces_that_torch_clears():
+    spec, backend = open_real("Llama-7B", None)
+    (step,) = conversation(spec, (128,))
+    expected = [backend.submit(step).result()[0].logits for _ in range(2)][-1]
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.equal(backend.submit(step).result()[0].logits, expected)
 
 
 def test_the_steady_state_neither_allocates_nor_waits():

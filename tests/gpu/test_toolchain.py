@@ -11,7 +11,7 @@ from tests.gpu.harness import open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import make_step
 from unstall.backends.torch import toolchain
-from unstall.core.errors import UnstallWarning
+from unstall.core.errors import CapacityError, UnstallWarning
 
 pytest.importorskip("triton")
 
@@ -74,6 +74,23 @@ def test_tritons_own_errors_are_recognised(tmp_path, monkeypatch, variables, mes
     monkeypatch.setattr("unstall.backends.torch.kernels._current_card", driver.CudaUtils)
     with pytest.warns(UnstallWarning, match=message):
         assert open_tiny(SPEC, device="cpu").ops.name == "plain PyTorch"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("message", "raised"),
+    [
+        ("Triton Error [CUDA]: out of memory", CapacityError),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", CapacityError),
+        ("CUDA error: an illegal memory access was encountered", RuntimeError),
+    ],
+)
+def test_the_cards_own_troubles_are_not_blamed_on_the_toolchain(failing_launcher, message, raised):
+    failing_launcher(RuntimeError(message))
+    backend = open_tiny(SPEC, device="cpu")
+    with pytest.raises(raised):
+        backend.submit(make_step(([1], 0, [0])))
+    assert backend.ops.name == "Triton"
 
 
 def test_without_triton_the_warning_says_that_quantisation_costs_speed(monkeypatch):

@@ -9,6 +9,7 @@ import torch
 
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.budget import PAGE_SIZE, Budget
+from unstall.backends.torch.faults import has_fallback, is_out_of_memory
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
 from unstall.backends.torch.outputs import Pending
@@ -41,12 +42,17 @@ class TorchBackend:
             if toolchain.wants_kernels(budget.device):
                 try:
                     self.ops = toolchain.open_kernels(self.state)
-                except torch.OutOfMemoryError:
-                    raise
                 except Exception as error:
+                    if not has_fallback(error):
+                        raise
                     self._kernels_failed(error)
         if on_card:
             self._warm_up()
+        if on_card and budget.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self._note(
+                "This program lets PyTorch round float32 products to TF32, so dtype='float32' is less exact than it "
+                "could be. For parity, call torch.set_float32_matmul_precision('highest') before loading."
+            )
 
     @property
     def limits(self) -> Limits:
@@ -75,11 +81,9 @@ class TorchBackend:
             inputs = self._stager.stage(step, self.ops.static_lengths)
             try:
                 self._launch(inputs)
-            except (torch.OutOfMemoryError, KeyboardInterrupt):
-                self.ops.recover()
-                raise
-            except Exception as error:
-                if type(self.ops) is PlainOps:
+            except BaseException as error:
+                if type(self.ops) is PlainOps or not has_fallback(error):
+                    self.ops.recover()
                     raise
                 # Kernels are built when first launched. The draws are written last, so the step can start again.
                 self._kernels_failed(error)
@@ -128,14 +132,18 @@ class TorchBackend:
         try:
             with card, _thread_count(self._budget.threads), exact, torch.inference_mode(False), torch.no_grad():
                 yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             sizes = ""
             if device.type == "cuda":
+                with CAPTURING:
+                    torch.cuda.empty_cache()
                 free, total = torch.cuda.mem_get_info(device)
                 sizes = f" ({format_bytes(free)} of {format_bytes(total)} is free)"
             raise CapacityError(f"{device} ran out of memory while {doing}{sizes}. {cure}") from error
 
-    def _kernels_failed(self, error: Exception) -> None:
+    def _kernels_failed(self, error: BaseException) -> None:
         self.ops = PlainOps(self.state)
         if self._graphs is not None:
             self._graphs.clear()

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from unstall.backends.torch.faults import has_fallback
+
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # records work without running it, and returns what replays it
 
@@ -27,9 +29,9 @@ class Graphs:
         if self._capture is not None and shape in self._replays and self._replays[shape] is None:
             try:
                 self._replays[shape] = self._capture(work)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if not has_fallback(error):
+                    raise
                 self._capture = None
                 self._on_failure(error)
         (self._replays.get(shape) or work)()
@@ -52,8 +54,10 @@ class CudaCapture:
         self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, work: Work) -> Work:
+        # A thread's first cuBLAS handle cannot be made during a capture. The capture stream's workspace must be, so
+        # that it lies in the graphs' pool: torch frees workspaces without asking whether a graph still uses them.
+        torch.cuda.current_blas_handle()
         with CAPTURING, torch.cuda.stream(self._stream):
-            torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
             try:
                 graph = _record(work, self._pool)
             except BaseException:

@@ -27,7 +27,7 @@ def open_kernels(state: State) -> PlainOps:
     return TritonOps(state)
 
 
-def explain(error: Exception, quantized: bool) -> str:
+def explain(error: BaseException, quantized: bool) -> str:
     lines = str(error).strip().splitlines()
     cause = f"{type(error).__name__}: {lines[-1][:200]}" if lines else type(error).__name__
     cache = os.environ.get("TRITON_CACHE_DIR", "~/.triton/cache")

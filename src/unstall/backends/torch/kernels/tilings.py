@@ -48,19 +48,22 @@ _AHEAD_BYTES = 4 * 2**20
 # By bits, then by the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
 _BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
     16: {
-        4: (_Block(16, 512, 4, 4, 4), _Block(16, 256, 4, 4, 4), _Block(16, 256, 4, 4, 3)),
+        2: (_Block(16, 512, 4, 4, 4), _Block(16, 256, 4, 4, 4), _Block(16, 256, 4, 4, 3)),
+        4: (_Block(16, 512, 4, 4, 4), _Block(32, 256, 4, 4, 3), _Block(16, 256, 4, 4, 3)),
         16: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 2), _Block(32, 128, 1, 2, 4)),
         64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4), _Block(64, 64, 1, 4, 4)),
         inf: (_Block(64, 64, 1, 4, 4, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
     },
     8: {
-        4: (_Block(16, 1024, 4, 4, 4), _Block(16, 512, 4, 4, 4), _Block(16, 512, 4, 4, 3)),
+        2: (_Block(16, 1024, 4, 4, 4), _Block(16, 512, 4, 4, 4), _Block(16, 512, 4, 4, 3)),
+        4: (_Block(16, 1024, 4, 4, 3), _Block(32, 512, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
         16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4, 2.5)),
         64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
         inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
     },
     4: {
-        4: (_Block(16, 2048, 8, 8, 3), _Block(16, 1024, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
+        2: (_Block(16, 2048, 8, 8, 3), _Block(16, 1024, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
+        4: (_Block(16, 1024, 4, 4, 3), _Block(32, 512, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
         16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 256, 1, 4, 3, 2.5)),
         64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
         inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 128, 1, 8, 3), _Block(64, 128, 1, 4, 3)),
@@ -102,7 +105,8 @@ def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size:
     elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= card.processors:
         return AttentionTiling(64, keys, 1, keys, 4, 3)
     else:
-        block, stages = min(16, next_power_of_2(pairs)), 3
+        # The page table's load takes half of the stages, so it takes five to give keys and values two buffers.
+        block, stages = min(16, next_power_of_2(pairs)), 5
     programs = tiles * cdiv(pairs, block) * kv_heads
     return AttentionTiling(block, keys, max(1, min(32, 2 * card.processors // programs)), keys, 4, stages)
 
