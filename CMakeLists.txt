@@ -12,12 +12,12 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
 add_library(unstall_flags INTERFACE)
 if(MSVC)
-  target_compile_options(unstall_flags INTERFACE /W3 /fp:precise $<$<BOOL:${UNSTALL_WERROR}>:/WX>)
+  target_compile_options(unstall_flags INTERFACE /W3 /fp:precise /permissive- $<$<CXX_COMPILER_ID:MSVC>:/Zc:lambda> $<$<BOOL:${UNSTALL_WERROR}>:/WX>)
 else()
   # A multiply and an add that the compiler fused in one tile and not in another would give different bits.
   target_compile_options(unstall_flags INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${UNSTALL_WERROR}>:-Werror>)
@@ -31,7 +31,7 @@ target_link_libraries(unstall_core PUBLIC unstall_flags Threads::Threads)
 
 # Compiles the kernels for one instruction set. machine.cpp chooses among them at run time.
 function(add_kernels name)
-  cmake_parse_arguments(KERNELS "" "MSVC" "DEFINE;FLAGS" ${ARGN})
+  cmake_parse_arguments(KERNELS "" "MSVC;NEWEST" "DEFINE;FLAGS" ${ARGN})
   if(UNSTALL_SETS AND NOT name STREQUAL "portable" AND NOT name IN_LIST UNSTALL_SETS)
     return()
   endif()
@@ -41,8 +41,9 @@ function(add_kernels name)
     endif()
     set(KERNELS_FLAGS ${KERNELS_MSVC})
   elseif(KERNELS_FLAGS)
-    list(GET KERNELS_FLAGS -1 newest)
-    check_cxx_compiler_flag(${newest} compiles_${name})
+    # A compiler may know a flag whose instructions its assembler lacks, so the newest one is assembled.
+    list(JOIN KERNELS_FLAGS " " CMAKE_REQUIRED_FLAGS)
+    check_cxx_source_compiles("int main() { __asm__ volatile(\"${KERNELS_NEWEST}\"); }" compiles_${name})
     if(NOT compiles_${name})
       message(WARNING "This compiler is too old for the ${name} kernels, which are left out")
       return()
@@ -69,13 +70,21 @@ add_kernels(portable)
 if(processor MATCHES "^(x86_64|amd64)$")
   set(avx2 -mfma -mf16c -mavx2)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
-  add_kernels(avx2 DEFINE UNSTALL_AVX2 FLAGS ${avx2} MSVC /arch:AVX2)
-  add_kernels(avxvnni DEFINE UNSTALL_AVX2 UNSTALL_VNNI FLAGS ${avx2} -mavxvnni MSVC /arch:AVX2)
-  add_kernels(avx512 DEFINE UNSTALL_AVX512 FLAGS ${avx512} MSVC /arch:AVX512)
-  add_kernels(avx512vnni DEFINE UNSTALL_AVX512 UNSTALL_VNNI FLAGS ${avx512} -mavx512vnni MSVC /arch:AVX512)
-  add_kernels(avx512bf16 DEFINE UNSTALL_AVX512 UNSTALL_VNNI UNSTALL_BF16 FLAGS ${avx512} -mavx512vnni -mavx512bf16)
+  add_kernels(avx2 NEWEST "vpaddd %ymm0, %ymm0, %ymm0"
+    DEFINE UNSTALL_AVX2 FLAGS ${avx2} MSVC /arch:AVX2)
+  add_kernels(avxvnni NEWEST "{vex} vpdpbusd %ymm0, %ymm0, %ymm0"
+    DEFINE UNSTALL_AVX2 UNSTALL_VNNI FLAGS ${avx2} -mavxvnni MSVC /arch:AVX2)
+  add_kernels(avx512 NEWEST "vpaddw %zmm0, %zmm0, %zmm0"
+    DEFINE UNSTALL_AVX512 FLAGS ${avx512} MSVC /arch:AVX512)
+  add_kernels(avx512vnni NEWEST "vpdpbusd %zmm0, %zmm0, %zmm0"
+    DEFINE UNSTALL_AVX512 UNSTALL_VNNI FLAGS ${avx512} -mavx512vnni MSVC /arch:AVX512)
+  add_kernels(avx512bf16 NEWEST "vdpbf16ps %zmm0, %zmm0, %zmm0"
+    DEFINE UNSTALL_AVX512 UNSTALL_VNNI UNSTALL_BF16 FLAGS ${avx512} -mavx512vnni -mavx512bf16)
 elseif(processor MATCHES "^(aarch64|arm64)$")
-  add_kernels(neon DEFINE UNSTALL_NEON FLAGS -march=armv8.2-a+dotprod)
+  add_kernels(neon NEWEST "sdot v0.4s, v0.16b, v0.16b"
+    DEFINE UNSTALL_NEON FLAGS -march=armv8.2-a+dotprod)
+else()
+  message(WARNING "There are no vector kernels for ${processor}, so only the slow portable ones are built")
 endif()
 
 if(UNSTALL_MODULE)

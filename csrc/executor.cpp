@@ -178,17 +178,26 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
         format.prepare(mine.row.data<float>(), columns, row, rows, inputs);
     };
 
-    const int groups =
-        divide_up(divide_up(op.out->width, kLanes), kernels_.streams_for(rows) / (op.linear.gate.bytes ? 2 : 1));
+    // A narrow matrix is read in fewer streams, which makes more tasks, if the threads would otherwise lack them.
+    const int streams = rows == 1 && op.out->width < 16 * kLanes * team.size ? 2 : kernels_.streams_for(rows);
+    const int groups = divide_up(divide_up(op.out->width, kLanes), streams / (op.linear.gate.bytes ? 2 : 1));
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
     const int wanted_blocks =
         std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
     const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
     const auto task_for = [&](int task) {
         const int first_row = task % blocks * block_rows;
-        return ProductTask{
-            &op.linear,    inputs, rows,           first_row,      std::min(block_rows, rows - first_row),
-            task / blocks, groups, op.out->row(0), op.out->stride, mine.scratch.data()};
+        return ProductTask{&op.linear,
+                           inputs,
+                           rows,
+                           first_row,
+                           std::min(block_rows, rows - first_row),
+                           streams,
+                           task / blocks,
+                           groups,
+                           op.out->row(0),
+                           op.out->stride,
+                           mine.scratch.data()};
     };
 
     if (rows <= kFewRows) format.warm_up(task_for(team.first_task(team.index, groups)));

@@ -61,6 +61,7 @@ struct ProductTask {
     const Linear* linear;
     const uint8_t* inputs;  // all `input_rows` rows, as `prepare` left them
     int input_rows, first_row, rows;
+    int streams;                    // as `streams_for` says, or 2 for one row
     int first_panel, panel_stride;  // far apart, so that consecutive tasks continue each stream
     float* out;                     // row 0
     size_t out_stride;

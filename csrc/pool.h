@@ -1,8 +1,8 @@
 // The threads that run a step.
 //
 // Every thread walks the whole job, which is a series of phases, each a number of tasks. A phase ends when its tasks
-// are done, not when all threads have arrived: a thread that is asleep, descheduled or on a slow core holds nobody up,
-// as the others take its share.
+// are done, not when all threads have arrived: the others take the share of a thread that is asleep, descheduled or on
+// a slow core. Only the job's end waits for every thread that joined it.
 #pragma once
 
 #include <atomic>
@@ -33,7 +33,7 @@ public:
         : index(index), size(size), shares_(shares), done_(done) {}
 
     // Where a thread's own share of the tasks begins. Shares are runs, so that each thread reads memory in order.
-    int first_task(int thread, int tasks) const { return int(int64_t(tasks) * thread / size); }
+    int first_task(int thread, int tasks) const { return int((int64_t(tasks) * thread + size - 1) / size); }
 
     // One phase: runs body(0) to body(tasks - 1) among the threads, and returns once all are done. Outside `body` a
     // thread may be any number of phases behind, so there it may read only what is constant for the job.

@@ -12,18 +12,20 @@
 #pragma once
 
 constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
-constexpr int kCacheLine = 64, kPrefetchDistance = 1536;
+constexpr int kCacheLine = 64;
 
 struct Slice {
     const uint8_t *header, *blocks;
 };
 
-// With four streams the processor's own prefetcher does best if left alone. Fewer need the help.
+// With four streams the processor's own prefetcher does most of the work: a line at a time a short way ahead helps
+// it, and a whole block at once hinders it.
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
-    if (kStreams >= 4) return;
+    if (kStreams >= 4 && kBytes > 2 * kCacheLine) return;
+    constexpr size_t kDistance = kStreams >= 4 ? 576 : 1536;
     UNROLL
-    for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kPrefetchDistance + line);
+    for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kDistance + line);
 }
 
 // Each way to store floats keeps a pair of columns together.

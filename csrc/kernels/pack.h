@@ -51,6 +51,13 @@ void pack_floats(const PackTask& task) {
     }
 }
 
+// Codes cannot hold a NaN or an infinity, so a row that has one gets NaN for its factor, and the damage shows.
+void store_factor(const PackTask& task, F factor) {
+    F damage = zero();
+    for (size_t k = 0; k < size_t(task.columns); ++k) damage = damage + load(task.scratch + k * kLanes) * zero();
+    store((float*)task.panel, factor + damage);
+}
+
 INLINE F inverse_of(F step) { return if_less(abs(step), splat(1e-30f), zero(), splat(1.f) / step); }
 INLINE F code_between(F x, float low, float high) { return nearest(min(max(x, splat(low)), splat(high))); }
 
@@ -160,7 +167,7 @@ void pack_with_minimum(const PackTask& task) {
     // Never zero, even for a constant row, as the minimums' factor is stored relative to it.
     const F factor = max(max(top_step, top_lowest * splat(1e-6f)), splat(1e-25f)) / splat(255);
     const F minimum_factor = top_lowest / splat(127);
-    store((float*)task.panel, factor);
+    store_factor(task, factor);
     store((float*)task.panel + kLanes, minimum_factor / factor);
     for (int b = 0; b < blocks; ++b) {
         const Group group(task, b);
@@ -203,7 +210,7 @@ void pack_centred(const PackTask& task) {
         top_step = max(abs(load(steps + b * kLanes)), top_step);
     }
     const F factor = top_step / splat(127);
-    store((float*)task.panel, factor);
+    store_factor(task, factor);
     for (int b = 0; b < blocks; ++b) {
         uint8_t* block = task.panel + Format::kHeaderBytes + size_t(b) * Format::kBlockBytes;
         const F scale = code_between(load(steps + b * kLanes) * inverse_of(factor), -127, 127);
@@ -217,7 +224,7 @@ void pack_int8(const PackTask& task) {
     F largest = zero();
     for (size_t k = 0; k < size_t(task.columns); ++k) largest = max(abs(load(task.scratch + k * kLanes)), largest);
     const F factor = largest / splat(127), inverse = inverse_of(factor);
-    store((float*)task.panel, factor);
+    store_factor(task, factor);
     for (int b = 0; b < divide_up(task.columns, kBlock); ++b) {
         Group(task, b).put_codes<8>(inverse, splat(128),
                                     task.panel + Int8::kHeaderBytes + size_t(b) * Int8::kBlockBytes);

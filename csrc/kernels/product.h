@@ -22,7 +22,7 @@ INLINE const uint8_t* panel_of(const ProductTask& task, int stream, int streams)
 }
 
 void warm_up(const ProductTask& task) {
-    const int streams = streams_for(task.input_rows);
+    const int streams = task.streams;
     for (int stream = 0; stream < streams; ++stream) {
         const uint8_t* panel = panel_of(task, stream, streams);
         for (int line = 0; line < 2048 / streams; line += kCacheLine) prefetch(panel, size_t(line));
@@ -58,7 +58,7 @@ struct Product {
     // Memory sets the pace, so the weights are decoded in registers as they arrive.
     template <int kStreams, int kMostRows>
     void multiply_few() const {
-        constexpr int kRegisters = most(1, kAccumulators * 5 / 6), kRows = least(kRegisters, kMostRows);
+        static constexpr int kRegisters = most(1, kAccumulators * 5 / 6), kRows = least(kRegisters, kMostRows);
         for (int stream = 0; stream < outputs; ++stream) fetch_outputs(stream, 0, task.rows);
         const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
         for (int block = 0; block < blocks; block += kChunkBlocks) {
@@ -79,9 +79,9 @@ struct Product {
 
     // Arithmetic sets the pace, so a chunk of the weights is decoded once, into L1, for all rows.
     void multiply_many() const {
-        constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
-        constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes,
-                      kPackedBytes = kChunkBlocks * Format::kBlockBytes;
+        static constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
+        static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes,
+                             kPackedBytes = kChunkBlocks * Format::kBlockBytes;
         static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
         uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
         const int share = round_up(divide_up(kPackedBytes, divide_up(task.rows, kRows)), kCacheLine);
@@ -136,7 +136,7 @@ NOINLINE void write_panel(const ProductTask& task, int panel, const float* sums,
 template <class Format>
 void multiply(const ProductTask& task) {
     const Linear& linear = *task.linear;
-    const int streams = streams_for(task.input_rows), outputs = linear.gate.bytes ? streams / 2 : streams;
+    const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
     const int panels = divide_up(linear.weight.rows, kLanes);
     Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
     float* sums = product.sums;
@@ -144,7 +144,7 @@ void multiply(const ProductTask& task) {
         product.panels[stream] = panel_of(task, stream, streams);
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
-    if (task.input_rows == 1) product.template multiply_few<streams_for(1), 1>();
+    if (task.input_rows == 1 && streams == streams_for(1)) product.template multiply_few<streams_for(1), 1>();
     else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), kFewRows>();
     else product.multiply_many();
     for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {

@@ -72,7 +72,7 @@ INLINE void store_words(uint8_t* p, I x) { _mm_storeu_si128((__m128i*)p, narrow(
 
 // Stops the compiler from regrouping a chain of integer sums, which makes it run out of registers.
 INLINE void pin([[maybe_unused]] I& x) {
-#ifdef __GNUC__
+#if defined(UNSTALL_GNU)
     asm volatile("" : "+x"(x));
 #endif
 }

@@ -65,7 +65,7 @@ INLINE F dot_bfloat16(F sum, I a, I b) { return _mm512_dpbf16_ps(sum, (__m512bh)
 #endif
 
 INLINE void pin([[maybe_unused]] I& x) {
-#if defined(__GNUC__) && defined(__AVX512F__)
+#if defined(UNSTALL_GNU) && defined(__AVX512F__)
     asm volatile("" : "+v"(x));
 #endif
 }

@@ -1,12 +1,16 @@
 // Vectors of kLanes floats (F) and 32-bit integers (I), made of as many registers as that takes.
 #pragma once
 
+#if defined(__GNUC__) || defined(__clang__)  // clang-cl has the extensions but not the first macro
+#define UNSTALL_GNU 1
+#endif
+
 #if defined(UNSTALL_QUICK_BUILD)  // for sanitizers and emulation, under which unrolled tiles take minutes to compile
 #define INLINE [[maybe_unused]] inline
 #define NOINLINE
 #define UNROLL
 #define UNROLL_TWICE
-#elif defined(__GNUC__)
+#elif defined(UNSTALL_GNU)
 #define INLINE [[gnu::always_inline]] inline
 #define NOINLINE [[gnu::noinline]]
 #define UNROLL _Pragma("GCC unroll 16")
@@ -130,7 +134,7 @@ INLINE void pin(I& x) { EACH_PART raw::pin(x.part[i]); }
 
 // Stops the compiler from holding values that are in memory in registers too, which it has not got to spare.
 INLINE void forget_memory() {
-#ifdef __GNUC__
+#if defined(UNSTALL_GNU)
     asm volatile("" ::: "memory");
 #endif
 }
@@ -138,7 +142,7 @@ INLINE void forget_memory() {
 // The same pointer, but loads through it are not merged with earlier ones. With AVX2, a load that is folded into
 // another instruction takes neither an instruction nor one of the few registers.
 INLINE const uint8_t* reread(const uint8_t* p) {
-#if defined(__GNUC__) && defined(UNSTALL_AVX2)
+#if defined(UNSTALL_GNU) && defined(UNSTALL_AVX2)
     asm("" : "+r"(p));
 #endif
     return p;
@@ -168,7 +172,7 @@ INLINE float lane(F x, int index) {
 
 // The address is only a hint, and may lie outside any object.
 INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] size_t offset) {
-#if defined(__GNUC__)
+#if defined(UNSTALL_GNU)
     __builtin_prefetch((const void*)(uintptr_t(base) + offset));
 #elif defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
     _mm_prefetch((const char*)(uintptr_t(base) + offset), _MM_HINT_T0);

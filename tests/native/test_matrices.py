@@ -98,6 +98,8 @@ def test_nan_is_neither_hidden_nor_spread(encoding):
     inputs[1, 40] = np.nan
     got = product(inputs, normal(5, 70), encoding, [3])
     assert np.isnan(got[1]).all() and np.isfinite(got[[0, 2]]).all()
+    got = product(normal(5, 70), inputs, encoding, [5]).T
+    assert np.isnan(got[1]).all() and np.isfinite(got[[0, 2]]).all()
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

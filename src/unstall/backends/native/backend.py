@@ -136,7 +136,7 @@ def _notes(crew: Crew) -> tuple[str, ...]:
     cure = (
         "Unset UNSTALL_ISA to use the vector ones."
         if len(_native.instruction_sets()) > 1
-        else "The vector ones need AVX2, or NEON with the dot product. A virtual machine may be hiding them."
+        else "The vector ones need AVX2, or NEON with the dot product. This processor or this build lacks them."
     )
     return (f"Running on the portable kernels, which are several times slower. {cure}",)
 

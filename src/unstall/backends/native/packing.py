@@ -17,7 +17,7 @@ from unstall.core.program import Matrix, Program, Weight
 from unstall.core.progress import progress
 from unstall.core.weights import Source, Weights
 
-LAYOUT = "panels-1"  # a new name is due whenever the packed bytes change their meaning
+LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
 _PANEL_ROWS = 16
 _ALIGNMENT = 64
 _BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
