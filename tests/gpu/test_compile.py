@@ -16,7 +16,6 @@ from benchmarks.card.models import REAL, random_weights
 from tests.gpu.harness import one_layer
 from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
 from tests.support.specs import RMS, make_step, rotary
-from unstall.backends.torch import kernels as kernels_module
 from unstall.backends.torch import open_backend
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
@@ -87,7 +86,7 @@ def test_prefill_and_drafts_with_other_heads(capability, name):
 
 
 def test_overlapped_launches(monkeypatch):
-    monkeypatch.setattr(kernels_module, "_OVERLAP", kernels_module._OVERLAP or 1)
+    monkeypatch.setattr("unstall.backends.torch.kernels._OVERLAP", True)
     assert launches(90, LLAMA, "int4", sampling=Sampling(0.7, top_p=0.9))
 
 

@@ -50,7 +50,8 @@ def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch)
         pytest.skip("only sm_90 and later can overlap launches")
 
     def results(overlap):
-        monkeypatch.setattr(kernels, "_OVERLAP", overlap)  # before opening, which captures the first graph
+        # Set before opening, which captures the first graph.
+        monkeypatch.setattr("unstall.backends.torch.kernels._OVERLAP", overlap)
         spec, backend = open_real("Llama-7B", quantize, layers=3)
         how = Sampling(0.8, 50, 0.9, repetition_penalty=1.2)
         work = [
@@ -60,9 +61,7 @@ def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch)
         drawn = [one for handle in list(map(backend.submit, work)) for one in handle.result()]
         return torch.stack([one.logits for one in drawn]), [one.token for one in drawn]
 
-    from unstall.backends.torch import kernels
-
-    (logits, tokens), (plain_logits, plain_tokens) = results(kernels._OVERLAP or 1), results(0)
+    (logits, tokens), (plain_logits, plain_tokens) = results(True), results(False)
     assert torch.equal(logits, plain_logits) and tokens == plain_tokens
 
 

@@ -18,7 +18,7 @@ from unstall.core.spec import Alibi, Rotary
 
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
-_OVERLAP = 0  # a misplaced wait is a race, so this stays off until a card has shown that it changes no bit
+_OVERLAP = False  # a misplaced wait is a race, so this stays off until a card has shown that it changes no bit
 _DECODED_VALUES = 2**25
 
 
@@ -32,7 +32,7 @@ class TritonOps(PlainOps):
         if not self._compiled:
             interpreter.repair()
         self.card = _current_card() if self._compiled else tilings.Card(80, 4, 2**17)
-        self.overlap = _OVERLAP * (self.card.capability >= 90)
+        self.overlap = _OVERLAP and self.card.capability >= 90
         budget = state.budget
         linears = [op for op in budget.program.ops if isinstance(op, Linear)]
         tokens, draws = budget.limits.step_tokens, budget.limits.step_draws
@@ -100,7 +100,7 @@ class TritonOps(PlainOps):
         self._counts.zero_()
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=bool(self.overlap))
+        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap)
 
     def _embed(self, op: Embed, out: torch.Tensor, index: torch.Tensor) -> None:
         table = self.state.matrices[op.table.name]

@@ -13,8 +13,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr):
     """Wait until the kernel before has finished, then let the next one start."""
-    if OVERLAP >= 3:
-        gdc_launch_dependents()
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

@@ -7,7 +7,6 @@ are the right one, which can be as narrow as 8. So a few rows cost what one does
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from unstall.backends.torch.kernels.common import arrives_last, dot, prefetch, soft_cap, wait_for_inputs
 from unstall.backends.torch.kernels.unpack import GROUP, unpack
@@ -49,10 +48,7 @@ def product(
                 prefetch(gate_scales + starts // 64 * 8, size // 128 * 16)
     factor, offset = _per_output(factors, read_n, 1.0), _per_output(bias, read_n, 0.0)
     gate_factor, gate_offset = _per_output(gate_factors, read_n, 1.0), _per_output(gate_bias, read_n, 0.0)
-    if OVERLAP:
-        gdc_wait()
-    if OVERLAP == 1 or OVERLAP == 4:
-        gdc_launch_dependents()
+    wait_for_inputs(OVERLAP)
 
     y = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
     g = tl.zeros_like(y)
@@ -62,8 +58,6 @@ def product(
         y = _add_product(y, inputs, weight, scales, read_n, block, stride, BITS, PACKED)
         if gate is not None:
             g = _add_product(g, inputs, gate, gate_scales, read_n, block, stride, BITS, PACKED)
-    if OVERLAP == 2 or OVERLAP == 3:
-        gdc_launch_dependents()
     if SLICES > 1:
         y, g = tl.sum(y, 0), tl.sum(g, 0)
 

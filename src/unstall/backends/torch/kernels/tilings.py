@@ -45,6 +45,7 @@ class _Block(NamedTuple):
 _NARROW = 8192  # outputs
 _AHEAD_BYTES = 4 * 2**20
 
+# These are reasoned from each block's bytes in flight, not yet timed.
 # By bits, then by the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
 _BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
     16: {
