@@ -19,6 +19,7 @@ import unstall
 from benchmarks.card.models import REAL, TOY, Subject, random_weights
 from unstall.backends.cards import choose_device
 from unstall.backends.torch import measure_bandwidth
+from unstall.core.errors import CapacityError
 from unstall.description import Description
 from unstall.loading import start
 
@@ -53,7 +54,7 @@ def run_stage(stage: str, device: str, toy: bool) -> Iterator[Figures]:
         try:
             for figures in _unstall(name, subject, sizes, device, quantize):
                 yield common | figures
-        except unstall.CapacityError as error:
+        except CapacityError as error:
             yield common | {"engine": quantize or "bfloat16", "notes": [str(error)]}
     _release()
     try:
@@ -168,7 +169,6 @@ def _release() -> None:
 
 def record(stage: str, path: str, scale: str) -> None:
     for figures in run_stage(stage, choose_device("cpu" if scale == "toy" else "cuda"), scale == "toy"):
-        print(figures["model"], figures["engine"], f"{figures.get('step_ms', float('nan')):.2f} ms a step", flush=True)
         with open(path, "a") as file:
             print(json.dumps(figures), file=file)
 

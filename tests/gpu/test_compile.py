@@ -75,7 +75,8 @@ def test_prefill_and_the_whole_sampler(capability):
 def test_larger_batches(capability):
     for quantize in ENCODINGS:
         check_decode(launches(capability, LLAMA, quantize, 16, dtype="float16"))
-    assert launches(capability, LLAMA, "int4", 64, dtype="float16")
+    for quantize, batch in ((None, 64), ("int4", 64), ("int8", 128)):
+        assert launches(capability, LLAMA, quantize, batch, dtype="float16")
 
 
 @pytest.mark.parametrize("name", ["Replit-3B", "StarCoder-15B", "Falcon-7B"])
@@ -85,16 +86,12 @@ def test_prefill_and_drafts_with_other_heads(capability, name):
         assert launches(capability, REAL[name].spec, None, new=new)
 
 
-def test_overlapped_launches(monkeypatch):
-    monkeypatch.setattr("unstall.backends.torch.kernels._OVERLAP", True)
-    assert launches(90, LLAMA, "int4", sampling=Sampling(0.7, top_p=0.9))
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_widest_heads_fit_the_least_shared_memory(dtype):
+def test_the_widest_heads_fit_shared_memory(dtype):
     attention = Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS)
     spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], attention=attention),))
-    assert launches(86, spec, None, dtype=dtype) and launches(86, spec, None, new=512, dtype=dtype)
+    for capability in (86, 80):  # the larger has deeper pipelines
+        assert launches(capability, spec, None, dtype=dtype) and launches(capability, spec, None, new=512, dtype=dtype)
 
 
 def planted(monkeypatch, **changes):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-import unstall
 from benchmarks.card import models
 from tests.gpu.harness import NEEDS_KERNELS, compare_ops, conversation, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import make_step, random_weights
 from unstall.backends.torch import toolchain
-from unstall.core.errors import UnstallWarning
+from unstall.core.errors import CapacityError, UnstallWarning
+from unstall.core.program import Linear
 from unstall.core.sampling import Sampling
 from unstall.description import Description
 from unstall.loading import start
@@ -63,6 +63,13 @@ def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch)
 
     (logits, tokens), (plain_logits, plain_tokens) = results(True), results(False)
     assert torch.equal(logits, plain_logits) and tokens == plain_tokens
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("rows", [16, 64, 128, 512])
+def test_unpacking_never_races_with_the_tensor_cores(quantize, rows):
+    spec, backend = open_real("Llama-7B", quantize)
+    compare_ops(backend, [*conversation(spec, (rows,))] * 10, only=Linear)
 
 
 def test_graphs_outlive_the_workspaces_that_torch_clears():
@@ -145,5 +152,5 @@ def test_close_gives_the_memory_back():
 
 
 def test_a_cache_too_large_for_the_card_is_refused():
-    with pytest.raises(unstall.CapacityError, match="cache_tokens="):
+    with pytest.raises(CapacityError, match="cache_tokens="):
         tiny_model(cache_tokens=2**31 - 1)

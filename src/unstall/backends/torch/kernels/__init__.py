@@ -18,7 +18,7 @@ from unstall.core.spec import Alibi, Rotary
 
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
-_OVERLAP = False  # a misplaced wait is a race, so this stays off until a card has shown that it changes no bit
+_OVERLAP = True  # tests turn it off, to show that it changes no bit
 _DECODED_VALUES = 2**25
 
 

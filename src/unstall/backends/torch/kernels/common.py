@@ -12,10 +12,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr):
-    """Wait until the kernel before has finished, then let the next one start."""
+    """Let the next kernel start, and wait until the one before has finished."""
     if OVERLAP:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

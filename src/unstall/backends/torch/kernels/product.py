@@ -7,6 +7,7 @@ are the right one, which can be as narrow as 8. So a few rows cost what one does
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from unstall.backends.torch.kernels.common import arrives_last, dot, prefetch, soft_cap, wait_for_inputs
 from unstall.backends.torch.kernels.unpack import GROUP, unpack
@@ -48,7 +49,8 @@ def product(
                 prefetch(gate_scales + starts // 64 * 8, size // 128 * 16)
     factor, offset = _per_output(factors, read_n, 1.0), _per_output(bias, read_n, 0.0)
     gate_factor, gate_offset = _per_output(gate_factors, read_n, 1.0), _per_output(gate_bias, read_n, 0.0)
-    wait_for_inputs(OVERLAP)
+    if OVERLAP:
+        gdc_wait()
 
     y = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
     g = tl.zeros_like(y)
@@ -58,6 +60,8 @@ def product(
         y = _add_product(y, inputs, weight, scales, read_n, block, stride, BITS, PACKED)
         if gate is not None:
             g = _add_product(g, inputs, gate, gate_scales, read_n, block, stride, BITS, PACKED)
+    if OVERLAP:
+        gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
     if SLICES > 1:
         y, g = tl.sum(y, 0), tl.sum(g, 0)
 
@@ -114,7 +118,12 @@ def _add_product(total, inputs, weight, scales, n, block, stride, BITS: tl.const
     BLOCK_K: tl.constexpr = inputs.shape[1]
     tile = _load_weights(weight, scales, n, stride, block, BLOCK_K, BITS, inputs.dtype, PACKED)
     if len(total.shape) == 2:
-        return dot(tile, tl.trans(inputs), total)
+        total = dot(tile, tl.trans(inputs), total)
+        if PACKED and BITS < 16:
+            # On sm_90, Triton 3.6 lets a product run on while the next tile is unpacked, and one tiling then gave
+            # wrong sums on an H100. Using the sum here makes it wait.
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)
+        return total
     else:
         SLICES: tl.constexpr = total.shape[0]
         tile = tl.permute(tl.reshape(tile, (tile.shape[0], SLICES, BLOCK_K // SLICES)), (1, 0, 2))

@@ -45,29 +45,32 @@ class _Block(NamedTuple):
 _NARROW = 8192  # outputs
 _AHEAD_BYTES = 4 * 2**20
 
-# These are reasoned from each block's bytes in flight, not yet timed.
+# Timed on an H100.
 # By bits, then by the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
 _BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
     16: {
-        2: (_Block(16, 512, 4, 4, 4), _Block(16, 256, 4, 4, 4), _Block(16, 256, 4, 4, 3)),
-        4: (_Block(16, 512, 4, 4, 4), _Block(32, 256, 4, 4, 3), _Block(16, 256, 4, 4, 3)),
-        16: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 2), _Block(32, 128, 1, 2, 4)),
-        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4), _Block(64, 64, 1, 4, 4)),
-        inf: (_Block(64, 64, 1, 4, 4, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
+        1: (_Block(16, 512, 4, 4, 5), _Block(16, 128, 2, 2, 5), _Block(16, 128, 2, 2, 3)),
+        4: (_Block(16, 512, 4, 4, 4), _Block(16, 128, 1, 1, 4), _Block(32, 128, 1, 2, 4)),
+        16: (_Block(64, 128, 1, 4, 4, 1), _Block(32, 128, 1, 2, 4), _Block(32, 128, 1, 2, 4)),
+        64: (_Block(64, 128, 1, 4, 4, 1), _Block(128, 128, 1, 8, 4), _Block(64, 128, 1, 4, 4)),
+        128: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 128, 1, 8, 3), _Block(128, 64, 1, 8, 4)),
+        inf: (_Block(128, 64, 1, 8, 4), _Block(128, 64, 1, 8, 4), _Block(128, 64, 1, 8, 4)),
     },
     8: {
-        2: (_Block(16, 1024, 4, 4, 4), _Block(16, 512, 4, 4, 4), _Block(16, 512, 4, 4, 3)),
-        4: (_Block(16, 1024, 4, 4, 3), _Block(32, 512, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
-        16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4, 2.5)),
-        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
-        inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 64, 1, 8, 4), _Block(64, 64, 1, 4, 4)),
+        1: (_Block(16, 512, 4, 4, 5), _Block(16, 256, 2, 2, 5), _Block(16, 256, 2, 2, 3)),
+        4: (_Block(16, 512, 4, 4, 4), _Block(32, 256, 1, 2, 4), _Block(16, 256, 2, 2, 4)),
+        16: (_Block(16, 512, 4, 4, 4), _Block(64, 256, 1, 4, 4), _Block(64, 128, 1, 4, 4)),
+        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4), _Block(64, 128, 1, 4, 4)),
+        128: (_Block(64, 128, 1, 4, 3, 2), _Block(128, 128, 1, 8, 3), _Block(64, 64, 1, 4, 4)),
+        inf: (_Block(128, 64, 1, 8, 4), _Block(128, 64, 1, 4, 4), _Block(128, 128, 1, 8, 3)),
     },
     4: {
-        2: (_Block(16, 2048, 8, 8, 3), _Block(16, 1024, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
-        4: (_Block(16, 1024, 4, 4, 3), _Block(32, 512, 4, 4, 3), _Block(16, 512, 4, 4, 3)),
-        16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 256, 1, 4, 3, 2.5)),
-        64: (_Block(64, 128, 1, 4, 4, 2), _Block(64, 128, 1, 4, 4, 3), _Block(64, 128, 1, 4, 3)),
-        inf: (_Block(64, 128, 1, 4, 3, 1), _Block(128, 128, 1, 8, 3), _Block(64, 128, 1, 4, 3)),
+        1: (_Block(16, 1024, 4, 4, 5), _Block(16, 512, 2, 2, 3), _Block(16, 512, 2, 2, 3)),
+        4: (_Block(16, 1024, 4, 4, 4), _Block(32, 512, 4, 4, 4), _Block(16, 512, 2, 2, 4)),
+        16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 256, 1, 4, 4)),
+        64: (_Block(64, 128, 1, 4, 4, 2), _Block(128, 128, 1, 8, 4), _Block(64, 128, 1, 4, 4)),
+        128: (_Block(64, 128, 1, 4, 3, 2), _Block(128, 128, 1, 8, 3), _Block(64, 128, 1, 4, 3)),
+        inf: (_Block(128, 128, 1, 8, 3), _Block(128, 128, 1, 8, 3), _Block(128, 128, 1, 8, 3)),
     },
 }
 
@@ -104,12 +107,12 @@ def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size:
     if card.capability < 80 or itemsize == 4:
         block, keys, stages = 16, keys // 2, 1
     elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= card.processors:
-        return AttentionTiling(64, keys, 1, keys, 4, 3)
+        return AttentionTiling(64, keys, 1, keys, 4, 5 if card.shared_bytes > 2**17 else 3)
     else:
-        # The page table's load takes half of the stages, so it takes five to give keys and values two buffers.
-        block, stages = min(16, next_power_of_2(pairs)), 5
+        # Many small programs hide the memory's latency better than a pipeline in each.
+        block, stages = min(16, next_power_of_2(pairs)), 1
     programs = tiles * cdiv(pairs, block) * kv_heads
-    return AttentionTiling(block, keys, max(1, min(32, 2 * card.processors // programs)), keys, 4, stages)
+    return AttentionTiling(block, keys, max(1, min(32, 4 * card.processors // programs)), keys, 4, stages)
 
 
 def _shared_bytes(block: _Block, rows: int, bits: int, gated: bool) -> int:
