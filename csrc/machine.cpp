@@ -32,6 +32,7 @@ std::vector<InstructionSet> usable_sets() {
 #endif
 #ifdef UNSTALL_HAS_avx512vnni
     OFFER(avx512vnni, avx512_vnni);
+    if (found.slow_bf16 && sets.size() == 2) std::swap(sets[0], sets[1]);
 #endif
 #ifdef UNSTALL_HAS_avx512
     OFFER(avx512, avx512);

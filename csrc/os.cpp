@@ -117,6 +117,7 @@ Features features() {
     found.avx512 = found.avx2 && has(saved_registers(), 0xE6) && has(first.b, kFoundation | kDq | kBw | kVl);
     found.avx512_vnni = found.avx512 && has(first.c, 1u << 11);
     found.avx512_bf16 = found.avx512_vnni && has(second.a, 1u << 5);
+    found.slow_bf16 = cpuid(0, 0).b == 0x756E6547;  // "Genu", of GenuineIntel
     return found;
 }
 

@@ -30,6 +30,7 @@ private:
 // What both the processor and the operating system support.
 struct Features {
     bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon_dot;
+    bool slow_bf16;  // Intel's bfloat16 dot product does half the work a cycle of its float32 multiply-add
 };
 Features features();
 
