@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 import unstall.hf
 from tests.support.checkpoints import tiny
@@ -55,3 +56,11 @@ def assert_idle(model):
     scheduler = loop_of(model).scheduler
     assert not scheduler.sequences
     assert scheduler.cache.pages.available == loop_of(model).backend.limits.pages
+
+
+def skip_what_transformers_has_changed(call):
+    """5.17 counted padding as repeated text, and left sampled beams unsorted. The drop-in follows 5.27."""
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        penalised_padding = "repetition_penalty" in call and call["pad_token_id"] in call["input_ids"]
+        if penalised_padding or ("num_beams" in call and "do_sample" in call):
+            pytest.skip("this release of transformers differs from today's here")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.hf.pairs import QUIET, assert_same_output, load, padded
+from tests.hf.pairs import QUIET, assert_same_output, load, padded, skip_what_transformers_has_changed
 from tests.support.checkpoints import random_model
 from unstall.hf import accelerate
 
@@ -32,6 +32,7 @@ def model():
 def test_generate(model, inputs_on, options):
     assert model.hf_device_map == {"": 0} and model.device == torch.device("cuda:0")
     call = {**padded(PROMPTS, 0, inputs_on), **COMMON, **options}
+    skip_what_transformers_has_changed(call)
     assert_same_output(model.generate(**call), random_model("llama").to(inputs_on).generate(**call))
 
 
@@ -45,6 +46,7 @@ def test_seeded_sampling_and_logits(model):
 
 
 def test_moving_between_the_cpu_and_the_card():
+    pytest.importorskip("unstall._native", reason="a plain checkout has no compiled core")
     model, ids = load(), torch.tensor(PROMPTS[:1])
     expected = model.generate(ids, max_new_tokens=8).tolist()
     assert model.cuda().generate(ids.cuda(), max_new_tokens=8).tolist() == expected

@@ -6,7 +6,15 @@ import pytest
 import torch
 import transformers
 
-from tests.hf.pairs import BACKENDS, QUIET, assert_idle, assert_same_output, padded, pair
+from tests.hf.pairs import (
+    BACKENDS,
+    QUIET,
+    assert_idle,
+    assert_same_output,
+    padded,
+    pair,
+    skip_what_transformers_has_changed,
+)
 from tests.support.checkpoints import VOCABULARY
 
 pytestmark = QUIET
@@ -78,14 +86,6 @@ def draw_sampling(rng):
         "typical_p": 0.9,
     }
     return {"do_sample": True, **{name: value for name, value in options.items() if rng.random() < 0.5}}
-
-
-def skip_what_transformers_has_changed(call):
-    """5.17 counted padding as repeated text, and left sampled beams unsorted. The drop-in follows 5.27."""
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
-        penalised_padding = "repetition_penalty" in call and call["pad_token_id"] in call["input_ids"]
-        if penalised_padding or ("num_beams" in call and "do_sample" in call):
-            pytest.skip("this release of transformers differs from today's here")
 
 
 def cases(seeds):
