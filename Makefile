@@ -6,7 +6,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 .PHONY: demo test test-slow check
 
 demo: .venv/core-installed
-	$(BIN)/unstall run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 -n 100 -p "Once upon a time"
+	$(BIN)/unstall run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 --repeat-penalty 1.15 -n 100 -p "Once upon a time"
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
