@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from unstall.backends.cards import choose_device
 from unstall.core import checks
-from unstall.core.backend import Backend, BackendSettings
+from unstall.core.backend import MAX_THREADS, Backend, BackendSettings
 from unstall.core.encoding import FloatName, Quantize
 from unstall.core.errors import ArgumentError, UnstallError, warn
 from unstall.core.options import checkpoint_defaults
@@ -28,7 +28,6 @@ from unstall.quant.calibration import calibration_ids
 
 Source = str | os.PathLike[str]
 
-MAX_THREADS = 1024
 MAX_TOKENS = 10**15  # far past any memory, and small enough to work out how far
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384

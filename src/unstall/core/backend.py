@@ -13,6 +13,8 @@ from unstall.core.encoding import FloatName, Quantize
 from unstall.core.placement import Placement
 from unstall.core.step import Drawn, Step
 
+MAX_THREADS = 1024
+
 
 @dataclass(frozen=True)
 class BackendSettings:

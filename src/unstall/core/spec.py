@@ -6,6 +6,8 @@ from typing import Literal
 
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
+MAX_HEAD_SIZE = 256
+
 
 @dataclass(frozen=True)
 class Norm:

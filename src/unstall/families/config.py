@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from unstall.core.errors import CheckpointError, UnsupportedError
-from unstall.core.spec import Activation
+from unstall.core.spec import MAX_HEAD_SIZE, Activation
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
-MAX_HEAD_SIZE = 256
 MAX_SIZE = 2**21  # of any other dimension of a weight
 MAX_CONTEXT = 2**30
 

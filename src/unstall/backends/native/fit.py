@@ -9,14 +9,13 @@ from unstall.core.backend import BackendSettings
 from unstall.core.encoding import INT4, INT6, INT8, Floats, Precision
 from unstall.core.errors import CapacityError, UnsupportedError
 from unstall.core.sizes import format_bytes
-from unstall.core.spec import ModelSpec
+from unstall.core.spec import MAX_HEAD_SIZE, ModelSpec
 from unstall.lowering import lower
 
 PAGE_SIZE = 32  # kPageSize in csrc/kernels.h
 STEP_TOKENS = 256  # enough to hide the reading of the weights; more would only delay Ctrl-C and other sequences
 STEP_DRAWS = 128
 MAX_SIZE = 2**22  # of any dimension
-MAX_HEAD_SIZE = 256
 MAX_PAGES = 2**24
 
 _CACHE_SHARE = 0.5  # of the memory that the weights leave
