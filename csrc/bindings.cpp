@@ -111,14 +111,24 @@ NB_MODULE(_native, module) {
         .def("run",
              [](BoundExecutor& self, const Integers& tokens, const Integers& positions, const Integers& starts,
                 const Integers& page_tables, const std::vector<int32_t>& copies, const nb::bytes& draws,
-                const nb::bytes& operands, const Array<float>& results) {
+                const nb::bytes& operands, const Array<float>& results, size_t first, size_t stop) {
                  const StepArrays arrays{
                      span(tokens), span(positions), span(starts), span(page_tables), {copies.data(), copies.size()},
                      span(draws),  span(operands),  span(results)};
                  std::vector<int32_t> drawn;
-                 without_gil([&] { drawn = self.executor.run(arrays); });
+                 without_gil([&] { drawn = self.executor.run(arrays, first, stop); });
                  return drawn;
              })
+        .def(
+            "buffer",
+            [](BoundExecutor& self, size_t index) {
+                const Plan& plan = self.executor.plan();
+                const Buffer& buffer = plan.buffers.at(index);
+                const size_t rows = size_t(buffer.outputs ? plan.step_draws : plan.step_tokens);
+                return nb::ndarray<nb::numpy, float>(buffer.row(0), {rows, size_t(buffer.width)}, nb::handle(),
+                                                     {int64_t(buffer.stride), 1});
+            },
+            nb::rv_policy::reference_internal)
         .def("time_ops", [](BoundExecutor& self, bool on) { return self.executor.time_ops(on); })
         .def("record_inputs", [](BoundExecutor& self, bool on) { return self.executor.record_inputs(on); })
         .def("cache_bytes", [](const BoundExecutor& self) { return self.executor.cache_bytes(); });

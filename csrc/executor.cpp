@@ -50,14 +50,15 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     }
 }
 
-std::vector<int32_t> Executor::run(const StepArrays& arrays) {
+std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_t stop) {
+    require(first <= stop && stop <= plan_.ops.size(), "its ops are not in the program");
     step_.read(arrays, plan_);
     for (AttentionTasks& tasks : attention_) tasks.share_out(step_, machine_->pool.size());
     // A fork in mid-step leaves these as they were.
     for (std::atomic<int>& finished : finished_segments_) finished.store(0, std::memory_order_relaxed);
-    drawn_.resize(step_.draws.size());
+    drawn_.resize(plan_.samples && stop == plan_.ops.size() ? step_.draws.size() : 0);
     store_history();
-    machine_->pool.run([this](Team& team) { replay(team); });
+    machine_->pool.run([&](Team& team) { replay(team, first, stop); });
     return drawn_;
 }
 
@@ -99,7 +100,7 @@ void Executor::store_history() {
         history[step_.slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
 }
 
-void Executor::replay(Team& team) {
+void Executor::replay(Team& team, size_t first, size_t stop) {
     // Each task takes the same strip of every page, which keeps the copies in order.
     constexpr size_t kStrip = 64 << 10;
     team.each(step_.copies.empty() ? 0 : int(divide_up(plan_.page_bytes, kStrip)), [&](int task) {
@@ -118,11 +119,11 @@ void Executor::replay(Team& team) {
         const Clock::time_point start = std::exchange(last, Clock::now());
         seconds_[index] += std::chrono::duration<double>(last - start).count();
     };
-    for (size_t index = 0; index < plan_.ops.size(); ++index) {
+    for (size_t index = first; index < stop; ++index) {
         run_op(team, plan_.ops[index]);
         if (timed) lap(index);
     }
-    team.each(int(step_.draws.size()), [&](int index) {
+    team.each(int(drawn_.size()), [&](int index) {
         Sampler& sampler = workspaces_[size_t(team.index)].sampler;
         drawn_[size_t(index)] =
             sampler.draw(plan_.ops.back().out->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
@@ -171,7 +172,7 @@ void Executor::write_angles(const Op& op, int row) const {
 void Executor::multiply(Team& team, const Op& op, int rows) {
     const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
     const Workspace& mine = workspaces_[size_t(team.index)];
-    const int columns = op.source->width;
+    const int columns = op.source->width, outputs = op.linear.weight.rows;
     uint8_t* inputs = rows <= kPrivateRows ? mine.inputs.data() : inputs_.data();
     const auto prepare = [&](int row) {
         kernels_.normalize(op.source->row(row), columns, op.norm, mine.row.data<float>());
@@ -179,8 +180,8 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
     };
 
     // A narrow matrix is read in fewer streams, which makes more tasks, if the threads would otherwise lack them.
-    const int streams = rows == 1 && op.out->width < 16 * kLanes * team.size ? 2 : kernels_.streams_for(rows);
-    const int groups = divide_up(divide_up(op.out->width, kLanes), streams / (op.linear.gate.bytes ? 2 : 1));
+    const int streams = rows == 1 && outputs < 16 * kLanes * team.size ? 2 : kernels_.streams_for(rows);
+    const int groups = divide_up(divide_up(outputs, kLanes), streams / (op.linear.gate.bytes ? 2 : 1));
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
     const int wanted_blocks =
         std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
@@ -195,7 +196,7 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
                            streams,
                            task / blocks,
                            groups,
-                           op.out->row(0),
+                           op.out->row(0) + op.first_column,
                            op.out->stride,
                            mine.scratch.data()};
     };

@@ -15,7 +15,9 @@ public:
     Executor(const Executor&) = delete;
 
     // The token of each draw. Throws std::invalid_argument before it changes anything.
-    std::vector<int32_t> run(const StepArrays&);
+    std::vector<int32_t> run(const StepArrays& arrays) { return run(arrays, 0, plan_.ops.size()); }
+    // Ops `first` to `stop` only, so that the caller can exchange buffers between runs. The last run makes the draws.
+    std::vector<int32_t> run(const StepArrays&, size_t first, size_t stop);
 
     // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.
     std::vector<double> time_ops(bool on);
@@ -24,6 +26,7 @@ public:
     // call.
     std::vector<std::vector<double>> record_inputs(bool on);
 
+    const Plan& plan() const { return plan_; }
     size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
 
 private:
@@ -33,7 +36,7 @@ private:
     };
 
     void store_history();
-    void replay(Team&);
+    void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
     void multiply(Team&, const Op&, int rows);
     void attend(Team&, const Op&);

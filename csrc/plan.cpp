@@ -72,14 +72,16 @@ struct OpReader {
     void read_product(Op& op) const {
         Linear& linear = op.linear;
         linear.weight = matrix("weight", op.source->width);
-        require(linear.weight.rows == op.out->width && op.out != op.source, "a product's output does not suit it");
+        const int rows = linear.weight.rows;
+        op.first_column = whole(fields, "first_column", 0);
+        require(rows <= op.out->width - op.first_column && op.out != op.source, "a product's output does not suit it");
         if (has("gate")) {
             linear.gate = matrix("gate", op.source->width);
-            require(linear.gate.rows == op.out->width && linear.gate.encoding == linear.weight.encoding,
+            require(linear.gate.rows == rows && linear.gate.encoding == linear.weight.encoding,
                     "a gate differs from its weight");
         }
-        linear.bias = optional_vector("bias", op.out->width);
-        linear.gate_bias = optional_vector("gate_bias", op.out->width);
+        linear.bias = optional_vector("bias", rows);
+        linear.gate_bias = optional_vector("gate_bias", rows);
         linear.activation = Activation(whole(fields, "activation", 0, int(Activation::gelu_tanh)));
         linear.soft_cap = real(fields, "soft_cap");
     }
@@ -147,7 +149,8 @@ Plan::Plan(const Description& description)
       pages(whole(description.limits, "pages", 1)),
       step_tokens(whole(description.limits, "step_tokens", 1, 512)),
       step_draws(whole(description.limits, "step_draws", 1, 512)),
-      wide_cache(whole(description.limits, "wide_cache", 0, 1)) {
+      wide_cache(whole(description.limits, "wide_cache", 0, 1)),
+      samples(!whole(description.limits, "headless", 0, 1)) {
     for (const Fields& fields : description.buffers) {
         const int width = whole(fields, "width", 1, kMaxSize / 4);
         const bool outputs = whole(fields, "outputs", 0, 1);
@@ -169,7 +172,8 @@ Plan::Plan(const Description& description)
             "a program has too many ops, or none");
     for (const auto& [kind, fields] : description.ops)
         ops.push_back(OpReader{*this, description.weights, fields}.read(kind));
-    require(ops.back().out->outputs && ops.back().out->width == vocabulary, "the last op must give the logits");
+    require(!samples || (ops.back().out->outputs && ops.back().out->width == vocabulary),
+            "the last op must give the logits");
     // An odd number of 4 KiB, or a head's keys in all pages would compete for the same few sets of the cache.
     page_bytes = (divide_up<size_t>(page_bytes, 4096) | 1) * 4096;
     require(page_bytes <= SIZE_MAX / 2 / size_t(pages), "the KV cache is too large");

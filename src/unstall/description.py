@@ -2,19 +2,21 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unstall.checkpoint.files import Files
 from unstall.checkpoint.locate import Location, locate
 from unstall.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Lora, check_settings
 from unstall.checkpoint.recognise import USE_ORIGINAL, refuse_foreign_file
 from unstall.checkpoint.shards import WEIGHT_FILES, fingerprint, open_shards, shard_names
-from unstall.core.encoding import FloatName
+from unstall.core.encoding import Encoding, FloatName
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
 from unstall.core.spec import ModelSpec
 from unstall.core.weights import Source, Weights
@@ -49,6 +51,9 @@ class Description:
     longest_context: int = 0  # what `context=` may ask for, where rotary scaling reaches past the spec's
     # While the weights are not at hand: fetches them and describes again, as they can settle the head and the dtype.
     download: Callable[[], "Description"] | None = None
+    stored: Mapping[str, Encoding] = field(default_factory=dict)  # as in `BackendSettings`
+    # For each layer, how often each neuron of its MLP fired. None where the checkpoint comes with no statistics.
+    neuron_counts: Callable[[], Sequence[np.ndarray] | None] = lambda: None
 
 
 def describe(

@@ -215,6 +215,7 @@ def _settings(description: Description, keywords: Keywords) -> BackendSettings:
         keywords.device,
         keywords.threads,
         keywords.cache_tokens,
+        stored=description.stored,
     )
 
 

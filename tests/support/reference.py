@@ -7,7 +7,7 @@ import numpy as np
 from unstall.core.backend import Limits
 from unstall.core.encoding import FLOAT32, Precision
 from unstall.core.placement import Placement
-from unstall.core.program import Attend, Embed, Linear, Normalize, Pick
+from unstall.core.program import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
 from unstall.core.sampling import NO_TOKEN
 from unstall.core.spec import Alibi, Rotary
 from unstall.core.step import Drawn, Logprobs
@@ -48,6 +48,16 @@ def linear(x, op, values):
 
     y, activate = product(op.weight, op.bias), ACTIVATIONS[op.activation]
     return soft_cap(activate(product(op.gate, op.gate_bias)) * y if op.gate else activate(y), op.soft_cap)
+
+
+def sparse_up(x, selector, op, values):
+    y = normalize(x, op.norm, values) @ values[op.weight.name].T + (values[op.bias.name] if op.bias else 0)
+    y = np.maximum(y, 0) if op.relu else y
+    return selector * y if op.threshold is None else np.where(selector >= op.threshold, y, 0)
+
+
+def sparse_down(x, op, values):
+    return x @ values[op.weight.name] + (values[op.bias.name] if op.bias else 0)
 
 
 def rotate(heads, positions, rotary):
@@ -189,6 +199,10 @@ class ReferenceBackend:
                 return normalize(buffers[op.source], op.norm, self.values)
             case Linear():
                 return linear(buffers[op.source], op, self.values)
+            case SparseUp():
+                return sparse_up(buffers[op.source], buffers[op.selector], op, self.values)
+            case SparseDown():
+                return sparse_down(buffers[op.source], op, self.values)
             case Pick():
                 return buffers[op.source][[draw.row for draw in step.draws]]
             case Attend():

@@ -13,6 +13,7 @@ from unstall.core.spec import (
     ModelSpec,
     Norm,
     PlainMlp,
+    Predictor,
     Rotary,
     Wiring,
 )
@@ -78,6 +79,17 @@ SPECS = {
         ),
         embedding=Embedding(scale=48**0.5),
         head=Head(tied=True, soft_cap=3.0),
+    ),
+}
+
+_ROTARY = Attention(4, 2, 16, 0.25, rotary(16))
+PREDICTED_SPECS = {
+    "predicted-gated": _spec(64, *_twice(Wiring.PRE_NORM, RMS, _ROTARY, GatedMlp(200, "relu", False, Predictor(32)))),
+    "predicted-twice-rectified": _spec(
+        64, *_twice(Wiring.PRE_NORM, RMS, _ROTARY, GatedMlp(96, "relu", False, Predictor(24, 0.2), relu_up=True))
+    ),
+    "predicted-plain-parallel": _spec(
+        50, *_twice(Wiring.PARALLEL, LAYER, Attention(5, 1, 10, 0.3), PlainMlp(77, "relu", True, Predictor(20, -0.1)))
     ),
 }
 

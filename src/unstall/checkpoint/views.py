@@ -1,12 +1,13 @@
 """Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import cast
 
 import numpy as np
 
-from unstall.core.weights import Source
+from unstall.core.weights import BlockSource, Source
 
 
 class Joined:
@@ -18,20 +19,26 @@ class Joined:
         self.shape = (self._starts[-1], *runs[0][0].shape[1:])
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        blocks = []
-        for index in range(min(bisect_right(self._starts, start), len(self._runs)) - 1, len(self._runs)):
-            source, rows = self._runs[index]
-            wanted = rows[max(0, start - self._starts[index]) : stop - self._starts[index]]
-            blocks.append(source.read(wanted.start, wanted.stop))
-            if self._starts[index + 1] >= stop:
-                break
+        blocks = [source.read(rows.start, rows.stop) for source, rows in self._within(start, stop)]
         if len({block.dtype for block in blocks}) > 1:
             return np.concatenate([block.astype(np.float32) for block in blocks])
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        """For rows whose sources share an encoding."""
+        runs = self._within(start, stop)
+        return np.concatenate([cast(BlockSource, source).read_blocks(rows.start, rows.stop) for source, rows in runs])
+
     def release(self) -> None:
         for source in {id(source): source for source, _ in self._runs}.values():
             source.release()
+
+    def _within(self, start: int, stop: int) -> Iterator[tuple[Source, range]]:
+        for index in range(min(bisect_right(self._starts, start), len(self._runs)) - 1, len(self._runs)):
+            source, rows = self._runs[index]
+            yield source, rows[max(0, start - self._starts[index]) : stop - self._starts[index]]
+            if self._starts[index + 1] >= stop:
+                break
 
 
 class Transposed:

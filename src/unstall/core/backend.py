@@ -6,10 +6,11 @@ Each back end's package also has two functions:
     open_backend(spec, weights, settings) -> Backend
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from unstall.core.encoding import FloatName, Quantize
+from unstall.core.encoding import Encoding, FloatName, Quantize
 from unstall.core.placement import Placement
 from unstall.core.step import Drawn, Step
 
@@ -28,6 +29,8 @@ class BackendSettings:
     calibration: tuple[tuple[int, ...], ...] = ()  # sequences of token ids, whose activations guide the choice of codes
     name: str = ""  # of the checkpoint
     identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
+    # What the file has for each matrix, named as in `Precision.own`. Empty where `stored_dtype` says it all.
+    stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How a matrix's values are stored. Each back end repacks an encoding for its own kernels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 FloatName = Literal["float32", "bfloat16", "float16"]
@@ -22,8 +23,8 @@ class Blocks:
         with a minimum:  value = factor x scale x code + minimum_factor x minimum
         without:         value = factor x scale x (code - 2 ** (bits - 1))
 
-    `span` columns share the float factors, and `group` columns share an 8-bit scale and minimum. The family also
-    holds GGUF's types: Q8_0 and Q4_0 are a span of 32 with no groups, Q4_K and Q6_K a span of 256 with groups.
+    `span` columns share the float factors, and `group` columns share an 8-bit scale and minimum. The encodings with a
+    span are GGUF's. Their factors are float16, and they are only ever repacked from a file, never made.
     """
 
     name: str
@@ -36,7 +37,7 @@ class Blocks:
         """Before any padding that a kernel adds."""
         groups = -(-columns // self.group) if self.group else 0
         spans = -(-columns // self.span) if self.span else 1
-        return -(-columns * self.bits // 8) + (groups + 4 * spans) * (2 if self.minimum else 1)
+        return -(-columns * self.bits // 8) + (groups + (2 if self.span else 4) * spans) * (2 if self.minimum else 1)
 
 
 Encoding = Floats | Blocks
@@ -47,6 +48,12 @@ FLOAT16 = Floats("float16")
 INT8 = Blocks("int8", 8, group=None)
 INT6 = Blocks("int6", 6, group=32)
 INT4 = Blocks("int4", 4, group=32, minimum=True)
+Q4_0 = Blocks("q4_0", 4, group=None, span=32)
+Q5_0 = Blocks("q5_0", 5, group=None, span=32)
+Q8_0 = Blocks("q8_0", 8, group=None, span=32)
+Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256)
+Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256)
+Q6_K = Blocks("q6_k", 6, group=16, span=256)
 
 
 @dataclass(frozen=True)
@@ -56,3 +63,7 @@ class Precision:
     layers: Encoding
     head: Encoding  # also the embedding's: the first and last matrices suffer most from few bits
     positions: Floats
+    # Exceptions, by weight name. The three parts of `layers.N.qkv` go by `layers.N.q`, `.k` and `.v`. A gate must have
+    # the encoding of its `up`.
+    own: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
+    skips_zeros: bool = False  # a ReLU MLP with no predictor is lowered to the sparse ops too

@@ -28,6 +28,7 @@ class Matrix:
     rows: int
     columns: int
     encoding: Encoding
+    by_neuron: bool = False  # it belongs to a sparse op, which reads single rows
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +91,7 @@ class Linear:
     y = x weight' + bias
     y = activation(y), or with a gate: y = activation(x gate' + gate_bias) * y
     y = soft_cap x tanh(y / soft_cap)
-    out (+)= y
+    out (+)= y, from `first_column` on
     """
 
     out: Buffer
@@ -102,6 +103,36 @@ class Linear:
     gate_bias: Vector | None = None
     activation: Activation | None = None
     soft_cap: float | None = None
+    accumulate: bool = False
+    first_column: int = 0  # the ops that share a buffer in this way come in the order of their columns
+
+
+@dataclass(frozen=True)
+class SparseUp:
+    """A product for the neurons that `selector` chooses for each token. The others give 0 and need not be read.
+
+    y = norm(source) weight' + bias, then relu(y) with `relu`
+    out = y where selector >= threshold, or with no threshold: out = selector x y
+    """
+
+    out: Buffer
+    source: Buffer
+    selector: Buffer
+    weight: Matrix
+    bias: Vector | None = None
+    norm: WeightedNorm | None = None
+    relu: bool = False
+    threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class SparseDown:
+    """out (+)= source weight + bias. `weight` has a row for each input, which need not be read where that is 0."""
+
+    out: Buffer
+    source: Buffer
+    weight: Matrix
+    bias: Vector | None = None
     accumulate: bool = False
 
 
@@ -128,7 +159,7 @@ class Pick:
     source: Buffer
 
 
-Op = Embed | Normalize | Linear | Attend | Pick
+Op = Embed | Normalize | Linear | SparseUp | SparseDown | Attend | Pick
 Weight = Matrix | Vector
 
 
@@ -139,11 +170,16 @@ class Program:
 
     @property
     def logits(self) -> Buffer:
-        return self.ops[-1].out
+        return Buffer("logits", self.spec.vocabulary, "outputs")
+
+    @property
+    def samples(self) -> bool:
+        """False for a share of a model that leaves the draws to another."""
+        return self.ops[-1].out == self.logits
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(op.out for op in self.ops))
+        return tuple(dict.fromkeys(buffer for op in self.ops for buffer in (*inputs_of(op), op.out)))
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -152,6 +188,12 @@ class Program:
 
     def __str__(self) -> str:
         return "\n".join(_describe(op) for op in self.ops)
+
+
+def inputs_of(op: Op) -> tuple[Buffer, ...]:
+    if isinstance(op, Embed):
+        return ()
+    return (op.source, op.selector) if isinstance(op, SparseUp) else (op.source,)
 
 
 def weights_of(op: Op | WeightedNorm) -> Iterator[Weight]:
@@ -164,7 +206,8 @@ def weights_of(op: Op | WeightedNorm) -> Iterator[Weight]:
 
 
 def _describe(op: Op) -> str:
-    operands = [op.index if isinstance(op, Embed) else op.source.name, *(weight.name for weight in weights_of(op))]
+    inputs = [op.index] if isinstance(op, Embed) else [buffer.name for buffer in inputs_of(op)]
+    operands = [*inputs, *(weight.name for weight in weights_of(op))]
     if isinstance(op, Linear) and op.activation:
         operands.append(op.activation)
     assignment = "+=" if getattr(op, "accumulate", False) else "="

@@ -60,12 +60,24 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Predictor:
+    """Says which neurons of a ReLU MLP may fire. Those that score under the threshold count as zero.
+
+    scores = predictor_out(relu(predictor_in(x))), where x is the MLP's input before its norm.
+    """
+
+    rank: int
+    threshold: float = 0.0
+
+
+@dataclass(frozen=True)
 class PlainMlp:
     """down(activation(up(x)))"""
 
     width: int
     activation: Activation
     bias: bool = False
+    predictor: Predictor | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,8 @@ class GatedMlp:
     width: int
     activation: Activation
     bias: bool = False
+    predictor: Predictor | None = None
+    relu_up: bool = False  # up(x) passes through a ReLU too. Only with a predictor
 
 
 class Wiring(Enum):

@@ -20,6 +20,13 @@ class Source(Protocol):
         """Give back the memory that reading has touched. Later reads still work."""
 
 
+class BlockSource(Source, Protocol):
+    """A matrix that its file holds in one of GGUF's encodings. `read` decodes it."""
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop` in GGUF's own byte layout: uint8 of shape (rows, bytes), and C-contiguous."""
+
+
 # Keyed by the names in `Program.weights`, and already checked against their shapes.
 Weights = Mapping[str, Source]
 

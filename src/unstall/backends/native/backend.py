@@ -10,7 +10,7 @@ import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.draws import Draws
-from unstall.backends.native.fit import PAGE_SIZE, STEP_DRAWS, STEP_TOKENS, cache_pages, choose_precision
+from unstall.backends.native.fit import PAGE_SIZE, STEP_DRAWS, STEP_TOKENS, cache_pages
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.plan import Plan
@@ -23,6 +23,8 @@ from unstall.core.spec import ModelSpec
 from unstall.core.step import Drawn, Step
 from unstall.core.weights import Weights
 from unstall.lowering import lower
+from unstall.lowering.sources import sources_for
+from unstall.placement.precision import native_precision
 
 
 class Crew(NamedTuple):
@@ -73,7 +75,9 @@ class NativeBackend:
                 raise ValueError("it needs one page table for each sequence")
             draws = Draws(step.draws, self._vocabulary)
             copies = [page for source, target in step.copies for page in (source, target)]
-            tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results)
+            tokens = executor.run(
+                *step[:4], copies, draws.records, draws.operands, draws.results, 0, len(self._labels) - 1
+            )
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
         return Finished(draws.drawn(tokens))
@@ -119,7 +123,8 @@ def open_backend(
         crew = Crew(start_machine(kernels, threads), kernels, threads)
         for note in _notes(crew):
             warn(note)
-    program = lower(spec, choose_precision(settings))
+    program = lower(spec, native_precision(settings))
+    weights = sources_for(program, weights)
     try:
         open_with = partial(NativeBackend, crew, program)
         return open_with(prepare_weights(crew, program, weights, settings, open_with), settings, pages)

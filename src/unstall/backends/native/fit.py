@@ -6,11 +6,11 @@ from unstall.backends.native.host import available_memory
 from unstall.backends.native.machine import instruction_set
 from unstall.backends.native.packing import packed_size
 from unstall.core.backend import BackendSettings
-from unstall.core.encoding import INT4, INT6, INT8, Floats, Precision
 from unstall.core.errors import CapacityError, UnsupportedError
 from unstall.core.sizes import format_bytes
 from unstall.core.spec import MAX_HEAD_SIZE, ModelSpec
 from unstall.lowering import lower
+from unstall.placement.precision import native_precision
 
 PAGE_SIZE = 32  # kPageSize in csrc/kernels.h
 STEP_TOKENS = 256  # enough to hide the reading of the weights; more would only delay Ctrl-C and other sequences
@@ -22,12 +22,6 @@ _CACHE_SHARE = 0.5  # of the memory that the weights leave
 _CONTEXT_SHARE = 0.9  # the same, if one full context takes more
 _FULL_CONTEXTS = 64  # more would never be used
 _LEAST_TOKENS = 256
-
-
-def choose_precision(settings: BackendSettings) -> Precision:
-    floats = Floats(settings.dtype or settings.stored_dtype)
-    quantised = {"int8": Precision(INT8, INT8, floats), "int4": Precision(INT4, INT6, floats)}
-    return quantised[settings.quantize] if settings.quantize else Precision(floats, floats, floats)
 
 
 def check_fit(spec: ModelSpec, settings: BackendSettings) -> None:
@@ -42,7 +36,7 @@ def cache_pages(spec: ModelSpec, settings: BackendSettings) -> int:
     least = _pages_for(settings.cache_tokens or min(settings.context, _LEAST_TOKENS))
     if needed + least * page > available:
         raise CapacityError(
-            f"This model needs {format_bytes(needed)} as {choose_precision(settings).layers.name}, and "
+            f"This model needs {format_bytes(needed)} as {native_precision(settings).layers.name}, and "
             f"{format_bytes(least * page)} for a KV cache of {least * PAGE_SIZE:,} tokens, but only "
             f"{format_bytes(available)} of memory is available. {_cure(spec, settings, available, least)}"
         )
@@ -70,7 +64,7 @@ def _cure(spec: ModelSpec, settings: BackendSettings, available: int, pages: int
 
 
 def _fixed_bytes(spec: ModelSpec, settings: BackendSettings) -> int:
-    program = lower(spec, choose_precision(settings))
+    program = lower(spec, native_precision(settings))
     head_size = max((layer.attention.head_size for layer in spec.layers), default=0)
     if head_size > MAX_HEAD_SIZE:
         raise UnsupportedError(f"This model's head size is {head_size}. The CPU kernels take up to {MAX_HEAD_SIZE}.")

@@ -60,6 +60,7 @@ class Plan:
         if isinstance(op, Linear):
             fields |= self._weights(weight=op.weight, bias=op.bias, gate=op.gate, gate_bias=op.gate_bias)
             fields |= {"activation": _ACTIVATIONS.index(op.activation), "soft_cap": op.soft_cap or 0}
+            fields["first_column"] = op.first_column
         if isinstance(op, Attend):
             fields |= self._attention(op)
         return fields

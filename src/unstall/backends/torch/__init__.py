@@ -6,6 +6,7 @@ from unstall.backends.torch.budget import plan_budget
 from unstall.core.backend import Backend, BackendSettings
 from unstall.core.spec import ModelSpec
 from unstall.core.weights import Weights
+from unstall.lowering.sources import sources_for
 
 __all__ = ["check_fit", "measure_bandwidth", "open_backend"]
 
@@ -15,4 +16,5 @@ def check_fit(spec: ModelSpec, settings: BackendSettings) -> None:
 
 
 def open_backend(spec: ModelSpec, weights: Weights, settings: BackendSettings) -> Backend:
-    return TorchBackend(plan_budget(spec, settings), weights, settings.calibration)
+    budget = plan_budget(spec, settings)
+    return TorchBackend(budget, sources_for(budget.program, weights), settings.calibration)

@@ -7,12 +7,13 @@ import torch
 
 from unstall.backends.torch.matrices import stored_bytes
 from unstall.core.backend import BackendSettings, Limits
-from unstall.core.encoding import INT4, INT8, FloatName, Floats, Precision
+from unstall.core.encoding import FloatName
 from unstall.core.errors import CapacityError, warn
 from unstall.core.program import Program
 from unstall.core.sizes import format_bytes
 from unstall.core.spec import ModelSpec
 from unstall.lowering import lower
+from unstall.placement.precision import torch_precision
 
 PAGE_SIZE = 16
 _CACHE_SHARE = 0.4  # of what the weights leave; the rest stays with the user's program and any second model
@@ -88,10 +89,7 @@ def _float_name(settings: BackendSettings, device: torch.device) -> FloatName:
 
 
 def _lower(spec: ModelSpec, settings: BackendSettings, name: FloatName) -> Program:
-    floats = Floats(name)
-    if settings.quantize is None:
-        return lower(spec, Precision(floats, floats, floats))
-    return lower(spec, Precision(INT4 if settings.quantize == "int4" else INT8, INT8, floats))
+    return lower(spec, torch_precision(settings, name))
 
 
 def _weight_bytes(program: Program) -> int:
