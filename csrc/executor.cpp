@@ -51,12 +51,12 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
 }
 
 std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_t stop) {
-    require(first <= stop && stop <= plan_.ops.size(), "its ops are not in the program");
+    require(first <= stop && stop <= plan_.ops.size() + 1, "its ops are not in the program");
     step_.read(arrays, plan_);
     for (AttentionTasks& tasks : attention_) tasks.share_out(step_, machine_->pool.size());
     // A fork in mid-step leaves these as they were.
     for (std::atomic<int>& finished : finished_segments_) finished.store(0, std::memory_order_relaxed);
-    drawn_.resize(plan_.samples && stop == plan_.ops.size() ? step_.draws.size() : 0);
+    drawn_.resize(plan_.logits && stop > plan_.ops.size() ? step_.draws.size() : 0);
     store_history();
     machine_->pool.run([&](Team& team) { replay(team, first, stop); });
     return drawn_;
@@ -119,14 +119,14 @@ void Executor::replay(Team& team, size_t first, size_t stop) {
         const Clock::time_point start = std::exchange(last, Clock::now());
         seconds_[index] += std::chrono::duration<double>(last - start).count();
     };
-    for (size_t index = first; index < stop; ++index) {
+    for (size_t index = first; index < std::min(stop, plan_.ops.size()); ++index) {
         run_op(team, plan_.ops[index]);
         if (timed) lap(index);
     }
     team.each(int(drawn_.size()), [&](int index) {
         Sampler& sampler = workspaces_[size_t(team.index)].sampler;
         drawn_[size_t(index)] =
-            sampler.draw(plan_.ops.back().out->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
+            sampler.draw(plan_.logits->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
     });
     if (timed) lap(plan_.ops.size());
 }

@@ -15,8 +15,9 @@ public:
     Executor(const Executor&) = delete;
 
     // The token of each draw. Throws std::invalid_argument before it changes anything.
-    std::vector<int32_t> run(const StepArrays& arrays) { return run(arrays, 0, plan_.ops.size()); }
-    // Ops `first` to `stop` only, so that the caller can exchange buffers between runs. The last run makes the draws.
+    std::vector<int32_t> run(const StepArrays& arrays) { return run(arrays, 0, plan_.ops.size() + 1); }
+    // Ops `first` to `stop` only, so that the caller can exchange buffers between runs.
+    // Sampling counts as one more op, after the last.
     std::vector<int32_t> run(const StepArrays&, size_t first, size_t stop);
 
     // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.

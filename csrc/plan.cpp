@@ -149,8 +149,7 @@ Plan::Plan(const Description& description)
       pages(whole(description.limits, "pages", 1)),
       step_tokens(whole(description.limits, "step_tokens", 1, 512)),
       step_draws(whole(description.limits, "step_draws", 1, 512)),
-      wide_cache(whole(description.limits, "wide_cache", 0, 1)),
-      samples(!whole(description.limits, "headless", 0, 1)) {
+      wide_cache(whole(description.limits, "wide_cache", 0, 1)) {
     for (const Fields& fields : description.buffers) {
         const int width = whole(fields, "width", 1, kMaxSize / 4);
         const bool outputs = whole(fields, "outputs", 0, 1);
@@ -172,8 +171,10 @@ Plan::Plan(const Description& description)
             "a program has too many ops, or none");
     for (const auto& [kind, fields] : description.ops)
         ops.push_back(OpReader{*this, description.weights, fields}.read(kind));
-    require(!samples || (ops.back().out->outputs && ops.back().out->width == vocabulary),
-            "the last op must give the logits");
+    if (description.limits.count("logits")) {
+        logits = &buffers[size_t(whole(description.limits, "logits", 0, int(buffers.size()) - 1))];
+        require(logits->outputs && logits->width == vocabulary, "the logits' buffer has the wrong shape");
+    }
     // An odd number of 4 KiB, or a head's keys in all pages would compete for the same few sets of the cache.
     page_bytes = (divide_up<size_t>(page_bytes, 4096) | 1) * 4096;
     require(page_bytes <= SIZE_MAX / 2 / size_t(pages), "the KV cache is too large");

@@ -54,7 +54,7 @@ struct Plan {
 
     int vocabulary, context, pages, step_tokens, step_draws;
     bool wide_cache;  // float32, not float16
-    bool samples;     // the last op gives the logits; not so in a share of a model that leaves the draws to another
+    const Buffer* logits = nullptr;  // null in a share of a model that leaves the draws to another
     size_t page_bytes = 0;
     std::vector<Buffer> buffers;
     std::vector<std::vector<float>> vectors;  // by weight index

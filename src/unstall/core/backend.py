@@ -6,12 +6,13 @@ Each back end's package also has two functions:
     open_backend(spec, weights, settings) -> Backend
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from unstall.core.encoding import Encoding, FloatName, Quantize
 from unstall.core.placement import Placement
+from unstall.core.program import Buffer, Collective
 from unstall.core.step import Drawn, Step
 
 MAX_THREADS = 1024
@@ -62,3 +63,23 @@ class Backend(Protocol):
         """After an error here or in `result`, the pages that the step would have left alone are still valid."""
 
     def close(self) -> None: ...
+
+
+class ShareBackend(Backend, Protocol):
+    """Runs one device's share of a model, a stretch at a time. A step is `begin`, `advance` to the end, `finish`."""
+
+    def begin(self, step: Step) -> None: ...
+
+    def advance(self, first: int, stop: int) -> None:
+        """Run these ops of the program, and sample after its last. On a card this only queues the work."""
+
+    def rows(self, buffer: Buffer) -> Any:
+        """The step's rows of a buffer, to read or write: a NumPy array, or a torch tensor on the device."""
+
+    def finish(self) -> Handle: ...
+
+
+class Group(Protocol):
+    """The ranks that a model is sharded over."""
+
+    def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None: ...

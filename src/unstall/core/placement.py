@@ -1,8 +1,10 @@
 """The report of where a loaded model lives. Back ends fill it from what they really allocated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
+from unstall.core.program import Linear, Matrix, Program
 from unstall.core.sizes import format_bytes
 
 
@@ -42,6 +44,23 @@ class Placement:
             f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes)})"
         )
         return "\n".join([*table, summary, *self.notes])
+
+
+def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: str) -> tuple[Part, ...]:
+    """From the bytes that each weight was given."""
+    totals: dict[str, int] = {}
+    encodings: dict[str, dict[str, None]] = {}
+    for weight in program.weights:
+        part = part_of(weight.name)
+        totals[part] = totals.get(part, 0) + sizes[weight.name]
+        if isinstance(weight, Matrix) and weight.name != "positions":
+            encodings.setdefault(part, {})[weight.encoding.name] = None
+    if isinstance(last := program.ops[-1], Linear):
+        encodings.setdefault("head", {last.weight.encoding.name: None})  # a tied one has only its norm to itself
+    return tuple(
+        Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels)
+        for part, size in totals.items()
+    )
 
 
 def part_of(weight_name: str) -> str:

@@ -164,9 +164,28 @@ Weight = Matrix | Vector
 
 
 @dataclass(frozen=True)
+class Collective:
+    """What every rank of a group does together, once `after` of its ops have run.
+
+    broadcast: out = the first rank's out
+    sum:       out = the sum of every rank's out
+    gather:    out = every rank's source, side by side. Only the first rank has an `out`
+    """
+
+    kind: Literal["broadcast", "sum", "gather"]
+    after: int
+    out: Buffer | None
+    source: Buffer | None = None
+
+
+@dataclass(frozen=True)
 class Program:
+    """Buffers of one name and kind of rows are never live together, so those of different widths may share memory."""
+
     spec: ModelSpec
     ops: tuple[Op, ...]
+    whole: bool = True  # not so for one device's share of a model, whose buffers are read and written between ops
+    collectives: tuple[Collective, ...] = ()
 
     @property
     def logits(self) -> Buffer:
@@ -175,11 +194,12 @@ class Program:
     @property
     def samples(self) -> bool:
         """False for a share of a model that leaves the draws to another."""
-        return self.ops[-1].out == self.logits
+        return self.logits in (self.ops[-1].out, *(collective.out for collective in self.collectives))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(buffer for op in self.ops for buffer in (*inputs_of(op), op.out)))
+        used = [buffer for op in self.ops for buffer in (*inputs_of(op), op.out)]
+        return tuple(dict.fromkeys([*used, *(each.out for each in self.collectives if each.out)]))
 
     @property
     def weights(self) -> tuple[Weight, ...]:

@@ -1,6 +1,7 @@
 """Opens a model on the C++ executor, and runs its steps."""
 
 import struct
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,10 +16,10 @@ from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.plan import Plan
 from unstall.backends.native.preparing import prepare_weights
-from unstall.core.backend import Backend, BackendSettings, Limits
+from unstall.core.backend import Backend, BackendSettings, Group, Limits
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
-from unstall.core.placement import Part, Placement, part_of
-from unstall.core.program import Matrix, Program
+from unstall.core.placement import Placement, parts_for
+from unstall.core.program import Buffer, Program
 from unstall.core.spec import ModelSpec
 from unstall.core.step import Drawn, Step
 from unstall.core.weights import Weights
@@ -42,19 +43,36 @@ class Finished(NamedTuple):
         return self.drawn
 
 
+class TracedStep(NamedTuple):
+    start: float  # by `time.perf_counter`
+    stop: float
+    tokens: int
+    ops: list[tuple[str, float]]  # such as "layers.3.qkv", with its seconds, in the order run
+
+
 class NativeBackend:
     def __init__(
-        self, crew: Crew, program: Program, packed: Mapping[str, np.ndarray], settings: BackendSettings, pages: int
+        self,
+        crew: Crew,
+        program: Program,
+        packed: Mapping[str, np.ndarray],
+        settings: BackendSettings,
+        pages: int,
+        group: Group | None = None,
     ) -> None:
-        plan = Plan(program.ops, packed)
-        self._vocabulary, self._labels = program.spec.vocabulary, [*plan.labels, "sample"]
+        plan = Plan(program, packed)
+        self._program, self._group, self._starts, self._indices = program, group, plan.starts, plan.indices
+        self._labels = [*plan.labels, "sample"]
+        self._names = [*map(_full_name, plan.parts, plan.labels), "sample"]
+        self._trace: list[TracedStep] | None = None
         sizes = {
-            "vocabulary": self._vocabulary,
+            "vocabulary": program.spec.vocabulary,
             "context": min(settings.context, 2**24),
             "pages": pages,
             "step_tokens": STEP_TOKENS,
             "step_draws": STEP_DRAWS,
             "wide_cache": float(settings.dtype == "float32"),
+            **({"logits": plan.indices[program.logits]} if program.samples else {}),
         }
         try:
             executor = _native.Executor(crew.machine, sizes, plan.buffers, plan.weights, plan.ops)
@@ -63,34 +81,70 @@ class NativeBackend:
         self._executor: _native.Executor | None = executor
         self.crew: Crew | None = crew
         self.limits = Limits(PAGE_SIZE, pages, STEP_TOKENS, STEP_DRAWS)
-        parts = _parts(program, packed, crew.kernels)
+        sizes_of = {name: values.size for name, values in packed.items()}
+        parts = parts_for(program, sizes_of, "cpu", crew.kernels)
         self.placement = Placement(
             "native", parts, pages * PAGE_SIZE, executor.cache_bytes(), crew.threads, _notes(crew)
         )
 
     def submit(self, step: Step) -> Finished:
-        executor = self._open_executor()
+        start, first = time.perf_counter(), 0
+        self.begin(step)
+        for collective in self._program.collectives:
+            assert self._group is not None
+            self._run(self._starts[first], self._starts[first := collective.after], last=False)
+            self._group.collect(collective, self.rows)
+        self._run(self._starts[first], self._starts[-1], last=True)
+        if self._trace is not None:
+            seconds = zip(self._names, self._open_executor().time_ops(True), strict=True)
+            self._trace.append(TracedStep(start, time.perf_counter(), len(step.tokens), list(seconds)))
+        return self.finish()
+
+    def begin(self, step: Step) -> None:
+        self._step, self._copies = step, step.copies
+
+    def advance(self, first: int, stop: int) -> None:
+        self._run(self._starts[first], self._starts[stop], last=stop == len(self._program.ops))
+
+    def rows(self, buffer: Buffer) -> np.ndarray:
+        count = len(self._step.tokens if buffer.rows == "tokens" else self._step.draws)
+        return self._open_executor().buffer(self._indices[buffer])[:count]
+
+    def finish(self) -> Finished:
+        return Finished(self._drawn)
+
+    def _run(self, first: int, stop: int, last: bool) -> None:
+        executor, step = self._open_executor(), self._step
         try:
             if step.page_tables.ndim != 2 or len(step.page_tables) != len(step.starts) - 1:
                 raise ValueError("it needs one page table for each sequence")
-            draws = Draws(step.draws, self._vocabulary)
-            copies = [page for source, target in step.copies for page in (source, target)]
-            tokens = executor.run(
-                *step[:4], copies, draws.records, draws.operands, draws.results, 0, len(self._labels) - 1
-            )
+            draws = Draws(step.draws, self._program.spec.vocabulary)
+            copies, self._copies = [page for source, target in self._copies for page in (source, target)], ()
+            tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results, first, stop + last)
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
-        return Finished(draws.drawn(tokens))
+        self._drawn = draws.drawn(tokens)
+
+    @contextmanager
+    def tracing(self) -> Iterator[list[TracedStep]]:
+        """The list gains an entry for each step that runs within the block."""
+        executor = self._open_executor()
+        executor.time_ops(True)
+        self._trace = []
+        try:
+            yield self._trace
+        finally:
+            self._trace = None
+            executor.time_ops(False)
 
     @contextmanager
     def timing_ops(self) -> Iterator[dict[str, float]]:
         """Once the block ends, the dict has the seconds that its steps spent in each kind of op, over all layers."""
-        executor, seconds = self._open_executor(), dict.fromkeys(self._labels, 0.0)
-        executor.time_ops(True)
-        try:
+        seconds = dict.fromkeys(self._labels, 0.0)
+        with self.tracing() as steps:
             yield seconds
-        finally:
-            for label, spent in zip(self._labels, executor.time_ops(False), strict=True):
+        for step in steps:
+            for label, (_, spent) in zip(self._labels, step.ops, strict=True):
                 seconds[label] += spent
 
     @contextmanager
@@ -146,13 +200,5 @@ def _notes(crew: Crew) -> tuple[str, ...]:
     return (f"Running on the portable kernels, which are several times slower. {cure}",)
 
 
-def _parts(program: Program, packed: Mapping[str, np.ndarray], kernels: str) -> tuple[Part, ...]:
-    sizes: dict[str, int] = {}
-    encodings: dict[str, str] = {}
-    for weight in program.weights:
-        part = part_of(weight.name)
-        sizes[part] = sizes.get(part, 0) + packed[weight.name].size
-        if isinstance(weight, Matrix):
-            encodings.setdefault(part, weight.encoding.name)
-    tied = encodings["embedding"]
-    return tuple(Part(part, "cpu", size, encodings.get(part, tied), kernels) for part, size in sizes.items())
+def _full_name(part: str, label: str) -> str:
+    return f"{part}.{label}" if part.startswith("layers.") else label

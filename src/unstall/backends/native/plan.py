@@ -5,7 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from unstall.core.program import Attend, Buffer, Embed, Linear, Matrix, Normalize, Op, Pick, Weight, WeightedNorm
+from unstall.core.placement import part_of
+from unstall.core.program import (
+    Attend,
+    Buffer,
+    Embed,
+    Linear,
+    Matrix,
+    Normalize,
+    Op,
+    Pick,
+    Program,
+    Weight,
+    WeightedNorm,
+    weights_of,
+)
 from unstall.core.spec import Alibi, Rotary
 
 Fields = dict[str, float]
@@ -35,19 +49,28 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
 
 
 class Plan:
-    def __init__(self, ops: Sequence[Op], packed: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, program: Program, packed: Mapping[str, np.ndarray]) -> None:
         self.buffers: list[Fields] = []
         self.weights: list[tuple[str, int, int, np.ndarray]] = []
         self.ops: list[tuple[str, Fields]] = []
         self.labels: list[str] = []  # for each op, without its layer
+        self.parts: list[str] = []  # for each op: "embedding", "layers.N" or "head"
+        self.starts: list[int] = []  # where each op of a share begins among `ops`, and where the last one ends
         self._packed = packed
         self._indices: dict[Buffer | Rotary | Weight, int] = {}
-        for op in pick_early(ops):
+        part = "embedding"
+        for op in pick_early(program.ops) if program.whole else program.ops:
+            self.starts.append(len(self.ops))
             kind = type(op).__name__.lower()
             self.ops.append((kind, self._fields(op)))
             self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, Linear) else kind)
-        # A tied head is the embedding's matrix.
-        self.labels[-1] = "head"
+            part = next((part_of(weight.name) for weight in weights_of(op)), part)
+            self.parts += [part] * (len(self.ops) - len(self.parts))
+        self.starts.append(len(self.ops))
+        if program.samples:  # a tied head is the embedding's matrix
+            self.labels[-1] = self.parts[-1] = "head"
+        shared = (program.logits,) if program.whole else program.buffers
+        self.indices = {buffer: self._buffer(buffer) for buffer in shared}  # of those that are used from outside
 
     def _fields(self, op: Op) -> Fields:
         fields: Fields = {"out": self._buffer(op.out), "accumulate": float(getattr(op, "accumulate", False))}
