@@ -11,6 +11,7 @@ namespace unstall {
 
 constexpr int kLanes = 16;       // in a vector on every instruction set; so also the rows of a matrix in a panel
 constexpr int kBlock = 32;       // columns of a panel that are stored together
+constexpr int kSpan = 256;       // columns that share a factor in the encodings that have one
 constexpr int kFewRows = 12;     // up to here, a product reads packed weights straight from memory
 constexpr int kRowBlock = 96;    // the most rows in a product's task
 constexpr int kPageSize = 32;    // tokens in a page of the KV cache
@@ -28,8 +29,8 @@ static constexpr T round_up(T count, T unit) {
     return divide_up(count, unit) * unit;
 }
 
-enum class Encoding { float32, bfloat16, float16, int8, int6, int4 };
-constexpr int kEncodings = 6;
+enum class Encoding { float32, bfloat16, float16, int8, int6, int4, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+constexpr int kEncodings = 12;
 enum class Activation { none, silu, relu, gelu, gelu_tanh };
 enum class NormKind { none, rms, layer };
 
@@ -79,6 +80,8 @@ struct PackTask {
 
 struct MatrixKernels {
     size_t header_bytes, block_bytes;  // a panel is a header, then a block for each kBlock columns
+    size_t file_bytes;                 // 0 if it is packed from floats. Otherwise GGUF's blocks take this much
+    int file_columns;                  // for this many columns, and a row is whole blocks
     size_t chunk_bytes;                // a prepared row takes this much
     int chunk_columns;                 // for each run of this many columns
     void (*pack)(const PackTask&);

@@ -71,7 +71,8 @@ std::vector<std::string> instruction_sets() {
 }
 
 Encoding encoding_named(const std::string& name) {
-    const char* names[kEncodings] = {"float32", "bfloat16", "float16", "int8", "int6", "int4"};
+    const char* names[kEncodings] = {"float32", "bfloat16", "float16", "int8", "int6", "int4",
+                                     "q8_0",    "q4_0",     "q5_0",    "q4_k", "q5_k", "q6_k"};
     const auto found = std::find(names, names + kEncodings, name) - names;
     if (found == kEncodings) throw std::invalid_argument("the native kernels have no encoding " + name);
     return Encoding(found);
@@ -80,6 +81,7 @@ Encoding encoding_named(const std::string& name) {
 size_t packed_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
     const MatrixKernels& format = kernels_portable.matrices[int(encoding)];
+    require(columns % format.file_columns == 0, "a matrix's rows are not whole blocks of its encoding");
     return size_t(divide_up(rows, kLanes)) *
            (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
 }
@@ -89,9 +91,12 @@ Machine::Machine(const std::string& instruction_set, int threads)
 
 void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance,
                    Encoding encoding, Span<uint8_t> out) {
-    require(source_encoding <= Encoding::float16, "only floats can be packed");
+    const MatrixKernels& format = kernels.matrices[int(encoding)];
+    if (format.file_bytes) require(source_encoding == encoding, "GGUF's encodings are only repacked, never made");
+    else require(source_encoding <= Encoding::float16, "only floats can be packed");
     const size_t panel_bytes = packed_bytes(encoding, 1, columns);
-    const size_t row_bytes = size_t(columns) * (source_encoding == Encoding::float32 ? 4 : 2);
+    const size_t row_bytes = format.file_bytes ? size_t(columns / format.file_columns) * format.file_bytes
+                                               : size_t(columns) * (source_encoding == Encoding::float32 ? 4 : 2);
     require(source.size % row_bytes == 0 && source.size / row_bytes <= size_t(kMaxSize),
             "the source is not whole rows");
     const int rows = int(source.size / row_bytes);
@@ -105,7 +110,7 @@ void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int col
     const os::Memory scratch(size_t(pool.size()) * scratch_floats * sizeof(float));
     pool.run([&](Team& team) {
         team.each(divide_up(rows, kLanes), [&](int panel) {
-            kernels.matrices[int(encoding)].pack(
+            format.pack(
                 {source.data + size_t(panel) * kLanes * row_bytes, source_encoding,
                  std::min(kLanes, rows - panel * kLanes), columns, importance.size ? importance.data : nullptr,
                  out.data + size_t(panel) * panel_bytes, scratch.data<float>() + size_t(team.index) * scratch_floats});

@@ -37,7 +37,8 @@ class Machine {
 public:
     Machine(const std::string& instruction_set, int threads);
 
-    // Packs whole rows of floats. `importance` is empty, or says what an error in each column costs.
+    // Packs whole rows of floats, or of GGUF's blocks into their own encoding. `importance` is empty, or says what an
+    // error in each column costs.
     void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding,
               Span<uint8_t> out);
 

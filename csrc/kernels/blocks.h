@@ -1,228 +1,229 @@
 // Panels of integer codes, and the tiles that multiply them. floats.h lists what a format has.
 //
-// A quad is a vector with four consecutive columns' codes in the bytes of each lane: what one dot product takes.
 // A format is a way to store codes (`Codes`) under a way to scale them (`Scales`), and either can be added alone.
 #pragma once
 
-constexpr int kQuads = kBlock / 4;
-constexpr uint32_t kEachByte = 0x01010101;
-
-template <int kBits>
-struct Codes;
-
-// A vector holds two quads.
-template <>
-struct Codes<4> {
-    static constexpr int kBytes = 4 * kVectorBytes;
-    INLINE static I quad(const uint8_t* codes, int q) {
-        if (q % 2 == 0) return load_int(codes + q / 2 * kVectorBytes) & 0x0F * kEachByte;
-        return (load_int(reread(codes) + q / 2 * kVectorBytes) & 0xF0 * kEachByte) >> 4;
-    }
-    static void put(uint8_t* codes, const I* quads) {
-        for (int q = 0; q < kQuads; q += 2) store_int(codes + q / 2 * kVectorBytes, quads[q] | quads[q + 1] << 4);
-    }
-};
-
-// Three vectors hold a quad each in their low bits, and a fourth among their top bits.
-template <>
-struct Codes<6> {
-    static constexpr int kBytes = 6 * kVectorBytes;
-    INLINE static I quad(const uint8_t* codes, int q) {
-        if (q % 4 < 3) return load_int(codes + (q - q / 4) * kVectorBytes) & 0x3F * kEachByte;
-        const uint8_t* three = reread(codes) + q / 4 * 3 * kVectorBytes;
-        I bits = (load_int(three) & 0xC0 * kEachByte) >> 6;
-        UNROLL
-        for (int i = 1; i < 3; ++i)
-            bits = bits | (load_int(three + i * kVectorBytes) & 0xC0 * kEachByte) >> (6 - 2 * i);
-        return bits;
-    }
-    static void put(uint8_t* codes, const I* quads) {
-        for (int v = 0; v < 6; ++v) {
-            store_int(codes + v * kVectorBytes,
-                      quads[v + v / 3] | (quads[v / 3 * 4 + 3] << (6 - v % 3 * 2) & 0xC0 * kEachByte));
-        }
-    }
-};
-
-template <>
-struct Codes<8> {
-    static constexpr int kBytes = 8 * kVectorBytes;
-    INLINE static I quad(const uint8_t* codes, int q) { return load_int(codes + q * kVectorBytes); }
-    static void put(uint8_t* codes, const I* quads) {
-        for (int q = 0; q < kQuads; ++q) store_int(codes + q * kVectorBytes, quads[q]);
-    }
-};
-
-template <int kBits>
-INLINE F code_at(const uint8_t* codes, int k) {
-    return to_float(Codes<kBits>::quad(codes, k / 4) >> k % 4 * 8 & 255);
-}
-
-// value = factor x (scale x code + minimum). A panel's header starts with its factors; a block's codes follow its
-// scales.
-struct ScaleAndMinimum {
-    static constexpr int kHeaderBytes = 2 * kVectorBytes, kBytes = 2 * kLanes;  // the minimums' factor is relative
-    static constexpr bool kSigned = false;
-    INLINE static I scale(const uint8_t* block) { return load_unsigned_bytes(block); }
-    INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
-        return to_float(load_signed_bytes(block + kLanes)) * load((const float*)header + kLanes);
-    }
-};
-
-template <int kBits>
-struct CentredScale {
-    static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
-    static constexpr bool kSigned = true;
-    INLINE static I scale(const uint8_t* block) { return load_signed_bytes(block); }
-    INLINE static F minimum(const uint8_t*, const uint8_t* block) {
-        return to_float(scale(block)) * splat(-(1 << (kBits - 1)));
-    }
-};
-
-// A run of quads is summed as integers, then scaled. A `multiplier` is a scale in the form that `scaled` wants.
+// A block is multiplied in kSteps steps, each of which takes four bytes of a row's chunk.
+struct ByteDot {
+    using Chunk = ByteChunk;
+    static constexpr int kSteps = kQuads;
 #ifdef UNSTALL_BYTE_DOT
-constexpr int run_of(int) { return kQuads; }
-INLINE I first_quad(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
-INLINE void add_quad(I& sum, I codes, I inputs) { sum = dot_bytes(sum, codes, inputs), pin(sum); }
-INLINE I multiplier_of(I scale, bool) { return as_int(to_float(scale)); }
-INLINE F scaled(I sum, I multiplier) { return to_float(sum) * as_float(multiplier); }
+    static constexpr bool kNarrow = false;
+    INLINE static I first(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
+    INLINE static void add(I& sum, I codes, I inputs) { sum = dot_bytes(sum, codes, inputs), pin(sum); }
 #else
-constexpr int run_of(int bits) { return 128 >> bits; }  // as many as cannot overflow 16 bits
-INLINE I first_quad(I codes, I inputs) { return pair_bytes(codes, inputs); }
-INLINE void add_quad(I& sum, I codes, I inputs) { add_byte_pairs(sum, codes, inputs); }
-INLINE I multiplier_of(I scale, bool is_signed) { return (is_signed ? scale & 0xFFFF : scale) * splat_int(0x10001); }
-INLINE F scaled(I sum, I multiplier) { return to_float(pair_words(sum, multiplier)); }
+    static constexpr bool kNarrow = true;  // a lane holds two sums of 16 bits
+    INLINE static I first(I codes, I inputs) { return pair_bytes(codes, inputs); }
+    INLINE static void add(I& sum, I codes, I inputs) { add_byte_pairs(sum, codes, inputs); }
+#endif
+#ifdef UNSTALL_WORD_DOT
+    static constexpr bool kSignedCodes = false;
+#else
+    static constexpr bool kSignedCodes = true;
 #endif
 
-// One block's products, scaled, when the whole block is one run.
+    template <int kBits>
+    INLINE static I codes(const uint8_t* stored, int step) {
+        const I quad = Codes<kBits>::quad(stored, step);
+        return kBits == 8 && kSignedCodes ? quad ^ splat_int(128 * kEachByte) : quad;
+    }
+};
+
+#ifdef UNSTALL_WORD_DOT
+template <int kGroup>
+struct WordDot {
+    using Chunk = WordChunk<kGroup>;
+    static constexpr int kSteps = 2 * kQuads;
+    static constexpr bool kNarrow = false;
+    INLINE static void add(I& sum, I codes, I inputs) { add_word_pairs(sum, codes, inputs); }
+
+    template <int kBits>
+    INLINE static I codes(const uint8_t* stored, int step) {
+        const I quad = Codes<kBits>::quad(stored, step / 2);
+        return step % 2 ? high_bytes(quad) : quad & 0x00FF00FF;
+    }
+};
+#endif
+
+// What a tile does with a block. It is cut into runs, each of which is summed as integers and then scaled. Formats that
+// agree in this share their tiles for many rows.
+template <class DotProduct, int kRunCount, bool kIsCentred, bool kHasWholeScales, bool kHasMinimum>
+struct Arithmetic {
+    using Dot = DotProduct;
+    static constexpr int kRuns = kRunCount;
+    static constexpr bool kCentred = kIsCentred;  // a sum starts at what takes the middle code from every code
+    static constexpr bool kWholeScales = kHasWholeScales, kMinimum = kHasMinimum;
+
+    // A multiplier is a scale in the form that `scaled` wants. Whole ones come free with widening a narrow sum.
+    INLINE static I multiplier(F scale) { return as_int(scale); }
+    INLINE static I multiplier(I scale) {
+        return kWholeScales ? (scale & 0xFFFF) | scale << 16 : as_int(to_float(scale));
+    }
+    INLINE static F scaled(I sum, I multiplier) {
+#ifndef UNSTALL_BYTE_DOT
+        if (kWholeScales) return to_float(pair_words(sum, multiplier));
+        if (Dot::kNarrow) sum = pair_words(sum, splat_int(0x10001));
+#endif
+        return to_float(sum) * as_float(multiplier);
+    }
+};
+
 template <class Format, int P, int R>
-INLINE void multiply_block(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b, F (&products)[P][R]) {
-    I run[P][R];
+INLINE void sum_run(const uint8_t* const* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run,
+                    I (&totals)[P][R]) {
+    using Math = typename Format::Math;
+    using Dot = typename Math::Dot;
+    constexpr int kSteps = Dot::kSteps / Math::kRuns;
     UNROLL
-    for (int q = 0; q < kQuads; ++q) {
+    for (int step = 0; step < kSteps; ++step) {
         I codes[P];
         UNROLL
-        for (int p = 0; p < P; ++p) codes[p] = Format::quad(block[p], q), pin(codes[p]);
+        for (int p = 0; p < P; ++p) codes[p] = Format::codes(block[p], run * kSteps + step), pin(codes[p]);
         UNROLL
         for (int r = 0; r < R; ++r) {
-            const I x = splat_int(read<uint32_t>(inputs[r].codes + b * kBlock + 4 * q));
+            const I x = splat_int(read<uint32_t>(inputs[r].codes + 4 * (b * Dot::kSteps + run * kSteps + step)));
             UNROLL
             for (int p = 0; p < P; ++p) {
-                if (q == 0) run[p][r] = first_quad(codes[p], x), pin(run[p][r]);
-                else add_quad(run[p][r], codes[p], x);
+                if constexpr (Math::kCentred) {
+                    if (step == 0) totals[p][r] = splat_int(inputs[r].starts[b * Math::kRuns + run]);
+                } else if (step == 0) {
+                    totals[p][r] = Dot::first(codes[p], x), pin(totals[p][r]);
+                    continue;
+                }
+                Dot::add(totals[p][r], codes[p], x);
             }
         }
     }
-    UNROLL
-    for (int p = 0; p < P; ++p) {
-        const I multiplier = Format::multiplier(block[p]);
-        UNROLL
-        for (int r = 0; r < R; ++r) products[p][r] = scaled(run[p][r], multiplier);
-    }
 }
-
-#ifndef UNSTALL_BYTE_DOT
-// The same for wider codes, whose runs are short. Each is widened as it ends.
-template <class Format, int P, int R>
-INLINE void multiply_short_runs(const uint8_t* const* block, const ByteChunk* inputs, ptrdiff_t b,
-                                F (&products)[P][R]) {
-    constexpr int kRun = run_of(Format::kBits);
-    UNROLL
-    for (int p = 0; p < P; ++p) {
-        const I multiplier = Format::multiplier(block[p]);
-        I whole[R];
-        UNROLL
-        for (int first = 0; first < kQuads; first += kRun) {
-            I codes[kRun];
-            UNROLL
-            for (int q = 0; q < kRun; ++q) codes[q] = Format::quad(block[p], first + q), pin(codes[q]);
-            UNROLL
-            for (int r = 0; r < R; ++r) {
-                const uint8_t* x = inputs[r].codes + b * kBlock + 4 * first;
-                I run = first_quad(codes[0], splat_int(read<uint32_t>(x)));
-                UNROLL
-                for (int q = 1; q < kRun; ++q) add_quad(run, codes[q], splat_int(read<uint32_t>(x + 4 * q)));
-                if (first == 0) whole[r] = pair_words(run, multiplier), pin(whole[r]);
-                else add_word_pairs(whole[r], run, multiplier);
-            }
-        }
-        UNROLL
-        for (int r = 0; r < R; ++r) products[p][r] = to_float(whole[r]);
-    }
-}
-#endif
 
 // The float sums stay in memory, which leaves every register to the integer ones.
 template <class Format, int P, int R, bool kStream>
-NOINLINE void grouped_tile(const Slice* slices, int blocks, const ByteChunk* inputs, float* sums) {
-    if constexpr (run_of(Format::kBits) < kQuads && (P * R > kAccumulators * 2 / 3)) {
-        // Short runs need more registers, so the tile is halved.
-        constexpr int kTop = R / 2;
-        grouped_tile<Format, P, kTop, kStream>(slices, blocks, inputs, sums);
-        grouped_tile<Format, P, R - kTop, kStream>(slices, blocks, inputs + kTop, sums + kTop * kLanes);
-    } else {
-        const uint8_t *block[P], *header[P];
+NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Format::Chunk* inputs, float* sums) {
+    using Math = typename Format::Math;
+    const uint8_t *block[P], *header[P];
+    UNROLL
+    for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
+    for (ptrdiff_t b = 0; b < blocks; ++b) {
         UNROLL
-        for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
-        for (ptrdiff_t b = 0; b < blocks; ++b) {
-            UNROLL
-            for (int p = 0; p < P; ++p)
-                if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
+        for (int p = 0; p < P; ++p)
+            if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
+        UNROLL
+        for (int run = 0; run < Math::kRuns; ++run) {
+            I totals[P][R];
             F products[P][R];
-            if constexpr (run_of(Format::kBits) == kQuads) multiply_block<Format>(block, inputs, b, products);
-#ifndef UNSTALL_BYTE_DOT
-            else multiply_short_runs<Format>(block, inputs, b, products);
-#endif
+            sum_run<Format>(block, inputs, b, run, totals);
+            UNROLL
+            for (int p = 0; p < P; ++p) {
+                const I multiplier = Format::multiplier(header[p], block[p], run);
+                UNROLL
+                for (int r = 0; r < R; ++r) products[p][r] = Math::scaled(totals[p][r], multiplier);
+            }
             if (P * R > 2) forget_memory();
             UNROLL
             for (int p = 0; p < P; ++p) {
                 const F minimum = Format::minimum(header[p], block[p]);
                 UNROLL
                 for (int r = 0; r < R; ++r) {
-                    float* sum = sums + p * kPanelSums + r * kLanes;
-                    store(sum, fma(minimum, splat(inputs[r].sums[b]),
-                                   fma(products[p][r], splat(inputs[r].scales[b]), load(sum))));
+                    float* place = sums + p * kPanelSums + r * kLanes;
+                    F sum = fma(products[p][r], splat(inputs[r].scales[b]), load(place));
+                    if constexpr (Math::kMinimum) sum = fma(minimum, splat(inputs[r].sums[b]), sum);
+                    store(place, sum);
                 }
-                block[p] += Format::kBlockBytes;
             }
         }
+        UNROLL
+        for (int p = 0; p < P; ++p) block[p] += Format::kBlockBytes;
     }
 }
 
-template <int kCodeBits>
+// A vector for each step, then a multiplier for each run, then the minimum.
+template <class Arithmetic>
 struct UnpackedGroups {
-    static constexpr int kBits = kCodeBits, kBlockBytes = (kQuads + 2) * kVectorBytes;
-    INLINE static I quad(const uint8_t* block, int q) { return load_int(block + q * kVectorBytes); }
-    INLINE static I multiplier(const uint8_t* block) { return quad(block, kQuads); }
-    INLINE static F minimum(const uint8_t*, const uint8_t* block) { return as_float(quad(block, kQuads + 1)); }
+    using Math = Arithmetic;
+    using Chunk = typename Math::Dot::Chunk;
+    static constexpr int kSteps = Math::Dot::kSteps;
+    static constexpr int kBlockBytes = (kSteps + Math::kRuns + Math::kMinimum) * kVectorBytes;
+    INLINE static I codes(const uint8_t* block, int step) { return load_int(block + step * kVectorBytes); }
+    INLINE static I multiplier(const uint8_t*, const uint8_t* block, int run) { return codes(block, kSteps + run); }
+    INLINE static F minimum(const uint8_t*, const uint8_t* block) {
+        return Math::kMinimum ? as_float(codes(block, kSteps + Math::kRuns)) : zero();
+    }
 
     template <int P, int R, bool kStream>
-    INLINE static void tile(const Slice* slices, int blocks, const ByteChunk* inputs, float* sums) {
+    INLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
         grouped_tile<UnpackedGroups, P, R, kStream>(slices, blocks, inputs, sums);
     }
 };
 
-template <int kCodeBits, class Scales>
-struct Groups : Scales {
-    using Chunk = ByteChunk;
-    using Unpacked = UnpackedGroups<kCodeBits>;
-    static constexpr int kBits = kCodeBits, kBlockBytes = Scales::kBytes + Codes<kBits>::kBytes;
-    static constexpr int kTilePanels = kAccumulators >= 24 ? 4 : 1;
+// value = finish(scale x code + minimum), or with no minimum, finish(scale x (code - the middle code)).
+// A block is kBytes of scales, then its codes. A scale covers 1 / kPieces of it, and is an integer or a float.
+struct ScalesDefaults : FormatDefaults {
+    static constexpr int kPieces = 1;
+    static constexpr bool kWhole = false, kMinimum = false;
+    INLINE static F minimum(const uint8_t*, const uint8_t*) { return zero(); }
+};
 
-    INLINE static I quad(const uint8_t* block, int q) { return Codes<kBits>::quad(block + Scales::kBytes, q); }
-    INLINE static I multiplier(const uint8_t* block) { return multiplier_of(Scales::scale(block), Scales::kSigned); }
+// Bytes under a factor for each row, which the panel's header starts with.
+struct RowFactor : ScalesDefaults {
+    static constexpr bool kWhole = true;
     INLINE static F finish(const uint8_t* header, F sum) { return sum * load((const float*)header); }
+};
+
+struct ScaleAndMinimum : RowFactor {
+    static constexpr int kHeaderBytes = 2 * kVectorBytes, kBytes = 2 * kLanes;  // the minimums' factor is relative
+    static constexpr bool kMinimum = true;
+    INLINE static I scale(const uint8_t*, const uint8_t* block, int) { return load_unsigned_bytes(block); }
+    INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
+        return to_float(load_signed_bytes(block + kLanes)) * load((const float*)header + kLanes);
+    }
+};
+
+struct SignedScale : RowFactor {
+    static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
+    INLINE static I scale(const uint8_t*, const uint8_t* block, int) { return load_signed_bytes(block); }
+};
+
+INLINE F to_float(F x) { return x; }
+
+template <int kCodeBits, class Scales, class Dot = ByteDot>
+struct Groups : Scales {
+    static constexpr int kBits = kCodeBits, kMiddle = 1 << (kBits - 1);
+    // A narrow sum holds a block's products with codes of up to 16, or half a block's with codes of up to 32. Counting
+    // codes from their middle halves them, and the sum may wrap round on its way.
+    static constexpr bool kCentred = !Scales::kMinimum || (Dot::kNarrow && kBits > 4);
+    static constexpr int kRuns = Dot::kNarrow && kBits == 6 ? 2 : Scales::kPieces;
+    static_assert(!Dot::kNarrow || kBits <= 6);
+    using Math = Arithmetic<Dot, kRuns, kCentred, Dot::kNarrow && Scales::kWhole, Scales::kMinimum>;
+    using Chunk = typename Dot::Chunk;
+    using Unpacked = UnpackedGroups<Math>;
+    static constexpr int kBlockBytes = Scales::kBytes + Codes<kBits>::kBytes;
+    static constexpr int kTilePanels = kAccumulators >= 24 ? 4 : 1;
+    static constexpr Runs kInputRuns = {kRuns, !kCentred || (kBits == 8 && ByteDot::kSignedCodes) ? 0 : kMiddle};
+
+    INLINE static I codes(const uint8_t* block, int step) {
+        return Dot::template codes<kBits>(block + Scales::kBytes, step);
+    }
+    INLINE static I multiplier(const uint8_t* header, const uint8_t* block, int run) {
+        return Math::multiplier(Scales::scale(header, block, run * Scales::kPieces / kRuns));
+    }
+    INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
+        const F stored = Scales::minimum(header, block);
+        if (!Scales::kMinimum || !kCentred) return stored;
+        return fma(to_float(Scales::scale(header, block, 0)), splat(kMiddle), stored);
+    }
 
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
-        const F code = code_at<kBits>(block + Scales::kBytes, k);
-        return finish(header, fma(code, to_float(Scales::scale(block)), Scales::minimum(header, block)));
+        const F code = code_at<kBits>(block + Scales::kBytes, k) - splat(Scales::kMinimum ? 0 : kMiddle);
+        const F scale = to_float(Scales::scale(header, block, k * Scales::kPieces / kBlock));
+        return Scales::finish(header, fma(code, scale, Scales::minimum(header, block)));
     }
 
     INLINE static void unpack(const uint8_t* header, const uint8_t* block, uint8_t* out) {
         UNROLL
-        for (int q = 0; q < kQuads; ++q) store_int(out + q * kVectorBytes, quad(block, q));
-        store_int(out + kQuads * kVectorBytes, multiplier(block));
-        store((float*)out + (kQuads + 1) * kLanes, Scales::minimum(header, block));
+        for (int step = 0; step < Dot::kSteps; ++step, out += kVectorBytes) store_int(out, codes(block, step));
+        UNROLL
+        for (int run = 0; run < kRuns; ++run, out += kVectorBytes) store_int(out, multiplier(header, block, run));
+        if (Scales::kMinimum) store((float*)out, minimum(header, block));
     }
 
     template <int P, int R, bool kStream>
@@ -232,31 +233,27 @@ struct Groups : Scales {
 };
 
 using Int4 = Groups<4, ScaleAndMinimum>;
-using Int6 = Groups<6, CentredScale<6>>;
+using Int6 = Groups<6, SignedScale>;
 
-// value = factor x (code - 128). A block is multiplied in kSteps steps, each of which takes four bytes of a row.
+// value = factor x (code - 128)
 template <bool kUnpacked>
-struct WholeRows {
+struct WholeRows : FormatDefaults {
 #ifdef UNSTALL_WORD_DOT
-    using Chunk = WordChunk;
-    static constexpr int kSteps = 2 * kQuads;
-    INLINE static I widen(I quad, int step) { return step % 2 ? high_bytes(quad) : quad & 0x00FF00FF; }
-    INLINE static I start(const Chunk& row) { return splat_int(row.correction); }
-    INLINE static void add_step(I& sum, I codes, I inputs) { add_word_pairs(sum, codes, inputs); }
+    using Dot = WordDot<kSpan>;
+    INLINE static I start(const typename Dot::Chunk& row) { return splat_int(row.starts[0]); }
 #else
-    using Chunk = ByteChunk;
-    static constexpr int kSteps = kQuads;
-    INLINE static I widen(I quad, int) { return quad ^ splat_int(128 * kEachByte); }  // these dot products are signed
-    INLINE static I start(const Chunk&) { return splat_int(0); }
-    INLINE static void add_step(I& sum, I codes, I inputs) { add_quad(sum, codes, inputs); }
+    using Dot = ByteDot;
+    INLINE static I start(const ByteChunk&) { return splat_int(0); }
 #endif
+    using Chunk = typename Dot::Chunk;
+    static constexpr int kSteps = Dot::kSteps;
     using Unpacked = WholeRows<true>;
     static constexpr int kHeaderBytes = kVectorBytes, kBlockBytes = (kUnpacked ? kSteps : kQuads) * kVectorBytes;
     static constexpr int kTilePanels = Float32::kTilePanels;
 
     INLINE static I codes_for(const uint8_t* block, int step) {
         return kUnpacked ? load_int(block + step * kVectorBytes)
-                         : widen(Codes<8>::quad(block, step * kQuads / kSteps), step);
+                         : Dot::template codes<8>(block, step);
     }
     INLINE static F finish(const uint8_t* header, F sum) { return sum * load((const float*)header); }
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
@@ -291,7 +288,7 @@ struct WholeRows {
                     for (int r = 0; r < R; ++r) {
                         const I x = splat_int(read<uint32_t>(inputs[r].codes + 4 * (b * kSteps + step)));
                         UNROLL
-                        for (int p = 0; p < P; ++p) add_step(run[p][r], codes[p], x);
+                        for (int p = 0; p < P; ++p) Dot::add(run[p][r], codes[p], x);
                     }
                 }
             }

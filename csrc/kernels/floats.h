@@ -2,21 +2,41 @@
 //
 // A format, here and in blocks.h, has:
 //   Chunk                       the form of activations that it multiplies
-//   kHeaderBytes, kBlockBytes   a panel's layout
+//   kBlockBytes                 the size of kBlock columns of a panel
 //   value(header, block, k)     column k of a block, as floats
 //   tile<P, R, kStream>         adds a chunk of P panels times R rows to their sums
 //   Unpacked, unpack            a wider form that is quicker to multiply, worth making for many rows
 //   kTilePanels                 P for that form
-//   finish(header, sum)         applies the panel's own factors
-// Every tile adds to an output in the same order, so its shape changes no bit.
+// and what FormatDefaults has. Every tile adds to an output in the same order, so its shape changes no bit.
 #pragma once
 
 constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
 constexpr int kCacheLine = 64;
 
+struct FormatDefaults {
+    static constexpr int kHeaderBytes = 0;        // before a panel's blocks
+    static constexpr int kSpanBytes = 0;          // before each kSpan columns; they then take the header's place
+    static constexpr int kStreamRows = kFewRows;  // the most in a tile that decodes weights as they arrive
+    static constexpr Runs kInputRuns = {1, 0};
+    static constexpr int kFileColumns = 1, kFileBytes = 0;         // as in MatrixKernels
+    INLINE static F finish(const uint8_t*, F sum) { return sum; }  // applies the header's factors
+};
+
 struct Slice {
     const uint8_t *header, *blocks;
 };
+
+template <class Format>
+constexpr size_t span_bytes() {
+    return Format::kSpanBytes + kSpan / kBlock * Format::kBlockBytes;
+}
+
+template <class Format>
+INLINE Slice slice_of(const uint8_t* panel, int block) {
+    const uint8_t* span = panel + Format::kHeaderBytes + size_t(block / (kSpan / kBlock)) * span_bytes<Format>();
+    return {Format::kSpanBytes ? span : panel,
+            span + Format::kSpanBytes + block % (kSpan / kBlock) * Format::kBlockBytes};
+}
 
 // With four streams the processor's own prefetcher does most of the work: a line at a time a short way ahead helps
 // it, and a whole block at once hinders it.
@@ -57,18 +77,17 @@ struct Bfloat16Pairs {
 };
 
 template <class Storage>
-struct Floats {
+struct Floats : FormatDefaults {
     using Pairs = Storage;
     using Chunk = FloatChunk;
     using Unpacked = Floats<Float32Pairs>;
     static constexpr int kPairBytes = 2 * kLanes * sizeof(typename Pairs::Scalar);
-    static constexpr int kHeaderBytes = 0, kBlockBytes = kBlock / 2 * kPairBytes;
+    static constexpr int kBlockBytes = kBlock / 2 * kPairBytes;
     static constexpr int kTilePanels = kAccumulators >= 24 ? 2 : 1;
 
     INLINE static F value(const uint8_t*, const uint8_t* block, int k) {
         return Pairs::get(block + k / 2 * kPairBytes, k % 2);
     }
-    INLINE static F finish(const uint8_t*, F sum) { return sum; }
 
     INLINE static void unpack(const uint8_t*, const uint8_t* block, uint8_t* out) {
         for (int pair = 0; pair < kBlock / 2; ++pair, block += kPairBytes, out += 2 * kVectorBytes) {

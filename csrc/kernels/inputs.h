@@ -4,11 +4,16 @@
 // rounded by itself and in one way, whatever else is in the step.
 #pragma once
 
+// How a block's products with codes are summed: in `count` runs, with `centre` taken from every code.
+struct Runs {
+    int count, centre;
+};
+
 struct FloatChunk {
     static constexpr int kColumns = kAccumulators >= 24 ? 128 : 256;  // so that a tile's unpacked weights fit in L1
     float values[kColumns];
 
-    void fill(const float* source, int columns) { memcpy(values, source, size_t(columns) * sizeof(float)); }
+    void fill(const float* source, int columns, Runs) { memcpy(values, source, size_t(columns) * sizeof(float)); }
 };
 
 // To the nearest, in the high half of each lane.
@@ -21,7 +26,7 @@ struct Bfloat16Chunk {
     static constexpr int kColumns = 256;
     uint16_t values[kColumns];
 
-    void fill(const float* source, int columns) {
+    void fill(const float* source, int columns, Runs) {
         for (int i = 0; i < columns; i += kLanes) {
             uint32_t rounded[kLanes];
             store_int(rounded, round_to_bfloat16(load(source + i)));
@@ -47,12 +52,13 @@ INLINE void round_group(const float* source, int columns, float limit, float& sc
 }
 
 struct alignas(32) ByteChunk {
-    static constexpr int kColumns = 256, kGroup = kBlock, kGroups = kColumns / kGroup;
+    static constexpr int kColumns = kSpan, kGroup = kBlock, kGroups = kColumns / kGroup;
     uint8_t codes[kColumns];
     float scales[kGroups];
-    float sums[kGroups];  // of the rounded values, for the weights' minimums
+    float sums[kGroups];           // of the rounded values, for the weights' minimums
+    uint32_t starts[2 * kGroups];  // of each run's sum, if there is a centre
 
-    void fill(const float* source, int columns) {
+    INLINE void fill(const float* source, int columns, Runs runs) {
         for (int group = 0; group < columns / kGroup; ++group) {
             float scale, sum;
             round_group(source + group * kGroup, kGroup, 127, scale, sum,
@@ -60,32 +66,54 @@ struct alignas(32) ByteChunk {
             scales[group] = scale;
             sums[group] = sum * scale;
         }
+        const int length = kGroup / runs.count;
+        for (int run = 0; run < columns / length; ++run)
+            starts[run] = runs.centre ? start_of(codes + run * length, length, runs.centre) : 0;
+    }
+
+    INLINE static uint32_t start_of(const uint8_t* run, int length, int centre) {
+        constexpr uint64_t kLowBytes = 0x00FF00FF00FF00FF;
+        uint64_t pairs = 0;  // four sums of 16 bits, of bytes that are made 128 too high
+        for (int i = 0; i < length; i += 8) {
+            const uint64_t bytes = read<uint64_t>(run + i) ^ 0x8080808080808080;
+            pairs += (bytes & kLowBytes) + (bytes >> 8 & kLowBytes);
+        }
+        pairs += pairs >> 32;
+        const auto start = [&](int shift) { return uint32_t((64 * length - int(pairs >> shift & 0xFFFF)) * centre); };
+#ifdef UNSTALL_BYTE_DOT
+        return start(0) + start(16);
+#else
+        return (start(0) & 0xFFFF) | start(16) << 16;
+#endif
     }
 };
 
 #ifdef UNSTALL_WORD_DOT
 // For 8-bit codes, whose own error is so small that rounding the activations to bytes would nearly double it. Without
 // VNNI this costs nothing, as two products of whole bytes would saturate their 16-bit sum.
+template <int kGroupColumns>
 struct alignas(32) WordChunk {
-    static constexpr int kColumns = 256, kGroup = kColumns;
+    static constexpr int kColumns = kSpan, kGroup = kGroupColumns, kGroups = kColumns / kGroup;
     uint8_t codes[2 * kColumns];
-    float scales[1];
-    uint32_t correction;  // takes away what the codes add by being stored 128 too high
+    float scales[kGroups];
+    uint32_t starts[kGroups];  // take away what the codes add by being stored 128 too high
 
-    void fill(const float* source, int columns) {
-        float sum;
-        round_group(source, columns, 32767, scales[0], sum, [&](int i, I code) { store_words(codes + 2 * i, code); });
-        correction = sum == sum ? uint32_t(int32_t(sum) * -128) : 0;
+    void fill(const float* source, int columns, Runs) {
+        for (int group = 0, first = 0; first < columns; ++group, first += kGroup) {
+            float sum;
+            round_group(source + first, least(kGroup, columns - first), 32767, scales[group], sum,
+                        [&](int i, I code) { store_words(codes + 2 * (first + i), code); });
+            starts[group] = sum == sum ? uint32_t(int32_t(sum) * -128) : 0;
+        }
     }
 };
 #endif
 
-template <class Chunk>
+template <class Chunk, int kRuns = 1, int kCentre = 0>
 void prepare(const float* values, int columns, int row, int rows, uint8_t* inputs) {
     const int padded = round_up(columns, kBlock);
-    Chunk* chunk = (Chunk*)inputs + row;
     for (int first = 0; first < padded; first += Chunk::kColumns) {
-        chunk[size_t(first / Chunk::kColumns) * size_t(rows)].fill(values + first,
-                                                                   least(Chunk::kColumns, padded - first));
+        Chunk& chunk = ((Chunk*)inputs)[size_t(first / Chunk::kColumns) * size_t(rows) + size_t(row)];
+        chunk.fill(values + first, least(Chunk::kColumns, padded - first), {kRuns, kCentre});
     }
 }

@@ -29,6 +29,17 @@ void warm_up(const ProductTask& task) {
     }
 }
 
+// Only even heights and a single row are compiled, which halves the build's time.
+template <class Unpacked, int P, int kRows, class Chunk>
+INLINE void unpacked_tiles(const Slice* slices, int blocks, const Chunk* inputs, int rows, float* sums) {
+    if (rows > 1) {
+        with_count<kRows / 2>(rows / 2, [&](auto pairs) {
+            Unpacked::template tile<P, 2 * decltype(pairs)::value, false>(slices, blocks, inputs, sums);
+        });
+    }
+    if (rows % 2) Unpacked::template tile<P, 1, false>(slices, blocks, inputs + rows - 1, sums + (rows - 1) * kLanes);
+}
+
 template <class Format>
 struct Product {
     using Chunk = typename Format::Chunk;
@@ -40,9 +51,7 @@ struct Product {
     int blocks, outputs;  // the streams that are not the gate's
     float* sums;
 
-    Slice slice(int stream, int block) const {
-        return {panels[stream], panels[stream] + Format::kHeaderBytes + size_t(block) * Format::kBlockBytes};
-    }
+    Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block); }
 
     // Another core usually read these lines last, and they take long to come.
     void fetch_outputs(int stream, int first, int stop) const {
@@ -109,10 +118,8 @@ struct Product {
                     }
                     for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p)
                         fetch_outputs(p, row, least(row + kRows, task.rows));
-                    with_count<kRows>(task.rows - row, [&](auto rows) {
-                        Unpacked::template tile<P, decltype(rows)::value, false>(
-                            slices, count, inputs(block) + row, sums + stream * kPanelSums + row * kLanes);
-                    });
+                    unpacked_tiles<Unpacked, P, kRows>(slices, count, inputs(block) + row, least(kRows, task.rows - row),
+                                                       sums + stream * kPanelSums + row * kLanes);
                 }
             }
         }
@@ -145,7 +152,7 @@ void multiply(const ProductTask& task) {
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
     if (task.input_rows == 1 && streams == streams_for(1)) product.template multiply_few<streams_for(1), 1>();
-    else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), kFewRows>();
+    else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
     else product.multiply_many();
     for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {
         for (float *sum = sums + stream * kPanelSums, *stop = sum + task.rows * kLanes; sum < stop; sum += kLanes) {
@@ -161,9 +168,9 @@ void multiply(const ProductTask& task) {
 
 template <class Format>
 void decode_row(const Matrix& matrix, int row, float* values) {
-    const uint8_t* header = matrix.bytes + size_t(row / kLanes) * matrix.panel_bytes;
-    const uint8_t* block = header + Format::kHeaderBytes;
-    for (int first = 0; first < matrix.columns; first += kBlock, block += Format::kBlockBytes) {
+    const uint8_t* panel = matrix.bytes + size_t(row / kLanes) * matrix.panel_bytes;
+    for (int first = 0; first < matrix.columns; first += kBlock) {
+        const auto [header, block] = slice_of<Format>(panel, first / kBlock);
         for (int k = 0; k < kBlock; ++k) values[first + k] = lane(Format::value(header, block, k), row % kLanes);
     }
 }

@@ -25,7 +25,9 @@ namespace {
 #include "math.h"
 #include "inputs.h"
 #include "floats.h"
+#include "codes.h"
 #include "blocks.h"
+#include "gguf.h"
 #include "product.h"
 #include "pack.h"
 #include "attention.h"
@@ -34,8 +36,17 @@ namespace {
 template <class Format>
 constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
     using Chunk = typename Format::Chunk;
-    return {Format::kHeaderBytes, Format::kBlockBytes, sizeof(Chunk), Chunk::kColumns, pack,
-            decode_row<Format>,   prepare<Chunk>,      warm_up,       multiply<Format>};
+    return {Format::kHeaderBytes,
+            span_bytes<Format>() / (kSpan / kBlock),
+            Format::kFileBytes,
+            Format::kFileColumns,
+            sizeof(Chunk),
+            Chunk::kColumns,
+            pack,
+            decode_row<Format>,
+            prepare<Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>,
+            warm_up,
+            multiply<Format>};
 }
 
 template <class T>
@@ -54,6 +65,12 @@ const Kernels UNSTALL_TABLE = {
         matrix_kernels<Int8>(pack_int8),
         matrix_kernels<Int6>(pack_centred<Int6>),
         matrix_kernels<Int4>(pack_with_minimum<Int4>),
+        matrix_kernels<Q8_0>(repack<Q8_0>),
+        matrix_kernels<Q_0<4>>(repack<Q_0<4>>),
+        matrix_kernels<Q_0<5>>(repack<Q_0<5>>),
+        matrix_kernels<Q_K<4>>(repack<Q_K<4>>),
+        matrix_kernels<Q_K<5>>(repack<Q_K<5>>),
+        matrix_kernels<Q6_K>(repack<Q6_K>),
     },
     streams_for,
     attention_kernels<float>(),

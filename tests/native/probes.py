@@ -22,8 +22,9 @@ def open_ops(ops, values, wide_cache=True, importance=None, threads=2):
     spec = replace(SPECS["grouped-rotary"], vocabulary=last.width)
     program = Program(spec, (*ops, Pick(Buffer("logits", last.width, "outputs"), last)))
     crew = Crew(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
-    packed = pack_weights(crew.machine, program, {name: ArraySource(v) for name, v in values.items()}, importance)
-    settings = BackendSettings("float32", len(values["embedding"]), dtype="float32" if wide_cache else None)
+    sources = {name: ArraySource(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
+    packed = pack_weights(crew.machine, program, sources, importance)
+    settings = BackendSettings("float32", values["embedding"].shape[0], dtype="float32" if wide_cache else None)
     return NativeBackend(crew, program, packed, settings, PAGES)
 
 

@@ -7,21 +7,24 @@ import zlib
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.host import reserve
+from unstall.core.encoding import Blocks
 from unstall.core.errors import CheckpointError
 from unstall.core.program import Matrix, Program, Weight
 from unstall.core.progress import progress
-from unstall.core.weights import Source, Weights
+from unstall.core.weights import BlockSource, Source, Weights
 
 LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
 _PANEL_ROWS = 16
 _ALIGNMENT = 64
 _BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
 _UNIFORM = np.empty(0, np.float32)
+_FILE_BYTES = {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q4_k": 144, "q5_k": 176, "q6_k": 210}  # of a span, in GGUF
 
 
 def _code_digest() -> int:
@@ -36,6 +39,12 @@ CODE = _code_digest()  # now, as an upgrade may change the files under a running
 
 def packed_size(weight: Weight) -> int:
     if isinstance(weight, Matrix):
+        encoding = weight.encoding
+        if isinstance(encoding, Blocks) and encoding.span and weight.columns % encoding.span:
+            raise CheckpointError(
+                f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
+                f"{encoding.span}. Use a file of another type."
+            )
         return _native.packed_bytes(weight.encoding.name, weight.rows, weight.columns)
     return weight.nbytes
 
@@ -86,9 +95,9 @@ def pack_matrix(
     panel_bytes = _native.packed_bytes(name, _PANEL_ROWS, columns)
     panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
     for start in range(0, matrix.rows, panels * _PANEL_ROWS):
-        rows = _read(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
+        rows, kind = _read_rows(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
         block = out[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
-        machine.pack(rows.view(np.uint8), rows.dtype.name, columns, importance, name, block)
+        machine.pack(rows.view(np.uint8), kind, columns, importance, name, block)
         del rows
         source.release()
         advance(block.size)
@@ -96,6 +105,22 @@ def pack_matrix(
 
 def _starts(program: Program) -> list[int]:
     return [0, *accumulate(size + -size % _ALIGNMENT for size in map(packed_size, program.weights))]
+
+
+def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str]:
+    """The rows as the matrix's encoding is packed from them, and the name of their own encoding."""
+    encoding = matrix.encoding
+    if not (isinstance(encoding, Blocks) and encoding.span):
+        rows = _read(source, matrix, start, stop)
+        return rows, rows.dtype.name
+    rows = cast(BlockSource, source).read_blocks(start, stop)
+    wanted = (stop - start, _FILE_BYTES[encoding.name] * matrix.columns // encoding.span)
+    if rows.shape != wanted:
+        raise CheckpointError(
+            f"{matrix.name} has {rows.shape[0]} rows of {rows.shape[1]} bytes from row {start}, but the config implies "
+            f"{wanted[0]} of {wanted[1]} in {encoding.name.upper()}. Download the file again."
+        )
+    return rows, encoding.name
 
 
 def _read(source: Source, weight: Weight, start: int, stop: int) -> np.ndarray:

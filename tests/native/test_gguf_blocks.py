@@ -1,0 +1,133 @@
+"""GGUF's encodings, repacked and multiplied, against the gguf package's decoder."""
+
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.native.probes import error, feed, open_ops, outputs
+from tests.native.test_matrices import normal, survives_rounding
+from unstall.backends import native
+from unstall.backends.native.machine import start_machine
+from unstall.backends.native.packing import pack_matrix, packed_size
+from unstall.core.encoding import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.core.errors import CheckpointError
+from unstall.core.program import Buffer, Linear, Matrix
+
+FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
+pytestmark = [
+    pytest.mark.usefixtures("kernels"),
+    pytest.mark.parametrize("encoding", FACTORS, ids=lambda encoding: encoding.name),
+]
+
+
+@dataclass
+class FileMatrix:
+    encoding: Blocks
+    blocks: np.ndarray  # (rows, blocks in a row, bytes)
+
+    @classmethod
+    def random(cls, encoding, rows, columns, seed=0):
+        size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[encoding.name.upper()]][1]
+        blocks = np.random.default_rng(seed).integers(0, 256, (rows, columns // encoding.span, size), np.uint8)
+        matrix = cls(encoding, blocks)
+        matrix.set_factors(normal(*blocks.shape[:2], len(FACTORS[encoding])) / 64)
+        return matrix
+
+    def set_factors(self, values, where=(slice(None), slice(None))):
+        self.blocks.view(np.float16)[(*where, FACTORS[self.encoding])] = values
+
+    @property
+    def shape(self):
+        return len(self.blocks), self.blocks.shape[1] * self.encoding.span
+
+    def values(self):
+        return gguf.quants.dequantize(self.read_blocks(0, None), gguf.GGMLQuantizationType[self.encoding.name.upper()])
+
+    def read_blocks(self, start, stop):
+        return self.blocks.reshape(len(self.blocks), -1)[start:stop]
+
+    def release(self):
+        pass
+
+
+def product(inputs, weight, chunks, gate=None):
+    source, out = Buffer("source", weight.shape[1]), Buffer("out", weight.shape[0])
+    matrix, gated = (Matrix(name, *weight.shape, weight.encoding) for name in ("weight", "gate"))
+    op = Linear(out, source, matrix, gate=gate and gated, activation=gate and "relu")
+    values = {"embedding": inputs, "weight": weight, "gate": gate or weight}
+    return outputs(open_ops([feed(source, inputs), op], values), chunks)
+
+
+def test_no_value_changes(encoding):
+    table = FileMatrix.random(encoding, 37, 3 * encoding.span)
+    table.set_factors(6e-8, (0, 0))
+    table.set_factors(65504, (1, 1))
+    table.set_factors(0, (2, 2))
+    backend = open_ops([feed(Buffer("rows", table.shape[1]), range(37), encoding)], {"embedding": table})
+    np.testing.assert_array_equal(outputs(backend, [37]), table.values())
+
+
+def test_takes_hardly_more_memory_than_the_file(encoding):
+    size = FileMatrix.random(encoding, 32, 512).blocks.size
+    assert size <= packed_size(Matrix("weight", 32, 512, encoding)) < 1.03 * size
+
+
+@pytest.mark.parametrize(("rows", "columns", "chunks"), [(1, 32, [1, 13]), (83, 288, [1, 2, 3, 4, 5, 11, 14, 17])])
+def test_product(encoding, rows, columns, chunks):
+    weight = FileMatrix.random(encoding, rows, columns + -columns % encoding.span)
+    inputs = survives_rounding(sum(chunks), weight.shape[1])
+    wanted = inputs.astype(float) @ weight.values().T
+    assert error(product(inputs, weight, chunks), wanted) < (1e-4 if encoding == Q8_0 else 3e-6)
+
+
+def test_gated_product_has_the_same_bits_in_any_step(encoding):
+    weight, gate = (FileMatrix.random(encoding, 40, 512, seed) for seed in (1, 2))
+    inputs = normal(27, 512) * np.exp(normal(27, 1))
+    got = product(inputs, weight, [27], gate)
+    assert max(map(error, got, inputs @ weight.values().T * np.maximum(inputs @ gate.values().T, 0))) < 0.03
+    np.testing.assert_array_equal(product(inputs, weight, [1, 2, 3, 4, 5, 12], gate), got)
+
+
+def test_extreme_codes_do_not_saturate(encoding):
+    """Rows of one byte repeated have the lowest and highest codes, under the largest scales of either sign."""
+    weight = FileMatrix.random(encoding, 6, 256)
+    weight.blocks[:] = np.uint8([0, 0xFF, 0x80, 0x7F, 0, 0xFF])[:, None, None]
+    if encoding == Q6_K:
+        weight.blocks[:2, :, 192:208], weight.blocks[4:, :, 192:208] = 0x80, 0x7F
+    elif encoding.minimum:
+        weight.blocks[4, :, 4:16] = 0xFF
+    weight.set_factors(1)
+    inputs = np.float32([np.resize(signs, 256) for signs in ([1], [-1], [1, 1, -1, -1], [-1] + [1] * 31)] * 5)
+    assert error(product(inputs, weight, [1, 1, 4, 14]), inputs.astype(float) @ weight.values().T) < 1e-6
+
+
+def test_damage_is_neither_hidden_nor_spread(encoding):
+    weight, inputs = FileMatrix.random(encoding, 4, 512), normal(17, 512)
+    weight.set_factors(np.nan, (1, 1))
+    weight.set_factors(np.inf, (2, 0))
+    inputs[[2, 9], 300] = np.nan
+    wanted = np.outer(np.isfinite(inputs).all(1), [True, False, False, True])
+    np.testing.assert_array_equal(np.isfinite(product(inputs, weight, [1, 3, 13])), wanted)
+
+
+def test_wrong_sizes_are_refused(encoding):
+    machine, name = start_machine(native.instruction_set(), 1), encoding.name
+    matrix, file = Matrix("weight", 20, 512, encoding), FileMatrix.random(encoding, 20, 512)
+    out, rows, alike = np.zeros(packed_size(matrix), np.uint8), file.blocks.ravel(), np.empty(0, np.float32)
+    with pytest.raises(CheckpointError, match="not whole"):
+        packed_size(Matrix("weight", 20, 512 + 16, encoding))
+    for shape in ((19, 512), (20, 256), (40, 256)):
+        with pytest.raises(CheckpointError, match="the config implies 20 of"):
+            pack_matrix(machine, matrix, FileMatrix.random(encoding, *shape), out)
+    for arguments, complaint in [
+        ((rows[:-1], name, 512, alike, name, out), "not whole rows"),
+        ((rows, name, 512, alike, name, out[:-4]), "do not fit"),
+        ((rows, name, 16, alike, name, out), "not whole blocks"),
+        ((rows, "float16", 512, alike, name, out), "never made"),
+        ((rows, name, 512, alike, "int4", out), "only floats"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            machine.pack(*arguments)
+    assert not out.any()
