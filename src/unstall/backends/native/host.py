@@ -21,19 +21,30 @@ def usable_cores(root: Path = _ROOT) -> int:
         cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     else:
         cores = psutil.cpu_count(logical=False) or 1
+    return max(1, min(cores, int(cpu_quota(root) or cores)))  # rounded down: a throttled thread stalls the rest
+
+
+def cpu_quota(root: Path = _ROOT) -> float | None:
+    """How many CPUs' worth of time a container may use."""
+    quotas = []
     for group in _cgroups(root, "cpu"):
         quota = (
             _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         ).split()
         if len(quota) == 2 and all(word.isdecimal() and int(word) for word in quota):
-            cores = min(cores, int(quota[0]) // int(quota[1]))  # rounded down: a throttled thread stalls the rest
-    return max(1, cores)
+            quotas.append(int(quota[0]) / int(quota[1]))
+    return min(quotas, default=None)
+
+
+def memory_limit(root: Path = _ROOT) -> int | None:
+    limits = (_memory_limit(group) for group in _cgroups(root, "memory"))
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
 
 
 def available_memory(root: Path = _ROOT) -> int:
     available = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = _memory_limit(group)
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdecimal() and used.isdecimal():
             # Cached files count as used, but give way when the memory is wanted.
@@ -67,6 +78,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
             yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _memory_limit(group: Path) -> str:
+    return _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
 
 
 def _read(path: Path) -> str:

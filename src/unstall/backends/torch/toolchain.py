@@ -9,6 +9,8 @@ import torch
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 
+FELL_BACK = "The fast GPU kernels cannot run, so slower plain PyTorch ops are used: "
+
 
 class CardTooOld(RuntimeError):
     pass
@@ -20,14 +22,30 @@ def wants_kernels(device: torch.device) -> bool:
 
 def open_kernels(state: State) -> PlainOps:
     """Raises whatever a broken toolchain raises, here or at the first launch."""
-    if state.device.type == "cuda" and (capability := torch.cuda.get_device_capability(state.device)) < (7, 0):
-        raise CardTooOld(f"the card has compute capability {capability[0]}.{capability[1]}")
+    _check_age(state.device)
     from unstall.backends.torch.kernels import TritonOps
 
     return TritonOps(state)
 
 
+def launch_a_kernel(device: str) -> None:
+    """Build and run the smallest kernel there can be. Raises whatever a broken toolchain raises."""
+    _check_age(torch.device(device))
+    from unstall.backends.torch.trial_kernel import add_one
+
+    values = torch.arange(16, dtype=torch.float32, device=device)
+    add_one[(1,)](values, COUNT=16)
+    if values.tolist() != list(range(1, 17)):
+        raise RuntimeError("a kernel ran and gave the wrong result")
+
+
 def explain(error: BaseException, quantized: bool) -> str:
+    cause, cure = cause_and_cure(error)
+    cost = " Until then quantisation saves memory but costs speed: quantize=None is faster." if quantized else ""
+    return f"{FELL_BACK}{cause}. {cure}{cost}"
+
+
+def cause_and_cure(error: BaseException) -> tuple[str, str]:
     lines = str(error).strip().splitlines()
     cause = f"{type(error).__name__}: {lines[-1][:200]}" if lines else type(error).__name__
     cache = os.environ.get("TRITON_CACHE_DIR", "~/.triton/cache")
@@ -53,8 +71,12 @@ def explain(error: BaseException, quantized: bool) -> str:
         cure = (
             f"Install the Triton that matches your PyTorch (pip install --force-reinstall torch), and delete {cache}."
         )
-    cost = " Until then quantisation saves memory but costs speed: quantize=None is faster." if quantized else ""
-    return f"The fast GPU kernels cannot run, so slower plain PyTorch ops are used: {cause}. {cure}{cost}"
+    return cause, cure
+
+
+def _check_age(device: torch.device) -> None:
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (7, 0):
+        raise CardTooOld(f"the card has compute capability {capability[0]}.{capability[1]}")
 
 
 def _has_python_headers() -> bool:
