@@ -14,6 +14,7 @@ from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.backend import BackendSettings
 from unstall.core.program import Attend
+from unstall.lowering.sources import sources_for
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda:0"
@@ -24,9 +25,12 @@ NEEDS_KERNELS += [pytest.mark.filterwarnings("ignore::RuntimeWarning")] if INTER
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
-def open_tiny(spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512):
+def open_tiny(
+    spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None
+):
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
-    backend = TorchBackend(plan_budget(spec, settings), weights or random_weights(spec), capture=capture)
+    budget = plan_budget(spec, replace(settings, stored=stored or {}))
+    backend = TorchBackend(budget, sources_for(budget.program, weights or random_weights(spec)), capture=capture)
     for layer in backend.state.cache.values():
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu.blocks import GGUF, RandomBlocks
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.backends.torch import matrices, open_backend
 from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
@@ -45,6 +46,23 @@ def test_int4_is_of_the_shared_family_and_takes_four_and_a_half_bits():
     stored, decoded = round_trip(VALUES, INT4)
     np.testing.assert_allclose(decoded, rows.decode(), atol=1e-5)
     assert stored.nbytes == VALUES.size * 4.5 / 8 + 4 * len(VALUES)
+
+
+@pytest.mark.parametrize("size", [1e-5, 0.02, 3e4])  # factors that are subnormal, usual, and too large to lift
+@pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
+def test_repacking_changes_no_value(encoding, size, monkeypatch):
+    monkeypatch.setattr(matrices, "_CHUNK_VALUES", 3000)
+    source = RandomBlocks(encoding, (13, 3 * encoding.span), size)
+    stored = matrices.upload_matrix(Matrix("w", *source.shape, encoding), source, torch.device("cpu"))
+    np.testing.assert_array_equal(stored.decode(slice(None), torch.float32), source.read(0, 13))
+    np.testing.assert_array_equal(stored.decode(torch.tensor([7, 2]), torch.float32), source.read(0, 13)[[7, 2]])
+
+
+@pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
+def test_repacked_sizes_are_those_that_the_planner_counts(encoding):
+    for columns in (768, 4096, 11008):
+        matrix = Matrix("w", 64, columns, encoding)
+        assert 1 <= matrices.stored_bytes(matrix) / matrix.nbytes < 1.02
 
 
 def test_importance_moves_the_error_to_other_columns():

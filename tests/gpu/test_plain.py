@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from tests.gpu import draws
+from tests.gpu.blocks import MIXED, MIXED_SPECS, block_weights
 from tests.gpu.harness import assert_close, conversation, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import SPECS, make_step, random_weights
+from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall.backends.torch import open_backend
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.backend import BackendSettings
@@ -28,9 +29,9 @@ def capture():
     return capture
 
 
-def compare_with_reference(spec, work, dtype="float32", tolerance=2e-5):
-    backend = open_tiny(spec, dtype, device="cpu")
-    reference = ReferenceBackend(spec, random_weights(spec), backend.limits)
+def compare_with_reference(spec, work, dtype="float32", tolerance=2e-5, weights=None, **settings):
+    backend = open_tiny(spec, dtype, device="cpu", weights=weights, **settings)
+    reference = ReferenceBackend(spec, weights or random_weights(spec), backend.limits)
     for step in work:
         for drawn, expected in zip(backend.submit(step).result(), reference.submit(step).result(), strict=True):
             assert_close(drawn.logits, expected.logits, tolerance)
@@ -40,6 +41,20 @@ def compare_with_reference(spec, work, dtype="float32", tolerance=2e-5):
 @pytest.mark.parametrize("name", SPECS)
 def test_every_feature(name):
     compare_with_reference(SPECS[name], conversation(SPECS[name], (140, 3, 0), (1, 1, 20), (1, 1, 1), (4, 0, 2)))
+
+
+@pytest.mark.parametrize("name", PREDICTED_SPECS)
+def test_sparse_ops(name):
+    compare_with_reference(PREDICTED_SPECS[name], conversation(PREDICTED_SPECS[name], (20, 3), (1, 1)))
+
+
+@pytest.mark.parametrize("name", MIXED_SPECS)
+def test_gguf_encodings_mixed_in_one_model(name, monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.plain._TEMPORARY_VALUES", 100 * 256)
+    spec = MIXED_SPECS[name]
+    # With a `quantize` that is no narrower, the encodings stay although the arithmetic is float32.
+    work, weights = conversation(spec, (9, 3), (1, 1)), block_weights(spec, MIXED)
+    compare_with_reference(spec, work, weights=weights, stored=MIXED, quantize="int8")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.01), ("bfloat16", 0.06)])

@@ -2,22 +2,24 @@
 
 Floats are row-major. Codes are packed into 16-bit words: a word holds one code from each of 2 (int8) or 4 (int4)
 neighbouring runs of `RUN` columns. Two words then fill a register exactly as two 16-bit floats do, so a kernel
-unpacks a tile straight into a tensor-core operand, and no value moves between threads.
+unpacks a tile straight into a tensor-core operand, and no value moves between threads. GGUF's encodings
+have a layout of their own, in `repack.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from unstall.backends.torch import repack
 from unstall.backends.torch.quantize import GROUP, MINIMUM_RATIO, quantize_int4, quantize_int8
-from unstall.core.encoding import INT4, INT8, Floats
+from unstall.core.encoding import INT4, INT8, Blocks, Floats
 from unstall.core.errors import UnsupportedError
 from unstall.core.program import Matrix, Vector, Weight
-from unstall.core.weights import Source
+from unstall.core.weights import BlockSource, Source
 
 RUN = 32
 _COLUMN_MULTIPLE = 256  # keeps each row of scales on a 16-byte boundary
@@ -31,12 +33,28 @@ class DeviceMatrix:
     bits: int = 0  # of a code; 0 for floats
     factors: torch.Tensor | None = None  # float32 (rows,)
     scales: torch.Tensor | None = None  # int16 (rows, groups): the scale in the low byte, the minimum in the high
+    high: torch.Tensor | None = None
+    spans: torch.Tensor | None = None
+
+    @property
+    def repacked(self) -> bool:
+        """Whether it has one of GGUF's encodings. The parts are then those of `repack.Planes`."""
+        return self.values.dtype == torch.int32
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.values, self.factors, self.scales, self.high, self.spans
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.values, self.factors, self.scales) if part is not None)
+        return sum(part.nbytes for part in self.parts if part is not None)
+
+    def parts_of(self, rows: slice | torch.Tensor) -> tuple[Any, ...]:
+        return tuple(part if part is None else part[rows] for part in self.parts)
 
     def decode(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if self.repacked:
+            return repack.decode(repack.Planes(*self.parts_of(rows)), self.bits)[:, : self.columns].to(dtype)
         words = self.values[rows]
         if self.factors is None:
             return words.to(dtype)
@@ -63,9 +81,12 @@ def allocate(matrix: Matrix, device: torch.device) -> DeviceMatrix:
     rows, columns, encoding = matrix.rows, matrix.columns, matrix.encoding
     if isinstance(encoding, Floats):
         return DeviceMatrix(columns, torch.empty(rows, columns, dtype=getattr(torch, encoding.name), device=device))
+    padded = columns + -columns % _COLUMN_MULTIPLE
+    if encoding.span:
+        values, *rest = repack.allocate(encoding, rows, padded, device)
+        return DeviceMatrix(columns, cast(torch.Tensor, values), encoding.bits, *rest)
     if encoding not in (INT4, INT8):
         raise UnsupportedError(f'The torch back end has no kernels for {encoding.name}. Use "int8" or "int4".')
-    padded = columns + -columns % _COLUMN_MULTIPLE
     return DeviceMatrix(
         columns,
         torch.empty(rows, padded * encoding.bits // 16, dtype=torch.int16, device=device),
@@ -82,14 +103,21 @@ def upload_matrix(
     advance: Callable[[float], None] = lambda values: None,
     importance: torch.Tensor | None = None,
 ) -> DeviceMatrix:
-    """Move a matrix to the device a few rows at a time, quantising it there."""
+    """Move a matrix to the device a few rows at a time, quantising or repacking it there."""
     stored = allocate(matrix, device)
     if device.type == "meta":
         return stored
     chunk = max(1, _CHUNK_VALUES // matrix.columns)
     for start in range(0, matrix.rows, chunk):
         stop = min(start + chunk, matrix.rows)
-        _encode(stored, slice(start, stop), _to_device(source.read(start, stop), device), importance)
+        if isinstance(matrix.encoding, Blocks) and matrix.encoding.span:
+            data = _to_device(cast(BlockSource, source).read_blocks(start, stop), device)
+            planes = repack.repack(matrix.encoding, data)
+            for target, plane in zip(stored.parts_of(slice(start, stop)), planes, strict=True):
+                if target is not None:
+                    target.copy_(plane)
+        else:
+            _encode(stored, slice(start, stop), _to_device(source.read(start, stop), device), importance)
         advance((stop - start) * matrix.columns)
     source.release()
     return stored

@@ -3,7 +3,7 @@
 Nothing here reads a value on the host, so a step made of these can be captured in a graph too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,20 @@ from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.budget import PAGE_SIZE
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.state import State
-from unstall.core.program import Attend, Buffer, Embed, Linear, Matrix, Normalize, Op, Pick, Vector, WeightedNorm
+from unstall.core.program import (
+    Attend,
+    Buffer,
+    Embed,
+    Linear,
+    Matrix,
+    Normalize,
+    Op,
+    Pick,
+    SparseDown,
+    SparseUp,
+    Vector,
+    WeightedNorm,
+)
 from unstall.core.spec import Alibi, Rotary
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -49,11 +62,15 @@ class PlainOps:
                 result = self.normalize(self.rows(op.source, inputs), op.norm)
             case Linear():
                 result = self._linear(op, self.rows(op.source, inputs))
+            case SparseUp():
+                result = self._sparse_up(op, self.rows(op.source, inputs), self.rows(op.selector, inputs).float())
+            case SparseDown():
+                result = self._sparse_down(op, self.rows(op.source, inputs))
             case Attend():
                 result = self._attend(op, inputs)
             case Pick():
                 result = self.rows(op.source, inputs)[inputs.rows]
-        out = self.rows(op.out, inputs)
+        out = self.target(op, inputs)
         if getattr(op, "accumulate", False):
             out.add_(result)
         else:
@@ -67,6 +84,11 @@ class PlainOps:
 
     def rows(self, buffer: Buffer, inputs: Inputs) -> torch.Tensor:
         return self.state.buffers[buffer][: inputs.shape.tokens if buffer.rows == "tokens" else inputs.shape.draws]
+
+    def target(self, op: Op, inputs: Inputs) -> torch.Tensor:
+        """The part of its buffer that an op writes."""
+        out = self.rows(op.out, inputs)
+        return out[:, op.first_column : op.first_column + op.weight.rows] if isinstance(op, Linear) else out
 
     def normalize(self, x: torch.Tensor, weighted: WeightedNorm | None) -> torch.Tensor:
         if weighted is None:
@@ -83,15 +105,28 @@ class PlainOps:
         y = activate(self._product(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
         return _soft_cap(y, op.soft_cap)
 
+    def _sparse_up(self, op: SparseUp, x: torch.Tensor, selector: torch.Tensor) -> torch.Tensor:
+        y = self._product(self.normalize(x, op.norm).to(self.state.budget.dtype), op.weight, op.bias)
+        y = F.relu(y) if op.relu else y
+        return (selector * y).where(selector != 0, 0) if op.threshold is None else y.where(selector >= op.threshold, 0)
+
+    def _sparse_down(self, op: SparseDown, x: torch.Tensor) -> torch.Tensor:
+        x, y = x.to(self.state.budget.dtype), self.state.zeros(len(x), op.out.width)
+        for part, floats in self._decoded_runs(op.weight, x.dtype):
+            y += x[:, part] @ floats
+        return y if op.bias is None else y + self.state.vectors[op.bias.name]
+
     def _product(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
-        stored = self.state.matrices[matrix.name]
-        if stored.bits:
-            chunk = max(1, _TEMPORARY_VALUES // matrix.columns)
-            parts = [slice(start, start + chunk) for start in range(0, matrix.rows, chunk)]
-            y = torch.cat([F.linear(x, stored.decode(part, x.dtype)) for part in parts], 1)
-        else:
-            y = F.linear(x, stored.values)
+        parts = [F.linear(x, floats) for _, floats in self._decoded_runs(matrix, x.dtype)]
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return y.float() if bias is None else y + self.state.vectors[bias.name]
+
+    def _decoded_runs(self, matrix: Matrix, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
+        stored = self.state.matrices[matrix.name]
+        chunk = max(1, _TEMPORARY_VALUES // matrix.columns) if stored.bits else matrix.rows
+        for start in range(0, matrix.rows, chunk):
+            part = slice(start, start + chunk)
+            yield part, stored.decode(part, dtype)
 
     def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
         spec, shape, device = op.attention, inputs.shape, self.state.device

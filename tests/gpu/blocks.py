@@ -1,0 +1,89 @@
+"""Random matrices in GGUF's encodings. The gguf package says what their bytes mean."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+
+from tests.support.specs import RMS, SPECS, random_weights, rotary
+from unstall.core.encoding import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from unstall.core.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
+from unstall.core.weights import ArraySource
+from unstall.lowering import qkv_widths
+
+GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)
+# Where a block's float16 factors lie, and how large each must be for values of about 1.
+_FACTORS = {
+    Q4_0: {0: 1 / 5},
+    Q5_0: {0: 1 / 9},
+    Q8_0: {0: 1 / 74},
+    Q4_K: {0: 1 / 260, 2: 7.5 / 260},
+    Q5_K: {0: 1 / 530, 2: 15.5 / 530},
+    Q6_K: {208: 1 / 1400},
+}
+
+
+class RandomBlocks:
+    def __init__(self, encoding, shape, size=None, seed=0):
+        self.shape, self.kind = shape, gguf.GGMLQuantizationType[encoding.name.upper()]
+        rng, (span, block_bytes) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[self.kind]
+        blocks = rng.integers(0, 256, (shape[0], shape[1] // span, block_bytes), np.uint8)
+        signs = rng.choice([-1, 1], (*blocks.shape[:2], 1))
+        for at, share in _FACTORS[encoding].items():
+            factors = signs * rng.uniform(0.5, 1.5, signs.shape) * share * (size or shape[1] ** -0.5)
+            blocks[..., at : at + 2] = factors.astype(np.float16).view(np.uint8)
+        self.data = blocks.reshape(shape[0], -1)
+        self.data.flags.writeable = False  # as a mapped file is
+
+    def read_blocks(self, start, stop):
+        return self.data[start:stop]
+
+    def read(self, start, stop):
+        return gguf.quants.dequantize(self.data[start:stop], self.kind)
+
+    def release(self):
+        pass
+
+
+class Stacked:
+    """Q, K and V of one encoding, as one matrix."""
+
+    def __init__(self, parts):
+        self.parts, self.shape = parts, (sum(part.shape[0] for part in parts), parts[0].shape[1])
+
+    def read_blocks(self, start, stop):
+        return np.concatenate([part.data for part in self.parts])[start:stop]
+
+    def release(self):
+        pass
+
+
+def block_weights(spec, stored, others=None):
+    """The weights of a one-layer model, with blocks for the matrices that `stored` names."""
+    weights, widths = others or random_weights(spec), qkv_widths(spec.layers[0].attention)
+    shapes = {name: source.shape for name, source in weights.items()}
+    shapes |= {f"layers.0.{part}": (width, spec.width) for part, width in widths.items()}
+    for seed, (name, encoding) in enumerate(stored.items()):
+        if name in shapes:
+            weights[name] = RandomBlocks(encoding, shapes[name], seed=seed)
+    parts = {part: weights[f"layers.0.{part}"] for part in widths}
+    weights |= {f"layers.0.{run}": Stacked([parts[part] for part in run]) for run in ("qk", "kv", "qkv")}
+    if others is None:  # the reference reads it whole
+        weights["layers.0.qkv"].read = ArraySource(np.concatenate([p.read(0, None) for p in parts.values()])).read
+    return weights
+
+
+def encodings(embedding, head, **layer):
+    return {"embedding": embedding, "head": head} | {f"layers.0.{name}": kind for name, kind in layer.items()}
+
+
+def _spec(mlp):
+    layer = LayerSpec(Wiring.PRE_NORM, RMS, Attention(4, 2, 24, 0.2, rotary(24), qkv_bias=True), mlp)
+    return replace(SPECS["grouped-rotary"], width=256, layers=(layer,))
+
+
+MIXED_SPECS = {"dense": _spec(GatedMlp(288, "silu")), "sparse": _spec(GatedMlp(139, "relu", True, Predictor(32)))}
+MIXED = encodings(
+    Q5_K, Q6_K, q=Q4_K, k=Q4_K, v=Q6_K, out=Q8_0, gate=Q5_K, up=Q5_K, down=Q5_0,
+    predictor_in=Q4_0, predictor_out=Q4_0, down_t=Q4_K,
+)  # fmt: skip
