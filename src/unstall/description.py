@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from unstall.checkpoint.locate import Location, locate
 from unstall.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Lora, check_settings
 from unstall.checkpoint.recognise import USE_ORIGINAL, refuse_foreign_file
 from unstall.checkpoint.shards import WEIGHT_FILES, fingerprint, open_shards, shard_names
+from unstall.core import checks
 from unstall.core.encoding import Encoding, FloatName
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
-from unstall.core.spec import ModelSpec
+from unstall.core.spec import Activation, ModelSpec
 from unstall.core.weights import Source, Weights
 from unstall.families import architecture_of, tokenizer_class
 from unstall.families.binding import bind, fit, stored_embedding
@@ -26,6 +27,13 @@ from unstall.families.config import MAX_CONTEXT
 from unstall.families.generation import resolve_generation
 from unstall.families.layout import Architecture
 from unstall.families.legacy import modernise
+from unstall.gguf import layout
+from unstall.gguf.choice import find, is_gguf
+from unstall.gguf.config import config_of, warn_if_relu, with_activation
+from unstall.gguf.parts import Gguf
+from unstall.gguf.statistics import neuron_counts, statistics_files
+from unstall.gguf.vocabulary import read_vocabulary, sampling_settings, token_settings
+from unstall.gguf.weights import GgufWeights
 from unstall.text import Tokenizer, reading
 from unstall.text.settings import given_template
 
@@ -64,12 +72,36 @@ def describe(
     tokenizer: Location | None = None,
     chat_template: Location | None = None,
     adapter: Location | None = None,
+    activation: str | None = None,
     config: Mapping[str, Any] | None = None,
     hub: Hub = None,
 ) -> Description:
     """Downloads none of the model's weights. An adapter's are fetched, because they can change the spec."""
     needs = [WEIGHT_FILES, *[(_CONFIG,)] * (config is None), *[reading.VOCABULARY_FILES] * (tokenizer is None)]
-    files = locate(source, needs, revision, hub)
+    activation = None if activation is None else checks.choice("activation", activation, get_args(Activation))
+    files = find(source, needs, revision, hub)
+    elsewhere = {key: value for key, value in (hub or {}).items() if key not in ("revision", "subfolder")}
+    templates = None if chat_template is None else given_template(chat_template)
+
+    def read_text(values: Mapping[str, Any]) -> Tokenizer | None:
+        if tokenizer is not None:
+            return read_tokenizer(tokenizer, chat_template=chat_template, config=values, hub=elsewhere)
+        if isinstance(files, Gguf):
+            text = read_vocabulary(files, templates)
+        else:
+            text = reading.read_tokenizer(files, partial(tokenizer_class, values), templates)
+        if text is None and templates:
+            raise ArgumentError(f"{files.name} has no tokenizer to use chat_template with. Name one with tokenizer=.")
+        return text
+
+    if isinstance(files, Gguf):
+        if adapter is not None:
+            raise UnsupportedError(
+                f"adapter= cannot be merged into a GGUF file, whose weights are already rounded. {USE_ORIGINAL}"
+            )
+        return _describe_gguf(files, context, activation, config, read_text)
+    if activation is not None:
+        raise ArgumentError(f"activation is for GGUF files, which name none. The config of {files.name} names its own.")
     raw = _saved_config(files) if config is None else config
     values = _modernised(files.name, raw)
     architecture = architecture_of(files.name, values, context)
@@ -79,15 +111,8 @@ def describe(
                 f"{files.name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}"
             )
 
-    elsewhere = {key: value for key, value in (hub or {}).items() if key not in ("revision", "subfolder")}
     lora, lora_paths = (None, []) if adapter is None else _read_adapter(adapter, elsewhere)
-    templates = None if chat_template is None else given_template(chat_template)
-    if tokenizer is not None:
-        text: Tokenizer | None = read_tokenizer(tokenizer, chat_template=chat_template, config=values, hub=elsewhere)
-    else:
-        text = reading.read_tokenizer(files, partial(tokenizer_class, values), templates)
-    if text is None and templates:
-        raise ArgumentError(f"{files.name} has no tokenizer to use chat_template with. Name one with tokenizer=.")
+    text = read_text(values)
     if not templates and (files.json(_CONFIG) or raw).get("custom_pipelines"):  # a given config has lost that key
         warn(
             f"{files.name} wraps its prompts in pipeline code of its own, which was not run. "
@@ -95,12 +120,7 @@ def describe(
         )
 
     def identity() -> str | None:
-        import hashlib
-
-        if not (paths := _local_shards(files)):
-            return None
-        facts = [fingerprint([*paths, *lora_paths]), json.dumps(values, sort_keys=True, default=str)]
-        return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+        return _identity([*paths, *lora_paths], values) if (paths := _local_shards(files)) else None
 
     vocabulary = fit(architecture, {}, lora).spec.vocabulary
     generation = files.json("generation_config.json")
@@ -122,6 +142,46 @@ def describe(
     return replace(described({}), download=download, open_weights=lambda: download().open_weights())
 
 
+def _describe_gguf(
+    model: Gguf,
+    context: int | None,
+    activation: str | None,
+    config: Mapping[str, Any] | None,
+    read_text: Callable[[Mapping[str, Any]], Tokenizer | None],
+) -> Description:
+    values = _gguf_config(model) if config is None else _modernised(model.name, config)
+    values = with_activation(model, values, activation) if activation else values
+    spec = layout.fit(model, architecture_of(model.name, values, context).spec)
+    weights = GgufWeights(model, layout.lay_out(model, spec))
+    if activation is None:
+        warn_if_relu(model, spec)
+    text = read_text(values)
+    generation = {**{key: values.get(key) for key in token_settings(model)}, **sampling_settings(model)}
+    repaired, settings, ends = resolve_generation(model.name, values, generation, text, spec.vocabulary)
+    description = Description(
+        model.name,
+        spec,
+        weights.float_name(),
+        weights.open,
+        tokenizer=text,
+        end_tokens=ends,
+        generation=settings,
+        config={"dtype": weights.float_name(), **repaired},
+        identity=lambda: _identity(paths, values) if (paths := model.local_paths()) else None,
+        longest_context=architecture_of(model.name, values, MAX_CONTEXT).spec.context,
+        stored=weights.stored,
+        neuron_counts=cache(partial(neuron_counts, model, spec)),
+    )
+
+    def download() -> Description:
+        # The statistics come first, because a cached model is the sign that the files beside it are cached too.
+        model.files.fetch(list(statistics_files(model).values()))
+        model.download()
+        return description
+
+    return description if model.local_paths() else replace(description, download=download)
+
+
 def describe_loaded(
     name: str, config: Mapping[str, Any], tensors: Mapping[str, Source], *, context: int | None = None
 ) -> Description:
@@ -132,8 +192,8 @@ def describe_loaded(
 
 def read_config(source: Location, *, revision: str | None = None, hub: Hub = None) -> dict[str, Any]:
     """In today's transformers keys, whether or not the family is supported. Token ids stay as the file has them."""
-    files = locate(source, [(_CONFIG,)], revision, hub)
-    return _modernised(files.name, _saved_config(files))
+    files = find(source, [(_CONFIG,)], revision, hub)
+    return _gguf_config(files) if isinstance(files, Gguf) else _modernised(files.name, _saved_config(files))
 
 
 def read_tokenizer(
@@ -144,18 +204,24 @@ def read_tokenizer(
     config: Mapping[str, Any] | None = None,
     hub: Hub = None,
 ) -> Tokenizer:
-    """From a hub name, a folder or a vocabulary file. `config` stands in where the source has no config.json."""
+    """From a hub name, a folder, a vocabulary or a GGUF file. `config` stands in where there is no config.json."""
     files, vocabulary = _tokenizer_files(source, revision, hub)
-    values = _modernised(files.name, files.json(_CONFIG) or config or {})
     templates = None if chat_template is None else given_template(chat_template)
-    tokenizer = reading.read_tokenizer(files, partial(tokenizer_class, values), templates, vocabulary)
-    assert tokenizer is not None
+    if isinstance(files, Gguf):
+        tokenizer = read_vocabulary(files, templates)
+    else:
+        values = _modernised(files.name, files.json(_CONFIG) or config or {})
+        tokenizer = reading.read_tokenizer(files, partial(tokenizer_class, values), templates, vocabulary)
+    if tokenizer is None:
+        raise CheckpointError(f"{files.name} has no tokenizer.")
     return tokenizer
 
 
-def tokenizer_folder(source: Location, *, revision: str | None = None, hub: Hub = None) -> Path:
-    """A local folder with the tokenizer's files and the config, downloaded if need be."""
+def tokenizer_folder(source: Location, *, revision: str | None = None, hub: Hub = None) -> Path | None:
+    """A local folder with the tokenizer's files and the config, downloaded if need be. None for a GGUF file."""
     files, vocabulary = _tokenizer_files(source, revision, hub)
+    if isinstance(files, Gguf):
+        return None
     wanted = {vocabulary, _CONFIG, *reading.COMPANION_FILES, *["merges.txt"] * (vocabulary == "vocab.json")}
     files.fetch(sorted(name for name in files.names() if name in wanted or name.endswith(".jinja")))
     return files.folder
@@ -170,6 +236,17 @@ def _with_tensors(
         dtype = _FLOAT_NAMES.get(table.read(0, 0).dtype.name)
     open_weights = partial(bind, name, fitted, tensors, architecture.spec.head.tied, lora)
     return Description(name, fitted.spec, dtype or "float32", open_weights, config=values)
+
+
+def _gguf_config(model: Gguf) -> dict[str, Any]:
+    return {**config_of(model), **token_settings(model)}
+
+
+def _identity(paths: Sequence[Path], values: Mapping[str, Any]) -> str:
+    import hashlib
+
+    facts = [fingerprint(paths), json.dumps(values, sort_keys=True, default=str)]
+    return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
 
 def _modernised(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,8 +265,6 @@ def _saved_config(files: Files) -> dict[str, Any]:
     if (settings := files.json(ADAPTER_CONFIG)) is not None:
         base = settings.get("base_model_name_or_path") or "its base model"
         raise CheckpointError(f"{files.name} is an adapter, not a model. Load {base} with adapter={files.name!r}.")
-    if gguf := [name for name in names if name.lower().endswith(".gguf")]:
-        raise UnsupportedError(f"{files.name} holds GGUF files ({gguf[0]}), which unstall cannot read. {USE_ORIGINAL}")
     if "params.json" in names:
         raise CheckpointError(
             f"{files.name} is in its publisher's own format (params.json), not transformers'. "
@@ -210,11 +285,14 @@ def _local_shards(files: Files) -> list[Path] | None:
     return files.fetch(names) if all(map(files.is_local, names)) else None
 
 
-def _tokenizer_files(source: Location, revision: str | None, hub: Hub) -> tuple[Files, str]:
-    if isinstance(source, str | os.PathLike) and os.path.isfile(path := Path(os.path.expanduser(source))):
+def _tokenizer_files(source: Location, revision: str | None, hub: Hub) -> tuple[Files | Gguf, str]:
+    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
+    if path and os.path.isfile(path) and not is_gguf(path):
         refuse_foreign_file(path)
         return Files(str(source), path.absolute().parent), path.name
-    files = locate(source, [reading.VOCABULARY_FILES], revision, hub)
+    files = find(source, [reading.VOCABULARY_FILES], revision, hub)
+    if isinstance(files, Gguf):
+        return files, files.file_name
     if (vocabulary := files.first(reading.VOCABULARY_FILES)) is None:
         raise CheckpointError(f"{files.name} has no tokenizer: none of {', '.join(reading.VOCABULARY_FILES)} is there.")
     return files, vocabulary

@@ -51,9 +51,10 @@ def load(
     tokenizer: Source | None = None,
     chat_template: Source | None = None,
     revision: str | None = None,
+    activation: str | None = None,
     **unknown: Any,
 ) -> Model:
-    """Load a model from a hub name or a folder.
+    """Load a model from a hub name, a folder, a GGUF file or "owner/repository:Q4_K_M".
 
     Args:
         quantize: "int8" or "int4". None keeps the checkpoint's precision.
@@ -70,6 +71,7 @@ def load(
         tokenizer: where to take the tokenizer from, in place of the checkpoint's.
         chat_template: a Jinja template, or its file, in place of the checkpoint's.
         revision: a branch, tag or commit on the hub.
+        activation: "relu" for the GGUF file of a ReLU model, as such files do not name their activation.
     """
     checks.known_names("keyword", unknown, list(load.__kwdefaults__ or ()))
     keywords = check_keywords(quantize, dtype, device, backend, threads, context, cache_tokens, prefix_cache, draft)
@@ -80,6 +82,7 @@ def load(
         tokenizer=tokenizer,
         chat_template=chat_template,
         adapter=adapter,
+        activation=activation,
     )
     return _assemble(description, keywords)
 

@@ -127,7 +127,7 @@ def test_damage_anywhere_gives_a_clear_error_or_readable_tensors(name, zipped, t
         ("model.safetensors", LFS_POINTER, "Git LFS pointer.*git lfs pull"),
         ("model.safetensors", b"<!DOCTYPE html>", "web page"),
         ("pytorch_model.bin", b"tjgg\1\0\0\0", "old GGML"),
-        ("model.q4.gguf", b"GGUF", "only GGUF weights"),
+        ("model.q4.gguf", b"GGUF", "truncated"),
         ("quantize_config.json", b"{}", "GPTQ"),
         ("README.md", b"", "has no weights"),
         ("config.json", b'{"model_type": "llama",}', "not valid JSON.*line 1"),
@@ -148,7 +148,7 @@ def test_a_folder_that_is_not_what_it_seems(name, content, message, tmp_path):
     ("name", "content", "message"),
     [
         ("ggml-model.bin", b"tjgg", "old GGML"),
-        ("model.gguf", b"GGUF", "GGUF file"),
+        ("model.gguf", b"GGUF", "truncated"),
         ("model.gguf", LFS_POINTER, "Git LFS"),
         ("model.safetensors", b"", "Give the folder"),
     ],

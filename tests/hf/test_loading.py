@@ -81,7 +81,7 @@ def test_loading_keywords(keywords, encoding):
         ({"device_map": {"": "disk"}}, ValueError, "disk"),
         ({"max_memory": {"cpu": "150KB"}}, UnstallError, "max_memory allows.*load_in_8bit=True"),
         ({"max_memory": {"cpu": "lots"}}, ValueError, "max_memory"),
-        ({"gguf_file": "model.gguf"}, ValueError, "gguf_file"),
+        ({"gguf_file": "model.gguf"}, OSError, "no GGUF files"),
         ({"dtype": torch.int8}, ValueError, "dtype"),
         ({"quantization_config": "nf4"}, ValueError, "quantization_config"),
         ({"generation_config": "greedy"}, ValueError, "generation_config"),

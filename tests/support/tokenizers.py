@@ -37,6 +37,11 @@ def _piece_model(**options):
     return model.getvalue()
 
 
+def llama_piece_model():
+    model = _piece_model(model_type="bpe", vocab_size=318, byte_fallback=True, normalization_rule_name="identity")
+    return sentencepiece.SentencePieceProcessor(model_proto=model)
+
+
 def write_settings(folder, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -46,8 +51,7 @@ def write_settings(folder, **settings):
 def write_llama_pieces(folder, **settings):
     """Only tokenizer.model: BPE with byte fallback. unk 0, BOS 1, EOS 2, and byte b is 3 + b."""
     write_settings(folder, **{"tokenizer_class": "LlamaTokenizer", **settings})
-    model = _piece_model(model_type="bpe", vocab_size=318, byte_fallback=True, normalization_rule_name="identity")
-    (folder / "tokenizer.model").write_bytes(model)
+    (folder / "tokenizer.model").write_bytes(llama_piece_model().serialized_model_proto())
     return folder
 
 

@@ -35,6 +35,9 @@ class Files:
             raise CheckpointError(f"Cannot list {self.folder}: {error.strerror}.") from error
         return found
 
+    def refresh(self) -> None:
+        """Make `names` whole, where so far it has only the files that are downloaded."""
+
     def is_local(self, name: str) -> bool:
         return os.path.isfile(self.folder / name)
 
@@ -51,6 +54,16 @@ class Files:
                 f"({', '.join(missing[:3])}{', ...' * (len(missing) > 3)}). Download or copy them again."
             )
         return [self.folder / name for name in names]
+
+    def size(self, name: str) -> int:
+        """Without downloading the file."""
+        return self.fetch([name])[0].stat().st_size
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """Without downloading the rest of the file."""
+        with self.fetch([name])[0].open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
 
     def path(self, name: str) -> Path | None:
         return self.fetch([name])[0] if name in self.names() else None

@@ -48,13 +48,16 @@ class HubFiles(Files):
         self._renewed: set[str] = set()
         self._remote: set[str] | None = None
         self._pin(self._cached_commit())
-        cached = self.names()
-        if force_download or not all(cached.intersection(group) for group in needs):
-            try:
+        if force_download or not all(self.names().intersection(group) for group in needs):
+            self.refresh()
+
+    def refresh(self) -> None:
+        try:
+            if self._remote is None:
                 self._list_remote()
-            except Unreachable:
-                if force_download or not cached:  # otherwise whoever misses a file will say which
-                    raise
+        except Unreachable:
+            if self._force or not any(self.folder.glob("*")):  # otherwise whoever misses a file will say which
+                raise
 
     def names(self) -> set[str]:
         return super().names() if self._remote is None else self._remote
@@ -68,6 +71,30 @@ class HubFiles(Files):
             with self._requests(missing[0]):
                 self._download(missing)
         return super().fetch(names)
+
+    def size(self, name: str) -> int:
+        with self._requests(name):
+            from huggingface_hub import get_hf_file_metadata
+
+            return get_hf_file_metadata(self._url(name), token=self._token).size or 0
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        with self._requests(name):
+            from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers(token=self._token) | wanted
+            response = get_session().get(self._url(name), headers=headers, timeout=60)
+            hf_raise_for_status(response)
+            content = response.content if response.status_code == 206 else response.content[start:stop]
+            if len(content) != stop - start:
+                raise OSError(f"the hub sent {len(content):,} bytes of {stop - start:,}")
+            return content
+
+    def _url(self, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, self._prefix + name, revision=self._commit)
 
     def _cached_commit(self) -> str:
         if _COMMIT.fullmatch(self._revision):
@@ -92,11 +119,7 @@ class HubFiles(Files):
     def _download(self, names: Sequence[str]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-        def size(name: str) -> int:
-            url = hf_hub_url(self.name, self._prefix + name, revision=self._commit)
-            return get_hf_file_metadata(url, token=self._token).size or 0
+        from huggingface_hub import hf_hub_download
 
         def download(name: str) -> None:
             hf_hub_download(
@@ -109,9 +132,9 @@ class HubFiles(Files):
             )
             self._renewed.add(name)
 
-        if large := [name for name in names if name.endswith((".safetensors", ".bin"))]:
+        if large := [name for name in names if name.endswith((".safetensors", ".bin", ".gguf"))]:
             with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                self._check_disk(sum(pool.map(size, large)))
+                self._check_disk(sum(pool.map(self.size, large)))
         for name in names:  # on this thread, so that Ctrl-C ends the download
             download(name)
         if self._cached_commit() != self._commit:  # the client records no branch when it is given a commit

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unstall.checkpoint.files import Files
-from unstall.checkpoint.recognise import USE_ORIGINAL, refuse_foreign_file
-from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError
+from unstall.checkpoint.recognise import refuse_foreign_file
+from unstall.core.errors import ArgumentError, CheckpointError
 
 Location = str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ def locate(
 ) -> Files:
     """`needs` lists groups of alternative files. A cached snapshot with one of each group is used with no request."""
     if not isinstance(source, str | os.PathLike) or not (typed := os.fsdecode(source)).strip():
-        raise ArgumentError(f"Expected a hub name or a folder, not {source!r}.")
+        raise ArgumentError(f"Expected a hub name, a folder or a GGUF file, not {source!r}.")
     arguments = {key: value for key, value in (hub or {}).items() if value is not None}
     if unknown := sorted(set(arguments) - set(_HUB_ARGUMENTS)):
         raise ArgumentError(f"Unknown hub argument {unknown[0]!r}; the choices are {', '.join(_HUB_ARGUMENTS)}.")
@@ -36,10 +36,7 @@ def locate(
     if os.path.exists(path):
         if os.path.isfile(path):
             refuse_foreign_file(path)
-        if path.suffix.lower() != ".gguf":
-            raise CheckpointError(f"{typed} is a single file. Give the folder that holds it: {path.absolute().parent}")
-    if path.suffix.lower() == ".gguf":
-        raise UnsupportedError(f"{typed} names a GGUF file, which unstall cannot read. {USE_ORIGINAL}")
+        raise CheckpointError(f"{typed} is a single file. Give the folder that holds it: {path.absolute().parent}")
     name = _HUB_PAGE.sub("", typed.strip()).rstrip("/")
     if not _HUB_NAME.fullmatch(name):
         raise CheckpointError(f"There is no folder {typed!r}, and it is not a hub name such as 'owner/model'.")

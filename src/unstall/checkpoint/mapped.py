@@ -21,7 +21,8 @@ _FAULT_SPAN = 2**21  # the kernel may map this much around a page that was touch
 
 
 class MappedFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, magics: Sequence[bytes] = ()) -> None:
+        """A file that begins with one of `magics` is what the caller expects."""
         self.path = path
         try:
             with path.open("rb") as file:
@@ -30,7 +31,8 @@ class MappedFile:
             raise self.damaged("it is empty") from None
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-        refuse_foreign(path, self.memory[:256])
+        if self.memory[:4] not in magics:
+            refuse_foreign(path, self.memory[:256])
 
     def damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is truncated or damaged: {reason}. Delete it and download it again.")

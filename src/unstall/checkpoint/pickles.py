@@ -10,9 +10,13 @@ import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from unstall.checkpoint.mapped import MappedFile, MappedTensor
+import numpy as np
+
+from unstall.checkpoint.mapped import FLOATS, MappedFile, MappedTensor
 from unstall.core.errors import CheckpointError, UnstallError
 
 _MAX_PICKLE_BYTES = 2**24  # the description of the tensors, without their values
@@ -29,6 +33,7 @@ _STORAGES = {
     "Byte": ("U8", 1),
     "Bool": ("BOOL", 1),
 }
+_INTEGERS = {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "u1"}
 
 
 class _Storage(NamedTuple):
@@ -71,22 +76,44 @@ class _Reader(pickle.Unpickler):
 
 
 def read_pickle(file: MappedFile) -> dict[str, MappedTensor]:
-    try:
-        state, spans = _read_zip(file) if file.memory[:2] == b"PK" else _read_legacy(file)
+    with _parsing(file) as (state, spans):
         if not isinstance(state, dict):
             raise _not_tensors(file, f"it holds a {type(state).__name__}")
         tensors = {}
         for name, tensor in state.items():
             if not isinstance(name, str) or not isinstance(tensor, _Tensor):
                 raise _not_tensors(file, f"{name!r} is a {type(tensor).__name__}")
-            start, stop = spans[tensor.storage.key]
-            first = start + int(tensor.offset) * tensor.storage.item_bytes
-            reach = sum((int(n) - 1) * int(stride) for n, stride in zip(tensor.shape, tensor.strides, strict=True)) + 1
-            last = first + max(reach, 0) * tensor.storage.item_bytes
-            if first < start or last > stop:
-                raise ValueError(f"{name!r} lies outside its storage")
-            tensors[name] = MappedTensor(file, name, tensor.storage.kind, tensor.shape, (first, last), tensor.strides)
+            span = _span(name, tensor, spans)
+            tensors[name] = MappedTensor(file, name, tensor.storage.kind, tensor.shape, span, tensor.strides)
         return tensors
+
+
+def read_vector(file: MappedFile, length: int) -> np.ndarray:
+    """From a file that holds one tensor, of integers or floats, as float64."""
+    with _parsing(file) as (tensor, spans):
+        if not isinstance(tensor, _Tensor) or tuple(tensor.shape) != (length,):
+            held = f"a tensor of shape {tensor.shape!r:.80}" if isinstance(tensor, _Tensor) else "something else"
+            raise CheckpointError(f"{file.path} should hold one tensor of {length:,} numbers, but holds {held}.")
+        dtype = np.dtype({**FLOATS, **_INTEGERS}[tensor.storage.kind])
+        first, last = _span("the tensor", tensor, spans)
+        window = np.frombuffer(file.memory, np.uint8, last - first, first)
+        return np.ndarray((length,), dtype, window, strides=(tensor.strides[0] * dtype.itemsize,)).astype(np.float64)
+
+
+def _span(name: str, tensor: _Tensor, spans: dict[str, tuple[int, int]]) -> tuple[int, int]:
+    start, stop = spans[tensor.storage.key]
+    first = start + int(tensor.offset) * tensor.storage.item_bytes
+    reach = sum((int(n) - 1) * int(stride) for n, stride in zip(tensor.shape, tensor.strides, strict=True)) + 1
+    last = first + max(reach, 0) * tensor.storage.item_bytes
+    if first < start or last > stop:
+        raise ValueError(f"{name!r} lies outside its storage")
+    return first, last
+
+
+@contextmanager
+def _parsing(file: MappedFile) -> Iterator[tuple[Any, dict[str, tuple[int, int]]]]:
+    try:
+        yield _read_zip(file) if file.memory[:2] == b"PK" else _read_legacy(file)
     except UnstallError:
         raise
     except Exception as error:  # a damaged pickle or archive can raise nearly anything

@@ -18,13 +18,16 @@ def refuse_foreign(path: Path, head: bytes) -> None:
     if head[:4] in (b"tjgg", b"lmgg", b"fmgg", b"algg"):
         raise UnsupportedError(f"{path} is in llama.cpp's old GGML format, which unstall cannot read. {USE_ORIGINAL}")
     if head[:4] in (b"GGUF", b"PWRI"):
-        raise UnsupportedError(f"{path} is a GGUF file, which unstall cannot read. {USE_ORIGINAL}")
+        raise CheckpointError(f"{path} is a GGUF file, whatever its name says. Load it as a model, by its own path.")
 
 
 def refuse_foreign_file(path: Path) -> None:
+    refuse_foreign(path, first_bytes(path))
+
+
+def first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            head = file.read(256)
+            return file.read(256)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-    refuse_foreign(path, head)

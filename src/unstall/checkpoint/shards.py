@@ -8,9 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from unstall.checkpoint.files import Files
 from unstall.checkpoint.mapped import MappedFile, MappedTensor
-from unstall.checkpoint.recognise import USE_ORIGINAL
 from unstall.checkpoint.safetensors import read_safetensors
-from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.errors import CheckpointError
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -59,10 +58,6 @@ def fingerprint(paths: Sequence[Path]) -> str:
 
 def _no_weights(files: Files) -> Exception:
     names = sorted(files.names())
-    if gguf := [name for name in names if name.lower().endswith(".gguf")]:
-        return UnsupportedError(
-            f"{files.name} has only GGUF weights ({gguf[0]}), which unstall cannot read. {USE_ORIGINAL}"
-        )
     if shards := [name for name in names if _SHARD.fullmatch(name)]:
         index = WEIGHT_FILES[1] if shards[0].endswith(".safetensors") else WEIGHT_FILES[3]
         return CheckpointError(f"{files.name} has shards but not their index, {index}. Download or copy it too.")

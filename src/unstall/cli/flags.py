@@ -13,6 +13,7 @@ import unstall
 from unstall.core.errors import ArgumentError
 
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+_SOURCES = "A hub name, a folder, a GGUF file or owner/repository:Q4_K_M."
 
 
 def _loading(text: str, *names: str) -> Any:
@@ -25,7 +26,7 @@ def _generating(text: str, *names: str) -> Any:
 
 @dataclass(frozen=True)
 class LoadFlags:
-    source: Annotated[str | None, Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)] = None
+    source: Annotated[str | None, Argument(metavar="MODEL", help=_SOURCES, show_default=False)] = None
     model: Annotated[str | None, _loading("Another way to give MODEL.", "--model", "-m")] = None
     quantize: Annotated[str | None, _loading("int8 or int4.", "--quantize", "-q")] = None
     dtype: Annotated[str | None, _loading("auto, float32, bfloat16 or float16.")] = None
@@ -40,6 +41,7 @@ class LoadFlags:
     tokenizer: Annotated[str | None, _loading("Take the tokenizer from here.")] = None
     chat_template: Annotated[str | None, _loading("A Jinja template, or its file.")] = None
     revision: Annotated[str | None, _loading("A branch, tag or commit on the hub.")] = None
+    activation: Annotated[str | None, _loading("relu, for the GGUF file of a ReLU model.")] = None
 
     @property
     def name(self) -> str:

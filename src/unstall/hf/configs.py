@@ -7,7 +7,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from unstall.description import read_config
-from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub
+from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub, take_source
 
 
 class AutoConfig:
@@ -16,11 +16,11 @@ class AutoConfig:
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> Any:
         """Old keys come back under today's names. Other keywords overrule the file, where the config has them."""
-        hub = take_hub(keywords)
+        source, hub = take_source(pretrained_model_name_or_path, keywords), take_hub(keywords)
         take(keywords, WITHOUT_EFFECT)
         wants_unused = keywords.pop("return_unused_kwargs", False)
-        values = read_config(pretrained_model_name_or_path, hub=hub)
-        config = make_config({**values, **take_overrides(keywords, values)}, str(pretrained_model_name_or_path))
+        values = read_config(source, hub=hub)
+        config = make_config({**values, **take_overrides(keywords, values)}, str(source))
         return (config, keywords) if wants_unused else config
 
 

@@ -1,5 +1,6 @@
 """From the keywords of `from_pretrained` to unstall's own."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from unstall.core.sizes import parse_bytes
 from unstall.hf.rejections import unsupported
 
 RUNNING = ("quantize", "backend", "threads", "context", "cache_tokens", "prefix_cache", "draft")
-DESCRIBING = ("adapter", "tokenizer", "chat_template")
+DESCRIBING = ("adapter", "tokenizer", "chat_template", "activation")
 HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 # These choose how transformers loads or computes, never the result.
 WITHOUT_EFFECT = (
@@ -43,7 +44,6 @@ WITHOUT_EFFECT = (
 )
 UNSUPPORTED = (
     "state_dict",
-    "gguf_file",
     "variant",
     "tp_plan",
     "from_tf",
@@ -61,6 +61,15 @@ _ONE_DEVICE = "Name one device, and use load_in_8bit or load_in_4bit if the mode
 def take(keywords: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Remove these names, and return those that were set."""
     return {name: keywords.pop(name) for name in names if name in keywords}
+
+
+def take_source(source: Any, keywords: dict[str, Any]) -> Any:
+    """With `gguf_file` folded in. As in transformers, that may be a path of its own."""
+    if not (file := keywords.pop("gguf_file", None)):
+        return source
+    if not isinstance(file, str | os.PathLike):
+        raise checks.refuse("gguf_file", file, "a file's name")
+    return file if os.path.isfile(file) else f"{source}:{file}"
 
 
 def take_hub(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from unstall.core.program import Matrix
 from unstall.core.sizes import format_bytes
 from unstall.description import Description, describe, read_config
 from unstall.hf.configs import make_config, take_overrides, with_scaling
-from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running
+from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.lowering import lower
 
@@ -34,6 +34,7 @@ class Pretrained:
 
 
 def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
+    source = take_source(source, keywords)
     mapped = keywords.get("device_map") is not None
     hub, describing = take_hub(keywords), take(keywords, DESCRIBING)
     running, limit = take_running(keywords)

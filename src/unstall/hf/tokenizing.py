@@ -13,7 +13,7 @@ from unstall.core.errors import CheckpointError
 from unstall.description import read_config, read_tokenizer, tokenizer_folder
 from unstall.families import FAMILIES
 from unstall.hf.configs import make_config
-from unstall.hf.keywords import take, take_hub
+from unstall.hf.keywords import take, take_hub, take_source
 from unstall.hf.rejections import checked_by_transformers
 from unstall.text import Tokenizer
 from unstall.text.pipeline import PipelineCodec
@@ -27,7 +27,7 @@ class AutoTokenizer:
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> Any:
         """No code of the checkpoint's is run, whatever `trust_remote_code` says."""
-        source, hub = pretrained_model_name_or_path, take_hub(keywords)
+        source, hub = take_source(pretrained_model_name_or_path, keywords), take_hub(keywords)
         take(keywords, ("trust_remote_code", "code_revision", "use_fast", "config"))
         try:
             values = read_config(source, hub=hub)
@@ -35,7 +35,10 @@ class AutoTokenizer:
             values = {}
         if values and values.get("model_type") not in FAMILIES:
             return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub, **keywords)
-        files = Files(str(source), tokenizer_folder(source, hub=hub))
+        if (folder := tokenizer_folder(source, hub=hub)) is None:
+            with checked_by_transformers():
+                return _wrap(read_tokenizer(source, hub=hub), Path(), {}, {"name_or_path": str(source), **keywords})
+        files = Files(str(source), folder)
         settings = read_settings(files)
         vocabulary = Path(source).name if os.path.isfile(source) else str(files.first(VOCABULARY_FILES))
         tokenizer = None

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 import sentencepiece
 import tokenizers
 
+from unstall.text.pipeline import merges_of
+
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # kinds of piece
 _BPE = 2
 
@@ -40,12 +42,7 @@ class PieceModel:
     def as_pipeline(self) -> tokenizers.Tokenizer:
         """As transformers' Llama class reads it: any two pieces merge, in the order of the result's id."""
         ids = {piece: index for index, piece in enumerate(self.pieces)}
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in self.pieces
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
+        merges = merges_of(self.pieces)
         unknown = self.pieces[self.processor.unk_id()]
         return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True))
 

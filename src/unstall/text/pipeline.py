@@ -5,7 +5,7 @@ supplies the class's rules for splitting text. The same rules are applied here, 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -15,6 +15,7 @@ from unstall.core.errors import ArgumentError
 from unstall.text.tokenizer import Framing
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LONGEST_PIECE = 512  # that SentencePiece can learn
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -71,6 +72,18 @@ class PipelineCodec:
     def _following(self, piece: str) -> str:
         """A decoder treats a text's first piece differently, so another goes before this one."""
         return self._join(["a", piece])[1:]
+
+
+def merges_of(pieces: Sequence[str]) -> list[tuple[str, str]]:
+    """SentencePiece keeps no list of merges: any two pieces that make a third merge, in the order of `pieces`."""
+    known = set(pieces)
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        if len(piece) <= _LONGEST_PIECE
+        for cut in range(1, len(piece))
+        if piece[:cut] in known and piece[cut:] in known
+    ]
 
 
 def is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:

@@ -1,0 +1,47 @@
+"""Each family as a GGUF file, against transformers running the model that the file was made from."""
+
+import pytest
+
+import unstall
+from tests.support.checkpoints import assert_same_logits, oracle_logits, random_model, reference_logits, some_ids
+from tests.support.gguf_files import converted, write_gguf
+from unstall.description import describe
+
+# The changes undo what the converter does not record.
+TWINS = {
+    **{variant: {} for variant in ("llama", "llama-biased-tied", "llama3", "llama-linear", "llama-yarn")},
+    **{variant: {} for variant in ("mistral-no-window", "qwen2", "qwen3", "phi", "phi3", "phi3-longrope")},
+    **{variant: {} for variant in ("gpt-neox", "gpt-neox-sequential", "gpt2", "starcoder", "mpt", "opt")},
+    **{variant: {} for variant in ("falcon-7b", "falcon-40b", "falcon-11b")},
+    "gemma2": {"query_pre_attn_scalar": 16},
+    "gemma3": {"query_pre_attn_scalar": 16},
+    "starcoder2": {"sliding_window": None},
+    "mpt-clipped": {"attn_config": {"clip_qkv": 1.0}},
+}
+
+
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+@pytest.mark.parametrize("variant", TWINS)
+def test_a_file_gives_the_logits_of_its_original(variant, tmp_path):
+    model = random_model(variant, **TWINS[variant])
+    description = describe(write_gguf(tmp_path / "model.gguf", converted(model)))
+    assert_same_logits(reference_logits(description, some_ids()), oracle_logits(model, some_ids()))
+
+
+def test_keys_are_put_back_in_order_by_their_own_head_count(tmp_path):
+    model = random_model("llama", hidden_size=64, num_attention_heads=8, num_key_value_heads=2)
+    with unstall.load(write_gguf(tmp_path / "model.gguf", converted(model)), dtype="float32", device="cpu") as loaded:
+        assert_same_logits(loaded.logits(some_ids(16)), oracle_logits(model, some_ids(16)))
+
+
+def test_a_long_context_takes_the_long_rotary_factors(tmp_path):
+    model, ids = random_model("phi3-longrope"), some_ids(70)
+    description = describe(write_gguf(tmp_path / "model.gguf", converted(model)), context=256)
+    assert_same_logits(reference_logits(description, ids), oracle_logits(model, ids))
+    assert describe(tmp_path / "model.gguf").spec.context == 64
+
+
+def test_gemma_27b_is_known_by_its_depth(tmp_path):
+    model = random_model("gemma2", num_hidden_layers=46, query_pre_attn_scalar=12)
+    spec = describe(write_gguf(tmp_path / "model.gguf", converted(model))).spec
+    assert spec.layers[0].attention.scale == 12**-0.5
