@@ -82,6 +82,9 @@ NB_MODULE(_native, module) {
     module.def("packed_bytes", [](const std::string& encoding, int rows, int columns) {
         return packed_bytes(encoding_named(encoding), rows, columns);
     });
+    module.def("neuron_bytes", [](const std::string& encoding, int rows, int columns) {
+        return neuron_bytes(encoding_named(encoding), rows, columns);
+    });
 
     nb::class_<SharedMachine>(module, "Machine")
         .def("__init__",
@@ -97,6 +100,13 @@ NB_MODULE(_native, module) {
                                        encoding_named(encoding), span(out));
                 });
             })
+        .def("split_panels",
+             [](SharedMachine& self, const Array<const uint8_t>& panels, const std::string& encoding, int rows,
+                int columns, const Array<uint8_t>& out) {
+                 without_gil([&] {
+                     self.machine->split_panels(span(panels), encoding_named(encoding), rows, columns, span(out));
+                 });
+             })
         .def("time_reading",
              [](SharedMachine& self, const Array<const uint8_t>& memory, int streams, int prefetch_distance) {
                  double seconds = 0;

@@ -8,8 +8,6 @@
 namespace unstall {
 namespace {
 
-// Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.
-constexpr int kPrivateRows = 2;
 constexpr int kRowsInTask = 4;
 
 template <class Body>
@@ -30,22 +28,30 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
       history_(size_t(plan_.pages) * kPageSize * sizeof(int32_t)),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
-    size_t input_bytes = 0;
+    size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0;
     int width = 0;
     for (const Op& op : plan_.ops) {
-        width = std::max(width, op.kind == Op::product ? op.source->width : op.out->width);
+        width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
         if (op.kind == Op::product) {
             const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
             input_bytes =
                 std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
         }
+        if (op.kind == Op::sparse_up) {
+            input_bytes =
+                std::max(input_bytes, kernels_.neurons(op.sparse.weight.encoding).input_bytes(op.source->width));
+        }
+        if (op.kind == Op::sparse_down) sums_bytes = std::max(sums_bytes, segment_sums_bytes(op));
+        if (op.sparse.weight.bytes) sparse_bytes = kSparseScratch;
         const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
         if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits))
             attention_.emplace_back(op.attention);
     }
     inputs_ = os::Memory(input_bytes * size_t(std::max(plan_.step_tokens, plan_.step_draws)));
+    segment_sums_ = os::Memory(sums_bytes);
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
-        workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
+        workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(sparse_bytes),
+                               os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
                                os::Memory(input_bytes * kPrivateRows), Sampler(kernels_.scores, plan_.vocabulary)});
     }
 }
@@ -73,7 +79,7 @@ std::vector<std::vector<double>> Executor::record_inputs(bool on) {
     }
     for (size_t index = 0; on && index < plan_.ops.size(); ++index) {
         const Op& op = plan_.ops[index];
-        squares_.emplace_back(size_t(op.kind == Op::product ? op.source->width : 0));
+        squares_.emplace_back(size_t(op.prepares_inputs() ? op.source->width : 0));
     }
     return recorded;
 }
@@ -135,9 +141,11 @@ void Executor::run_op(Team& team, const Op& op) {
     const int rows = int(op.out->outputs ? step_.draws.size() : step_.tokens.size()), width = op.out->width;
     float* values = workspaces_[size_t(team.index)].row.data<float>();
     if (rows == 0) return;
-    if (op.kind == Op::product && !squares_.empty()) add_squares(team, op, rows);
+    if (op.prepares_inputs() && !squares_.empty()) add_squares(team, op, rows);
     switch (op.kind) {
         case Op::product: return multiply(team, op, rows);
+        case Op::sparse_up: return sparse_up(team, op, rows);
+        case Op::sparse_down: return sparse_down(team, op, rows);
         case Op::attend: return attend(team, op);
         case Op::angles: return each_row(team, rows, [&](int row) { write_angles(op, row); });
         case Op::embed:

@@ -23,16 +23,19 @@ public:
     // Starts or stops timing. Returns the seconds since the last call: for each op, then for sampling.
     std::vector<double> time_ops(bool on);
 
-    // Starts or stops recording. Returns, for each product in order, the sum of each input's squares since the last
-    // call.
+    // Starts or stops recording. Returns, for each op that prepares inputs, the sum of each input's squares since the
+    // last call.
     std::vector<std::vector<double>> record_inputs(bool on);
 
     const Plan& plan() const { return plan_; }
     size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
 
 private:
+    // Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.
+    static constexpr int kPrivateRows = 2;
+
     struct Workspace {
-        os::Memory scratch, row, inputs;
+        os::Memory scratch, sparse_scratch, row, inputs;
         Sampler sampler;
     };
 
@@ -40,6 +43,9 @@ private:
     void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
     void multiply(Team&, const Op&, int rows);
+    void sparse_up(Team&, const Op&, int rows);
+    void sparse_down(Team&, const Op&, int rows);
+    static size_t segment_sums_bytes(const Op&);
     void attend(Team&, const Op&);
     void add_squares(Team&, const Op&, int rows);
     void write_angles(const Op&, int row) const;
@@ -48,7 +54,7 @@ private:
     const std::shared_ptr<Machine> machine_;
     const Kernels& kernels_;
     const Plan plan_;
-    os::Memory cache_, history_, inputs_, partials_;
+    os::Memory cache_, history_, inputs_, partials_, segment_sums_;
     std::vector<Workspace> workspaces_;  // one for each thread
     std::vector<AttentionTasks> attention_;
     std::vector<std::atomic<int>> finished_segments_;

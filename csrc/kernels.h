@@ -142,6 +142,8 @@ struct ScoreKernels {
     int (*draw)(const float* scores, const int32_t* tokens, int count, float floor, uint64_t key);
 };
 
+struct NeuronKernels;  // sparse_kernels.h
+
 struct Kernels {
     MatrixKernels matrices[kEncodings];
     int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
@@ -151,6 +153,7 @@ struct Kernels {
     void (*normalize)(const float* values, int count, const Norm&, float* out);
     void (*write_row)(const float* values, int count, float scale, bool accumulate, float* out);
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams, int prefetch_distance);
+    NeuronKernels (*neurons)(Encoding);
 };
 
 }  // namespace unstall

@@ -118,6 +118,28 @@ void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int col
     });
 }
 
+size_t neuron_bytes(Encoding encoding, int rows, int columns) {
+    require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
+    const auto row_bytes = kernels_portable.neurons(encoding).row_bytes;
+    require(row_bytes != nullptr, "the sparse kernels lack a matrix's encoding");
+    return size_t(rows) * row_bytes(columns);
+}
+
+void Machine::split_panels(Span<const uint8_t> panels, Encoding encoding, int rows, int columns, Span<uint8_t> out) {
+    require(panels.size == packed_bytes(encoding, rows, columns) && uintptr_t(panels.data) % 4 == 0 &&
+                out.size == neuron_bytes(encoding, rows, columns),
+            "the packed rows do not fit their buffer");
+    const auto split = kernels.neurons(encoding).split_panel;
+    require(split != nullptr, "only codes are split from panels");
+    const size_t panel_bytes = packed_bytes(encoding, 1, columns), out_bytes = neuron_bytes(encoding, kLanes, columns);
+    pool.run([&](Team& team) {
+        team.each(divide_up(rows, kLanes), [&](int panel) {
+            split(panels.data + size_t(panel) * panel_bytes, std::min(kLanes, rows - panel * kLanes), columns,
+                  out.data + size_t(panel) * out_bytes);
+        });
+    });
+}
+
 double Machine::time_reading(Span<const uint8_t> memory, int streams, int prefetch_distance) {
     require(streams >= 1 && prefetch_distance >= 0, "streams or the prefetch distance is out of range");
     const int tasks = 16 * pool.size();

@@ -7,6 +7,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "sparse_kernels.h"
 
 namespace unstall {
 
@@ -32,6 +33,7 @@ Encoding encoding_named(const std::string& name);
 
 // The same on every instruction set.
 size_t packed_bytes(Encoding, int rows, int columns);
+size_t neuron_bytes(Encoding, int rows, int columns);  // with a row for each neuron
 
 class Machine {
 public:
@@ -41,6 +43,9 @@ public:
     // error in each column costs.
     void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding,
               Span<uint8_t> out);
+
+    // Turns packed panels of codes into a row for each neuron.
+    void split_panels(Span<const uint8_t> panels, Encoding, int rows, int columns, Span<uint8_t> out);
 
     // The seconds that all threads take to read `memory` once.
     double time_reading(Span<const uint8_t> memory, int streams, int prefetch_distance);

@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <cstring>
@@ -74,7 +75,8 @@ struct OpReader {
         linear.weight = matrix("weight", op.source->width);
         const int rows = linear.weight.rows;
         op.first_column = whole(fields, "first_column", 0);
-        require(rows <= op.out->width - op.first_column && op.out != op.source, "a product's output does not suit it");
+        require(rows <= op.out->width - op.first_column && op.out->values != op.source->values,
+                "a product's output does not suit it");
         if (has("gate")) {
             linear.gate = matrix("gate", op.source->width);
             require(linear.gate.rows == rows && linear.gate.encoding == linear.weight.encoding,
@@ -84,6 +86,28 @@ struct OpReader {
         linear.gate_bias = optional_vector("gate_bias", rows);
         linear.activation = Activation(whole(fields, "activation", 0, int(Activation::gelu_tanh)));
         linear.soft_cap = real(fields, "soft_cap");
+    }
+
+    void read_sparse(Op& op, const Buffer& neurons, const Buffer& across) const {
+        const WeightDescription& weight = weights[index("weight", weights.size())];
+        const Encoding encoding = encoding_named(weight.encoding);
+        require(weight.rows == neurons.width && weight.columns == across.width && op.out->values != op.source->values,
+                "a sparse op's buffers do not suit it");
+        require(weight.bytes.size == neuron_bytes(encoding, weight.rows, weight.columns),
+                "a packed matrix has the wrong size");
+        require(uintptr_t(weight.bytes.data) % 4 == 0, "a packed matrix is not aligned");
+        op.sparse = {
+            {weight.bytes.data, neuron_bytes(encoding, 1, weight.columns), weight.rows, weight.columns, encoding},
+            optional_vector("bias", op.out->width),
+            real(fields, "threshold"),
+            has("threshold"),
+            whole(fields, "relu", 0, 1) != 0,
+            op.linear.accumulate};
+        if (op.kind == Op::sparse_down) return;
+        op.selector = buffer("selector");
+        require(op.selector->values != op.out->values && op.selector->width == op.out->width &&
+                    op.selector->outputs == op.out->outputs,
+                "a selector does not suit its op");
     }
 
     void read_attend(Op& op) const {
@@ -132,14 +156,33 @@ struct OpReader {
         require(kind == "pick" ? op.out->outputs && !op.source->outputs : op.out->outputs == op.source->outputs,
                 "an op's rows differ");
         if (kind == "linear") op.kind = Op::product, read_product(op);
+        else if (kind == "sparseup") op.kind = Op::sparse_up, read_sparse(op, *op.out, *op.source);
+        else if (kind == "sparsedown") op.kind = Op::sparse_down, read_sparse(op, *op.source, *op.out);
         else if (kind == "attend") op.kind = Op::attend, read_attend(op);
         else if (kind == "normalize" || kind == "pick") op.kind = kind == "pick" ? Op::pick : Op::normalize;
         else throw std::invalid_argument("there is no op " + kind);
-        require(op.kind == Op::product || op.kind == Op::attend || op.out->width == op.source->width,
+        require((op.kind != Op::normalize && op.kind != Op::pick) || op.out->width == op.source->width,
                 "an op's widths differ");
         return op;
     }
 };
+
+// A buffer may name an earlier one whose memory it shares, which is then as large as the largest of them needs.
+void allocate_buffers(Plan& plan, const std::vector<Fields>& described) {
+    std::vector<size_t> owners, bytes(described.size());
+    for (const Fields& fields : described) {
+        const int index = int(owners.size()), width = whole(fields, "width", 1, kMaxSize / 4);
+        const bool outputs = whole(fields, "outputs", 0, 1);
+        // Room to read a block from any column, and an odd number of lines, so that rows spread over the cache's sets.
+        const size_t stride = size_t(round_up(width, kBlock) + kBlock + kLanes);
+        const size_t owner = owners.emplace_back(fields.count("memory") ? whole(fields, "memory", 0, index) : index);
+        bytes[owner] =
+            std::max(bytes[owner], size_t(outputs ? plan.step_draws : plan.step_tokens) * stride * sizeof(float));
+        plan.buffers.push_back({nullptr, width, stride, outputs});
+    }
+    for (const size_t size : bytes) plan.memories.push_back(size ? os::Memory(size) : os::Memory());
+    for (size_t i = 0; i < owners.size(); ++i) plan.buffers[i].values = plan.memories[owners[i]].data<float>();
+}
 
 }  // namespace
 
@@ -147,17 +190,10 @@ Plan::Plan(const Description& description)
     : vocabulary(whole(description.limits, "vocabulary", 1)),
       context(whole(description.limits, "context", 1)),
       pages(whole(description.limits, "pages", 1)),
-      step_tokens(whole(description.limits, "step_tokens", 1, 512)),
-      step_draws(whole(description.limits, "step_draws", 1, 512)),
+      step_tokens(whole(description.limits, "step_tokens", 1, kMaxStepRows)),
+      step_draws(whole(description.limits, "step_draws", 1, kMaxStepRows)),
       wide_cache(whole(description.limits, "wide_cache", 0, 1)) {
-    for (const Fields& fields : description.buffers) {
-        const int width = whole(fields, "width", 1, kMaxSize / 4);
-        const bool outputs = whole(fields, "outputs", 0, 1);
-        // Room to read a block from any column, and an odd number of lines, so that rows spread over the cache's sets.
-        const size_t stride = size_t(round_up(width, kBlock) + kBlock + kLanes);
-        buffers.push_back(
-            {os::Memory(size_t(outputs ? step_draws : step_tokens) * stride * sizeof(float)), width, stride, outputs});
-    }
+    allocate_buffers(*this, description.buffers);
     for (const WeightDescription& weight : description.weights) {
         std::vector<float>& values = vectors.emplace_back();
         if (weight.encoding != "vector") continue;

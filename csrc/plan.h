@@ -28,35 +28,41 @@ struct Description {
 };
 
 struct Buffer {
-    os::Memory memory;
+    float* values;
     int width;
     size_t stride;
     bool outputs;  // a row for each draw, not for each token
 
-    float* row(int index) const { return memory.data<float>() + size_t(index) * stride; }
+    float* row(int index) const { return values + size_t(index) * stride; }
 };
 
 struct Op {
-    enum Kind { embed, normalize, product, angles, attend, pick } kind;
+    enum Kind { embed, normalize, product, sparse_up, sparse_down, angles, attend, pick } kind;
     const Buffer *out, *source;
     Norm norm;
     Linear linear;  // an embedding's table too, and whether any op accumulates
     int first_column;
+    Sparse sparse;
+    const Buffer* selector;
     float scale;
     bool by_position;
     const float* frequencies;
     Attention attention;
     const Buffer* rotation;  // or null
+
+    // Its source is normalised and rounded for a product with each row of a matrix.
+    bool prepares_inputs() const { return kind == product || kind == sparse_up; }
 };
 
 struct Plan {
     explicit Plan(const Description&);
 
     int vocabulary, context, pages, step_tokens, step_draws;
-    bool wide_cache;  // float32, not float16
+    bool wide_cache;                 // float32, not float16
     const Buffer* logits = nullptr;  // null in a share of a model that leaves the draws to another
     size_t page_bytes = 0;
     std::vector<Buffer> buffers;
+    std::vector<os::Memory> memories;         // by buffer index; empty for one that shares an earlier buffer's
     std::vector<std::vector<float>> vectors;  // by weight index
     std::vector<Op> ops;
 };

@@ -16,6 +16,7 @@
 #endif
 
 #include "../kernels.h"
+#include "../sparse_kernels.h"
 
 namespace unstall {
 namespace {
@@ -32,6 +33,8 @@ namespace {
 #include "pack.h"
 #include "attention.h"
 #include "scores.h"
+#include "neurons.h"
+#include "sparse.h"
 
 template <class Format>
 constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
@@ -79,6 +82,7 @@ const Kernels UNSTALL_TABLE = {
     normalize,
     write_row,
     read_memory,
+    neuron_kernels_for,
 };
 
 }  // namespace unstall

@@ -53,6 +53,9 @@ class Remote:
     def packed_bytes(self, encoding, rows, columns):
         return int(self.call("packed_bytes", encoding, rows, columns)[0][0])
 
+    def neuron_bytes(self, encoding, rows, columns):
+        return int(self.call("neuron_bytes", encoding, rows, columns)[0][0])
+
 
 class _Machine:
     def __init__(self, remote, instruction_set, threads):
@@ -60,6 +63,9 @@ class _Machine:
 
     def pack(self, *arguments):
         (arguments[-1][:],) = self._remote.call("pack", self.index, *arguments, returns=(np.uint8,))
+
+    def split_panels(self, *arguments):
+        (arguments[-1][:],) = self._remote.call("split_panels", self.index, *arguments, returns=(np.uint8,))
 
 
 class _Executor:

@@ -75,6 +75,16 @@ struct Runner {
         reply("", out);
     }
 
+    void split_panels() {
+        Machine& machine = *machines.at(size_t(number()));
+        const auto panels = array<uint8_t>();
+        const std::string encoding = text();
+        const int rows = number(), columns = number();
+        auto out = array<uint8_t>();
+        machine.split_panels(span(panels), encoding_named(encoding), rows, columns, {out.data(), out.size()});
+        reply("", out);
+    }
+
     void open() {
         const auto machine = machines.at(size_t(number()));
         Description description{fields(), {}, {}, {}};
@@ -105,6 +115,7 @@ struct Runner {
 
     void answer(const std::string& call) {
         if (call == "pack") return pack();
+        if (call == "split_panels") return split_panels();
         if (call == "open") return open();
         if (call == "run") return run();
         if (call == "instruction_sets") {
@@ -115,6 +126,7 @@ struct Runner {
         const std::string name = text();
         const int first = number();
         if (call == "packed_bytes") return reply_with(double(packed_bytes(encoding_named(name), first, number())));
+        if (call == "neuron_bytes") return reply_with(double(neuron_bytes(encoding_named(name), first, number())));
         machines.push_back(std::make_shared<Machine>(name, first));
         reply_with(double(machines.size() - 1));
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from unstall.backends.native.plan import pick_early
 from unstall.core.errors import warn
-from unstall.core.program import Linear, Program
+from unstall.core.program import Linear, Program, SparseUp
 from unstall.core.progress import progress
 from unstall.core.sampling import Sampling
 from unstall.core.step import Draw, Step
@@ -22,6 +22,7 @@ def measure_importance(
     """For each matrix of a product, the mean square of each of its inputs.
 
     First tokens count too. Their activations are huge in a few columns, and every later token attends to them.
+    `down_t` has none: a whole row of it meets one input, so no code in the row matters more than another.
     """
     tokens, rows = sum(map(len, sequences)), backend.limits.step_draws
     with backend.recording_inputs() as recorded, progress("Calibrating", tokens) as advance:
@@ -31,7 +32,7 @@ def measure_importance(
                 advance(len(chunk))
 
     importance = {}
-    products = [op for op in pick_early(program.ops) if isinstance(op, Linear)]
+    products = [op for op in pick_early(program.ops) if isinstance(op, Linear | SparseUp)]
     for op, squares in zip(products, recorded, strict=True):
         means = np.array(squares) / tokens
         if not means.max() < float(np.finfo(np.float32).max):
@@ -40,7 +41,8 @@ def measure_importance(
                 "If the model's output is poor, check its weights with dtype='float32'."
             )
             break
-        importance.update({matrix.name: means.astype(np.float32) for matrix in (op.weight, op.gate) if matrix})
+        matrices = (op.weight, op.gate) if isinstance(op, Linear) else (op.weight,)
+        importance.update({matrix.name: means.astype(np.float32) for matrix in matrices if matrix})
     return importance
 
 

@@ -5,10 +5,12 @@ Packed bytes are plain arrays with no pointers in them, and have the same layout
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import cast
 
+import ml_dtypes
 import numpy as np
 
 import unstall._native as _native
@@ -45,7 +47,8 @@ def packed_size(weight: Weight) -> int:
                 f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
                 f"{encoding.span}. Use a file of another type."
             )
-        return _native.packed_bytes(weight.encoding.name, weight.rows, weight.columns)
+        size = _native.neuron_bytes if weight.by_neuron else _native.packed_bytes
+        return size(encoding.name, weight.rows, weight.columns)
     return weight.nbytes
 
 
@@ -92,12 +95,20 @@ def pack_matrix(
     advance: Callable[[float], None] = lambda amount: None,
 ) -> None:
     name, columns = matrix.encoding.name, matrix.columns
-    panel_bytes = _native.packed_bytes(name, _PANEL_ROWS, columns)
+    panel_bytes = packed_size(replace(matrix, rows=_PANEL_ROWS))
     panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
     for start in range(0, matrix.rows, panels * _PANEL_ROWS):
         rows, kind = _read_rows(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
         block = out[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
-        machine.pack(rows.view(np.uint8), kind, columns, importance, name, block)
+        if not matrix.by_neuron:
+            machine.pack(rows.view(np.uint8), kind, columns, importance, name, block)
+        elif isinstance(matrix.encoding, Blocks):
+            staged = np.empty(_native.packed_bytes(name, len(rows), columns), np.uint8)
+            machine.pack(rows.view(np.uint8), kind, columns, importance, name, staged)
+            machine.split_panels(staged, name, len(rows), columns, block)
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):  # the damage shows in the logits, as in a panel
+                block.view(ml_dtypes.bfloat16 if name == "bfloat16" else name).reshape(rows.shape)[:] = rows
         del rows
         source.release()
         advance(block.size)

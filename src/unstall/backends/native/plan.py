@@ -16,6 +16,8 @@ from unstall.core.program import (
     Op,
     Pick,
     Program,
+    SparseDown,
+    SparseUp,
     Weight,
     WeightedNorm,
     weights_of,
@@ -24,13 +26,14 @@ from unstall.core.spec import Alibi, Rotary
 
 Fields = dict[str, float]
 _ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh")
+_Product = Linear | SparseUp | SparseDown
 
 
 def pick_early(ops: Sequence[Op]) -> list[Op]:
     """Run what follows the last attention only on the rows that need logits, which in a prompt is hardly any."""
     pick = next((index for index, op in enumerate(ops) if isinstance(op, Pick)), 0)
     start = max((index + 1 for index, op in enumerate(ops[:pick]) if isinstance(op, Attend)), default=0)
-    if start in (0, pick) or not all(isinstance(op, Linear | Normalize) for op in ops[start:pick]):
+    if start in (0, pick) or not all(isinstance(op, _Product | Normalize) for op in ops[start:pick]):
         return list(ops)
     moved: list[Op] = []
     filled: set[Buffer] = set()
@@ -43,8 +46,12 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
         return narrow
 
     for op in ops[start:pick]:
-        assert isinstance(op, Linear | Normalize)
-        moved.append(replace(op, source=narrowed(op.source, True), out=narrowed(op.out, op.accumulate)))
+        assert isinstance(op, _Product | Normalize)
+        source = narrowed(op.source, True)
+        if isinstance(op, SparseUp):
+            moved.append(replace(op, source=source, selector=narrowed(op.selector, True), out=narrowed(op.out, False)))
+        else:
+            moved.append(replace(op, source=source, out=narrowed(op.out, op.accumulate)))
     return [*ops[:start], *moved, *ops[pick + 1 :]]
 
 
@@ -58,12 +65,13 @@ class Plan:
         self.starts: list[int] = []  # where each op of a share begins among `ops`, and where the last one ends
         self._packed = packed
         self._indices: dict[Buffer | Rotary | Weight, int] = {}
+        self._memories: dict[tuple[str, str], int] = {}  # the first buffer of each name; the rest share its memory
         part = "embedding"
         for op in pick_early(program.ops) if program.whole else program.ops:
             self.starts.append(len(self.ops))
             kind = type(op).__name__.lower()
             self.ops.append((kind, self._fields(op)))
-            self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, Linear) else kind)
+            self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, _Product) else kind)
             part = next((part_of(weight.name) for weight in weights_of(op)), part)
             self.parts += [part] * (len(self.ops) - len(self.parts))
         self.starts.append(len(self.ops))
@@ -78,10 +86,16 @@ class Plan:
             by_position = float(op.index == "position")
             return {**fields, **self._weights(weight=op.table), "scale": op.scale, "by_position": by_position}
         fields["source"] = self._buffer(op.source)
-        if isinstance(op, Normalize | Linear):
+        if isinstance(op, Normalize | Linear | SparseUp):
             fields |= self._norm("norm", op.norm)
+        if isinstance(op, _Product):
+            fields |= self._weights(weight=op.weight, bias=op.bias)
+        if isinstance(op, SparseUp):
+            fields |= {"selector": self._buffer(op.selector), "relu": float(op.relu)}
+            if op.threshold is not None:
+                fields["threshold"] = op.threshold
         if isinstance(op, Linear):
-            fields |= self._weights(weight=op.weight, bias=op.bias, gate=op.gate, gate_bias=op.gate_bias)
+            fields |= self._weights(gate=op.gate, gate_bias=op.gate_bias)
             fields |= {"activation": _ACTIVATIONS.index(op.activation), "soft_cap": op.soft_cap or 0}
             fields["first_column"] = op.first_column
         if isinstance(op, Attend):
@@ -127,7 +141,8 @@ class Plan:
     def _buffer(self, buffer: Buffer) -> int:
         if buffer not in self._indices:
             self._indices[buffer] = len(self.buffers)
-            self.buffers.append({"width": buffer.width, "outputs": float(buffer.rows == "outputs")})
+            memory = self._memories.setdefault((buffer.name, buffer.rows), len(self.buffers))
+            self.buffers.append({"width": buffer.width, "outputs": float(buffer.rows == "outputs"), "memory": memory})
         return self._indices[buffer]
 
     def _weights(self, **named: Weight | None) -> Fields:

@@ -1,0 +1,309 @@
+// The tasks of the sparse ops, for any format of neurons.h. Each reads only the rows that one of its tokens needs.
+#pragma once
+
+// A token of a task, and a neuron that it needs.
+struct Pair {
+    uint16_t row, neuron;
+};
+
+// A bit for each of the first `count` values that is not zero, or that reaches `threshold` if there is one.
+INLINE uint32_t chosen(const float* values, int count, const float* threshold) {
+    const F x = load(values);
+    const uint32_t bits = threshold ? at_least(x, splat(*threshold)) : ~at_least(zero(), abs(x));
+    return bits & ((1u << least(count, kLanes)) - 1);
+}
+
+// The same for up to 64, as a loop over bits mispredicts its end.
+INLINE uint64_t chosen_among(const float* values, int count, const float* threshold) {
+    uint64_t bits = 0;
+    for (int i = 0; i < least(count, 64); i += kLanes) bits |= uint64_t(chosen(values + i, count - i, threshold)) << i;
+    return bits;
+}
+
+INLINE int lowest_bit(uint64_t bits) {
+#if defined(UNSTALL_GNU)
+    return __builtin_ctzll(bits);
+#else
+    unsigned long index;
+    _BitScanForward64(&index, bits);
+    return int(index);
+#endif
+}
+
+NOINLINE int list_pairs(const float* selector, size_t stride, int rows, int neurons, const float* threshold,
+                        Pair* pairs) {
+    int count = 0;
+    for (int row = 0; row < rows; ++row, selector += stride) {
+        for (int line = 0; row + 4 < rows && line < neurons; line += kLanes)
+            prefetch(selector, (4 * stride + size_t(line)) * sizeof(float));
+        for (int first = 0; first < neurons; first += 64) {
+            for (uint64_t bits = chosen_among(selector + first, neurons - first, threshold); bits; bits &= bits - 1)
+                pairs[count++] = {uint16_t(row), uint16_t(first + lowest_bit(bits))};
+        }
+    }
+    return count;
+}
+
+// Reads the same columns of each listed row in turn. The processor cannot guess which row comes next, so the list is
+// fetched as one stream, a fixed number of bytes ahead.
+template <class Format>
+class RowReader {
+public:
+    INLINE RowReader(const NeuronMatrix& matrix, int first_neuron, int first_column, int stop_column, const Pair* pairs,
+                     int count)
+        : rows_(matrix.bytes + size_t(first_neuron) * matrix.row_bytes),
+          row_bytes_(matrix.row_bytes),
+          columns_(matrix.columns),
+          first_(first_column / Format::kColumns),
+          stop_(divide_up(least(stop_column, columns_), Format::kColumns)),
+          next_(pairs),
+          end_(pairs + count) {
+        for (int bytes = 0; bytes < kLead; bytes += Format::kTileBytes) fetch();
+    }
+
+    template <class Body>
+    INLINE void each_tile(int neuron, const Body& body) {
+        const uint8_t* row = rows_ + size_t(neuron) * row_bytes_;
+        const int whole = columns_ / Format::kColumns;
+        alignas(kCacheLine) uint8_t tail[Format::kTileBytes];
+        if (stop_ > whole) Format::pad(row + whole * Format::kTileBytes, columns_ % Format::kColumns, tail);
+        for (int index = first_; index < stop_; ++index) {
+            fetch();
+            const uint8_t* bytes = index < whole ? row + index * Format::kTileBytes : tail;
+            body(Tile{bytes, row + Format::bytes_for(columns_), index, columns_});
+        }
+    }
+
+private:
+    static constexpr int kLead = 2048;
+
+    INLINE void fetch() {
+        if (tiles_left_ == 0) {
+            if (next_ == end_) return;
+            const uint8_t* row = rows_ + size_t(next_++->neuron) * row_bytes_;
+            for (int i = 0; i < Format::factor_bytes(columns_); i += kCacheLine)
+                prefetch(row, size_t(Format::bytes_for(columns_) + i));
+            ahead_ = uintptr_t(row + first_ * Format::kTileBytes), tiles_left_ = stop_ - first_;
+        }
+        UNROLL
+        for (size_t line = 0; line < Format::kTileBytes; line += kCacheLine) prefetch((const void*)ahead_, line);
+        ahead_ += Format::kTileBytes, --tiles_left_;
+    }
+
+    const uint8_t* const rows_;
+    const size_t row_bytes_;
+    const int columns_, first_, stop_;
+    const Pair *next_, *const end_;
+    uintptr_t ahead_ = 0;
+    int tiles_left_ = 0;
+};
+
+template <class Format>
+size_t input_bytes(int columns) {
+    return size_t(divide_up(columns, Format::kColumns)) * sizeof(typename Format::Inputs);
+}
+
+template <class Format>
+void prepare_tiles(const float* values, int columns, uint8_t* inputs) {
+    auto* tile = (typename Format::Inputs*)inputs;
+    for (int first = 0; first < columns; first += Format::kColumns) tile++->fill(values + first, columns - first);
+}
+
+// A task's neurons stay in L2 while each token in turn, from L1, meets those that it needs.
+template <class Format>
+void sparse_up(const UpTask& task) {
+    const Sparse& op = *task.op;
+    const float* selector = task.selector + task.first_neuron;
+    float* out = task.out + task.first_neuron;
+    const float* threshold = op.thresholded ? &op.threshold : nullptr;
+    Pair* pairs = (Pair*)task.scratch;
+    static_assert(kMaxStepRows * kUpNeurons * sizeof(Pair) <= kSparseScratch);
+    const int count = list_pairs(selector, task.stride, task.rows, task.neurons, threshold, pairs);
+    RowReader<Format> reader(op.weight, task.first_neuron, 0, op.weight.columns, pairs, count);
+    for (int row = 0; row < task.rows; ++row) {
+        for (int i = 0; i < task.neurons; i += kLanes) store(out + size_t(row) * task.stride + i, zero());
+    }
+    for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
+        const auto* inputs = (const typename Format::Inputs*)(task.inputs + pair->row * task.input_bytes);
+        F sums[Format::kSums];
+        UNROLL
+        for (int i = 0; i < Format::kSums; ++i) sums[i] = zero();
+        reader.each_tile(pair->neuron,
+                         [&](const Tile& tile) LAMBDA_INLINE { Format::add_products(tile, inputs[tile.index], sums); });
+        UNROLL
+        for (int i = 1; i < Format::kSums; ++i) sums[0] = sums[0] + sums[i];
+        float y = sum_lanes(sums[0]) + (op.bias ? op.bias[task.first_neuron + pair->neuron] : 0);
+        if (op.relu && y < 0) y = 0;
+        const size_t at = pair->row * task.stride + pair->neuron;
+        out[at] = threshold ? y : y * selector[at];
+    }
+}
+
+// For few rows: each token's neurons are decoded in registers as they stream from memory.
+template <class Format>
+void sum_segment(const DownTask& task, int segment, float* sums, size_t sums_stride) {
+    const NeuronMatrix& weight = task.op->weight;
+    const int first = segment * kNeuronSegment;
+    const float* source = task.source + first;
+    Pair* pairs = (Pair*)task.scratch;
+    const int count =
+        list_pairs(source, task.source_stride, task.rows, least(kNeuronSegment, weight.rows - first), nullptr, pairs);
+    RowReader<Format> reader(weight, first, task.first_column, task.stop_column, pairs, count);
+    for (int row = 0; row < task.rows; ++row) {
+        memset(sums + size_t(row) * sums_stride + task.first_column, 0,
+               size_t(task.stop_column - task.first_column) * sizeof(float));
+    }
+    for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
+        const F x = splat(source[pair->row * task.source_stride + pair->neuron]);
+        float* row = sums + pair->row * sums_stride;
+        reader.each_tile(pair->neuron, [&](const Tile& tile) LAMBDA_INLINE {
+            float* sum = row + tile.index * Format::kColumns;
+            Format::each_vector(tile, [&](int v, F weights) LAMBDA_INLINE {
+                store(sum + v * kLanes, fma(weights, x, load(sum + v * kLanes)));
+            });
+        });
+    }
+}
+
+// `totals` has a band of one row, in the order of the format's vectors.
+template <class Format>
+NOINLINE void write_band(const DownTask& task, int row, const float* totals) {
+    const Sparse& op = *task.op;
+    float ordered[kBand];
+    for (int first = 0; first < kBand; first += Format::kColumns) {
+        for (int v = 0; v < Format::kColumns / kLanes; ++v) {
+            UNROLL
+            for (int lane = 0; lane < kLanes; ++lane) ordered[first + Format::column_of(v, lane)] = *totals++;
+        }
+    }
+    float* out = task.out + size_t(row) * task.out_stride;
+    for (int i = task.first_column; i < least(task.stop_column, op.weight.columns); i += kLanes) {
+        const F y = load(ordered + (i - task.first_column)) + (op.bias ? load(op.bias + i) : zero());
+        store(out + i, op.accumulate ? load(out + i) + y : y);
+    }
+}
+
+template <class Format>
+void add_segments(const DownTask& task, int row, const float* sums, size_t segment_stride) {
+    float totals[kBand] = {};
+    for (int first = 0; first < task.op->weight.rows; first += kNeuronSegment, sums += segment_stride)
+        write_row(sums + task.first_column, kBand, 1, true, totals);
+    write_band<Format>(task, row, totals);
+}
+
+// For many rows: a band of 64 neurons is decoded once. A strip of it then stays in L1, while each token adds up its
+// own neurons in registers.
+struct DownBlock {
+    static constexpr int kNeurons = 64, kVectors = kAccumulators >= 24 ? 8 : 4, kStrip = kVectors * kLanes,
+                         kStrips = kBand / kStrip;
+    static_assert(kNeuronSegment % kNeurons == 0);
+
+    float weights[kStrips][kNeurons + 1][kStrip];  // the spare row keeps the strips in different sets of the cache
+    float sums[kStrips][kDownRows + 1][kStrip], totals[kDownRows][kBand];
+    uint64_t needs[kDownRows];
+
+    // Notes the neurons that each token needs, and lists those that any does.
+    NOINLINE int choose(const DownTask& task, int first, Pair* pairs) {
+        uint64_t any = 0;
+        for (int row = 0; row < task.rows; ++row) {
+            const float* source = task.source + size_t(row) * task.source_stride + first;
+            for (size_t line = 0; line < kNeurons * sizeof(float); line += kCacheLine)
+                prefetch(source, 8 * task.source_stride * sizeof(float) + line);
+            any |= needs[row] = chosen_among(source, task.op->weight.rows - first, nullptr);
+        }
+        int count = 0;
+        for (; any; any &= any - 1) pairs[count++] = {0, uint16_t(lowest_bit(any))};
+        return count;
+    }
+
+    NOINLINE void multiply(const float* source, size_t stride, int rows, int strip) {
+        for (int row = 0; row < rows; ++row, source += stride) {
+            F sum[kVectors];
+            UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                sum[v] = load(sums[strip][row] + v * kLanes);
+                prefetch(sums[strip][row], (2 * kStrip + size_t(v) * kLanes) * sizeof(float));
+            }
+            UNROLL
+            for (size_t line = 0; line < kNeurons * sizeof(float); line += kCacheLine)
+                prefetch(source, 2 * stride * sizeof(float) + line);
+            for (uint64_t bits = needs[row]; bits; bits &= bits - 1) {
+                const size_t neuron = unsigned(lowest_bit(bits));
+                const F x = splat(source[neuron]);
+                UNROLL
+                for (int v = 0; v < kVectors; ++v) sum[v] = fma(load(weights[strip][neuron] + v * kLanes), x, sum[v]);
+            }
+            UNROLL
+            for (int v = 0; v < kVectors; ++v) store(sums[strip][row] + v * kLanes, sum[v]);
+        }
+    }
+
+    NOINLINE void end_segment(int rows, int strips) {
+        for (int row = 0; row < rows; ++row) {
+            for (int strip = 0; strip < strips; ++strip) {
+                write_row(sums[strip][row], kStrip, 1, true, totals[row] + strip * kStrip);
+                for (int i = 0; i < kStrip; i += kLanes) store(sums[strip][row] + i, zero());
+            }
+        }
+    }
+};
+static_assert(sizeof(DownBlock) <= kSparseScratch);
+
+template <class Format>
+void sparse_down(const DownTask& task) {
+    const NeuronMatrix& weight = task.op->weight;
+    DownBlock& block = *(DownBlock*)task.scratch;
+    const int columns = least(kBand, round_up(weight.columns - task.first_column, Format::kColumns));
+    const int strips = columns / block.kStrip;
+    memset(block.totals, 0, size_t(task.rows) * sizeof block.totals[0]);
+    for (int strip = 0; strip < strips; ++strip)
+        memset(block.sums[strip], 0, size_t(task.rows) * sizeof block.sums[0][0]);
+    for (int first = 0; first < weight.rows; first += block.kNeurons) {
+        Pair pairs[block.kNeurons];
+        const int count = block.choose(task, first, pairs);
+        RowReader<Format> reader(weight, first, task.first_column, task.stop_column, pairs, count);
+        for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
+            reader.each_tile(pair->neuron, [&](const Tile& tile) LAMBDA_INLINE {
+                const unsigned start = unsigned(tile.index) * Format::kColumns % kBand / block.kStrip;
+                Format::each_vector(tile, [&](unsigned v, F values) LAMBDA_INLINE {
+                    store(block.weights[start + v / block.kVectors][pair->neuron] + v % block.kVectors * kLanes,
+                          values);
+                });
+            });
+        }
+        for (int strip = 0; count && strip < strips; ++strip)
+            block.multiply(task.source + first, task.source_stride, task.rows, strip);
+        const int stop = first + block.kNeurons;
+        if (stop % kNeuronSegment == 0 || stop >= weight.rows) block.end_segment(task.rows, strips);
+    }
+    for (int row = 0; row < task.rows; ++row) write_band<Format>(task, row, block.totals[row]);
+}
+
+template <class Format>
+constexpr NeuronKernels neuron_kernels(decltype(NeuronKernels::split_panel) split = nullptr) {
+    return {neuron_bytes<Format>,  input_bytes<Format>, split,
+            prepare_tiles<Format>, sparse_up<Format>,   sum_segment<Format>,
+            add_segments<Format>,  sparse_down<Format>};
+}
+
+template <class Format, class Panels>
+constexpr NeuronKernels neuron_kernels() {
+    return neuron_kernels<Format>(split_panel<Format, Panels>);
+}
+
+NeuronKernels neuron_kernels_for(Encoding encoding) {
+    switch (encoding) {
+        case Encoding::float32: return neuron_kernels<FloatRows<Float32Pairs>>();
+        case Encoding::bfloat16: return neuron_kernels<FloatRows<Bfloat16Pairs>>();
+        case Encoding::float16: return neuron_kernels<FloatRows<Float16Pairs>>();
+        case Encoding::int8: return neuron_kernels<CodeRows<8, Int8Scales>, Int8>();
+        case Encoding::int4: return neuron_kernels<CodeRows<4, Int4Scales>, Int4>();
+        case Encoding::q8_0: return neuron_kernels<CodeRows<8, Q_0Scales<8>>, Q8_0>();
+        case Encoding::q4_0: return neuron_kernels<CodeRows<4, Q_0Scales<4>>, Q_0<4>>();
+        case Encoding::q5_0: return neuron_kernels<CodeRows<5, Q_0Scales<5>>, Q_0<5>>();
+        case Encoding::q4_k: return neuron_kernels<CodeRows<4, Q_KScales>, Q_K<4>>();
+        case Encoding::q5_k: return neuron_kernels<CodeRows<5, Q_KScales>, Q_K<5>>();
+        case Encoding::q6_k: return neuron_kernels<CodeRows<6, Q6_KScales>, Q6_K>();
+        default: return {};
+    }
+}
