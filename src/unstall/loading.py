@@ -271,7 +271,8 @@ def _open_draft(
 ) -> tuple[Backend, Drafter]:
     context = min(like.context, small.spec.context)
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
-    settings = replace(like, stored_dtype=small.stored_dtype, context=context, cache_tokens=cache_tokens)
+    settings = replace(like, context=context, cache_tokens=cache_tokens)
+    settings = replace(settings, stored_dtype=small.stored_dtype, stored=small.stored)
     small, settings = _download(module, small, settings)
     backend = _open_backend(module, small, settings, **beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
