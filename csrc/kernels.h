@@ -29,8 +29,8 @@ static constexpr T round_up(T count, T unit) {
     return divide_up(count, unit) * unit;
 }
 
-enum class Encoding { float32, bfloat16, float16, int8, int6, int4, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
-constexpr int kEncodings = 12;
+enum class Encoding { float32, bfloat16, float16, int8, int6, int4, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k, rotated8 };
+constexpr int kEncodings = 13;
 enum class Activation { none, silu, relu, gelu, gelu_tanh };
 enum class NormKind { none, rms, layer };
 

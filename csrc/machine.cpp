@@ -72,7 +72,7 @@ std::vector<std::string> instruction_sets() {
 
 Encoding encoding_named(const std::string& name) {
     const char* names[kEncodings] = {"float32", "bfloat16", "float16", "int8", "int6", "int4",
-                                     "q8_0",    "q4_0",     "q5_0",    "q4_k", "q5_k", "q6_k"};
+                                     "q8_0",    "q4_0",     "q5_0",    "q4_k", "q5_k", "q6_k", "rotated8"};
     const auto found = std::find(names, names + kEncodings, name) - names;
     if (found == kEncodings) throw std::invalid_argument("the native kernels have no encoding " + name);
     return Encoding(found);

@@ -185,20 +185,20 @@ struct SignedScale : RowFactor {
 
 INLINE F to_float(F x) { return x; }
 
-template <int kCodeBits, class Scales, class Dot = ByteDot>
+template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1)>
 struct Groups : Scales {
-    static constexpr int kBits = kCodeBits, kMiddle = 1 << (kBits - 1);
+    static constexpr int kBits = kCodeBits;
     // A narrow sum holds a block's products with codes of up to 16, or half a block's with codes of up to 32. Counting
-    // codes from their middle halves them, and the sum may wrap round on its way.
+    // codes from their middle halves them, and the sum may wrap round on its way. Wider codes need rotated.h.
     static constexpr bool kCentred = !Scales::kMinimum || (Dot::kNarrow && kBits > 4);
     static constexpr int kRuns = Dot::kNarrow && kBits == 6 ? 2 : Scales::kPieces;
-    static_assert(!Dot::kNarrow || kBits <= 6);
     using Math = Arithmetic<Dot, kRuns, kCentred, Dot::kNarrow && Scales::kWhole, Scales::kMinimum>;
     using Chunk = typename Dot::Chunk;
     using Unpacked = UnpackedGroups<Math>;
     static constexpr int kBlockBytes = Scales::kBytes + Codes<kBits>::kBytes;
     static constexpr int kTilePanels = kAccumulators >= 24 ? 4 : 1;
-    static constexpr Runs kInputRuns = {kRuns, !kCentred || (kBits == 8 && ByteDot::kSignedCodes) ? 0 : kMiddle};
+    static constexpr int kTaken = kBits == 8 && ByteDot::kSignedCodes ? 128 : 0;  // from each code, to make it signed
+    static constexpr Runs kInputRuns = {kRuns, kCentred ? kMiddle - kTaken : 0};
 
     INLINE static I codes(const uint8_t* block, int step) {
         return Dot::template codes<kBits>(block + Scales::kBytes, step);

@@ -118,7 +118,8 @@ struct Product {
                     }
                     for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p)
                         fetch_outputs(p, row, least(row + kRows, task.rows));
-                    unpacked_tiles<Unpacked, P, kRows>(slices, count, inputs(block) + row, least(kRows, task.rows - row),
+                    unpacked_tiles<Unpacked, P, kRows>(slices, count, inputs(block) + row,
+                                                       least(kRows, task.rows - row),
                                                        sums + stream * kPanelSums + row * kLanes);
                 }
             }

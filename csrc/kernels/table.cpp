@@ -31,13 +31,17 @@ namespace {
 #include "gguf.h"
 #include "product.h"
 #include "pack.h"
+#include "rotated.h"
 #include "attention.h"
 #include "scores.h"
 #include "neurons.h"
 #include "sparse.h"
 
 template <class Format>
-constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
+constexpr MatrixKernels matrix_kernels(
+    decltype(MatrixKernels::pack) pack, decltype(MatrixKernels::decode_row) decode = decode_row<Format>,
+    decltype(MatrixKernels::prepare) prepare_row =
+        prepare<typename Format::Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>) {
     using Chunk = typename Format::Chunk;
     return {Format::kHeaderBytes,
             span_bytes<Format>() / (kSpan / kBlock),
@@ -46,8 +50,8 @@ constexpr MatrixKernels matrix_kernels(void (*pack)(const PackTask&)) {
             sizeof(Chunk),
             Chunk::kColumns,
             pack,
-            decode_row<Format>,
-            prepare<Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>,
+            decode,
+            prepare_row,
             warm_up,
             multiply<Format>};
 }
@@ -74,6 +78,7 @@ const Kernels UNSTALL_TABLE = {
         matrix_kernels<Q_K<4>>(repack<Q_K<4>>),
         matrix_kernels<Q_K<5>>(repack<Q_K<5>>),
         matrix_kernels<Q6_K>(repack<Q6_K>),
+        matrix_kernels<RotatedInt8>(pack_rotated, decode_rotated_row, prepare_rotated),
     },
     streams_for,
     attention_kernels<float>(),

@@ -34,6 +34,12 @@ INLINE uint32_t at_least(F a, F b) { return uint32_t(_mm256_movemask_ps(_mm256_c
 INLINE F to_float(I x) { return _mm256_cvtepi32_ps(x); }
 INLINE I to_int(F x) { return _mm256_cvtps_epi32(x); }
 
+template <int kDistance>
+INLINE F swap_lanes(F x) {
+    if constexpr (kDistance == 4) return _mm256_permute2f128_ps(x, x, 1);
+    else return _mm256_permute_ps(x, kDistance == 2 ? 0x4E : 0xB1);
+}
+
 INLINE float sum_lanes(F x) {
     __m128 half = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
     half = _mm_add_ps(half, _mm_movehl_ps(half, half));

@@ -35,6 +35,12 @@ INLINE float max_lanes(F x) { return _mm512_reduce_max_ps(x); }
 INLINE F to_float(I x) { return _mm512_cvtepi32_ps(x); }
 INLINE I to_int(F x) { return _mm512_cvtps_epi32(x); }
 
+template <int kDistance>
+INLINE F swap_lanes(F x) {
+    if constexpr (kDistance >= 4) return _mm512_shuffle_f32x4(x, x, kDistance == 8 ? 0x4E : 0xB1);
+    else return as_float(_mm512_shuffle_epi32(as_int(x), kDistance == 2 ? _MM_PERM_BADC : _MM_PERM_CDAB));
+}
+
 INLINE I add(I a, I b) { return _mm512_add_epi32(a, b); }
 INLINE I multiply(I a, I b) { return _mm512_mullo_epi32(a, b); }
 INLINE I bit_and(I a, I b) { return _mm512_and_si512(a, b); }

@@ -46,6 +46,11 @@ INLINE float max_lanes(F x) { return vmaxvq_f32(x); }
 INLINE F to_float(I x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
 INLINE I to_int(F x) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(x)); }
 
+template <int kDistance>
+INLINE F swap_lanes(F x) {
+    return kDistance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x);
+}
+
 INLINE I add(I a, I b) { return vaddq_u32(a, b); }
 INLINE I multiply(I a, I b) { return vmulq_u32(a, b); }
 INLINE I bit_and(I a, I b) { return vandq_u32(a, b); }

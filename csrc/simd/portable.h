@@ -35,6 +35,9 @@ INLINE F to_float(I x) { return float(int32_t(x)); }
 // To the nearest, within 2^22 of zero: the sum leaves the integer in the low bits.
 INLINE I to_int(F x) { return as_int(x + 12582912.f) - as_int(12582912.f); }
 
+template <int kDistance>
+F swap_lanes(F x);  // lane i changes places with lane i ^ kDistance, which one lane has no use for
+
 INLINE I add(I a, I b) { return a + b; }
 INLINE I multiply(I a, I b) { return a * b; }
 INLINE I bit_and(I a, I b) { return a & b; }

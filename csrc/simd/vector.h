@@ -154,6 +154,16 @@ INLINE uint32_t at_least(F a, F b) {
     return bits;
 }
 
+template <int kDistance>
+INLINE F swap_lanes(F x) {
+    F result;
+    EACH_PART {
+        if constexpr (kDistance >= kWidth) result.part[i] = x.part[i ^ kDistance / kWidth];
+        else result.part[i] = raw::swap_lanes<kDistance>(x.part[i]);
+    }
+    return result;
+}
+
 INLINE float sum_lanes(F x) {
     EACH_PART if (i) x.part[0] = raw::add(x.part[0], x.part[i]);
     return raw::sum_lanes(x.part[0]);

@@ -1,5 +1,8 @@
 """Packing, products and what is fused into them, against NumPy."""
 
+from dataclasses import replace
+from functools import reduce
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,11 +10,15 @@ import pytest
 from tests.native.probes import error, feed, open_ops, outputs, stored
 from tests.support import reference
 from tests.support.specs import LAYER, RMS
-from unstall.core.encoding import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, Floats
+from unstall.backends.native.packing import layout_of
+from unstall.core.encoding import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, Blocks, Floats
 from unstall.core.program import Buffer, Linear, Matrix, Normalize, Vector, WeightedNorm
 
 DTYPES = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
-each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, INT8, INT6, INT4], ids=lambda encoding: encoding.name)
+ROTATED = Blocks("rotated8", 8, group=32)  # the form that `int8` has in the layers
+each_encoding = pytest.mark.parametrize(
+    "encoding", [*DTYPES, INT8, ROTATED, INT6, INT4], ids=lambda encoding: encoding.name
+)
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
@@ -41,7 +48,11 @@ def test_floats_round_as_numpy_does():
             np.testing.assert_array_equal(stored(values.astype(source), encoding), wanted)
 
 
-@pytest.mark.parametrize(("encoding", "limit"), [(INT8, 0.0075), (INT6, 0.0205), (INT4, 0.074)], ids=["8", "6", "4"])
+@pytest.mark.parametrize(
+    ("encoding", "limit"),
+    [(INT8, 0.0075), (ROTATED, 0.0065), (INT6, 0.0205), (INT4, 0.074)],
+    ids=["8", "rotated", "6", "4"],
+)
 def test_codes_are_close_whatever_the_scale_of_a_row(encoding, limit):
     """Rounding 32 normal values to 4 bits from their range alone leaves 0.078."""
     scales = np.float32(10.0) ** np.linspace(-8, 6, 37, dtype=np.float32)[:, None]
@@ -70,7 +81,7 @@ def test_important_columns_get_less_error(encoding):
 def test_product(encoding, rows, columns, chunks):
     inputs, weight = survives_rounding(sum(chunks), columns), normal(rows, columns)
     wanted = inputs.astype(float) @ stored(weight, encoding).T
-    assert error(product(inputs, weight, encoding, chunks), wanted) < (1e-4 if encoding == INT8 else 3e-6)
+    assert error(product(inputs, weight, encoding, chunks), wanted) < {INT8: 1e-4, ROTATED: 0.01}.get(encoding, 3e-6)
 
 
 @each_encoding
@@ -90,6 +101,31 @@ def test_extreme_codes_do_not_saturate(encoding):
     inputs = np.tile(signs, (5, 1))
     wanted = inputs @ stored(signs, encoding).T
     np.testing.assert_allclose(product(inputs, signs, encoding, [1, 1, 4, 14]), wanted, atol=0.01)
+
+
+def test_rotated_codes_do_not_saturate():
+    """A row times itself or its opposite reaches the bound on a sum. These have from 1 to 32 values once rotated."""
+    hadamard = reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * 5)
+    leading = np.tri(32, dtype=np.float32)
+    one_sum = leading * (np.arange(32) % 4 < 2)
+    rows = np.concatenate([leading, one_sum, leading * normal(32, 32), one_sum * normal(32, 32)]) @ hadamard
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    weight = np.concatenate([rows, -rows])
+    np.testing.assert_allclose(product(rows, weight, ROTATED, [1, 1, 4, 122]), rows @ weight.T, atol=0.02)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e15])
+def test_rotated_inputs_lose_little_at_any_size_and_beside_an_outlier(size):
+    inputs, weight = normal(14, 96) * np.float32(size), normal(40, 96)
+    inputs[0], inputs[7:, 5], weight[:, 5] = 0, 30 * size, 0
+    got, wanted = product(inputs, weight, ROTATED, [14]), inputs.astype(float) @ stored(weight, ROTATED).T
+    assert not got[0].any() and np.std(got - wanted) < 0.022 * np.std(wanted)
+
+
+def test_only_the_layers_dense_products_are_rotated():
+    matrices = [Matrix(name, 8, 8, INT8) for name in ("layers.0.up", "embedding", "head")]
+    matrices += [replace(matrices[0], by_neuron=True), replace(matrices[0], encoding=INT4)]
+    assert list(map(layout_of, matrices)) == ["rotated8", "int8", "int8", "int8", "int4"]
 
 
 @each_encoding

@@ -15,7 +15,7 @@ import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.host import reserve
-from unstall.core.encoding import Blocks
+from unstall.core.encoding import INT8, Blocks
 from unstall.core.errors import CheckpointError
 from unstall.core.program import Matrix, Program, Weight
 from unstall.core.progress import progress
@@ -31,12 +31,22 @@ _FILE_BYTES = {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q4_k": 144, "q5_k": 176, "q6
 
 def _code_digest() -> int:
     """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
-    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "lowering", "backends/native")
+    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "gguf", "lowering", "backends/native")
     paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
     return zlib.crc32(b"".join(path.read_bytes() for path in paths))
 
 
 CODE = _code_digest()  # now, as an upgrade may change the files under a running process
+
+
+def layout_of(matrix: Matrix) -> str:
+    """The kernels' name for the form in which they hold the matrix.
+
+    `int8` has a form for arithmetic, which rounds its inputs to bytes. The head's error counts most and a prompt runs
+    it only once, so it keeps the plain one.
+    """
+    rotated = matrix.encoding == INT8 and matrix.name.startswith("layers.") and not matrix.by_neuron
+    return "rotated8" if rotated else matrix.encoding.name
 
 
 def packed_size(weight: Weight) -> int:
@@ -48,7 +58,7 @@ def packed_size(weight: Weight) -> int:
                 f"{encoding.span}. Use a file of another type."
             )
         size = _native.neuron_bytes if weight.by_neuron else _native.packed_bytes
-        return size(encoding.name, weight.rows, weight.columns)
+        return size(layout_of(weight), weight.rows, weight.columns)
     return weight.nbytes
 
 
@@ -94,7 +104,7 @@ def pack_matrix(
     importance: np.ndarray = _UNIFORM,
     advance: Callable[[float], None] = lambda amount: None,
 ) -> None:
-    name, columns = matrix.encoding.name, matrix.columns
+    name, columns = layout_of(matrix), matrix.columns
     panel_bytes = packed_size(replace(matrix, rows=_PANEL_ROWS))
     panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
     for start in range(0, matrix.rows, panels * _PANEL_ROWS):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from unstall.backends.native.packing import layout_of
 from unstall.core.placement import part_of
 from unstall.core.program import (
     Attend,
@@ -149,7 +150,7 @@ class Plan:
         for weight in named.values():
             if weight is not None and weight not in self._indices:
                 self._indices[weight] = len(self.weights)
-                encoding, rows = (weight.encoding.name, weight.rows) if isinstance(weight, Matrix) else ("vector", 1)
+                encoding, rows = (layout_of(weight), weight.rows) if isinstance(weight, Matrix) else ("vector", 1)
                 self.weights.append((encoding, rows, weight.shape[-1], self._packed[weight.name]))
         return {name: self._indices[weight] for name, weight in named.items() if weight is not None}
 

@@ -92,6 +92,8 @@ LANES(left, (const Wide& a, int n), 16, u, a.u[k] << n)
 LANES(right, (const Wide& a, int n), 16, u, a.u[k] >> n)
 LANES(right_words, (const Wide& a, int n), 32, unsigned_words, uint16_t(a.unsigned_words[k] >> n))
 LANES(shuffle, (const Wide& a, int order), 16, u, a.u[k / 4 * 4 + (order >> k % 4 * 2 & 3)])
+LANES(shuffle_fours, (const Wide& a, const Wide& b, int order), 16, u,
+      (k < 8 ? a : b).u[(order >> k / 4 * 2 & 3) * 4 + k % 4])
 LANES(add_words, TWO, 32, words, int16_t(a.words[k] + b.words[k]))
 LANES(pair_bytes, TWO, 32, words, saturate(int(dot(a, b, 2 * k, 2))))
 LANES(pair_words, TWO, 16, u,
@@ -121,6 +123,7 @@ STAND_IN float reduce(Wide x, bool sum) {
 #undef _mm512_cmp_ps_mask
 #undef _mm512_cvtps_ph
 #undef _mm512_shuffle_epi32
+#undef _mm512_shuffle_f32x4
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm256_dpwssd_avx_epi32
 #define __m512 stand_in::Wide
@@ -161,6 +164,7 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_srli_epi32 stand_in::right
 #define _mm512_srli_epi16 stand_in::right_words
 #define _mm512_shuffle_epi32 stand_in::shuffle
+#define _mm512_shuffle_f32x4 stand_in::shuffle_fours
 #define _mm512_add_epi16 stand_in::add_words
 #define _mm512_maddubs_epi16 stand_in::pair_bytes
 #define _mm512_madd_epi16 stand_in::pair_words
