@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ParamSpec, get_args
 
 import numpy as np
 
@@ -39,6 +39,7 @@ from unstall.text.settings import given_template
 
 Hub = Mapping[str, Any] | None  # token, cache_dir, local_files_only, force_download, subfolder, revision
 
+_Arguments = ParamSpec("_Arguments")
 _CONFIG = "config.json"
 _FLOAT_NAMES: dict[str, FloatName] = {"float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
 _QUANTISER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}  # from before configs said so
@@ -62,8 +63,19 @@ class Description:
     stored: Mapping[str, Encoding] = field(default_factory=dict)  # as in `BackendSettings`
     # For each layer, how often each neuron of its MLP fired. None where the checkpoint comes with no statistics.
     neuron_counts: Callable[[], Sequence[np.ndarray] | None] = lambda: None
+    # Describes it anew, and can be pickled for another process. None for a model that has no files.
+    again: Callable[[], "Description"] | None = None
 
 
+def _repeatable(describing: Callable[_Arguments, Description]) -> Callable[_Arguments, Description]:
+    @wraps(describing)
+    def remembered(*given: _Arguments.args, **keywords: _Arguments.kwargs) -> Description:
+        return replace(describing(*given, **keywords), again=partial(remembered, *given, **keywords))
+
+    return remembered
+
+
+@_repeatable
 def describe(
     source: Location,
     *,

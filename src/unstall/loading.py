@@ -1,20 +1,20 @@
 """`load`: checks its keywords, then wires a checkpoint, a back end and the engine together."""
 
-import os
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from importlib import import_module
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
-from types import ModuleType
-from typing import Any, get_args
+from typing import Any
+from warnings import catch_warnings, simplefilter
 
-from unstall.backends.cards import choose_device
+from unstall.backends.opening import open_share, open_split
+from unstall.backends.planning import Request, plan_here, under_torchrun
 from unstall.core import checks
-from unstall.core.backend import MAX_THREADS, Backend, BackendSettings
-from unstall.core.encoding import FloatName, Quantize
-from unstall.core.errors import ArgumentError, UnstallError, warn
+from unstall.core.backend import Backend, BackendSettings
+from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.core.options import checkpoint_defaults
-from unstall.core.spec import Alibi
+from unstall.core.placement import Placement
+from unstall.core.weights import Weights
 from unstall.description import Description, describe
 from unstall.engine.client import Client
 from unstall.engine.draft_model import ModelDrafter
@@ -23,16 +23,13 @@ from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.prompts import Prompter
 from unstall.engine.speculation import Drafter, Speculation
+from unstall.keywords import Keywords, Source, check_keywords
 from unstall.model import Model, parts_of
+from unstall.placement.plan import Plan
 from unstall.quant.calibration import calibration_ids
 
-Source = str | os.PathLike[str]
-
-MAX_TOKENS = 10**15  # far past any memory, and small enough to work out how far
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384
-
-_DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
 def load(
@@ -47,6 +44,8 @@ def load(
     cache_tokens: int | None = None,
     prefix_cache: bool = True,
     draft: Source | None = "auto",
+    vram_budget: float | str | None = None,
+    tensor_parallel: int = 1,
     adapter: Source | None = None,
     tokenizer: Source | None = None,
     chat_template: Source | None = None,
@@ -59,7 +58,7 @@ def load(
     Args:
         quantize: "int8" or "int4". None keeps the checkpoint's precision.
         dtype: "float32" (weights, arithmetic and KV cache: the parity mode), "bfloat16" or "float16".
-        device: "cpu", "cuda" or "cuda:N". "auto" takes a card when there is one.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a card when there is one, and more if it is too small.
         backend: "native" (C++ on the CPU) or "torch" (PyTorch on `device`).
         threads: by default, the physical cores that this process may use.
         context: the most tokens in one sequence. By default the model's, as far as the KV cache allows.
@@ -67,6 +66,9 @@ def load(
         prefix_cache: reuse what earlier prompts have computed.
         draft: "lookup", None, or a small model with the same vocabulary. It changes the speed, never the text.
             "auto" is "lookup" on the native back end and None on the other.
+        vram_budget: the most to take on each card, as GiB or as text such as "5GB". By default, what is free.
+            What does not fit runs on the CPU.
+        tensor_parallel: shard every layer over this many cards, or processes where there is no card.
         adapter: a LoRA to merge into the weights.
         tokenizer: where to take the tokenizer from, in place of the checkpoint's.
         chat_template: a Jinja template, or its file, in place of the checkpoint's.
@@ -74,7 +76,19 @@ def load(
         activation: "relu" for the GGUF file of a ReLU model, as such files do not name their activation.
     """
     checks.known_names("keyword", unknown, list(load.__kwdefaults__ or ()))
-    keywords = check_keywords(quantize, dtype, device, backend, threads, context, cache_tokens, prefix_cache, draft)
+    keywords = check_keywords(
+        quantize,
+        dtype,
+        device,
+        backend,
+        threads,
+        context,
+        cache_tokens,
+        prefix_cache,
+        draft,
+        vram_budget,
+        tensor_parallel,
+    )
     description = describe(
         source,
         context=keywords.context,
@@ -99,127 +113,93 @@ def open_draft(model: Model, draft: Source | Description, **keywords: Any) -> Sp
     small = _describe_draft(checked.draft, target)
     if small is None:
         return Speculation(LookupDrafter())
-    like = replace(_settings(target, checked), context=client.prompter.context)
-    beside = {"beside": client.engine.loop.backend} if checked.backend == "native" else {}
-    return Speculation(_open_draft(_backend_module(checked.backend), small, target, checked, like, **beside)[1])
-
-
-@dataclass(frozen=True)
-class Keywords:
-    """Those of `load` that say how to run a model: checked, and with every "auto" settled that can be."""
-
-    quantize: Quantize | None
-    dtype: FloatName | None
-    device: str
-    backend: str
-    threads: int | None
-    context: int | None
-    cache_tokens: int | None
-    prefix_cache: bool
-    draft: Source | Description | None
-
-
-def check_keywords(
-    quantize: Any = None,
-    dtype: Any = "auto",
-    device: Any = "auto",
-    backend: Any = "auto",
-    threads: Any = None,
-    context: Any = None,
-    cache_tokens: Any = None,
-    prefix_cache: Any = True,
-    draft: Any = "auto",
-) -> Keywords:
-    quantize = checks.choice("quantize", "none" if quantize is None else quantize, ("none", *get_args(Quantize)))
-    dtype = str("auto" if dtype is None else dtype).strip().lower().removeprefix("torch.")
-    dtype = checks.choice("dtype", _DTYPE_SPELLINGS.get(dtype, dtype), ("auto", *get_args(FloatName)))
-    backend = checks.choice("backend", "auto" if backend is None else backend, ("auto", "native", "torch"))
-    device = str("auto" if device is None else device).strip().lower()
-    if backend == "native" and device.startswith("cuda"):
-        raise ArgumentError("backend='native' runs on the CPU. For a card, leave out backend.")
-    device = choose_device("cpu" if backend == "native" and device == "auto" else device)
-    if backend == "auto":
-        backend = "native" if device == "cpu" else "torch"
-    if not isinstance(draft, str | os.PathLike | Description | None):
-        raise checks.refuse("draft", draft, "'auto', 'lookup', None, or a small model's hub name or folder")
-    if isinstance(draft, str):
-        words = {"auto": "lookup" if backend == "native" else None, "lookup": "lookup", "none": None}
-        draft = words.get(draft.strip().lower(), draft)
-    return Keywords(
-        None if quantize == "none" else quantize,
-        None if dtype == "auto" else dtype,
-        device,
-        backend,
-        None if threads is None else checks.whole_number("threads", threads, 1, MAX_THREADS),
-        None if context is None else checks.whole_number("context", context, 2, MAX_TOKENS),
-        None if cache_tokens is None else checks.whole_number("cache_tokens", cache_tokens, 2, MAX_TOKENS),
-        checks.flag("prefix_cache", prefix_cache),
-        draft,
-    )
+    like = replace(checked.settings(target), context=client.prompter.context)
+    request = _after(checked.request, model.placement)
+    return Speculation(_open_draft(small, target, checked, like, request, client.engine.loop.backend)[2])
 
 
 def _assemble(description: Description, keywords: Keywords) -> Model:
-    module = _backend_module(keywords.backend)
+    request, notes = keywords.request, _check_request(description, keywords)
     small = _describe_draft(keywords.draft, description)
-    description, settings = _download(module, description, _settings(description, keywords))
+    description, settings, plan = _download(description, keywords.settings(description), request)
     with ExitStack() as unless_loaded:
-        # The small model comes first, so that the KV cache's share is taken from what both models leave.
-        drafter: Drafter | None = LookupDrafter() if keywords.draft == "lookup" else None
-        beside = {}
+        drafter: Drafter | None = None
+        beside = None
         if small is not None:
-            small_backend, drafter = _open_draft(module, small, description, keywords, settings)
-            unless_loaded.callback(small_backend.close)
-            beside = {"beside": small_backend} if keywords.backend == "native" else {}
-        backend = _open_backend(module, description, settings, **beside)
+            # The small model comes first, so that the KV cache's share is taken from what both models leave.
+            beside, used, drafter = _open_draft(small, description, keywords, settings, request)
+            unless_loaded.callback(beside.close)
+            request = _after(request, used)
+            plan = plan_here(description.spec, settings, request, description.neuron_counts)
+        backend, placement = _open(description, settings, request, replace(plan, notes=(*notes, *plan.notes)), beside)
         unless_loaded.callback(backend.close)
+        native = placement.backend == "native"
+        if keywords.draft == "lookup" or (keywords.draft == "auto" and native):
+            drafter = LookupDrafter()
         prompter = _prompter(description, keywords, settings.context, backend)
-        loop = Loop(
-            backend, _retained_tokens(backend, keywords, prompter.context), Speculation(drafter) if drafter else None
-        )
+        retained = _retained_tokens(backend, keywords, prompter.context)
+        loop = Loop(backend, retained, Speculation(drafter) if drafter else None)
         unless_loaded.pop_all()
-    return Model(description, Client(Engine(loop, keywords.backend == "native"), prompter), backend.placement)
+    return Model(description, Client(Engine(loop, survives_fork=native), prompter), placement)
 
 
-def _backend_module(name: str) -> ModuleType:
-    if name == "torch" and find_spec("torch") is None:
-        raise UnstallError("backend='torch' needs PyTorch. In unstall's folder, run: pip install '.[cuda]'")
-    return import_module(f"unstall.backends.{name}")
+def _check_request(description: Description, keywords: Keywords) -> tuple[str, ...]:
+    """Returns a note for each keyword that can have no effect."""
+    request = keywords.request
+    if (request.backend == "torch" or request.ranks > 1) and find_spec("torch") is None:
+        keyword = "backend='torch'" if request.backend == "torch" else "tensor_parallel"
+        raise UnstallError(f"{keyword} needs PyTorch. In unstall's folder, run: pip install '.[cuda]'")
+    if request.ranks > 1 and description.again is None:
+        raise UnsupportedError("Each rank reads its shard from the model's files. Load it by name, not from memory.")
+    if request.ranks > 1 and under_torchrun(request.ranks) and keywords.draft not in ("auto", None):
+        raise UnsupportedError("Under torchrun the ranks would each time their drafts and differ. Leave out draft.")
+    if request.budget is not None and request.backend == "native":
+        return ("vram_budget has no effect, as no card is in use: the whole model runs on the CPU.",)
+    return ()
 
 
 def _download(
-    module: ModuleType, description: Description, settings: BackendSettings
-) -> tuple[Description, BackendSettings]:
-    """The fit is checked from the config alone first, and again with what the weights have settled."""
-    module.check_fit(description.spec, settings)
+    description: Description, settings: BackendSettings, request: Request
+) -> tuple[Description, BackendSettings, Plan]:
+    """The plan is made from the config alone first, and again with what the weights have settled."""
+    plan = plan_here(description.spec, settings, request, description.neuron_counts)
     if description.download is None:
-        return description, settings
-    description = description.download()
-    return _download(module, description, replace(settings, stored_dtype=description.stored_dtype))
+        return description, settings, plan
+    description = replace(description.download(), again=description.again)
+    return _download(description, replace(settings, stored_dtype=description.stored_dtype), request)
 
 
-def _open_backend(module: ModuleType, description: Description, settings: BackendSettings, **beside: Any) -> Backend:
-    weights = description.open_weights()
-    calibration = calibration_ids(description.spec, description.tokenizer) if settings.quantize == "int4" else ()
+def _open(
+    description: Description, settings: BackendSettings, request: Request, plan: Plan, beside: Backend | None
+) -> tuple[Backend, Placement]:
+    spec, weights = description.spec, description.open_weights()
+    for note in plan.notes:  # before the wait for the weights, so that the user can still change their mind
+        warn(note)
+    calibration = calibration_ids(spec, description.tokenizer) if settings.quantize == "int4" else ()
     settings = replace(settings, calibration=calibration, name=description.name, identity=description.identity())
-    return module.open_backend(description.spec, weights, settings, **beside)
+    backend: Backend
+    if plan.kind == "ranks":
+        from unstall.backends.ranks import Job, open_ranks
+
+        backend = open_ranks(Job(spec, settings, request, partial(_open_again, description.again)))
+    elif plan.kind == "split":
+        backend = open_split(spec, plan, weights, settings, beside)
+    else:
+        backend = open_share(plan.shares[0], weights, settings, beside)
+    own = backend.placement
+    devices = own.devices or tuple(share.footprint for share in plan.shares)
+    return backend, replace(own, devices=devices, notes=(*plan.notes, *own.notes))
 
 
-def _settings(description: Description, keywords: Keywords) -> BackendSettings:
-    spec = description.spec
-    context = keywords.context or spec.context
-    # Only ALiBi is made to reach past the length that it was trained on.
-    if context > spec.context and not all(isinstance(layer.attention.position, Alibi) for layer in spec.layers):
-        raise ArgumentError(f"context is {context}, but this model has positions for {spec.context} tokens. Lower it.")
-    return BackendSettings(
-        description.stored_dtype,
-        context,
-        keywords.quantize,
-        keywords.dtype,
-        keywords.device,
-        keywords.threads,
-        keywords.cache_tokens,
-        stored=description.stored,
-    )
+def _open_again(describe_again: Any) -> Weights:
+    with catch_warnings():
+        simplefilter("ignore")  # the user has had them once
+        return describe_again().open_weights()
+
+
+def _after(request: Request, other: Placement) -> Request:
+    """A draft model and its target share each budget. Both count the CUDA context, which errs on the safe side."""
+    return replace(request, taken={device.device: device.total for device in other.devices})
 
 
 def _capacity(backend: Backend) -> int:
@@ -229,7 +209,7 @@ def _capacity(backend: Backend) -> int:
 def _retained_tokens(backend: Backend, keywords: Keywords, context: int) -> int:
     if not keywords.prefix_cache:
         return 0
-    return max(RETAINED_TOKENS, context) if keywords.device == "cpu" else _capacity(backend)
+    return max(RETAINED_TOKENS, context) if keywords.request.device == "cpu" else _capacity(backend)
 
 
 def _prompter(description: Description, keywords: Keywords, context: int, backend: Backend) -> Prompter:
@@ -245,7 +225,7 @@ def _prompter(description: Description, keywords: Keywords, context: int, backen
 
 
 def _describe_draft(draft: Source | Description | None, target: Description) -> Description | None:
-    if draft is None or draft == "lookup":
+    if draft is None or draft in ("auto", "lookup"):
         return None
     small = draft if isinstance(draft, Description) else describe(draft)
     if small.tokenizer and target.tokenizer:
@@ -262,19 +242,19 @@ def _describe_draft(draft: Source | Description | None, target: Description) -> 
 
 
 def _open_draft(
-    module: ModuleType,
     small: Description,
     target: Description,
     keywords: Keywords,
     like: BackendSettings,
-    **beside: Any,
-) -> tuple[Backend, Drafter]:
-    context = min(like.context, small.spec.context)
+    request: Request,
+    beside: Backend | None = None,
+) -> tuple[Backend, Placement, Drafter]:
+    context, request = min(like.context, small.spec.context), replace(request, ranks=1)
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
     settings = replace(like, context=context, cache_tokens=cache_tokens)
     settings = replace(settings, stored_dtype=small.stored_dtype, stored=small.stored)
-    small, settings = _download(module, small, settings)
-    backend = _open_backend(module, small, settings, **beside)
+    small, settings, plan = _download(small, settings, request)
+    backend, placement = _open(small, settings, request, plan, beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, keywords, context)
-    return backend, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)
+    return backend, placement, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)

@@ -24,7 +24,7 @@ def compare_replays(device, capture, work, dtype="float32"):
     """Returns how many steps ran their Python."""
     backend, executed = open_tiny(SPEC, dtype, device=device, capture=capture), []
     execute = backend.execute
-    backend.execute = lambda inputs: (executed.append(inputs.shape), execute(inputs))
+    backend.execute = lambda inputs, *ops: (executed.append(inputs.shape), execute(inputs, *ops))
     reference = ReferenceBackend(SPEC, random_weights(SPEC), backend.limits)
     handles = [(backend.submit(step), reference.submit(step)) for step in work]
     for index, (ours, theirs) in enumerate(handles):

@@ -6,15 +6,9 @@ import sys
 import pytest
 import torch
 
-from benchmarks.card.models import REAL
 from unstall.backends import cards
 from unstall.backends.cards import Driver, choose_device
-from unstall.backends.torch import budget
-from unstall.core.backend import BackendSettings
-from unstall.core.errors import ArgumentError, CapacityError, UnstallWarning
-
-GIB = 2**30
-LLAMA = REAL["Llama-7B"].spec
+from unstall.core.errors import ArgumentError, UnstallWarning
 
 
 @pytest.fixture
@@ -25,16 +19,6 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch, "ones", lambda *_, **__: launch())
 
     return set_up
-
-
-@pytest.fixture
-def plan(monkeypatch):
-    def on_card(free, capability=(8, 6), stored="float16", **settings):
-        monkeypatch.setattr(budget, "_free_bytes", lambda device: int(free * GIB))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        return budget.plan_budget(LLAMA, BackendSettings(stored, 4096, device="cuda:0", **settings))
-
-    return on_card
 
 
 @pytest.mark.skipif(cards.find_driver() is not None, reason="this machine has a driver")
@@ -85,30 +69,3 @@ def test_a_card_that_cannot_be_used_is_explained(machine, monkeypatch, driver, b
         assert choose_device("auto") == "cpu"
     with pytest.raises(ArgumentError, match=message):
         choose_device("cuda")
-
-
-def test_a_model_too_large_is_told_what_would_fit(plan):
-    with pytest.raises(CapacityError, match=r'6\.00 GiB free.*12\.55 GiB.*would fit: quantize="int4"'):
-        plan(6)
-    assert plan(6, quantize="int4").context > 2048
-
-
-def test_a_cache_too_large_is_told_a_size_that_fits(plan):
-    with pytest.raises(CapacityError, match=r"cache_tokens=\d+") as refusal:
-        plan(24, cache_tokens=10**6)
-    tokens = int(str(refusal.value).partition("cache_tokens=")[2].split(";")[0].rstrip("."))
-    assert plan(24, cache_tokens=tokens).limits.pages * 16 == tokens > 16000
-
-
-def test_the_cache_takes_a_bounded_share_but_holds_a_whole_context(plan):
-    token_bytes = 2 * LLAMA.kv_values_per_token
-    assert 20 * GIB < plan(80).limits.pages * 16 * token_bytes < (80 - 12.55) / 2 * GIB
-    assert plan(16).context == 4096
-
-
-def test_the_float_type_suits_the_card(plan):
-    assert plan(80, stored="float32").dtype == torch.bfloat16
-    assert plan(80, stored="float32", dtype="float32").cache_dtype == torch.float32
-    assert plan(80, (7, 5), stored="bfloat16").dtype == torch.float16
-    with pytest.warns(UnstallWarning, match="no bfloat16"):
-        assert plan(80, (7, 5), dtype="bfloat16").dtype == torch.float16

@@ -77,7 +77,6 @@ def test_loading_keywords(keywords, encoding):
     [
         ({"load_in_8bit": True, "load_in_4bit": True}, ValueError, "both int4 and int8"),
         ({"quantization_config": {"quant_method": "gptq"}}, ValueError, "gptq"),
-        ({"device_map": {"model.layers.0": 0, "lm_head": "cpu"}}, ValueError, "device_map.*cpu and cuda:0.*one device"),
         ({"device_map": {"": "disk"}}, ValueError, "disk"),
         ({"max_memory": {"cpu": "150KB"}}, UnstallError, "max_memory allows.*load_in_8bit=True"),
         ({"max_memory": {"cpu": "lots"}}, ValueError, "max_memory"),

@@ -16,19 +16,13 @@ from tests.native.runner.builds import ROOT, build
 from tests.support.specs import RMS, SPECS, random_weights
 from unstall import _native
 from unstall.backends import native
-from unstall.backends.native import fit, host, packing
-from unstall.core.backend import BackendSettings
-from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.core.spec import Attention, GatedMlp, LayerSpec, PlainMlp, Wiring
+from unstall.backends.native import host, packing
+from unstall.core.errors import ArgumentError, UnstallError, UnstallWarning, UnsupportedError
+from unstall.core.spec import Attention, LayerSpec, PlainMlp, Wiring
 
 SPEC = SPECS["grouped-rotary"]
 WEIGHTS = random_weights(SPEC)
 PROMPT = ([1, 2, 3], 0, [0])
-LARGE = replace(
-    SPEC,
-    width=4096,
-    layers=(LayerSpec(Wiring.PRE_NORM, RMS, Attention(32, 8, 128, 1.0), GatedMlp(14336, "silu")),) * 32,
-)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -93,33 +87,6 @@ def test_a_pinned_process_takes_one_thread_unless_told():
 def test_memory_limit_of_a_container(files, tmp_path):
     write(tmp_path / "sys/fs/cgroup", files)
     assert host.available_memory(tmp_path) == 500
-
-
-@pytest.mark.parametrize(
-    ("gib", "cache_tokens", "cure"),
-    [
-        (8, None, "With quantize='int8' it would fit"),
-        (5, None, "With quantize='int4' it would fit"),
-        (2, None, "Even with quantize='int4'"),
-        (16, 10**6, "Lower cache_tokens to"),
-    ],
-)
-def test_a_model_that_cannot_fit_is_refused_with_the_cure(gib, cache_tokens, cure, monkeypatch):
-    monkeypatch.setattr(fit, "available_memory", lambda: gib * 2**30)
-    with pytest.raises(CapacityError, match=rf"needs 13\.\d+ GiB as bfloat16.*only {gib}\.00 GiB.*{cure}"):
-        native.check_fit(LARGE, BackendSettings("bfloat16", 8192, cache_tokens=cache_tokens))
-
-
-@pytest.mark.parametrize(("gib", "low", "high"), [(13.5, 256, 4096), (14.5, 8192, 8192), (32, 65536, 80000)])
-def test_default_cache_is_a_bounded_share(gib, low, high, monkeypatch):
-    monkeypatch.setattr(fit, "available_memory", lambda: int(gib * 2**30))
-    assert low <= fit.cache_pages(LARGE, BackendSettings("bfloat16", 8192)) * fit.PAGE_SIZE <= high
-
-
-def test_too_large_a_head_is_refused():
-    layer = replace(SPEC.layers[0], attention=Attention(1, 1, 258, 1.0))
-    with pytest.raises(UnsupportedError, match="head size is 258"):
-        native.check_fit(replace(SPEC, layers=(layer,)), BackendSettings("float32", 8))
 
 
 @linux

@@ -6,10 +6,12 @@ import pytest
 from tests.support.checkpoints import VARIANTS, copy_of, some_ids, tiny
 from tests.support.tokenizers import write_llama_pieces
 from unstall import loading
+from unstall.backends import native
 from unstall.backends.native import preparing
 from unstall.core.errors import UnstallWarning
 from unstall.core.weights import ArraySource
 from unstall.description import describe
+from unstall.keywords import check_keywords
 from unstall.quant.calibration import MAX_LENGTH, MAX_TOKENS, calibration_ids
 
 
@@ -65,8 +67,8 @@ def test_importance_is_the_mean_square_that_transformers_sees(measured):
             made.model(torch.tensor([ids]))
     for hook in hooks:
         hook.remove()
-    settings = replace(loading._settings(description, loading.check_keywords(device="cpu")), calibration=sequences)
-    loading._backend_module("native").open_backend(description.spec, description.open_weights(), settings).close()
+    settings = replace(check_keywords(device="cpu").settings(description), calibration=sequences)
+    native.open_backend(description.spec, description.open_weights(), settings).close()
     for name in modules:
         np.testing.assert_allclose(measured[0][name], torch.cat(seen[name]).square().mean(0), rtol=0.03, err_msg=name)
 

@@ -7,6 +7,11 @@ import warnings
 from dataclasses import dataclass
 
 from unstall.core.errors import ArgumentError, warn
+from unstall.placement.hardware import Device, card
+
+# CU_DEVICE_ATTRIBUTE_: MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH and COMPUTE_CAPABILITY_*
+_ATTRIBUTES = (36, 37, 75, 76)
+_UNKNOWN_BANDWIDTH = 200e9  # where memory is shared with the CPU, the driver may report no clock
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Driver:
 
     cuda: tuple[int, int]  # the newest CUDA that it can run
     capabilities: tuple[tuple[int, int], ...]  # of each visible card
+    cards: tuple[Device, ...] = ()  # as if idle: asking what is free would take memory for a CUDA context
 
 
 def choose_device(requested: str) -> str:
@@ -59,12 +65,24 @@ def find_driver() -> Driver | None:
 
     count = ask("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0
     version = ask("cuDriverGetVersion")
-    major, minor = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
-    cards = [ask("cuDeviceGet", index) for index in range(count)]
-    return Driver(
-        (version // 1000, version % 1000 // 10),
-        tuple((ask("cuDeviceGetAttribute", major, card), ask("cuDeviceGetAttribute", minor, card)) for card in cards),
-    )
+
+    def describe(index: int) -> Device:
+        handle, name, total = ask("cuDeviceGet", index), ctypes.create_string_buffer(256), ctypes.c_size_t()
+        cuda.cuDeviceGetName(name, len(name), handle)
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(total), handle)
+        kilohertz, bus_bits, major, minor = (ask("cuDeviceGetAttribute", which, handle) for which in _ATTRIBUTES)
+        bandwidth = 2 * 1000 * kilohertz * bus_bits / 8 or _UNKNOWN_BANDWIDTH
+        return card(index, name.value.decode(errors="replace"), total.value, bandwidth, (major, minor))
+
+    cards = tuple(map(describe, range(count)))
+    capabilities = tuple(card.capability for card in cards if card.capability)
+    return Driver((version // 1000, version % 1000 // 10), capabilities, cards)
+
+
+def usable_cards() -> list[Device]:
+    """Those that torch can run on. Trying each gives it a CUDA context."""
+    driver = find_driver()
+    return [card for index, card in enumerate(driver.cards) if not _obstacle(driver, index)] if driver else []
 
 
 def _obstacle(driver: Driver, index: int) -> str | None:

@@ -1,7 +1,7 @@
 """Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import cast
 
@@ -39,6 +39,49 @@ class Joined:
             yield source, rows[max(0, start - self._starts[index]) : stop - self._starts[index]]
             if self._starts[index + 1] >= stop:
                 break
+
+
+class Picked:
+    """Some rows of a source, given in ascending order."""
+
+    def __init__(self, stored: Source, rows: np.ndarray) -> None:
+        self._stored, self._rows = stored, rows
+        self.shape = (len(rows), *stored.shape[1:])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._pick(self._stored.read, start, stop)
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        return self._pick(cast(BlockSource, self._stored).read_blocks, start, stop)
+
+    def release(self) -> None:
+        self._stored.release()
+
+    def _pick(self, read: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
+        rows = self._rows[start:stop]
+        return read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]] if len(rows) else read(0, 0)
+
+
+class Columns:
+    """A run of a matrix's columns. `read_blocks` needs it to begin and end between blocks."""
+
+    def __init__(self, stored: Source, columns: range) -> None:
+        self._stored, self._columns = stored, columns
+        self.shape = (stored.shape[0], len(columns))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._cut(self._stored.read(start, stop))
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        return self._cut(cast(BlockSource, self._stored).read_blocks(start, stop))
+
+    def release(self) -> None:
+        self._stored.release()
+
+    def _cut(self, rows: np.ndarray) -> np.ndarray:
+        first, stop = (at * rows.shape[1] // self._stored.shape[1] for at in (self._columns.start, self._columns.stop))
+        cut = rows[:, first:stop]
+        return np.ascontiguousarray(cut) if isinstance(cut, np.ndarray) else cut
 
 
 class Transposed:

@@ -1,14 +1,10 @@
-"""What the scheduler needs from a back end.
-
-Each back end's package also has two functions:
-
-    check_fit(spec, settings) -> None                  refuse a model that cannot fit, before any download
-    open_backend(spec, weights, settings) -> Backend
-"""
+"""What the scheduler needs from a back end."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from unstall.core.encoding import Encoding, FloatName, Quantize
 from unstall.core.placement import Placement
@@ -32,6 +28,7 @@ class BackendSettings:
     identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
     # What the file has for each matrix, named as in `Precision.own`. Empty where `stored_dtype` says it all.
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
+    context_asked: bool = False  # the user set it, so a split leaves room for all of it
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,17 @@ class Limits:
 class Handle(Protocol):
     def result(self) -> list[Drawn]:
         """Wait for the step, with the GIL released. Called once for each step, in the order of submission."""
+
+
+class Finished(NamedTuple):
+    drawn: list[Drawn]
+
+    def result(self) -> list[Drawn]:
+        return self.drawn
+
+
+class StartAgain(Exception):
+    """A share has changed to other kernels in mid-step, so the step must run again from its first op."""
 
 
 class Backend(Protocol):
@@ -73,8 +81,10 @@ class ShareBackend(Backend, Protocol):
     def advance(self, first: int, stop: int) -> None:
         """Run these ops of the program, and sample after its last. On a card this only queues the work."""
 
-    def rows(self, buffer: Buffer) -> Any:
-        """The step's rows of a buffer, to read or write: a NumPy array, or a torch tensor on the device."""
+    def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        """Start to copy the step's rows to the host. The function waits for them."""
+
+    def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None: ...
 
     def finish(self) -> Handle: ...
 
@@ -82,4 +92,5 @@ class ShareBackend(Backend, Protocol):
 class Group(Protocol):
     """The ranks that a model is sharded over."""
 
-    def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None: ...
+    def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None:
+        """`rows` gives the step's rows of a buffer, as a NumPy array or a torch tensor."""

@@ -51,6 +51,12 @@ class Step(NamedTuple):
     copies: tuple[tuple[int, int], ...] = ()  # (source page, target page), made in order before anything else
 
 
+def first_step(page: int) -> Step:
+    """One token at the start of a sequence, to warm a back end up with."""
+    zero = np.zeros(1, np.int32)
+    return Step(zero, zero, np.arange(2, dtype=np.int32), np.full((1, 1), page, np.int32), (Draw(0, 0, Sampling()),))
+
+
 class Logprobs(NamedTuple):
     """Under the model's own distribution, before any bias, penalty or temperature."""
 

@@ -24,9 +24,10 @@ def accelerate(model: Any, **keywords: Any) -> Any:
         return model
     model.generate = _Generate(model, keywords)
     placement = model.unstall_model.placement
+    devices = " and ".join(sorted({part.device for part in placement.parts}))
     warn(
         f"accelerate keeps its own copy of the weights, {format_bytes(placement.weight_bytes)} on "
-        f"{placement.parts[0].device}, and a KV cache of up to {format_bytes(placement.cache_bytes)}, beside "
+        f"{devices}, and a KV cache of up to {format_bytes(placement.cache_bytes)}, beside "
         f"transformers' {format_bytes(sum(weight.nbytes for weight in model.parameters()))}. To hold one copy, load "
         "with unstall.hf.AutoModelForCausalLM."
     )

@@ -9,9 +9,9 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from unstall import loading
 from unstall.core.encoding import FloatName
 from unstall.core.errors import ArgumentError
+from unstall.core.placement import Placement
 from unstall.description import Description
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
@@ -19,6 +19,7 @@ from unstall.hf.keywords import device_name, take, usable_device
 from unstall.hf.pretrained import Pretrained, read_pretrained
 from unstall.hf.rejections import unsupported
 from unstall.hf.runner import Runner
+from unstall.keywords import check_keywords
 from unstall.lowering import weight_shapes
 from unstall.model import Model
 
@@ -77,7 +78,7 @@ class CausalLM(torch.nn.Module):
     def dtype(self) -> torch.dtype:
         """Of the weights, or for quantised ones, what was asked for or stored."""
         stored = self.unstall_model.placement.parts[-1].encoding
-        asked = loading.check_keywords(dtype=self._runner.keywords["dtype"], device="cpu").dtype
+        asked = check_keywords(dtype=self._runner.keywords["dtype"], device="cpu").dtype
         return getattr(
             torch, stored if stored in get_args(FloatName) else asked or self._runner.description.stored_dtype
         )
@@ -112,12 +113,12 @@ class CausalLM(torch.nn.Module):
         if name not in (str(self.device), self.device.type):
             changes |= {"device": name, "backend": "auto", "threads": None}
         if dtype is not None:
-            asked, wanted = (loading.check_keywords(dtype=one, device="cpu").dtype for one in (running["dtype"], dtype))
+            asked, wanted = (check_keywords(dtype=one, device="cpu").dtype for one in (running["dtype"], dtype))
             # float32 weights alone are not yet the parity mode.
             if wanted != asked and (dtype != self.dtype or wanted == "float32" or changes):
                 changes["dtype"] = wanted
         if changes:
-            self._restart(self._runner.description, {**running, "device": str(self.device), **changes})
+            self._restart(self._runner.description, {**running, **changes})
         return self
 
     def cuda(self, device: Any = None) -> "CausalLM":
@@ -187,11 +188,11 @@ class CausalLM(torch.nn.Module):
         self.marker = torch.nn.Parameter(torch.empty(0, device=self.device, dtype=self.dtype), requires_grad=False)
         # Only where transformers has one, since its pipeline refuses `device=` for a model that does.
         if self._pretrained.mapped:
-            self.hf_device_map = {"": "cpu" if self.device.type == "cpu" else self.device.index}
+            self.hf_device_map = _device_map(self.unstall_model.placement)
 
     def _restart(self, description: Description, running: dict[str, Any]) -> None:
         """The old weights go first, as two copies may not fit. They come back if the new ones do not load."""
-        loading.check_keywords(**running)
+        check_keywords(**running)
         old = self._runner
         old.model.close()
         try:
@@ -235,3 +236,11 @@ def class_named(name: str) -> type[CausalLM] | None:
 def _subclass(name: str) -> type[CausalLM]:
     """transformers' pipeline knows a model by the name of its class."""
     return type(name, (CausalLM,), {"__module__": "unstall.hf"})
+
+
+def _device_map(placement: Placement) -> dict[str, int | str]:
+    """A layer that several devices share goes by the last of them, which is a card."""
+    places: dict[str, int | str] = {
+        part.name: "cpu" if part.device == "cpu" else torch.device(part.device).index for part in placement.parts
+    }
+    return places if len(set(places.values())) > 1 else {"": places["embedding"]}

@@ -12,7 +12,17 @@ from unstall.core.errors import ArgumentError, warn
 from unstall.core.sizes import parse_bytes
 from unstall.hf.rejections import unsupported
 
-RUNNING = ("quantize", "backend", "threads", "context", "cache_tokens", "prefix_cache", "draft")
+RUNNING = (
+    "quantize",
+    "backend",
+    "threads",
+    "context",
+    "cache_tokens",
+    "prefix_cache",
+    "draft",
+    "vram_budget",
+    "tensor_parallel",
+)
 DESCRIBING = ("adapter", "tokenizer", "chat_template", "activation")
 HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 # These choose how transformers loads or computes, never the result.
@@ -55,7 +65,7 @@ UNSUPPORTED = (
 )
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_ONE_DEVICE = "Name one device, and use load_in_8bit or load_in_4bit if the model does not fit on it."
+_UNLIMITED = 2**62
 
 
 def take(keywords: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -78,7 +88,7 @@ def take_hub(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """The keywords for `loading.start`, and the bytes that `max_memory` allows on their device."""
+    """The keywords for `loading.start`, and the bytes that `max_memory` allows if all is on the CPU."""
     take(keywords, WITHOUT_EFFECT)
     for name, value in take(keywords, UNSUPPORTED).items():
         if value:
@@ -88,7 +98,11 @@ def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
     old_dtype = keywords.pop("torch_dtype", None)
     running["dtype"] = keywords.pop("dtype", None) or old_dtype
     limits = _limits(keywords.pop("max_memory", None))
-    named = {_mapped_device(keywords.pop("device_map", None)), device_name(keywords.pop("device", None))} - {"auto"}
+    first, *others = _mapped_devices(keywords.pop("device_map", None))
+    if others:
+        warn("unstall chooses which layers go to each device that device_map names. unstall_model.placement shows it.")
+        limits = {name: limits.get(name, _UNLIMITED) for name in (first, *others)}
+    named = {first, device_name(keywords.pop("device", None))} - {"auto"}
     if len(named) > 1:
         raise ArgumentError(f"device and device_map disagree: {' and '.join(sorted(named))}. Give one of them.")
     device = named.pop() if named else "auto"
@@ -97,7 +111,7 @@ def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
         # One script serves machines with and without a card, and transformers skips the cards that are absent.
         usable = cards and running.get("backend") != "native" and choose_device("auto") != "cpu"
         device = max(cards, key=limits.__getitem__) if usable else "cpu"
-    return {**running, "device": device}, limits.get("cuda:0" if device == "cuda" else device)
+    return {**running, "device": device, "allowances": limits}, limits.get("cpu") if device == "cpu" else None
 
 
 def device_name(device: Any) -> str:
@@ -109,12 +123,13 @@ def device_name(device: Any) -> str:
     return "auto" if device is None else str(device).strip().lower()
 
 
-def _mapped_device(device_map: Any) -> str:
+def _mapped_devices(device_map: Any) -> list[str]:
+    """Cards come first."""
     places = set(map(device_name, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
-    if len(places) > 1 or "disk" in places:
-        raise unsupported(f"a device_map that puts a model on {' and '.join(sorted(places))}", _ONE_DEVICE)
-    place = places.pop() if places else "auto"
-    return "auto" if place in _STRATEGIES else usable_device(place)
+    if "disk" in places:
+        raise unsupported("a device_map that puts layers on disk", "Use load_in_8bit or load_in_4bit to make it fit.")
+    names = {"auto" if place in _STRATEGIES else usable_device(place) for place in places}
+    return sorted(names, key=lambda name: (name == "cpu", name)) or ["auto"]
 
 
 def usable_device(name: str) -> str:

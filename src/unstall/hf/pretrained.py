@@ -1,25 +1,24 @@
 """All that `from_pretrained` settles before a weight is read."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from unstall import loading
 from unstall.core import checks
-from unstall.core.encoding import INT4, INT8, Floats, Precision
+from unstall.core.encoding import Quantize
 from unstall.core.errors import CapacityError
-from unstall.core.program import Matrix
 from unstall.core.sizes import format_bytes
 from unstall.description import Description, describe, read_config
 from unstall.hf.configs import make_config, take_overrides, with_scaling
 from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
+from unstall.keywords import Keywords, check_keywords
 from unstall.lowering import lower
+from unstall.placement.precision import native_precision
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     mapped = keywords.get("device_map") is not None
     hub, describing = take_hub(keywords), take(keywords, DESCRIBING)
     running, limit = take_running(keywords)
-    checked = loading.check_keywords(**running)
+    checked = check_keywords(**running)
     generation = keywords.pop("generation_config", None)
     if not isinstance(generation, GenerationConfig | None):
         raise checks.refuse("generation_config", generation, "a GenerationConfig")
@@ -77,20 +76,17 @@ def _given_config(config: Any, source: Any, hub: dict[str, Any]) -> Mapping[str,
     raise checks.refuse("config", config, "a config object, a hub name or a folder")
 
 
-def _check_limit(description: Description, keywords: loading.Keywords, limit: int) -> None:
-    """As in transformers, `max_memory` bounds the weights. The KV cache comes on top; `cache_tokens` bounds that."""
-    name = keywords.dtype or description.stored_dtype
-    floats = Floats("bfloat16" if keywords.device != "cpu" and keywords.dtype is None else name)
+def _check_limit(description: Description, keywords: Keywords, limit: int) -> None:
+    """As in transformers, `max_memory` bounds the weights on the CPU. `cache_tokens` bounds the KV cache."""
+    settings = keywords.settings(description)
 
-    def weight_bytes(quantize: str | None) -> int:
-        quantised = Precision(INT4 if quantize == "int4" else INT8, INT8, floats)
-        weights = lower(description.spec, quantised if quantize else Precision(floats, floats, floats)).weights
-        return sum(weight.nbytes if isinstance(weight, Matrix) else 4 * math.prod(weight.shape) for weight in weights)
+    def weight_bytes(quantize: Quantize | None) -> int:
+        precision = native_precision(replace(settings, quantize=quantize))
+        return sum(weight.nbytes for weight in lower(description.spec, precision).weights)
 
     if (needed := weight_bytes(keywords.quantize)) > limit:
-        cures = [f"load_in_{bits}bit=True" for bits in (8, 4) if weight_bytes(f"int{bits}") <= limit]
+        cures = [f"load_in_{width[-1]}bit=True" for width in get_args(Quantize) if weight_bytes(width) <= limit]
         raise CapacityError(
-            f"The weights take {format_bytes(needed)}, and max_memory allows {format_bytes(limit)} on "
-            f"{keywords.device}. unstall does not split a model across devices. Raise the limit"
-            + (f", or use {' or '.join(cures)}." if cures else ", or choose another device.")
+            f"The weights take {format_bytes(needed)}, and max_memory allows {format_bytes(limit)} on the CPU. "
+            f"Raise the limit{''.join(f', or use {cure}' for cure in cures)}."
         )

@@ -23,7 +23,7 @@ class Runner:
         self.keywords = keywords
         self.model = loading.start(description, **keywords)
         self.description, self.client = parts_of(self.model)
-        self.device = torch.device(self.model.placement.parts[0].device)
+        self.device = torch.device(min({part.device for part in self.model.placement.parts} - {"cpu"}, default="cpu"))
         self._own_draft = self._draft = self.client.engine.loop.speculation
         self._lookup: Speculation | None = None
         self._assistants: WeakKeyDictionary[torch.nn.Module, Speculation] = WeakKeyDictionary()

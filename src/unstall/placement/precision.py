@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from unstall.core.backend import BackendSettings
 from unstall.core.encoding import INT4, INT6, INT8, Blocks, Encoding, FloatName, Floats, Precision
+from unstall.placement.hardware import Device
 
 _NATIVE_SKIPS_ZEROS = False
 
@@ -19,6 +20,20 @@ def torch_precision(settings: BackendSettings, arithmetic: FloatName) -> Precisi
     """Floats take the type of the arithmetic, as both operands of a product must have one type."""
     precision = _precision(settings, Floats(arithmetic), INT8)
     return replace(precision, own=_kept(settings, precision, floats_too=False))
+
+
+def precision_for(device: Device, settings: BackendSettings) -> Precision:
+    if device.kernels == "native":
+        return native_precision(settings)
+    return torch_precision(settings, arithmetic(settings, device))
+
+
+def arithmetic(settings: BackendSettings, device: Device) -> FloatName:
+    """The type of a product's operands on the torch back end."""
+    name = settings.dtype or settings.stored_dtype
+    if not device.is_card or settings.dtype == "float32":
+        return name
+    return "float16" if device.best_effort else "bfloat16" if name == "float32" else name
 
 
 def _precision(settings: BackendSettings, floats: Floats, int4_head: Blocks) -> Precision:

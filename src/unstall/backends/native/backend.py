@@ -2,8 +2,9 @@
 
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,21 +12,19 @@ import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.draws import Draws
-from unstall.backends.native.fit import PAGE_SIZE, STEP_DRAWS, STEP_TOKENS, cache_pages
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.plan import Plan
 from unstall.backends.native.preparing import prepare_weights
-from unstall.core.backend import Backend, BackendSettings, Group, Limits
+from unstall.core.backend import Backend, BackendSettings, Finished, Group
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
 from unstall.core.placement import Placement, parts_for
 from unstall.core.program import Buffer, Program
-from unstall.core.spec import ModelSpec
-from unstall.core.step import Drawn, Step
+from unstall.core.step import Step
 from unstall.core.weights import Weights
-from unstall.lowering import lower
 from unstall.lowering.sources import sources_for
-from unstall.placement.precision import native_precision
+from unstall.placement.footprint import NATIVE_LIMITS
+from unstall.placement.plan import Share
 
 
 class Crew(NamedTuple):
@@ -34,13 +33,6 @@ class Crew(NamedTuple):
     machine: _native.Machine
     kernels: str
     threads: int
-
-
-class Finished(NamedTuple):
-    drawn: list[Drawn]
-
-    def result(self) -> list[Drawn]:
-        return self.drawn
 
 
 class TracedStep(NamedTuple):
@@ -69,8 +61,8 @@ class NativeBackend:
             "vocabulary": program.spec.vocabulary,
             "context": min(settings.context, 2**24),
             "pages": pages,
-            "step_tokens": STEP_TOKENS,
-            "step_draws": STEP_DRAWS,
+            "step_tokens": NATIVE_LIMITS.step_tokens,
+            "step_draws": NATIVE_LIMITS.step_draws,
             "wide_cache": float(settings.dtype == "float32"),
             **({"logits": plan.indices[program.logits]} if program.samples else {}),
         }
@@ -80,11 +72,11 @@ class NativeBackend:
             raise UnsupportedError(f"The CPU kernels cannot run this model: {error}. Check its config.") from None
         self._executor: _native.Executor | None = executor
         self.crew: Crew | None = crew
-        self.limits = Limits(PAGE_SIZE, pages, STEP_TOKENS, STEP_DRAWS)
+        self.limits = replace(NATIVE_LIMITS, pages=pages)
         sizes_of = {name: values.size for name, values in packed.items()}
         parts = parts_for(program, sizes_of, "cpu", crew.kernels)
         self.placement = Placement(
-            "native", parts, pages * PAGE_SIZE, executor.cache_bytes(), crew.threads, _notes(crew)
+            "native", parts, pages * NATIVE_LIMITS.page_size, executor.cache_bytes(), crew.threads, _notes(crew)
         )
 
     def submit(self, step: Step) -> Finished:
@@ -93,7 +85,7 @@ class NativeBackend:
         for collective in self._program.collectives:
             assert self._group is not None
             self._run(self._starts[first], self._starts[first := collective.after], last=False)
-            self._group.collect(collective, self.rows)
+            self._group.collect(collective, self._rows)
         self._run(self._starts[first], self._starts[-1], last=True)
         if self._trace is not None:
             seconds = zip(self._names, self._open_executor().time_ops(True), strict=True)
@@ -106,7 +98,13 @@ class NativeBackend:
     def advance(self, first: int, stop: int) -> None:
         self._run(self._starts[first], self._starts[stop], last=stop == len(self._program.ops))
 
-    def rows(self, buffer: Buffer) -> np.ndarray:
+    def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        return partial(self._rows, buffer)
+
+    def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None:
+        self._rows(buffer)[:] = self._rows(buffer) + rows if add else rows
+
+    def _rows(self, buffer: Buffer) -> np.ndarray:
         count = len(self._step.tokens if buffer.rows == "tokens" else self._step.draws)
         return self._open_executor().buffer(self._indices[buffer])[:count]
 
@@ -166,22 +164,26 @@ class NativeBackend:
         return self._executor
 
 
-def open_backend(
-    spec: ModelSpec, weights: Weights, settings: BackendSettings, beside: Backend | None = None
+def open_share(
+    share: Share,
+    weights: Weights,
+    settings: BackendSettings,
+    beside: Backend | None = None,
+    group: Group | None = None,
+    importance: Mapping[str, np.ndarray] | None = None,
 ) -> NativeBackend:
     """A back end that is opened `beside` another takes turns on that one's threads."""
-    pages = cache_pages(spec, settings)
     crew = beside.crew if isinstance(beside, NativeBackend) else None
     if crew is None:
-        kernels, threads = instruction_set(), settings.threads or usable_cores()
+        kernels, threads = instruction_set(), share.device.threads or usable_cores()
         crew = Crew(start_machine(kernels, threads), kernels, threads)
         for note in _notes(crew):
             warn(note)
-    program = lower(spec, native_precision(settings))
-    weights = sources_for(program, weights)
     try:
-        open_with = partial(NativeBackend, crew, program)
-        return open_with(prepare_weights(crew, program, weights, settings, open_with), settings, pages)
+        open_with = partial(NativeBackend, crew, share.program, group=group)
+        sources = sources_for(share.program, weights)
+        packed = prepare_weights(crew, share.program, sources, settings, open_with, importance)
+        return open_with(packed, settings, share.limits.pages)
     except MemoryError:
         raise CapacityError(
             "The system would not reserve memory for this model and its KV cache. "

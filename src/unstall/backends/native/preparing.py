@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.backends.native.calibration import measure_importance
-from unstall.backends.native.fit import PAGE_SIZE
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
 from unstall.checkpoint.packed_cache import cached, limit
 from unstall.core.backend import BackendSettings
 from unstall.core.program import Program
 from unstall.core.weights import Weights
+from unstall.placement.footprint import NATIVE_LIMITS
 
 if TYPE_CHECKING:
     from unstall.backends.native.backend import Crew, NativeBackend
@@ -25,20 +25,26 @@ _LEAST_FLOAT_BYTES = 2**26
 
 
 def prepare_weights(
-    crew: "Crew", program: Program, weights: Weights, settings: BackendSettings, open_with: Opener
+    crew: "Crew",
+    program: Program,
+    weights: Weights,
+    settings: BackendSettings,
+    open_with: Opener,
+    importance: Mapping[str, np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
+    """A share of a split cannot run alone, so it is given the `importance` that calibration would measure."""
     size = total_size(program)
 
     def build() -> np.ndarray:
         memory = reserve(size)
-        packed = pack_weights(crew.machine, program, weights, memory=memory)
-        if settings.calibration:
+        packed = pack_weights(crew.machine, program, weights, importance, memory)
+        if settings.calibration and importance is None:
             # A first, plain quantisation is good enough to measure on, and needs no more memory than the result.
             longest = max(map(len, settings.calibration))
             trial = replace(settings, context=longest, dtype=None)
-            with closing(open_with(packed, trial, -(-longest // PAGE_SIZE))) as backend:
-                importance = measure_importance(backend, program, settings.calibration)
-            pack_weights(crew.machine, program, weights, importance, memory)
+            with closing(open_with(packed, trial, -(-longest // NATIVE_LIMITS.page_size))) as backend:
+                measured = measure_importance(backend, program, settings.calibration)
+            pack_weights(crew.machine, program, weights, measured, memory)
         return memory
 
     if settings.identity is None or not (settings.quantize or _worth_copying(size)):

@@ -1,18 +1,31 @@
 """The PyTorch back end: plain ops on any device, and Triton kernels inside CUDA graphs on a card."""
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from unstall.backends.torch.backend import TorchBackend
 from unstall.backends.torch.bandwidth import measure_bandwidth
-from unstall.backends.torch.budget import plan_budget
-from unstall.core.backend import Backend, BackendSettings
+from unstall.backends.torch.budget import budget_for, free_bytes, plan_budget
+from unstall.backends.torch.placing import measure_importance
+from unstall.core.backend import Backend, BackendSettings, Group
 from unstall.core.spec import ModelSpec
 from unstall.core.weights import Weights
 from unstall.lowering.sources import sources_for
+from unstall.placement.plan import Share
 
-__all__ = ["check_fit", "measure_bandwidth", "open_backend"]
+__all__ = ["free_bytes", "measure_bandwidth", "measure_importance", "open_share"]
 
 
-def check_fit(spec: ModelSpec, settings: BackendSettings) -> None:
-    plan_budget(spec, settings)
+def open_share(
+    share: Share,
+    weights: Weights,
+    settings: BackendSettings,
+    group: Group | None = None,
+    importance: Mapping[str, np.ndarray] | None = None,
+) -> TorchBackend:
+    sources = sources_for(share.program, weights)
+    return TorchBackend(budget_for(share), sources, settings.calibration, group=group, importance=importance)
 
 
 def open_backend(spec: ModelSpec, weights: Weights, settings: BackendSettings) -> Backend:

@@ -1,8 +1,8 @@
 """Running steps: stage the inputs, run the ops and the sampler (as one graph on a card), and queue the results."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,29 +12,36 @@ from unstall.backends.torch.budget import PAGE_SIZE, Budget
 from unstall.backends.torch.faults import has_fallback, is_out_of_memory
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
-from unstall.backends.torch.outputs import Pending
+from unstall.backends.torch.outputs import Pending, mark, to_host
 from unstall.backends.torch.placing import Sequences, place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.core.backend import Limits
+from unstall.core.backend import Finished, Group, Handle, Limits, StartAgain
 from unstall.core.errors import CapacityError, warn
-from unstall.core.placement import Part, Placement, part_of
-from unstall.core.program import Matrix
-from unstall.core.sampling import Sampling
+from unstall.core.placement import Placement, parts_for
+from unstall.core.program import Buffer
 from unstall.core.sizes import format_bytes
-from unstall.core.step import Draw, Step
+from unstall.core.step import Step, first_step
 from unstall.core.weights import Weights
 
 
 class TorchBackend:
     def __init__(
-        self, budget: Budget, weights: Weights, calibration: Sequences = (), capture: Capture | None = None
+        self,
+        budget: Budget,
+        weights: Weights,
+        calibration: Sequences = (),
+        capture: Capture | None = None,
+        group: Group | None = None,
+        importance: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self._budget = budget
+        self._budget, self._samples = budget, budget.program.samples
+        self._group: Group | None = None
+        self._collectives = {collective.after: collective for collective in budget.program.collectives}
         self._notes: list[str] = []
         on_card = budget.device.type == "cuda"
         with self._on_device("loading the model", "Free some memory, or set quantize or a smaller cache_tokens."):
-            self.state = State(budget, place_weights(budget, weights, calibration))
+            self.state = State(budget, place_weights(budget, weights, calibration, group, importance))
             self._stager = Stager(self.state)
             self.ops = PlainOps(self.state)
             capture = capture or (CudaCapture(budget.device) if on_card else None)
@@ -46,7 +53,12 @@ class TorchBackend:
                     if not has_fallback(error):
                         raise
                     self._kernels_failed(error)
-        if on_card:
+        if on_card and group is not None:  # alone at first, while it can still change to the plain ops
+            self.submit(first_step(self.limits.pages)).result()
+            assert self._graphs is not None
+            self._graphs.clear()
+        self._group = group
+        if on_card and (budget.program.whole or group is not None):
             self._warm_up()
         if on_card and budget.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
             self._note(
@@ -60,35 +72,57 @@ class TorchBackend:
 
     @property
     def placement(self) -> Placement:
-        sizes: dict[str, int] = defaultdict(int)
-        encodings = {"head": self._budget.program.ops[-1].weight.encoding.name}  # type: ignore[union-attr]
-        for weight in self._budget.program.weights:
-            stored = self.state.matrices if isinstance(weight, Matrix) else self.state.vectors
-            sizes[part_of(weight.name)] += stored[weight.name].nbytes
-            if isinstance(weight, Matrix):
-                encodings.setdefault(part_of(weight.name), weight.encoding.name)
+        sizes = {name: stored.nbytes for name, stored in (self.state.matrices | self.state.vectors).items()}
         device = str(self._budget.device)
-        parts = tuple(Part(name, device, size, encodings[name], self.ops.name) for name, size in sizes.items())
+        parts = parts_for(self._budget.program, sizes, device, self.ops.name)
         threads = (self._budget.threads or torch.get_num_threads()) if device == "cpu" else None
         tokens = self.limits.pages * PAGE_SIZE
         return Placement("torch", parts, tokens, self.state.cache_bytes, threads, tuple(self._notes))
 
-    def submit(self, step: Step) -> Pending:
-        doing = f"running a step of {len(step.tokens):,} tokens"
-        with self._on_device(doing, "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."):
-            for source, target in step.copies:
-                self.state.copy_page(source, target)
-            inputs = self._stager.stage(step, self.ops.static_lengths)
+    def submit(self, step: Step) -> Handle:
+        with self._stepping(step):
+            self._begin(step)
             try:
-                self._launch(inputs)
-            except BaseException as error:
-                if type(self.ops) is PlainOps or not has_fallback(error):
-                    self.ops.recover()
-                    raise
-                # Kernels are built when first launched. The draws are written last, so the step can start again.
-                self._kernels_failed(error)
-                self._launch(self._stager.stage(step, self.ops.static_lengths))
-            return Pending(self.state, step.draws)
+                self._advance(0, len(self._budget.program.ops))
+            except StartAgain:
+                self._begin(step._replace(copies=()))
+                self._advance(0, len(self._budget.program.ops))
+            return self._finish()
+
+    def begin(self, step: Step) -> None:
+        with self._stepping(step):
+            self._begin(step)
+
+    def advance(self, first: int, stop: int) -> None:
+        with self._stepping(self._step):
+            self._advance(first, stop)
+
+    def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        with self._stepping(self._step):
+            rows = to_host(self.state.buffers[buffer][: len(self._step.tokens)].float())
+            wait = mark(self._budget.device)
+
+        def arrived() -> np.ndarray:
+            wait()
+            return rows.numpy()
+
+        return arrived
+
+    def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None:
+        with self._stepping(self._step):
+            padded = self.ops.rows(buffer, self._inputs)
+            # From ordinary memory, the driver has taken its copy by the time that this returns.
+            arrived = torch.from_numpy(rows).to(self._budget.device, non_blocking=True)
+            if add:
+                padded[: len(rows)] += arrived
+                return
+            padded[: len(rows)] = arrived
+            if len(padded) > len(rows):
+                padded[len(rows) :] = 0  # nothing else would reset them, and they would grow from step to step
+
+    def finish(self) -> Handle:
+        with self._stepping(self._step):
+            return self._finish()
 
     def close(self) -> None:
         if not hasattr(self, "state"):
@@ -98,30 +132,60 @@ class TorchBackend:
             if on_card:
                 torch.cuda.default_stream(self._budget.device).synchronize()
             del self._graphs, self.ops, self._stager, self.state
+            vars(self).pop("_inputs", None)
             if on_card:
                 torch.cuda.empty_cache()
 
-    def execute(self, inputs: Inputs) -> None:
+    def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None) -> None:
         """All of a step that runs on the device. It neither reads a value on the host nor depends on one."""
-        self.ops.begin(inputs)
-        for op in self._budget.program.ops:
+        program = self._budget.program
+        stop = len(program.ops) if stop is None else stop
+        if first == 0:
+            self.ops.begin(inputs)
+            self._collect(0, inputs)
+        for done, op in enumerate(program.ops[first:stop], first + 1):
             if inputs.shape.draws or op.out.rows == "tokens":
                 self.ops.run(op, inputs)
-        if inputs.shape.draws:
+                self._collect(done, inputs)
+        if inputs.shape.draws and stop == len(program.ops) and self._samples:
             self.ops.sample(inputs)
 
-    def _launch(self, inputs: Inputs) -> None:
-        if self._graphs is None or inputs.shape.tokens > MOST_GRAPHED_TOKENS:
-            self.execute(inputs)
-        else:
-            self._graphs.run(inputs.shape, lambda: self.execute(inputs))
+    def _collect(self, done: int, inputs: Inputs) -> None:
+        if self._group is not None and done in self._collectives:
+            self._group.collect(self._collectives[done], partial(self.ops.rows, inputs=inputs))
+
+    def _begin(self, step: Step) -> None:
+        for source, target in step.copies:
+            self.state.copy_page(source, target)
+        self._step, self._inputs = step, self._stager.stage(step, self.ops.static_lengths)
+
+    def _advance(self, first: int, stop: int) -> None:
+        inputs = self._inputs
+        try:
+            if self._graphs is None or inputs.shape.tokens > MOST_GRAPHED_TOKENS:
+                self.execute(inputs, first, stop)
+            else:
+                self._graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), first)
+        except BaseException as error:
+            # A rank cannot start again by itself, as the others are waiting further on.
+            if type(self.ops) is PlainOps or not has_fallback(error) or self._group is not None:
+                self.ops.recover()
+                raise
+            # Kernels are built when first launched. The draws are written last, so the step can start again.
+            self._kernels_failed(error)
+            raise StartAgain from None
+
+    def _finish(self) -> Handle:
+        return Pending(self.state, self._step.draws) if self._samples else Finished([])
 
     def _warm_up(self) -> None:
         """Build and capture the one-token step now, so that a broken toolchain is reported by `load`."""
-        zero, spare_page = np.zeros(1, np.int32), np.full((1, 1), self.limits.pages, np.int32)
-        step = Step(zero, zero, np.arange(2, dtype=np.int32), spare_page, (Draw(0, 0, Sampling()),))
         for _ in range(2):
-            self.submit(step).result()
+            self.submit(first_step(self.limits.pages)).result()
+
+    def _stepping(self, step: Step) -> AbstractContextManager[None]:
+        doing = f"running a step of {len(step.tokens):,} tokens"
+        return self._on_device(doing, "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens.")
 
     @contextmanager
     def _on_device(self, doing: str, cure: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from unstall.backends.torch.faults import has_fallback
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # records work without running it, and returns what replays it
 
-_MOST_GRAPHS = 192
+_MOST_SHAPES = 192
 CAPTURING = threading.RLock()  # torch allows one capture at a time in a process
 
 
@@ -23,21 +23,23 @@ class Graphs:
     def __init__(self, capture: Capture, on_failure: Callable[[Exception], None]) -> None:
         self._capture: Capture | None = capture
         self._on_failure = on_failure
-        self._replays: OrderedDict[Hashable, Work | None] = OrderedDict()
+        self._replays: OrderedDict[Hashable, dict[int, Work | None]] = OrderedDict()
 
-    def run(self, shape: Hashable, work: Work) -> None:
-        if self._capture is not None and shape in self._replays and self._replays[shape] is None:
+    def run(self, shape: Hashable, work: Work, stretch: int = 0) -> None:
+        """A share of a split has a graph for each stretch of ops between two hand-overs."""
+        replays = self._replays.setdefault(shape, {})
+        if self._capture is not None and stretch in replays and replays[stretch] is None:
             try:
-                self._replays[shape] = self._capture(work)
+                replays[stretch] = self._capture(work)
             except Exception as error:
                 if not has_fallback(error):
                     raise
                 self._capture = None
                 self._on_failure(error)
-        (self._replays.get(shape) or work)()
-        self._replays.setdefault(shape)
+        (replays.get(stretch) or work)()
+        replays.setdefault(stretch)
         self._replays.move_to_end(shape)
-        if len(self._replays) > _MOST_GRAPHS:
+        if len(self._replays) > _MOST_SHAPES:
             self._replays.popitem(last=False)
 
     def clear(self) -> None:

@@ -99,7 +99,7 @@ class Stager:
         self._device[:used].copy_(host[:used], non_blocking=True)
         if self._on_card:
             self._copied[self._turn].record()
-        if Stage.OFFSETS in shape.stages:
+        if Stage.OFFSETS in shape.stages and len(self._state.offsets):
             self._stage_offsets(step.draws, shape.draws)
         if shape.tokens > MOST_GRAPHED_TOKENS:
             return _carve(shape, self._device)

@@ -1,5 +1,7 @@
 """Bringing a step's results to the host without making it wait until they are asked for."""
 
+from collections.abc import Callable
+
 import torch
 
 from unstall.backends.torch.state import State
@@ -12,7 +14,7 @@ class Pending:
     def __init__(self, state: State, draws: tuple[Draw, ...]) -> None:
         self._draws = draws
         count = len(draws)
-        self._tokens = _to_host(state.drawn[:count])
+        self._tokens = to_host(state.drawn[:count])
         self._logits = _kept(state.logits, [draw.keep_logits for draw in draws])
         self._scores = _kept(state.scores, [draw.keep_scores for draw in draws])
         self._logprobs: list[torch.Tensor] = []
@@ -20,15 +22,11 @@ class Pending:
             logprobs = state.logits[:count].log_softmax(1)
             drawn = logprobs.gather(1, state.drawn[:count, None].long().clamp(min=0))
             top = logprobs.topk(min(max(wanted), logprobs.shape[1]))
-            self._logprobs = [_to_host(part) for part in (drawn, top.indices, top.values)]
-        self._ready = None
-        if state.device.type == "cuda":
-            self._ready = torch.cuda.Event()
-            self._ready.record()
+            self._logprobs = [to_host(part) for part in (drawn, top.indices, top.values)]
+        self._wait = mark(state.device)
 
     def result(self) -> list[Drawn]:
-        if self._ready is not None:
-            self._ready.synchronize()
+        self._wait()
         return [
             Drawn(token, self._logprobs_of(index), self._logits[index], self._scores[index])
             for index, token in enumerate(self._tokens.tolist())
@@ -49,6 +47,15 @@ def _kept(rows: torch.Tensor, wanted: list[bool]) -> list[torch.Tensor | None]:
     return [rows[index].clone() if keep else None for index, keep in enumerate(wanted)]
 
 
-def _to_host(values: torch.Tensor) -> torch.Tensor:
+def mark(device: torch.device) -> Callable[[], None]:
+    """Returns what waits for the work that has been queued so far."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize
+
+
+def to_host(values: torch.Tensor) -> torch.Tensor:
     """From a card, this lands in pinned memory that torch keeps and reuses."""
     return values.to("cpu", non_blocking=True) if values.is_cuda else values.clone()

@@ -6,8 +6,9 @@ import torch
 
 from unstall.backends.torch.budget import PAGE_SIZE, Budget
 from unstall.backends.torch.matrices import DeviceWeights
-from unstall.core.program import Attend, Buffer, Normalize, Pick, Vector
+from unstall.core.program import Attend, Buffer, Vector
 from unstall.core.spec import Alibi, Rotary
+from unstall.placement.footprint import buffer_widths, wide_buffers
 
 
 class State:
@@ -17,7 +18,7 @@ class State:
         self.matrices, self.vectors = weights
         self.buffers = self._allocate_buffers()
 
-        attends = [op for op in budget.program.ops if isinstance(op, Attend)]
+        attends = list({op.layer: op for op in budget.program.ops if isinstance(op, Attend)}.values())
         # By layer: cosines then sines for each position, or a slope for each head.
         tables = {kind: self._position_table(kind) for kind in {op.attention.position for op in attends} if kind}
         self.position_tables = {op.layer: tables[op.attention.position] for op in attends if op.attention.position}
@@ -35,8 +36,8 @@ class State:
             self.cache.update(zip(layers, self._stores[-1], strict=True))
 
         draws, vocabulary = budget.limits.step_draws, budget.program.logits.width
-        self.offsets = self.empty(draws, vocabulary)  # each draw's bias and mask
-        self.scores = self.empty(draws, vocabulary)
+        self.offsets = self.empty(draws * budget.program.samples, vocabulary)  # each draw's bias and mask
+        self.scores = self.empty(*self.offsets.shape)
         self.drawn = self.zeros(draws, dtype=torch.int32)
 
     @property
@@ -63,15 +64,14 @@ class State:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
-        """The residual stream and the logits are float32; what only passes from one product to the next is not."""
         program, limits = self.budget.program, self.budget.limits
-        wide = {op.out for op in program.ops if isinstance(op, Normalize | Pick) or getattr(op, "accumulate", False)}
+        rows, wide = {"tokens": limits.step_tokens, "outputs": limits.step_draws}, wide_buffers(program)
+        memory = {
+            (name, kind): self.zeros(rows[kind] * width, dtype=torch.float32 if name in wide else self.budget.dtype)
+            for (name, kind), width in buffer_widths(program).items()
+        }
         return {
-            buffer: self.zeros(
-                limits.step_tokens if buffer.rows == "tokens" else limits.step_draws,
-                buffer.width,
-                dtype=torch.float32 if buffer in wide or buffer == program.logits else self.budget.dtype,
-            )
+            buffer: memory[buffer.name, buffer.rows][: rows[buffer.rows] * buffer.width].view(-1, buffer.width)
             for buffer in program.buffers
         }
 

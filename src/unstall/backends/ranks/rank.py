@@ -1,0 +1,92 @@
+"""One rank: its place in the group, and its shard's back end."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unstall.backends.opening import open_share
+from unstall.backends.planning import rank_device
+from unstall.backends.ranks.job import LOAD_SECONDS, STEP_SECONDS, Job
+from unstall.core.backend import Backend
+from unstall.core.errors import CapacityError
+from unstall.core.placement import Placement, joined
+from unstall.core.program import Buffer, Collective
+from unstall.core.sizes import format_bytes
+from unstall.core.step import Drawn
+from unstall.placement.planner import plan_shards
+from unstall.placement.sharding import head_rows
+
+
+class Rank:
+    """The default process group must exist, and every rank must make its `Rank` at the same time."""
+
+    def __init__(self, job: Job, local_rank: int, local_ranks: int) -> None:
+        self.index, self._count = dist.get_rank(), dist.get_world_size()
+        device = rank_device(job.settings, job.request, local_rank, local_ranks)
+        if device.is_card:
+            torch.cuda.set_device(device.name)
+        self._loading = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOAD_SECONDS))
+        self.hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=STEP_SECONDS))
+        self._cards = (
+            dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS)) if device.is_card else None
+        )
+        self._group = self._cards or self._loading  # calibration's collectives wait for the slowest disk
+
+        devices = self._everyones(device)
+        plan = plan_shards(job.spec, job.settings, devices)
+        if plan is None:
+            least = min(devices, key=lambda device: device.memory)
+            raise CapacityError(
+                f"A rank's shard does not fit in the {format_bytes(least.memory)} that is free on {least.name}. "
+                "Free some memory, or set quantize or a smaller cache_tokens."
+            )
+        share = plan.shares[self.index]
+        self.backend: Backend = open_share(share, job.open_weights(), job.settings, group=self)
+        own = self.backend.placement
+        parts = tuple(replace(part, detail=f"rank {self.index}") for part in own.parts)
+        self.placement: Placement = joined(
+            "ranks", self._everyones(replace(own, parts=parts, devices=(share.footprint,)))
+        )
+        self._group = self._cards or self.hosts
+
+    def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None:
+        given = collective.source or collective.out
+        assert given is not None
+        mine = torch.as_tensor(rows(given))
+        if not len(mine):
+            return
+        packed = mine.contiguous()  # the native back end pads its rows
+        if collective.kind == "gather":
+            everyones = packed.new_empty(self._count * len(packed), packed.shape[1])
+            dist.all_gather_into_tensor(everyones, packed, group=self._group)
+            for rank, part in enumerate(everyones.chunk(self._count) if collective.out else ()):
+                assert collective.out is not None
+                columns = head_rows(collective.out.width, rank, self._count)
+                torch.as_tensor(rows(collective.out))[:, columns.start : columns.stop] = part
+            return
+        if collective.kind == "sum":
+            dist.all_reduce(packed, group=self._group)
+        else:
+            dist.broadcast(packed, 0, group=self._group)
+        if packed is not mine:
+            mine.copy_(packed)
+
+    def close(self) -> None:
+        self.backend.close()  # first, as NCCL waits for ever on a group that a graph still uses
+        for group in filter(None, (self._cards, self.hosts, self._loading)):
+            dist.destroy_process_group(group)
+
+    def _everyones(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self._count
+        dist.all_gather_object(values, value, group=self._loading)
+        return values
+
+
+def on_host(drawn: Drawn) -> Drawn:
+    """So that it can be sent to another process."""
+    logits, scores = (row.cpu().numpy() if isinstance(row, torch.Tensor) else row for row in drawn[2:])
+    return drawn._replace(logits=logits, scores=scores)

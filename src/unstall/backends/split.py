@@ -1,0 +1,72 @@
+"""A back end made of back ends: each device runs its share, and rows are handed over along the plan's route."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from unstall.core.backend import Handle, Limits, ShareBackend, StartAgain
+from unstall.core.placement import Placement, joined
+from unstall.core.step import Step, first_step
+from unstall.placement.plan import Plan, Run, Send
+
+
+class SplitBackend:
+    def __init__(self, plan: Plan, backends: Sequence[ShareBackend]) -> None:
+        self._plan, self._backends = plan, backends
+        self._sampler = next(index for index, share in enumerate(plan.shares) if share.program.samples)
+        limits = [share.limits for share in plan.shares]
+        page_size = max(each.page_size for each in limits)
+        # The CPU needs each token before it can start, so no step runs ahead.
+        self.limits = Limits(
+            page_size,
+            min(share.cache_tokens for share in plan.shares) // page_size,
+            min(each.step_tokens for each in limits),
+            min(each.step_draws for each in limits),
+        )
+        if any(share.device.is_card for share in plan.shares):
+            for _ in range(2):  # build and capture the one-token step, so that `load` reports a broken toolchain
+                self.submit(first_step(0)).result()
+
+    @property
+    def placement(self) -> Placement:
+        placements = []
+        for share, backend in zip(self._plan.shares, self._backends, strict=True):
+            own = backend.placement
+            parts = tuple(replace(part, detail=share.details.get(part.name, "")) for part in own.parts)
+            placements.append(replace(own, parts=parts, devices=(share.footprint,)))
+        return joined("split", placements)
+
+    def submit(self, step: Step) -> Handle:
+        try:
+            return self._run(step)
+        except StartAgain:
+            return self.submit(step._replace(copies=()))
+
+    def close(self) -> None:
+        for backend in self._backends:
+            backend.close()
+
+    def _run(self, step: Step) -> Handle:
+        for index, backend in enumerate(self._backends):
+            own = _in_smaller_pages(step, self.limits.page_size // backend.limits.page_size)
+            backend.begin(own if index == self._sampler else own._replace(draws=()))
+        in_transit: deque[Callable[[], np.ndarray]] = deque()
+        for leg in self._plan.route:
+            backend = self._backends[leg.share]
+            if isinstance(leg, Run):
+                backend.advance(leg.first, leg.stop)
+            elif isinstance(leg, Send):
+                in_transit.append(backend.send(leg.buffer))
+            else:
+                backend.receive(leg.buffer, in_transit.popleft()(), leg.add)
+        return self._backends[self._sampler].finish()
+
+
+def _in_smaller_pages(step: Step, pieces: int) -> Step:
+    if pieces == 1:
+        return step
+    tables = step.page_tables[..., None] * pieces + np.arange(pieces, dtype=np.int32)
+    copies = [(old * pieces + at, new * pieces + at) for old, new in step.copies for at in range(pieces)]
+    return step._replace(page_tables=tables.reshape(len(tables), -1), copies=tuple(copies))

@@ -1,0 +1,80 @@
+"""Common NVIDIA cards, with the memory and bandwidth that their maker publishes."""
+
+import difflib
+import re
+import reprlib
+from typing import NamedTuple
+
+from unstall.core.errors import ArgumentError
+
+
+class Card(NamedTuple):
+    name: str
+    gibibytes: int
+    gigabytes_a_second: int
+    capability: tuple[int, int]
+
+
+# A name with no size, such as "a100", means the first card that begins with it.
+CARDS = (
+    Card("T4", 16, 320, (7, 5)),
+    Card("V100-16G", 16, 900, (7, 0)),
+    Card("V100-32G", 32, 900, (7, 0)),
+    Card("A10", 24, 600, (8, 6)),
+    Card("A10G", 24, 600, (8, 6)),
+    Card("A40", 48, 696, (8, 6)),
+    Card("A100-40G", 40, 1555, (8, 0)),
+    Card("A100-80G", 80, 2039, (8, 0)),
+    Card("A100-80G PCIe", 80, 1935, (8, 0)),
+    Card("L4", 24, 300, (8, 9)),
+    Card("L40S", 48, 864, (8, 9)),
+    Card("H100", 80, 3350, (9, 0)),
+    Card("H100 PCIe", 80, 2000, (9, 0)),
+    Card("H200", 140, 4800, (9, 0)),
+    Card("RTX 2080 Ti", 11, 616, (7, 5)),
+    Card("RTX 3060", 12, 360, (8, 6)),
+    Card("RTX 3060 Laptop", 6, 336, (8, 6)),
+    Card("RTX 3070", 8, 448, (8, 6)),
+    Card("RTX 3080", 10, 760, (8, 6)),
+    Card("RTX 3090", 24, 936, (8, 6)),
+    Card("RTX 4060", 8, 272, (8, 9)),
+    Card("RTX 4060 Laptop", 8, 256, (8, 9)),
+    Card("RTX 4060 Ti 16G", 16, 288, (8, 9)),
+    Card("RTX 4070", 12, 504, (8, 9)),
+    Card("RTX 4080", 16, 717, (8, 9)),
+    Card("RTX 4090", 24, 1008, (8, 9)),
+    Card("RTX 5080", 16, 960, (12, 0)),
+    Card("RTX 5090", 32, 1792, (12, 0)),
+    Card("RTX A6000", 48, 768, (8, 6)),
+    Card("RTX 6000 Ada", 48, 960, (8, 9)),
+)
+
+_SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3}) *g(?:i?b)?(?![a-z])|(?<=100)(\d\d)g(?:i?b)?")
+_NOISE = re.compile(r"nvidia|geforce|tesla|rtx|gpu|desktop|sxm\d?|hbm\de?|[^a-z0-9]")
+_LONGEST_NAME = 100
+
+
+def find_card(name: str) -> Card:
+    """In any case and spacing, and as `nvidia-smi` writes it."""
+    model, size = _parse(name[:_LONGEST_NAME])
+    # Only the largest A100 and the H100 are slower in their PCIe form.
+    for wanted in (model, model.replace("pcie", "")):
+        for card in CARDS:
+            if _parse(card.name)[0] == wanted and _is_about(size, card.gibibytes):
+                return card
+    names = {card.name: _parse(card.name)[0] for card in CARDS}
+    nearest = sorted(names, key=lambda known: -difflib.SequenceMatcher(None, model, names[known]).ratio())[:4]
+    raise ArgumentError(
+        f"There is no card called {reprlib.repr(name)} in the table. The nearest are {', '.join(nearest)}. "
+        "Describe any other with --vram and --bandwidth, as in: --vram 24 --bandwidth 936"
+    )
+
+
+def _parse(name: str) -> tuple[str, int | None]:
+    text = name.lower().replace("mobile", "laptop")
+    size = _SIZE.search(text)
+    return _NOISE.sub("", _SIZE.sub("", text)), int(size[1] or size[2]) if size else None
+
+
+def _is_about(size: int | None, gibibytes: int) -> bool:
+    return size is None or abs(size - gibibytes) <= gibibytes // 100  # an H200 is sold as 141 GB

@@ -1,0 +1,115 @@
+"""`Plan`: what each device holds and runs, and what that is expected to cost. Loading follows it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from unstall.core.backend import BackendSettings, Limits
+from unstall.core.placement import Footprint
+from unstall.core.program import Buffer, Program
+from unstall.core.weights import Weights
+from unstall.placement import costs
+from unstall.placement.footprint import token_bytes, weights_bytes, working_bytes
+from unstall.placement.hardware import Device
+
+
+class Run(NamedTuple):
+    share: int
+    first: int
+    stop: int
+
+
+class Send(NamedTuple):
+    share: int
+    buffer: Buffer
+
+
+class Receive(NamedTuple):
+    """Takes the oldest rows that have been sent and not yet received."""
+
+    share: int
+    buffer: Buffer
+    add: bool = False
+
+
+Route = tuple[Run | Send | Receive, ...]
+
+
+def uncut(weights: Weights) -> Weights:
+    return weights
+
+
+@dataclass(frozen=True)
+class Share:
+    device: Device
+    program: Program
+    settings: BackendSettings
+    limits: Limits
+    cut: Callable[[Weights], Weights] = uncut  # from the checkpoint's weights to this share's
+    cut_name: str = ""  # tells apart the cuts that give one shape
+    active: Mapping[str, float] = field(default_factory=dict)  # as in `costs.read_bytes`
+    details: Mapping[str, str] = field(default_factory=dict)  # for each part of which this share has only a piece
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.limits.pages * self.limits.page_size
+
+    @property
+    def footprint(self) -> Footprint:
+        ops, device = self.program.ops, self.device
+        spare = self.limits.page_size * (device.kernels == "torch")  # the page that padding is stored in
+        cache = (self.cache_tokens + spare) * token_bytes(ops, device, self.settings)
+        working = working_bytes(self.program, device, self.settings, self.limits)
+        return Footprint(device.name, weights_bytes(ops, device), cache, working, device.memory)
+
+    @property
+    def seconds(self) -> float:
+        """For which a token keeps this device busy."""
+        return costs.seconds(self.program.ops, self.device, self.settings, self.active)
+
+    @property
+    def read_bytes(self) -> float:
+        return costs.read_bytes(self.program.ops, self.device, self.active)
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Literal["whole", "split", "ranks"]
+    shares: tuple[Share, ...]
+    route: Route = ()  # a split's step
+    # From the start of a token to its end, less the time of the busy devices: hand-overs, less work done side by side.
+    added_seconds: float = 0.0
+    notes: tuple[str, ...] = ()  # each slower path that it takes, and the cure
+
+    @property
+    def seconds(self) -> float:
+        busy = [share.seconds for share in self.shares]
+        host = max(costs.step_seconds(share.device) for share in self.shares)
+        return (max(busy) if self.kind == "ranks" else sum(busy)) + self.added_seconds + host
+
+    @property
+    def floor_seconds(self) -> float:
+        """Reading the weights at the devices' full bandwidth. Ranks, and hot and cold neurons, read side by side."""
+        reading = [share.read_bytes / share.device.bandwidth for share in self.shares]
+        together = self.kind == "ranks" or any(share.details for share in self.shares)
+        return max(reading) if together else sum(reading)
+
+    @property
+    def expected_seconds(self) -> tuple[float, float]:
+        busy = [share.seconds for share in self.shares]
+        spreads = [costs.spread(share.device) for share in self.shares]
+        low, high = (
+            self.seconds * sum(time * spread[end] for time, spread in zip(busy, spreads, strict=True)) / sum(busy)
+            for end in (0, 1)
+        )
+        return max(low, self.floor_seconds), high
+
+    @property
+    def bottleneck(self) -> Share:
+        return max(self.shares, key=lambda share: share.seconds)
+
+    @property
+    def on_cards(self) -> float:
+        """The part of the weights' bytes that the native back end is spared."""
+        sizes = [(weights_bytes(share.program.ops, share.device), share.device.kernels) for share in self.shares]
+        return sum(size for size, kernels in sizes if kernels == "torch") / sum(size for size, _ in sizes)

@@ -1,0 +1,178 @@
+"""Finds the quickest way to split a model that no one card holds.
+
+The candidates, and the time of each, do not depend on the devices' memory. More memory can only admit more of them, so
+a larger budget is never planned to be slower.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from unstall.core.backend import BackendSettings
+from unstall.core.program import Op, Program
+from unstall.core.spec import ModelSpec
+from unstall.lowering import lower, lower_embedding, lower_head, lower_layer
+from unstall.placement import costs, neurons
+from unstall.placement.footprint import TORCH_LIMITS, token_bytes, weights_bytes, working_bytes
+from unstall.placement.hardware import Device
+from unstall.placement.precision import precision_for
+from unstall.placement.splitting import CPU, Assignment, split_limits
+
+FIRST_CARD = 1
+
+
+class Candidate(NamedTuple):
+    seconds: float
+    assignment: Assignment
+
+
+class _Cost(NamedTuple):
+    bytes: int
+    seconds: float
+
+
+class _Rung(NamedTuple):
+    """One way to hold a layer whose attention is on the card."""
+
+    hot: int | None  # None: all of its neurons
+    card_bytes: int
+    cpu_bytes: int
+    seconds: float
+
+
+class Search:
+    """`devices` has the CPU, then the cards from the fastest down."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: BackendSettings,
+        devices: Sequence[Device],
+        tokens: int,
+        counts: neurons.Counts | None,
+    ) -> None:
+        self._spec, self._settings, self._devices, self._tokens = spec, settings, devices, tokens
+        self._precisions = [precision_for(device, settings) for device in devices]
+        self._chances = neurons.rank_neurons(counts)[1] if counts else None
+        self._layers = [
+            [self._cost(lower_layer(spec, index, precision), at, index) for index in range(len(spec.layers))]
+            for at, precision in enumerate(self._precisions)
+        ]
+        self._hand_over = costs.hand_over_seconds(devices[FIRST_CARD])
+
+    def best(self, most_layers: Sequence[int] | None = None) -> Candidate | None:
+        """Of those with a layer on a card. `most_layers` limits each device."""
+        # The embedding is never read whole, so the CPU keeps it, unless it is the head's matrix or the CPU is idle.
+        ends = [(FIRST_CARD, FIRST_CARD), *[(CPU, FIRST_CARD)] * (not self._spec.head.tied), (CPU, CPU)]
+        predicted = most_layers is None and all(layer.mlp.predictor for layer in self._spec.layers)
+        ladders = [self._ladder(index) for index in range(len(self._spec.layers))] if predicted else []
+        candidates: list[Candidate] = []
+        for embedding, head in ends:
+            rooms, seconds = self._place_ends(embedding, head)
+            if rooms[FIRST_CARD] >= 0:
+                candidates += self._whole_layers(Assignment(embedding, (), head), rooms, seconds, most_layers)
+                candidates += self._divided_layers(Assignment(embedding, (), head), rooms, seconds, ladders)
+        return min(candidates, key=lambda candidate: candidate.seconds, default=None)
+
+    def least_card_bytes(self) -> int:
+        """What the first card needs to take any part."""
+        last = len(self._spec.layers) - 1
+        layer = self._layers[FIRST_CARD][last].bytes
+        if all(layer.mlp.predictor for layer in self._spec.layers):
+            layer = self._rung(last, 0).card_bytes
+        return self._devices[FIRST_CARD].memory - self._place_ends(CPU, CPU)[0][FIRST_CARD] + layer
+
+    def _whole_layers(
+        self, ends: Assignment, rooms: list[int], seconds: float, most_layers: Sequence[int] | None
+    ) -> Iterator[Candidate]:
+        """The last layers go to the fastest card, and those before them to the next."""
+        places, rooms, at = [CPU] * len(self._spec.layers), list(rooms), FIRST_CARD
+        rooms[CPU] -= sum(cost.bytes for cost in self._layers[CPU])
+        seconds += sum(cost.seconds for cost in self._layers[CPU])
+        for index in reversed(range(len(places))):
+            while self._layers[at][index].bytes > rooms[at] or (most_layers and places.count(at) >= most_layers[at]):
+                at += 1
+                if at == len(rooms):
+                    return
+            places[index], here, there = at, self._layers[at][index], self._layers[CPU][index]
+            rooms[at], rooms[CPU] = rooms[at] - here.bytes, rooms[CPU] + there.bytes
+            seconds += here.seconds - there.seconds
+            if rooms[CPU] >= 0 or CPU not in (ends.embedding, *places, ends.head):
+                yield self._candidate(replace(ends, layers=tuple(places)), seconds)
+
+    def _divided_layers(
+        self, ends: Assignment, rooms: list[int], seconds: float, ladders: list[list[_Rung]]
+    ) -> Iterator[Candidate]:
+        """The last layers' attention goes to the first card, then the neurons that save most time for their bytes."""
+        climbs = [
+            (index, height, *np.subtract(upper[1:], lower[1:]))
+            for index, ladder in enumerate(ladders)
+            for height, (lower, upper) in enumerate(pairwise(ladder), 1)
+        ]
+        table = np.array(sorted(climbs, key=lambda climb: climb[4] / climb[2])).reshape(-1, 5)
+        for first in range(len(ladders)):
+            steps = table[table[:, 0] >= first]
+            start = np.sum([ladder[0][1:] for ladder in ladders[first:]], 0)
+            start += np.sum([(0, *cost) for cost in self._layers[CPU][:first]], 0)
+            card, cpu, time = np.cumsum([start, *steps[:, 2:]], 0).T
+            if (fitting := np.flatnonzero((card <= rooms[FIRST_CARD]) & (cpu <= rooms[CPU]))).size:
+                heights = np.bincount(steps[: fitting[-1], 0].astype(int), minlength=len(ladders))
+                rungs = {index: ladders[index][heights[index]] for index in range(first, len(ladders))}
+                hot = {index: rung.hot for index, rung in rungs.items() if rung.hot is not None}
+                places = (CPU,) * first + (FIRST_CARD,) * len(rungs)
+                yield self._candidate(replace(ends, layers=places, hot=hot), seconds + time[fitting[-1]])
+
+    def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
+        places = (assignment.embedding, *assignment.layers, assignment.head)
+        return Candidate(seconds + self._hand_over * sum(a != b for a, b in pairwise(places)), assignment)
+
+    def _ladder(self, index: int) -> list[_Rung]:
+        """Each rung saves less time for its bytes than the one below, so that the best climbs can be taken first."""
+        whole = self._layers[FIRST_CARD][index]
+        counts = neurons.hot_counts(self._spec.layers[index].mlp.width, self._chances is not None)
+        ladder: list[_Rung] = []
+        for rung in (*(self._rung(index, hot) for hot in counts), _Rung(None, whole.bytes, 0, whole.seconds)):
+            while len(ladder) > 1 and _slope(ladder[-2], ladder[-1]) > _slope(ladder[-1], rung):
+                ladder.pop()
+            ladder.append(rung)
+        return ladder
+
+    def _rung(self, index: int, hot: int) -> _Rung:
+        layer = neurons.divide(self._spec, index, hot, self._precisions[FIRST_CARD], self._precisions[CPU])
+        alone = self._cost([*layer.before, *layer.after], FIRST_CARD)
+        beside, cold = (
+            self._cost(layer.hot, FIRST_CARD, index, slice(hot)),
+            self._cost(layer.cold, CPU, index, slice(hot, None)),
+        )
+        seconds = alone.seconds + max(beside.seconds, cold.seconds + 2 * self._hand_over)
+        # The little that the CPU could add to a card's speed is not counted on.
+        return _Rung(hot, alone.bytes + beside.bytes, cold.bytes, max(seconds, self._layers[FIRST_CARD][index].seconds))
+
+    def _place_ends(self, embedding: int, head: int) -> tuple[list[int], float]:
+        """The room that each device has left for layers, and the time that the two ends take."""
+        spec, rooms, seconds = self._spec, [], 0.0
+        for at, (device, precision) in enumerate(zip(self._devices, self._precisions, strict=True)):
+            first, last = lower_embedding(spec, precision), lower_head(spec, precision)
+            own = [*first * (at == embedding), *last * (at == head)]
+            layers = lower(spec, precision).ops[len(first) : -len(last)]
+            widest = Program(spec, (*first * (at == embedding), *layers, *last * (at == head)))
+            limits, cost = split_limits(device), self._cost(own, at)
+            # A divided layer has a buffer more on each side.
+            divided = max((spec.width + layer.mlp.width for layer in spec.layers if layer.mlp.predictor), default=0)
+            working = working_bytes(widest, device, self._settings, limits) + 4 * limits.step_tokens * divided
+            rooms.append(device.memory - working - cost.bytes)
+            seconds += cost.seconds
+        return rooms, seconds
+
+    def _cost(self, ops: Sequence[Op], at: int, index: int | None = None, held: slice = slice(None)) -> _Cost:
+        device, settings = self._devices[at], self._settings
+        active = neurons.activity(index, self._chances[index][held]) if self._chances and index is not None else {}
+        cache = (self._tokens + TORCH_LIMITS.page_size) * token_bytes(ops, device, settings)
+        return _Cost(weights_bytes(ops, device) + cache, costs.seconds(ops, device, settings, active))
+
+
+def _slope(lower: _Rung, upper: _Rung) -> float:
+    return (upper.seconds - lower.seconds) / (upper.card_bytes - lower.card_bytes)

@@ -1,0 +1,130 @@
+"""Turns an assignment of a model's parts to devices into a program for each, and the route that a step takes."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from unstall.checkpoint.views import Picked
+from unstall.core.backend import BackendSettings, Limits
+from unstall.core.program import Buffer, Op, Program, SparseUp
+from unstall.core.spec import ModelSpec
+from unstall.core.weights import Weights
+from unstall.lowering import lower_embedding, lower_head, lower_layer, stream_of
+from unstall.placement import neurons
+from unstall.placement.footprint import NATIVE_LIMITS, TORCH_LIMITS
+from unstall.placement.hardware import Device
+from unstall.placement.plan import Receive, Route, Run, Send, Share
+from unstall.placement.precision import precision_for
+
+CPU = 0  # its index among the devices
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Devices go by their index."""
+
+    embedding: int
+    layers: tuple[int, ...]
+    head: int
+    hot: Mapping[int, int] = field(
+        default_factory=dict
+    )  # for a layer on a card that leaves its other neurons to the CPU
+
+
+def split_limits(device: Device) -> Limits:
+    """Any step of a split must suit both kinds of back end."""
+    own = NATIVE_LIMITS if device.kernels == "native" else TORCH_LIMITS
+    return replace(own, step_tokens=NATIVE_LIMITS.step_tokens, step_draws=TORCH_LIMITS.step_draws)
+
+
+def split(
+    spec: ModelSpec,
+    settings: BackendSettings,
+    devices: Sequence[Device],
+    assignment: Assignment,
+    counts: neurons.Counts | None,
+) -> tuple[list[Share], Route]:
+    """A share for each device that is used, with no KV cache yet."""
+    precisions = [precision_for(device, settings) for device in devices]
+    orders, chances = neurons.rank_neurons(counts) if counts else (None, None)
+    router = _Router(stream_of(spec), assignment.embedding)
+    router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
+    picks: list[dict[str, tuple[str, np.ndarray]]] = [{} for _ in devices]
+    active: list[dict[str, float]] = [{} for _ in devices]
+    details: list[dict[str, str]] = [{} for _ in devices]
+    for index, at in enumerate(assignment.layers):
+        prefix, hot = f"layers.{index}.", assignment.hot.get(index)
+        active[at] |= neurons.activity(index, chances[index][:hot] if chances else None)
+        if hot is None:
+            router.run(at, lower_layer(spec, index, precisions[at]))
+            continue
+        router.run_divided(at, neurons.divide(spec, index, hot, precisions[at], precisions[CPU]))
+        active[CPU] |= neurons.activity(index, chances[index][hot:] if chances else None)
+        details[at][prefix[:-1]] = "hot neurons" if hot else "all but the neurons"
+        details[CPU][prefix[:-1]] = "cold neurons" if hot else "neurons"
+        order = orders[index] if orders else np.arange(spec.layers[index].mlp.width)
+        hottest, coldest = np.sort(order[:hot]), np.sort(order[hot:])
+        picks[at][prefix + neurons.COLD_PREDICTOR] = (prefix + "predictor_out", coldest)
+        for name in (prefix + name for name in neurons.BY_NEURON if hot):
+            picks[at][name], picks[CPU][name] = (name, hottest), (name, coldest)
+    router.run(assignment.head, lower_head(spec, precisions[assignment.head]))
+
+    used = sorted(router.ops)
+    shares = [
+        Share(
+            devices[at],
+            Program(spec, tuple(router.ops[at]), whole=False),
+            settings,
+            split_limits(devices[at]),
+            partial(_pick_rows, picks[at]),
+            f"neurons {zlib.crc32(b''.join(rows.tobytes() for _, rows in picks[at].values()))}",
+            active[at],
+            details[at],
+        )
+        for at in used
+    ]
+    return shares, tuple(leg._replace(share=used.index(leg.share)) for leg in router.route)
+
+
+def _pick_rows(picks: Mapping[str, tuple[str, np.ndarray]], weights: Weights) -> Weights:
+    picked = {name: Picked(weights[source], rows) for name, (source, rows) in picks.items() if source in weights}
+    return {**weights, **picked}
+
+
+class _Router:
+    def __init__(self, stream: Buffer, first: int) -> None:
+        self.ops: dict[int, list[Op]] = {}
+        self.route: list[Run | Send | Receive] = []
+        self._stream, self._holder = stream, first
+
+    def run(self, at: int, ops: list[Op]) -> None:
+        """The residual stream follows the ops."""
+        if at != self._holder:
+            self.route += [Send(self._holder, self._stream), Receive(at, self._stream)]
+            self._holder = at
+        self._append(at, ops)
+
+    def run_divided(self, card: int, layer: neurons.Divided) -> None:
+        first = layer.cold[0]
+        assert isinstance(first, SparseUp)
+        self.run(card, layer.before)
+        self.route += [Send(card, self._stream), Send(card, layer.before[-1].out)]
+        self._append(card, layer.hot)  # queued before the host waits for what was sent, so both work at once
+        self.route += [Receive(CPU, self._stream), Receive(CPU, first.selector)]
+        self._append(CPU, layer.cold)
+        self.route += [Send(CPU, layer.cold[-1].out), Receive(card, layer.total, layer.adds)]
+        self._append(card, layer.after)
+
+    def _append(self, at: int, ops: list[Op]) -> None:
+        if not ops:
+            return
+        held = self.ops.setdefault(at, [])
+        first, last = len(held), self.route[-1] if self.route else None
+        if isinstance(last, Run) and last.share == at:
+            first = last.first
+            self.route.pop()
+        held += ops
+        self.route.append(Run(at, first, len(held)))
