@@ -80,7 +80,7 @@ def compare_ops(backend, steps, only=object, skip=0):
             padded = len(plain.rows(op.out, inputs))
             written = [out, state.cache[op.layer][:, :-16]] if isinstance(op, Attend) else [out]
             if not getattr(op, "accumulate", False) and op.out != getattr(op, "source", None):
-                out.fill_(torch.nan)
+                out[:, getattr(op, "first_column", 0) :].fill_(torch.nan)
             before = [tensor.clone() for tensor in written]
             plain.run(op, inputs)
             expected = [tensor.clone() for tensor in written]
@@ -88,7 +88,7 @@ def compare_ops(backend, steps, only=object, skip=0):
                 tensor.copy_(old)
             kernels.run(op, inputs)
             label = f"{type(op).__name__} into {op.out.name} at {inputs.shape}"
-            assert expected[0][:real].isfinite().all(), label
+            assert plain.target(op, inputs)[:real].isfinite().all(), label
             assert_close(out[:real], expected[0][:real], tolerance, label)
             torch.testing.assert_close(out[padded:], before[0][padded:], rtol=0, atol=0, equal_nan=True, msg=label)
             if isinstance(op, Attend):

@@ -51,7 +51,7 @@ def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch)
 
     def results(overlap):
         # Set before opening, which captures the first graph.
-        monkeypatch.setattr("unstall.backends.torch.kernels._OVERLAP", overlap)
+        monkeypatch.setattr("unstall.backends.torch.kernels.multiplying._OVERLAP", overlap)
         spec, backend = open_real("Llama-7B", quantize, layers=3)
         how = Sampling(0.8, 50, 0.9, repetition_penalty=1.2)
         work = [

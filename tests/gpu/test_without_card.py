@@ -9,12 +9,14 @@ import pytest
 
 pytest.importorskip("triton")
 
+MODULES = ("kernels", "gguf_kernels", "sparse_kernels", "replay")
+
 
 @pytest.mark.timeout(900)
 def test_in_the_interpreter():
     here = Path(__file__).parent
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--confcutdir={here}"]
-    command = [sys.executable, "-m", "pytest", *options, here / "test_kernels.py", here / "test_replay.py"]
+    command = [sys.executable, "-m", "pytest", *options, *(here / f"test_{name}.py" for name in MODULES)]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
     assert "skipped" not in done.stdout and "deselected" not in done.stdout

@@ -42,11 +42,35 @@ def arrives_last(counter, expected):
 
 
 @triton.jit
+def sum_splits(pointers, area, inside, MOST: tl.constexpr):
+    """Add up what the programs along the grid's second axis have stored, `area` apart."""
+    total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
+    for split in tl.static_range(1, MOST):
+        total += tl.load(pointers + split * area, inside & (split < tl.num_programs(1)), 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def is_chosen(selector, THRESHOLD: tl.constexpr):
+    return selector.to(tl.float32) != 0 if THRESHOLD is None else selector.to(tl.float32) >= THRESHOLD
+
+
+@triton.jit
 def dot(a, b, total):
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def settled(total):
+    """Wait for a product's sum, by using it.
+
+    On sm_90, Triton 3.6 lets a product run on while the next tile is unpacked, and one tiling then gave wrong sums on
+    an H100.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit

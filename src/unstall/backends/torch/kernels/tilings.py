@@ -22,6 +22,8 @@ class ProductTiling(NamedTuple):
     warps: int
     stages: int
     ahead: int = 0  # bytes of each row of weights to fetch while the kernel before is still running
+    bands: int = 1
+    registers: int | None = None  # for a thread. Left to choose, ptxas may spill to stay under a rounder count
 
 
 class AttentionTiling(NamedTuple):
@@ -42,6 +44,7 @@ class _Block(NamedTuple):
     crowd: float = 0  # the columns are split until each multiprocessor has about this many programs
 
 
+LISTED_ROWS = 8  # with more, few neurons are needed by none of them
 _NARROW = 8192  # outputs
 _AHEAD_BYTES = 4 * 2**20
 
@@ -75,29 +78,61 @@ _BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
 }
 
 
+# For GGUF's encodings, by the most rows. Not timed: up to four rows they follow int4, or int8 for Q8_0. With more, each
+# warp takes a band of the outputs, so that no weight is unpacked twice.
+_BANDED = {
+    16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4)),
+    inf: (_Block(64, 128, 1, 4, 4, 2), _Block(128, 128, 1, 8, 3), _Block(128, 128, 1, 8, 3)),
+}
+
+
 @lru_cache(maxsize=4096)
 def tile_product(
-    card: Card, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int
-) -> ProductTiling:
-    block_rows = min(128, next_power_of_2(rows))
-    if itemsize == 4 or card.capability < 80:  # Triton uses no tensor cores
+    card: Card, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int,
+    repacked: bool = False, listed: bool = False,
+) -> ProductTiling:  # fmt: skip
+    block_rows, bands = min(128, next_power_of_2(rows)), 1
+    kind = 2 if gated else int(outputs > _NARROW)
+    cores = itemsize == 2 and card.capability >= 80  # otherwise Triton uses no tensor cores
+    if repacked and rows <= 4 and not cores:
+        block_rows, block = 1, _Block(16, 512, 1, 4, 2, 4)
+    elif not cores:
         block_rows, block = min(16, block_rows), _Block(32, 128 if bits == 4 else 64, 1, 4, 2, 4)
+    elif listed:  # few outputs are left, so they need the narrow matrices' small blocks
+        block = _BLOCKS[bits if bits >= 8 else 4][4][0]
+    elif repacked and rows > 4:
+        block = next(blocks for most, blocks in _BANDED.items() if rows <= most)[kind]
+        block_rows, bands = min(64, block_rows), block.warps
     else:
-        choices = next(blocks for most, blocks in _BLOCKS[bits].items() if rows <= most)
-        block = choices[2 if gated else int(outputs > _NARROW)]
-    while _shared_bytes(block, block_rows, bits, gated) > card.shared_bytes and block.stages > 2:
+        block = next(blocks for most, blocks in _BLOCKS[bits if bits >= 8 else 4].items() if rows <= most)[kind]
+    while _shared_bytes(block, block_rows, bits + repacked, gated) > card.shared_bytes and block.stages > 2:
         block = block._replace(stages=block.stages - 1)
     programs = cdiv(rows, block_rows) * cdiv(outputs, block.outputs)
     splits = max(1, min(round(block.crowd * card.processors / programs), columns // (2 * block.columns)))
     ahead = _AHEAD_BYTES // (outputs * (1 + gated) * splits) // 128 * 128 if rows <= block_rows else 0
-    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, ahead)
+    registers = (168 if cores and rows <= 16 else 255) if repacked else None
+    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, ahead, bands, registers)
 
 
-def prefers_cublas(card: Card, rows: int, quantized: bool) -> bool:
+@lru_cache(maxsize=4096)
+def tile_down(card: Card, rows: int, neurons: int, columns: int, bits: int, itemsize: int) -> ProductTiling:
+    """`outputs` counts rows of the matrix, as for the other products, though here they are the inputs. Not timed."""
+    if itemsize == 4 or card.capability < 80:
+        block_rows, block = min(8, next_power_of_2(rows)), _Block(16, 128, 1, 4, 2, 4)
+    elif rows <= 16:
+        block_rows, block = next_power_of_2(rows), _Block(32, 128 if bits == 16 else 256, 1, 4, 4, 4)
+    else:
+        block_rows, block = min(128, next_power_of_2(rows)), _Block(64, 128, 1, 8, 3, 1)
+    programs = cdiv(rows, block_rows) * cdiv(columns, block.columns)
+    splits = max(1, min(round(block.crowd * card.processors / programs), neurons // (2 * block.outputs)))
+    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, registers=255)
+
+
+def prefers_cublas(card: Card, rows: int, quantized: bool, repacked: bool = False) -> bool:
     """Codes must first be written out as floats, which only a long step pays back."""
     if card.capability < 80:
         return rows > 8 or not quantized
-    return rows > (768 if quantized else 64)
+    return rows > (256 if repacked else 768 if quantized else 64)
 
 
 @lru_cache(maxsize=4096)
@@ -116,5 +151,5 @@ def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size:
 
 
 def _shared_bytes(block: _Block, rows: int, bits: int, gated: bool) -> int:
-    """An upper bound: int4's scales count as a fifth bit."""
+    """An upper bound: int4's scales count as a fifth bit, and the caller adds one for GGUF's."""
     return block.stages * block.columns * (2 * rows + block.outputs * (1 + gated) * max(bits, 5) // 8)
