@@ -11,7 +11,7 @@ import platformdirs
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
 from benchmarks.cpu.prepare import MODELS, Peers
-from benchmarks.cpu.stages import against_llama, compare, drop_in, serving, speculation, startup
+from benchmarks.cpu.stages import against_llama, compare, drop_in, same_file, serving, speculation, startup
 from benchmarks.report import ROOT, Report
 from benchmarks.turns import Unavailable
 
@@ -19,6 +19,7 @@ from benchmarks.turns import Unavailable
 STAGES = {
     "depth": (against_llama.depth, MODELS),
     "batch": (against_llama.batch, MODELS),
+    "gguf": (same_file.run, MODELS),
     "memory": (startup.memory, ["1.7B"]),
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),

@@ -111,6 +111,8 @@ class Peers:
 
     def weights(self, engine: str, model: str, precision: str) -> Path:
         """The file or folder from which `engine` loads `model` at `precision`."""
+        if engine == "unstall" and precision.startswith("Q"):
+            engine = "llama.cpp"  # its very file
         if engine in ("unstall", "transformers"):
             return checkpoint(model)
         name = f"{model}-{precision}.gguf" if engine == "llama.cpp" else f"{model}-{engine}-{precision}"

@@ -17,6 +17,11 @@ REFERENCE = Contender("transformers", "float32")
 TOKENS = 512  # of each text
 
 
+def texts() -> dict[str, str]:
+    prose = (Path(__file__).parent / "texts" / "prose.txt").read_text(encoding="utf-8")
+    return {"prose": prose, "code": inspect.getsource(shlex.shlex)}
+
+
 def mean_divergence(reference: np.ndarray, logits: np.ndarray) -> float:
     """KL(reference || logits) in nats, averaged over the rows."""
 
@@ -36,9 +41,7 @@ class Quality:
 
         self._bench, self._model = bench, model
         tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
-        prose = (Path(__file__).parent / "texts" / "prose.txt").read_text(encoding="utf-8")
-        texts = {"prose": prose, "code": inspect.getsource(shlex.shlex)}
-        self._texts = {name: tokenizer.encode(text).ids[: bench.tokens(TOKENS)] for name, text in texts.items()}
+        self._texts = {name: tokenizer.encode(text).ids[: bench.tokens(TOKENS)] for name, text in texts().items()}
         # Engines round differently on different instruction sets.
         key = hashlib.sha256(json.dumps([self._texts, bench.report.processor]).encode()).hexdigest()[:12]
         self._folder = bench.peers.folder / "quality" / f"{model}-{key}"

@@ -83,6 +83,16 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
     write_section(bench, model, stages, results, check(model, stages, pairs, results), bandwidth)
 
 
+def prefill(tokens: int, worker: Worker, turn: int, **setting: object) -> float:
+    first, _ = worker.call("generate", ids=fresh_ids(tokens, "prefill", turn), count=1, **setting)
+    return tokens / first
+
+
+def decode(tokens: int, worker: Worker, turn: int, **setting: object) -> float:
+    times = worker.call("generate", ids=fresh_ids(4, "decode", turn), count=tokens + 1, **setting)
+    return decode_speed(times, tokens + 1)
+
+
 def measure_speed(
     bench: Bench,
     model: str,
@@ -94,16 +104,8 @@ def measure_speed(
     """Fills in the speeds and peak memory, and returns the median bandwidth in bytes a second."""
     prompt_tokens, new_tokens = bench.tokens(PROMPT_TOKENS), bench.tokens(NEW_TOKENS[model])
 
-    def prefill(worker: Worker, turn: int, **setting: object) -> float:
-        first, _ = worker.call("generate", ids=fresh_ids(prompt_tokens, "prefill", turn), count=1, **setting)
-        return prompt_tokens / first
-
-    def decode(worker: Worker, turn: int, **setting: object) -> float:
-        times = worker.call("generate", ids=fresh_ids(4, "decode", turn), count=new_tokens + 1, **setting)
-        return decode_speed(times, new_tokens + 1)
-
     for job, tokens in ((prefill, prompt_tokens), (decode, new_tokens)):
-        entrants: dict = {c: BestSetting(partial(job, worker), c.settings) for c, worker in workers.items()}
+        entrants: dict = {c: BestSetting(partial(job, tokens, worker), c.settings) for c, worker in workers.items()}
         if job is prefill and not bench.everything:
             for contender in lineup.COSTLY_PREFILL[model] & set(entrants):
                 del entrants[contender]

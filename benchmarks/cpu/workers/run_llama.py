@@ -56,6 +56,12 @@ class Engine:
             ids = self._decode([(token, position, n) for n, token in enumerate(ids)], len(ids)).argmax(1).tolist()
         return time.perf_counter() - start
 
+    def tokenize(self, text):
+        """With the BOS that the file asks for, and with special tokens read from the text."""
+        content, vocabulary = text.encode(), llama.llama_model_get_vocab(self.model)
+        ids = (llama.llama_token * (len(content) + 2))()
+        return ids[: llama.llama_tokenize(vocabulary, content, len(content), ids, len(ids), True, True)]
+
     def logits(self, ids):
         self._empty_context(len(ids), flash=False)  # the more exact of its two kinds of attention
         return self._decode([(token, position, 0) for position, token in enumerate(ids)], len(ids)).copy()

@@ -9,6 +9,7 @@ import unstall
 class Engine:
     def __init__(self, path, precision, threads, draft=None, prefix_cache=False):
         width = {"quantize": precision} if precision.startswith("int") else {"dtype": precision}
+        width = {} if path.endswith(".gguf") else width
         self.model = unstall.load(
             path, device="cpu", backend="native", threads=threads, draft=draft, prefix_cache=prefix_cache, **width
         )
@@ -54,6 +55,9 @@ class Engine:
             "drafted": timings.drafted_tokens,
             "accepted": timings.accepted_tokens,
         }
+
+    def tokenize(self, text):
+        return list(self.model.tokenize(text))
 
     def logits(self, ids):
         return self.model.logits(ids)
