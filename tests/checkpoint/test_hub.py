@@ -1,54 +1,16 @@
 """Downloads, through the hub's real client and a stand-in for the hub on loopback."""
 
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 import unstall
 from tests.support.checkpoints import copy_of, edit_json, oracle_logits, random_model, tiny
+from tests.support.hub import NAME, serving
 from tests.support.tokenizers import write_byte_level
 from unstall.core.errors import ArgumentError, CapacityError, CheckpointError, UnsupportedError
 from unstall.description import describe, read_config
-
-NAME, COMMIT = "owner/tiny", "1" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server.hub, self.path.partition("?")[0]
-        hub.requests.append(path)
-        if NAME not in path:
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif path == f"/api/models/{NAME}/revision/main":
-            files = [{"rfilename": str(f.relative_to(hub.folder))} for f in hub.folder.rglob("*") if f.is_file()]
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode(), {})
-        elif f"/resolve/{COMMIT}/" not in path:
-            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        elif hub.gated:
-            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        else:
-            name = path.partition(f"{COMMIT}/")[2]
-            content = (hub.folder / name).read_bytes()
-            hub.downloads += [name] * (self.command == "GET")
-            self.reply(200, content, {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, content, headers):
-        self.send_response(status)
-        for key, value in {**headers, "Content-Length": len(content)}.items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -56,19 +18,8 @@ def hub(tmp_path, monkeypatch):
     folder = write_byte_level(copy_of("llama", tmp_path / "repository"))
     for unneeded in ("pytorch_model.bin", "vocab.json", "modeling.py", "model.onnx"):
         (folder / unneeded).write_text("unneeded")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hub = SimpleNamespace(folder=folder, requests=[], downloads=[], gated=False)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server.hub
-        server.shutdown()
+    with serving(folder, tmp_path / "cache", monkeypatch) as served:
+        yield served
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):

@@ -39,7 +39,7 @@ def find(
             return _choose(typed, locate(place, [], revision, hub), wanted.strip())
         if (address := _HUB_FILE.fullmatch(typed.strip())) and not os.path.isdir(path.parts[0]):
             return _choose(typed, locate(address[1], [], revision or address[2], hub), address[3])
-        if path.suffix.lower() == ".gguf" and not re.fullmatch(r"[\w-]+/[\w.-]+\.GGUF", typed):
+        if path.suffix.lower() == ".gguf":
             raise CheckpointError(f"There is no file {typed!r}. For one on the hub, write owner/repository:file.gguf.")
     files = locate(source, needs, revision, hub)
     if files.first(needs[0]) is None and _models(files):
@@ -52,7 +52,7 @@ def is_gguf(file: Path) -> bool:
 
 
 def _choose(typed: str, files: Files, wanted: str | None) -> Gguf:
-    found = _matching(_models(files), wanted)
+    found = _matching(_models(files), wanted, loosely=False)
     if not (len(found) == 1 and all(map(files.is_local, _parts(found[0])))):
         files.refresh()
     models = _models(files)
@@ -92,13 +92,14 @@ def _parts(name: str) -> list[str]:
     return [f"{split[1]}-{number:05}-of-{split[3]}{split[4]}" for number in range(1, int(split[3]) + 1)]
 
 
-def _matching(models: list[str], wanted: str | None) -> list[str]:
-    """By a file's name, or else by a word of it. Q6_K is no word of Q6_K_L, nor F16 of BF16."""
+def _matching(models: list[str], wanted: str | None, loosely: bool = True) -> list[str]:
+    """By a file's name, or else by a word of it. Q6_K is no word of Q6_K_L, and only loosely one of UD-Q6_K."""
     if wanted is None:
         return models
-    whole = _parts(wanted)[0].lower()
-    word = re.compile(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
-    return [model for model in models if model.lower() == whole] or [model for model in models if word.search(model)]
+    word = rf"{re.escape(wanted)}($|[-./])"
+    patterns = [f"^{re.escape(_parts(wanted)[0])}$", rf"(^|[-._/])(?<!UD-){word}", *[f"UD-{word}"] * loosely]
+    found = ([model for model in models if re.search(pattern, model, re.IGNORECASE)] for pattern in patterns)
+    return next(filter(None, found), [])
 
 
 def _shortest_name(model: str, models: list[str]) -> str:

@@ -2,59 +2,21 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from unstall.checkpoint.recognise import USE_ORIGINAL
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
-from unstall.core.spec import MAX_HEAD_SIZE, ModelSpec
-from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config
+from unstall.core.spec import ModelSpec
+from unstall.families.config import MAX_CONTEXT
 from unstall.gguf.parts import Gguf
+from unstall.gguf.settings import ORIGINAL, Settings, Values, rope_parameters
 
-Values = dict[str, Any]
-
-ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_WITHOUT_EFFECT = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"}
 _RMS, _LAYER = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
-_ORIGINAL = "original_max_position_embeddings"
 _RELU = re.compile(r"(?<![a-z])(?i:relu(?!ct)|prosparse)|ReLU")
 _ACTIVATION_KEYS = {
     **dict.fromkeys(("gpt2", "gpt_bigcode", "opt"), "activation_function"),
     **dict.fromkeys(("gemma2", "gemma3_text"), "hidden_activation"),
     "falcon": "activation",
 }
-
-
-class _Settings(Config):
-    """Those under the architecture's own prefix. It notes which were read, so that none is ignored in silence."""
-
-    def __init__(self, model: Gguf, architecture: str) -> None:
-        prefix = f"{architecture}."
-        own = {key.removeprefix(prefix): value for key, value in model.settings.items() if key.startswith(prefix)}
-        super().__init__(model.name, own, prefix=prefix)
-        self.model, self.unread = model, set(own) - _WITHOUT_EFFECT
-        self.width = self.count("embedding_length")
-        self.layers = self.layer_count("block_count")
-        self.query_heads = self.count("attention.head_count", most=MAX_HEADS)
-        self.kv_heads = self.count("attention.head_count_kv", self.query_heads, MAX_HEADS)
-        self.head_size = self.count("attention.key_length", max(1, self.width // self.query_heads))
-        self.mlp_width = self.count("feed_forward_length")
-        self.context = self.count("context_length", most=MAX_CONTEXT)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self.unread.discard(key)
-        return super().get(key, default)
-
-    def refuse(self, key: str, advice: str = "Run this file with llama.cpp.") -> Any:
-        super().refuse(key, advice)
-
-    def insist(self, key: str, *allowed: Any) -> None:
-        if self.get(key, allowed[0]) not in allowed:
-            self.refuse(key)
-
-    def has(self, tensor: str) -> bool:
-        return tensor in self.model.tensors
 
 
 def architecture_name(model: Gguf) -> str:
@@ -80,7 +42,7 @@ def is_sparse(model: Gguf) -> bool:
 
 def config_of(model: Gguf) -> Values:
     name = architecture_name(model)
-    settings = _Settings(model, name)
+    settings = Settings(model, name)
     if settings.get("expert_count", 0) not in (0, 1):
         raise UnsupportedError(f"{model.name} is a mixture-of-experts model, which unstall does not support.")
     settings.insist("pooling_type", 0)
@@ -108,20 +70,22 @@ def config_of(model: Gguf) -> Values:
 def with_activation(model: Gguf, values: Values, activation: str) -> Values:
     if values["model_type"] == "mpt" or (is_sparse(model) and activation != "relu"):
         raise ArgumentError(f"The activation of {model.name} cannot be changed. Leave out activation.")
-    return {**values, _ACTIVATION_KEYS.get(values["model_type"], "hidden_act"): activation}
+    key = _ACTIVATION_KEYS.get(values["model_type"], "hidden_act")
+    return {**values, key: "gelu_pytorch_tanh" if activation == "gelu_tanh" else activation}
 
 
 def warn_if_relu(model: Gguf, spec: ModelSpec) -> None:
     """llama.cpp's converter drops the activation, so a ReLU model's file looks like that of its SiLU original."""
     about = [value for key, value in model.settings.items() if key.startswith("general.") and "descr" not in key]
-    if spec.layers[0].mlp.activation != "relu" and _RELU.search(f"{model.file_name} {about}"):
+    assumed = spec.layers[0].mlp.activation
+    if assumed != "relu" and _RELU.search(f"{model.name} {model.files.folder.name} {model.file_name} {about}"):
         warn(
             f"{model.name} is named like a ReLU model, but a GGUF file does not say its activation, so it runs with "
-            f"{spec.layers[0].mlp.activation}. If its text is nonsense, load it with activation='relu' (--activation)."
+            f"{assumed}. Load it with activation='relu' (--activation), or activation={assumed!r} if that is right."
         )
 
 
-def _sizes(s: _Settings, kind: str, class_name: str) -> Values:
+def _sizes(s: Settings, kind: str, class_name: str) -> Values:
     return {
         "model_type": kind,
         "architectures": [f"{class_name}ForCausalLM"],
@@ -132,77 +96,38 @@ def _sizes(s: _Settings, kind: str, class_name: str) -> Values:
     }
 
 
-def _rotating(s: _Settings, kind: str, class_name: str) -> Values:
-    return {**_sizes(s, kind, class_name), "intermediate_size": s.mlp_width, "rope_parameters": _rope(s)}
+def _rotating(s: Settings, kind: str, class_name: str) -> Values:
+    return {**_sizes(s, kind, class_name), "intermediate_size": s.mlp_width, "rope_parameters": rope_parameters(s)}
 
 
-def _grouped(s: _Settings, kind: str, class_name: str) -> Values:
+def _grouped(s: Settings, kind: str, class_name: str) -> Values:
     heads = {"num_key_value_heads": s.kv_heads, "head_dim": s.head_size}
     return {**_rotating(s, kind, class_name), **heads, "rms_norm_eps": s.number(_RMS)}
 
 
-def _rope(s: _Settings) -> Values:
-    size = s.count("rope.dimension_count", s.head_size, MAX_HEAD_SIZE)
-    rope: Values = {"rope_type": "default", "rope_theta": s.number("rope.freq_base", 10000.0)}
-    if size != s.head_size:
-        share = size / s.head_size
-        rope["partial_rotary_factor"] = share if int(s.head_size * share) == size else (size + 0.5) / s.head_size
-    kind = s.choice("rope.scaling.type", "linear", {name: name for name in ("none", "linear", "yarn", "longrope")})
-    factor = s.optional_number("rope.scaling.factor") or s.optional_number("rope.scale_linear") or 1.0
-    original = s.count("rope.scaling.original_context_length", s.context, MAX_CONTEXT, least=0) or s.context
-    gain = s.number("rope.scaling.attn_factor", 1.0)
-    always, short, long = (_divisors(s, name, size // 2) for name in ROTARY_TENSORS)
-    if kind == "yarn":
-        if always or short or long or gain != 1:
-            s.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
-        s.insist("rope.scaling.yarn_ext_factor", 1)
-        s.insist("rope.scaling.yarn_log_multiplier", 0)
-        keys = {"attention_factor": "attn_factor", **{key: key for key in ("beta_fast", "beta_slow", "truncate")}}
-        tuning = {key: value for key, own in keys.items() if (value := s.get(f"rope.scaling.yarn_{own}")) is not None}
-        return {**rope, "rope_type": "yarn", "factor": factor, _ORIGINAL: original, **tuning}
-    factor = factor if kind == "linear" else 1.0
-    if not (always or short or long or gain != 1):
-        return rope if factor == 1 else {**rope, "rope_type": "linear", "factor": factor}
-    # Llama 3's scaling comes as a divisor for each frequency, which only LongRoPE's settings can say.
-    if always or not (short or long):
-        short = long = always or [1.0] * (size // 2)
-        original = s.context
-    divisors = {"short_factor": [factor * x for x in short], "long_factor": [factor * x for x in long]}
-    stretch = {"factor": s.context / original, "attention_factor": gain, _ORIGINAL: original}
-    return {**rope, "rope_type": "longrope", **divisors, **stretch}
-
-
-def _divisors(s: _Settings, tensor: str, count: int) -> list[float]:
-    if (extent := s.model.tensors.get(tensor)) is None:
-        return []
-    if extent.shape != (count,) or extent.kind.block_values > 1 or extent.kind.encoding is None:
-        raise CheckpointError(f"In {s.name}, {tensor} is not a list of {count} floats. Convert or download it again.")
-    return s.model.values(tensor).astype(np.float32).tolist()
-
-
-def _window(s: _Settings, default: int = 0) -> int | None:
+def _window(s: Settings, default: int = 0) -> int | None:
     return s.count("attention.sliding_window", default, MAX_CONTEXT, least=0) or None
 
 
-def _llama(s: _Settings) -> Values:
+def _llama(s: Settings) -> Values:
     if window := _window(s):
         return {**_grouped(s, "mistral", "Mistral"), "sliding_window": window}
     biases = {"attention_bias": s.has("blk.0.attn_q.bias"), "mlp_bias": s.has("blk.0.ffn_up.bias")}
     return {**_grouped(s, "llama", "Llama"), **biases}
 
 
-def _phi2(s: _Settings) -> Values:
+def _phi2(s: Settings) -> Values:
     values = {**_rotating(s, "phi", "Phi"), "num_key_value_heads": s.kv_heads, "layer_norm_eps": s.number(_LAYER)}
     values["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return {**values, "qk_layernorm": s.has("blk.0.attn_q_norm.weight")}
 
 
-def _phi3(s: _Settings) -> Values:
+def _phi3(s: Settings) -> Values:
     values = _grouped(s, "phi3", "Phi3")
-    return {**values, _ORIGINAL: values["rope_parameters"].get(_ORIGINAL, s.context), "sliding_window": _window(s)}
+    return {**values, ORIGINAL: values["rope_parameters"].get(ORIGINAL, s.context), "sliding_window": _window(s)}
 
 
-def _gemma(s: _Settings, values: Values, window: int | None, period: int, layers_of_27b: int) -> Values:
+def _gemma(s: Settings, values: Values, window: int | None, period: int, layers_of_27b: int) -> Values:
     slides = s.get("attention.sliding_window_pattern")
     if not isinstance(slides, list):
         period = s.count("attention.sliding_window_pattern", period)
@@ -216,47 +141,47 @@ def _gemma(s: _Settings, values: Values, window: int | None, period: int, layers
     }
 
 
-def _gemma2(s: _Settings) -> Values:
+def _gemma2(s: Settings) -> Values:
     values = _gemma(s, _grouped(s, "gemma2", "Gemma2"), _window(s, 4096), 2, 46)
     s.insist("rope.freq_base_swa", values["rope_parameters"]["rope_theta"])
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     return {**values, **{key: s.get(key, default) for key, default in caps.items()}}
 
 
-def _gemma3(s: _Settings) -> Values:
+def _gemma3(s: Settings) -> Values:
     values = _gemma(s, _grouped(s, "gemma3_text", "Gemma3"), _window(s), 6, 62)
     near = {"rope_type": "default", "rope_theta": s.number("rope.freq_base_swa", 10000.0)}
     ropes = {"full_attention": values["rope_parameters"], "sliding_attention": near}
     return {**values, "rope_parameters": ropes, "final_logit_softcapping": s.optional_number("final_logit_softcapping")}
 
 
-def _gpt_neox(s: _Settings) -> Values:
+def _gpt_neox(s: Settings) -> Values:
     values = {**_rotating(s, "gpt_neox", "GPTNeoX"), "layer_norm_eps": s.number(_LAYER)}
     values["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     parallel = s.flag("use_parallel_residual", True)
     return {**values, "use_parallel_residual": parallel, "attention_bias": s.has("blk.0.attn_qkv.bias")}
 
 
-def _starcoder2(s: _Settings) -> Values:
+def _starcoder2(s: Settings) -> Values:
     values = {**_rotating(s, "starcoder2", "Starcoder2"), "num_key_value_heads": s.kv_heads}
     s.get(_RMS)  # the converter writes the one epsilon under both names
     return {**values, "norm_epsilon": s.number(_LAYER), "sliding_window": _window(s)}
 
 
-def _gpt2(s: _Settings) -> Values:
+def _gpt2(s: Settings) -> Values:
     sizes = {"n_embd": s.width, "n_layer": s.layers, "n_head": s.query_heads, "n_inner": s.mlp_width}
     kind = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     return {**kind, **sizes, "n_positions": s.context, "layer_norm_epsilon": s.number(_LAYER)}
 
 
-def _starcoder(s: _Settings) -> Values:
+def _starcoder(s: Settings) -> Values:
     s.insist("attention.head_count_kv", 1)  # the converter does not regroup a multi-head model's rows
     return {**_gpt2(s), "model_type": "gpt_bigcode", "architectures": ["GPTBigCodeForCausalLM"], "multi_query": True}
 
 
-def _mpt(s: _Settings) -> Values:
+def _mpt(s: Settings) -> Values:
     bias_max = s.optional_number("attention.max_alibi_bias")
-    options = {"alibi": bool(bias_max), "alibi_bias_max": bias_max or 8}
+    options: Values = {"alibi": bool(bias_max), "alibi_bias_max": bias_max or 8}
     if s.kv_heads != s.query_heads:
         options |= {"attn_type": "grouped_query_attention", "kv_n_heads": s.kv_heads}
     return {
@@ -274,11 +199,11 @@ def _mpt(s: _Settings) -> Values:
     }
 
 
-def _falcon(s: _Settings) -> Values:
+def _falcon(s: Settings) -> Values:
     two_norms = s.has("blk.0.attn_norm_2.weight")
     return {
         **_sizes(s, "falcon", "Falcon"),
-        "rope_parameters": _rope(s),
+        "rope_parameters": rope_parameters(s),
         "ffn_hidden_size": s.mlp_width,
         "layer_norm_epsilon": s.number(_LAYER),
         "new_decoder_architecture": two_norms or s.kv_heads > 1,
@@ -287,13 +212,13 @@ def _falcon(s: _Settings) -> Values:
     }
 
 
-def _opt(s: _Settings) -> Values:
+def _opt(s: Settings) -> Values:
     """PowerInfer's. Its context counts the two rows of the position table that no token uses."""
     s.insist(_LAYER, 1e-5)
     return {**_sizes(s, "opt", "OPT"), "ffn_dim": s.mlp_width, "max_position_embeddings": s.context - 2}
 
 
-_ARCHITECTURES: dict[str, Callable[[_Settings], Values]] = {
+_ARCHITECTURES: dict[str, Callable[[Settings], Values]] = {
     "bamboo": _llama,
     "falcon": _falcon,
     "gemma2": _gemma2,

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.core.spec import GatedMlp, LayerSpec, ModelSpec, Predictor, Wiring
 from unstall.families.config import MAX_SIZE, is_number
-from unstall.gguf.config import ROTARY_TENSORS, architecture_name, is_sparse
+from unstall.gguf.config import architecture_name, is_sparse
 from unstall.gguf.parts import Gguf
+from unstall.gguf.settings import ROTARY_TENSORS
 from unstall.lowering import qkv_widths, weight_shapes
 
 _NAMES = {

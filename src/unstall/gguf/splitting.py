@@ -10,6 +10,12 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CLAUSES = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_MARKS = r"[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_CASED = (  # DeepSeek lists the letters that have a case, but for these
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab6f"
+    r"\x{10570}-\x{105bc}\x{16e40}-\x{16e7f}\x{1d400}-\x{1dfff}]]"
+)
 
 
 def _by_letters(digits: int) -> str:
@@ -46,7 +52,8 @@ _NAMED = {
     "stablelm2 megrez kormo": Rule((_by_letters(1),)),
     "tekken pixtral": Rule((_by_case(1),), whole_words=True, adds_bos=True),
     "gpt-4o llama4 kanana2": Rule((_by_case(3, f"{_ENDINGS}?"),)),
-    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
+    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+    "deepseek-llm": Rule((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+\z", _ASIAN, r"\p{N}+")),
     "poro-chat bloom gpt3-finnish": Rule((_CLAUSES,)),
     "viking": Rule((_CLAUSES, r"\p{N}")),
 }

@@ -1,6 +1,7 @@
 """What a GGUF file says about text: its tokenizer, chat templates, end tokens and sampling settings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
@@ -13,6 +14,8 @@ from unstall.text.chat import ChatTemplates
 from unstall.text.pipeline import PipelineCodec, merges_of
 from unstall.text.tokenizer import Framing, Tokenizer
 
+MAX_ADDED_TOKENS = 2**17
+
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # kinds of token
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep", "mask": "mask"}
 _PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # SentencePiece's defaults
@@ -21,6 +24,7 @@ _END_MARKERS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"),
     *("<EOT>", "<|EOT|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
+_END_TAGS = ("</s>", "<eos>")  # in some vocabularies these are plain text
 _USUAL_RULES = {
     "falcon": "falcon",
     "starcoder": "starcoder",
@@ -29,7 +33,6 @@ _USUAL_RULES = {
     "gptneox": "mpt",
     "qwen2": "qwen2",
     "qwen3": "qwen2",
-    "llama": "llama-bpe",
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OTHER_TOKENIZER = "Name the original model with tokenizer= (--tokenizer)."
@@ -42,12 +45,15 @@ def read_vocabulary(model: Gguf, templates: Mapping[str, str] | None = None) -> 
         return None
     if sort not in ("llama", "gpt2"):
         raise UnsupportedError(f"{model.name} has a tokenizer of the unsupported type {sort!r:.80}. {_OTHER_TOKENIZER}")
+    roles = {f"{role}_token": index for key, role in _ROLES.items() if (index := _token_id(model, key)) is not None}
+    ends = end_ids(model)
+    tokens = _without_filler(tokens, max([0, *roles.values(), *ends]) + 1)
     kinds = _listed(model, "token_type", int, len(tokens)) or [_NORMAL] * len(tokens)
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     if len(ids) < len(tokens):  # the library wants every id to have a text of its own; the last keeps the real one
         tokens = [token if ids[token] == index else f"[REPEATED_{index}]" for index, token in enumerate(tokens)]
         ids = dict(zip(tokens, range(len(tokens)), strict=True))
-    rule = _rule(model) if sort == "gpt2" else None
+    rule = _rule(model, ids) if sort == "gpt2" else None
     try:
         pipeline = _byte_level(model, ids, rule) if rule else _pieces(model, tokens, ids)
     except CheckpointError:
@@ -56,9 +62,11 @@ def read_vocabulary(model: Gguf, templates: Mapping[str, str] | None = None) -> 
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
         raise CheckpointError(f"The tokenizer in {model.name} is damaged ({error}). {_OTHER_TOKENIZER}") from error
-    roles = {f"{role}_token": index for key, role in _ROLES.items() if (index := _token_id(model, key)) is not None}
-    special = {*roles.values(), *end_ids(model)} | {i for i, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL)}
+    special = {index for index, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL)}
+    special |= {*ends, *(index for role, index in roles.items() if role == "bos_token")}
     whole = sorted(special | {index for index, kind in enumerate(kinds) if kind == _USER_DEFINED})
+    if len(whole) > MAX_ADDED_TOKENS:
+        raise CheckpointError(f"{model.name} has {len(whole):,} added tokens; the limit is {MAX_ADDED_TOKENS:,}.")
     # Phi-3's markers swallow the white space after them, which no file records.
     strips = model.settings.get("general.architecture") == "phi3" and not rule
     spared = ("<unk>", "<s>", "<|endoftext|>")
@@ -102,14 +110,28 @@ def sampling_settings(model: Gguf) -> dict[str, Any]:
 
 def end_ids(model: Gguf) -> list[int]:
     named = [index for key in ("eos", "eot", "eom") if (index := _token_id(model, key)) is not None]
-    tokens, markers = _listed(model, "tokens", str), set(_END_MARKERS)
-    return list(dict.fromkeys([*named, *(tokens.index(marker) for marker in sorted(markers.intersection(tokens)))]))
+    tokens = _listed(model, "tokens", str)
+    kinds = _listed(model, "token_type", int, len(tokens))
+    for marker in sorted({*_END_MARKERS, *_END_TAGS}.intersection(tokens)):
+        index = tokens.index(marker)
+        if marker in _END_MARKERS or (kinds and kinds[index] == _CONTROL):
+            named.append(index)
+    return list(dict.fromkeys(named))
 
 
-def _rule(model: Gguf) -> Rule:
+def _without_filler(tokens: list[str], least: int) -> list[str]:
+    """Converters make up a token for each spare row of the embedding. Those ids must decode to nothing."""
+    count = len(tokens)
+    while count > least and tokens[count - 1] == f"[PAD{count - 1}]":
+        count -= 1
+    return tokens[:count]
+
+
+def _rule(model: Gguf, ids: Mapping[str, int]) -> Rule:
     name = _setting(model, "pre", str) or "default"
     if name == "default":
-        name = _USUAL_RULES.get(str(model.settings.get("general.architecture")), "gpt-2")
+        usual = "llama-bpe" if "<|begin_of_text|>" in ids else "gpt-2"
+        name = _USUAL_RULES.get(str(model.settings.get("general.architecture")), usual)
         warn(
             f"{model.name} does not say how its tokenizer splits text (tokenizer.ggml.pre), so the rule that is usual "
             f"for its architecture, {name!r}, is used. If that is wrong, the text will be worse. {_OTHER_TOKENIZER}"
@@ -127,7 +149,7 @@ def _byte_level(model: Gguf, ids: dict[str, int], rule: Rule) -> tokenizers.Toke
     if not merges:
         raise CheckpointError(f"The tokenizer in {model.name} has no merges. {_OTHER_TOKENIZER}")
     pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=rule.whole_words))
-    rule.apply(pipeline)
+    replace(rule, composes=_setting(model, "normalizer.nfc", bool, rule.composes)).apply(pipeline)
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
 

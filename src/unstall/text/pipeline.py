@@ -6,6 +6,7 @@ supplies the class's rules for splitting text. The same rules are applied here, 
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import tokenizers
@@ -16,6 +17,7 @@ from unstall.text.tokenizer import Framing
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_PIECE = 512  # that SentencePiece can learn
+_MOST_MERGES = 2**21  # four times Gemma's
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -77,13 +79,16 @@ class PipelineCodec:
 def merges_of(pieces: Sequence[str]) -> list[tuple[str, str]]:
     """SentencePiece keeps no list of merges: any two pieces that make a third merge, in the order of `pieces`."""
     known = set(pieces)
-    return [
+    merges = (
         (piece[:cut], piece[cut:])
         for piece in pieces
         if len(piece) <= _LONGEST_PIECE
         for cut in range(1, len(piece))
         if piece[:cut] in known and piece[cut:] in known
-    ]
+    )
+    if len(listed := list(islice(merges, _MOST_MERGES + 1))) > _MOST_MERGES:
+        raise ValueError(f"its pieces make over {_MOST_MERGES:,} merges")
+    return listed
 
 
 def is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:

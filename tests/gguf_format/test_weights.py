@@ -1,0 +1,119 @@
+"""What back ends are given: each matrix's encoding, its own bytes in the program's order, and its values."""
+
+import re
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import unstall
+from tests.support.checkpoints import assert_same_logits, reference_logits, some_ids
+from tests.support.gguf_files import encode, pair_rows, relu_llama, write_gguf
+from unstall.core.encoding import FLOAT16, FLOAT32, Q4_K, Q5_K, Q6_K, Q8_0
+from unstall.core.errors import UnstallWarning, UnsupportedError
+from unstall.description import describe
+
+pytestmark = pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+
+
+@pytest.fixture(scope="module")
+def contents():
+    return relu_llama(width=256, mlp_width=256, layers=1)
+
+
+def decoded(blocks, kind):
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_blocks_come_unchanged_in_the_programs_order_and_run(kind, contents, tmp_path):
+    description = describe(path := write_gguf(tmp_path / "model.gguf", contents, kind, {"attn_v": "Q6_K"}))
+    encodings = {name: encoding.name for name, encoding in description.stored.items()}
+    matrices = ["embedding", "head", *(f"layers.0.{name}" for name in ("q", "k", "out", "gate", "up", "down"))]
+    assert encodings == {**dict.fromkeys(matrices, kind.lower()), "layers.0.v": "q6_k"}
+    qkv = description.open_weights()["layers.0.qkv"]
+    blocks = np.concatenate([qkv.read_blocks(0, 100), qkv.read_blocks(100, 384)])
+    written = np.concatenate([encode(contents.tensors[f"blk.0.attn_{part}.weight"], kind) for part in "qk"])
+    assert np.array_equal(pair_rows(blocks, 64), written)
+    assert np.array_equal(qkv.read(0, 512)[:384], decoded(blocks, kind))
+
+    expected = reference_logits(description, some_ids(8))
+    with unstall.load(path, device="cpu") as model:
+        assert np.abs(model.logits(some_ids(8)) - expected).max() < 0.03 * np.ptp(expected)
+        assert model.placement.weight_bytes < 1.2 * path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "shared"), [("Q4_0", "Q5_0", Q8_0), ("Q8_0", "Q4_0", Q8_0), ("Q4_K", "Q5_K", Q5_K)]
+)
+def test_a_gate_and_an_up_of_two_types_are_widened_exactly(gate, up, shared, contents, tmp_path):
+    description = describe(write_gguf(tmp_path / "model.gguf", contents, "F16", {"ffn_gate": gate, "ffn_up": up}))
+    for name, kind in (("gate", gate), ("up", up)):
+        assert description.stored[f"layers.0.{name}"] == shared
+        values = decoded(description.open_weights()[f"layers.0.{name}"].read_blocks(0, 256), shared.name)
+        assert np.array_equal(values, decoded(encode(contents.tensors[f"blk.0.ffn_{name}.weight"], kind), kind))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "floats", "message"),
+    [
+        ({"ffn_down": "Q3_K", "attn_k": "Q4_1"}, {"down", "k"}, "no kernels for Q3_K, Q4_1, so 2 .* 192.0 KiB instead"),
+        ({"ffn_up": "Q6_K"}, {"gate", "up"}, "a gate and an up"),
+    ],
+)
+def test_other_types_load_as_floats_with_one_warning(kinds, floats, message, contents, tmp_path):
+    description = describe(path := write_gguf(tmp_path / "model.gguf", contents, "Q4_K", kinds))
+    assert {name.split(".")[-1] for name, kept in description.stored.items() if kept != Q4_K} == floats
+    assert set(description.stored.values()) == {Q4_K, FLOAT16}
+    with pytest.warns(UnstallWarning, match=message) as caught, unstall.load(path, device="cpu") as model:
+        logits = model.logits(some_ids(8))
+    assert len(caught) == 1
+    with pytest.warns(UnstallWarning):
+        expected = reference_logits(description, some_ids(8))
+    assert np.abs(logits - expected).max() < 0.03 * np.ptp(expected)
+
+
+def test_a_type_that_cannot_be_decoded_is_refused_by_name(contents, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", contents)
+    content = bytearray(path.read_bytes())
+    content[content.index(b"token_embd.weight") + 17 + 4 + 16] = gguf.GGMLQuantizationType.I32
+    path.write_bytes(content)
+    with pytest.raises(UnsupportedError, match=r"token_embd.* I32"):
+        describe(path)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("F32", "float32"), ("F16", "float16"), ("BF16", "bfloat16")])
+def test_floats_keep_their_type(kind, name, contents, tmp_path):
+    description = describe(write_gguf(tmp_path / "model.gguf", contents, kind, {"token_embd": "F32"}))
+    assert description.stored_dtype == description.stored["layers.0.down"].name == name
+    assert description.stored["embedding"] == FLOAT32
+    assert description.open_weights()["layers.0.qkv"].read(0, 512).dtype.name == name
+
+
+def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", contents, "Q8_0", {"output.": "Q6_K"})
+    assert describe(path).stored["head"] == Q6_K
+    expected = reference_logits(describe(path), some_ids(8))
+    with unstall.load(path, device="cpu", dtype="float32") as model:
+        assert_same_logits(model.logits(some_ids(8)), expected)
+    with unstall.load(path, device="cpu", quantize="int4") as model:
+        assert model.placement.weight_bytes < 0.75 * path.stat().st_size
+        assert np.corrcoef(model.logits(some_ids(8)).ravel(), expected.ravel())[0, 1] > 0.95
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pages_do_not_stay_resident(tmp_path):
+    def resident_kib():
+        maps = Path("/proc/self/smaps").read_text()
+        return sum(map(int, re.findall(rf"{re.escape(str(path))}\n.*?^Rss: +(\d+)", maps, re.DOTALL | re.MULTILINE)))
+
+    path = write_gguf(tmp_path / "model.gguf", relu_llama(width=256, mlp_width=4096, layers=1))
+    weights = describe(path).open_weights()
+    assert resident_kib() == 0
+    for source in weights.values():
+        source.read(0, source.shape[0]).sum()
+        assert resident_kib() > 0
+        source.release()
+    assert resident_kib() == 0
