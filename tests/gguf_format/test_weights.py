@@ -45,6 +45,13 @@ def test_blocks_come_unchanged_in_the_programs_order_and_run(kind, contents, tmp
         assert model.placement.weight_bytes < 1.2 * path.stat().st_size
 
 
+def test_a_mix_of_types_runs_on_the_torch_back_end(contents, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", contents, "Q4_K", {"attn_v": "Q6_K", "ffn_up": "Q5_K", "embd": "Q8_0"})
+    expected = reference_logits(describe(path), some_ids(8))
+    with unstall.load(path, device="cpu", backend="torch") as model:
+        assert np.abs(model.logits(some_ids(8)) - expected).max() < 0.03 * np.ptp(expected)
+
+
 @pytest.mark.parametrize(
     ("gate", "up", "shared"), [("Q4_0", "Q5_0", Q8_0), ("Q8_0", "Q4_0", Q8_0), ("Q4_K", "Q5_K", Q5_K)]
 )
