@@ -68,25 +68,38 @@ struct Arithmetic {
     }
 };
 
-template <class Format, int P, int R>
-INLINE void sum_run(const uint8_t* const* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run,
-                    I (&totals)[P][R]) {
+// One step's share of the block that is a little way ahead. A whole block at once would stall the tile, and hinder the
+// processor's own prefetcher.
+template <class Format, int kStreams>
+INLINE void prefetch_share(const uint8_t* block, int step) {
+    constexpr int kLines = divide_up(Format::kBlockBytes, kCacheLine), kSteps = Format::Math::Dot::kSteps;
+    UNROLL
+    for (int line = step * kLines / kSteps; line < (step + 1) * kLines / kSteps; ++line)
+        prefetch(block, size_t((kStreams >= 4 ? 448 : 1408) + line * kCacheLine));
+}
+
+template <class Format, int kStreams, int P, int R>
+INLINE void sum_run(const Slice* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run, I (&totals)[P][R]) {
     using Math = typename Format::Math;
     using Dot = typename Math::Dot;
     constexpr int kSteps = Dot::kSteps / Math::kRuns;
     UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int i = 0; i < kSteps; ++i) {
+        const int step = run * kSteps + i;
         I codes[P];
         UNROLL
-        for (int p = 0; p < P; ++p) codes[p] = Format::codes(block[p], run * kSteps + step), pin(codes[p]);
+        for (int p = 0; p < P; ++p) {
+            if constexpr (kStreams > 0) prefetch_share<Format, kStreams>(block[p].blocks, step);
+            codes[p] = Format::codes(block[p].blocks, step), pin(codes[p]);
+        }
         UNROLL
         for (int r = 0; r < R; ++r) {
-            const I x = splat_int(read<uint32_t>(inputs[r].codes + 4 * (b * Dot::kSteps + run * kSteps + step)));
+            const I x = splat_int(read<uint32_t>(inputs[r].codes + 4 * (b * Dot::kSteps + step)));
             UNROLL
             for (int p = 0; p < P; ++p) {
                 if constexpr (Math::kCentred) {
-                    if (step == 0) totals[p][r] = splat_int(inputs[r].starts[b * Math::kRuns + run]);
-                } else if (step == 0) {
+                    if (i == 0) totals[p][r] = splat_int(inputs[r].starts[b * Math::kRuns + run]);
+                } else if (i == 0) {
                     totals[p][r] = Dot::first(codes[p], x), pin(totals[p][r]);
                     continue;
                 }
@@ -97,42 +110,55 @@ INLINE void sum_run(const uint8_t* const* block, const typename Format::Chunk* i
 }
 
 // The float sums stay in memory, which leaves every register to the integer ones.
-template <class Format, int P, int R, bool kStream>
-NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Format::Chunk* inputs, float* sums) {
+template <class Format, int P, int R>
+INLINE void add_run(const Slice* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run,
+                    const I (&totals)[P][R], float* sums) {
     using Math = typename Format::Math;
-    const uint8_t *block[P], *header[P];
+    F products[P][R];
     UNROLL
-    for (int p = 0; p < P; ++p) block[p] = slices[p].blocks, header[p] = slices[p].header;
+    for (int p = 0; p < P; ++p) {
+        const I multiplier = Format::multiplier(block[p].header, block[p].blocks, run);
+        UNROLL
+        for (int r = 0; r < R; ++r) products[p][r] = Math::scaled(totals[p][r], multiplier);
+    }
+    if (P * R > 2) forget_memory();
+    UNROLL
+    for (int p = 0; p < P; ++p) {
+        const F minimum = Format::minimum(block[p].header, block[p].blocks);
+        UNROLL
+        for (int r = 0; r < R; ++r) {
+            float* place = sums + p * kPanelSums + r * kLanes;
+            F sum = fma(products[p][r], splat(inputs[r].scales[b]), load(place));
+            if constexpr (Math::kMinimum) sum = fma(minimum, splat(inputs[r].sums[b]), sum);
+            store(place, sum);
+        }
+    }
+}
+
+// P panels that are unpacked, if kStreams is 0. Otherwise that many as they come from memory: they take turns at each
+// block, P at a time, so that no stream ever pauses for long.
+template <class Format, int P, int R, int kStreams>
+NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Format::Chunk* inputs, float* sums) {
+    constexpr int kPanels = most(P, kStreams);
+    Slice own[P];  // in registers, where there are no turns
+    UNROLL
+    for (int p = 0; p < P; ++p) own[p] = slices[p];
     for (ptrdiff_t b = 0; b < blocks; ++b) {
-        UNROLL
-        for (int p = 0; p < P; ++p)
-            if (kStream) prefetch_ahead<Format::kBlockBytes, P>(block[p]);
-        UNROLL
-        for (int run = 0; run < Math::kRuns; ++run) {
-            I totals[P][R];
-            F products[P][R];
-            sum_run<Format>(block, inputs, b, run, totals);
+        NO_UNROLL
+        for (int first = 0; first < kPanels; first += P) {
+            Slice block[P];
             UNROLL
             for (int p = 0; p < P; ++p) {
-                const I multiplier = Format::multiplier(header[p], block[p], run);
-                UNROLL
-                for (int r = 0; r < R; ++r) products[p][r] = Math::scaled(totals[p][r], multiplier);
+                block[p] = kPanels == P ? own[p] : slices[first + p];
+                block[p].blocks += b * Format::kBlockBytes;
             }
-            if (P * R > 2) forget_memory();
             UNROLL
-            for (int p = 0; p < P; ++p) {
-                const F minimum = Format::minimum(header[p], block[p]);
-                UNROLL
-                for (int r = 0; r < R; ++r) {
-                    float* place = sums + p * kPanelSums + r * kLanes;
-                    F sum = fma(products[p][r], splat(inputs[r].scales[b]), load(place));
-                    if constexpr (Math::kMinimum) sum = fma(minimum, splat(inputs[r].sums[b]), sum);
-                    store(place, sum);
-                }
+            for (int run = 0; run < Format::Math::kRuns; ++run) {
+                I totals[P][R];
+                sum_run<Format, kStreams>(block, inputs, b, run, totals);
+                add_run<Format>(block, inputs, b, run, totals, sums + first * kPanelSums);
             }
         }
-        UNROLL
-        for (int p = 0; p < P; ++p) block[p] += Format::kBlockBytes;
     }
 }
 
@@ -151,7 +177,7 @@ struct UnpackedGroups {
 
     template <int P, int R, bool kStream>
     INLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
-        grouped_tile<UnpackedGroups, P, R, kStream>(slices, blocks, inputs, sums);
+        grouped_tile<UnpackedGroups, P, R, 0>(slices, blocks, inputs, sums);
     }
 };
 
@@ -197,6 +223,7 @@ struct Groups : Scales {
     using Unpacked = UnpackedGroups<Math>;
     static constexpr int kBlockBytes = Scales::kBytes + Codes<kBits>::kBytes;
     static constexpr int kTilePanels = kAccumulators >= 24 ? 4 : 1;
+    static constexpr bool kGrouped = true;
     static constexpr int kTaken = kBits == 8 && ByteDot::kSignedCodes ? 128 : 0;  // from each code, to make it signed
     static constexpr Runs kInputRuns = {kRuns, kCentred ? kMiddle - kTaken : 0};
 
@@ -224,11 +251,6 @@ struct Groups : Scales {
         UNROLL
         for (int run = 0; run < kRuns; ++run, out += kVectorBytes) store_int(out, multiplier(header, block, run));
         if (Scales::kMinimum) store((float*)out, minimum(header, block));
-    }
-
-    template <int P, int R, bool kStream>
-    INLINE static void tile(const Slice* slices, int blocks, const Chunk* inputs, float* sums) {
-        grouped_tile<Groups, P, R, kStream>(slices, blocks, inputs, sums);
     }
 };
 

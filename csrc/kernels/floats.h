@@ -17,6 +17,7 @@ struct FormatDefaults {
     static constexpr int kHeaderBytes = 0;        // before a panel's blocks
     static constexpr int kSpanBytes = 0;          // before each kSpan columns; they then take the header's place
     static constexpr int kStreamRows = kFewRows;  // the most in a tile that decodes weights as they arrive
+    static constexpr bool kGrouped = false;       // it streams through `grouped_tile`, and has no `tile`
     static constexpr Runs kInputRuns = {1, 0};
     static constexpr int kFileColumns = 1, kFileBytes = 0;         // as in MatrixKernels
     INLINE static F finish(const uint8_t*, F sum) { return sum; }  // applies the header's factors
@@ -38,11 +39,9 @@ INLINE Slice slice_of(const uint8_t* panel, int block) {
             span + Format::kSpanBytes + block % (kSpan / kBlock) * Format::kBlockBytes};
 }
 
-// With four streams the processor's own prefetcher does most of the work: a line at a time a short way ahead helps
-// it, and a whole block at once hinders it.
+// With four streams the processor's own prefetcher does most of the work, and only a short way ahead helps it.
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
-    if (kStreams >= 4 && kBytes > 2 * kCacheLine) return;
     constexpr size_t kDistance = kStreams >= 4 ? 576 : 1536;
     UNROLL
     for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kDistance + line);

@@ -26,7 +26,7 @@ struct FileBlocks {
 INLINE I nibbles(I word, int high) { return word >> 4 * high & 0x0F * kEachByte; }
 
 struct GgufScales : ScalesDefaults {
-    static constexpr int kStreamRows = 5;  // taller tiles for six formats would take minutes to compile
+    static constexpr int kStreamRows = 6;  // taller tiles for six formats would take minutes to compile
 };
 
 // A float16 for each block, which comes first in the file too.

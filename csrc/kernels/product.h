@@ -3,11 +3,11 @@
 
 constexpr int kMaxStreams = 4;
 
-// The ways to read for one row that measured best on processors of each kind.
+// The ways to read for few rows that measured best on processors of each kind.
 #ifdef UNSTALL_AVX2
-constexpr int kStreamsForOneRow = 4;
+constexpr int kStreamsForOneRow = 4, kMostGroupedPanels = 1;
 #else
-constexpr int kStreamsForOneRow = 2;
+constexpr int kStreamsForOneRow = 2, kMostGroupedPanels = 2;
 #endif
 
 constexpr int streams_for(int rows) { return rows == 1 ? kStreamsForOneRow : rows <= kFewRows ? 2 : kMaxStreams; }
@@ -67,7 +67,8 @@ struct Product {
     // Memory sets the pace, so the weights are decoded in registers as they arrive.
     template <int kStreams, int kMostRows>
     void multiply_few() const {
-        static constexpr int kRegisters = most(1, kAccumulators * 5 / 6), kRows = least(kRegisters, kMostRows);
+        static constexpr int kRegisters = most(1, kAccumulators * 5 / 6);
+        static constexpr int kRows = least(Format::kGrouped ? kAccumulators : kRegisters, kMostRows);
         for (int stream = 0; stream < outputs; ++stream) fetch_outputs(stream, 0, task.rows);
         const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
         for (int block = 0; block < blocks; block += kChunkBlocks) {
@@ -77,9 +78,14 @@ struct Product {
             for (int row = 0; row < task.rows; row += even_rows) {
                 with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
                     constexpr int R = decltype(rows)::value, P = kStreams * R <= kRegisters ? kStreams : 1;
-                    for (int p = 0; p < kStreams; p += P) {
-                        Format::template tile<P, R, true>(slices + p, count, inputs(block) + row,
-                                                          sums + p * kPanelSums + row * kLanes);
+                    if constexpr (Format::kGrouped) {
+                        grouped_tile<Format, least(P, kMostGroupedPanels), R, kStreams>(
+                            slices, count, inputs(block) + row, sums + row * kLanes);
+                    } else {
+                        for (int p = 0; p < kStreams; p += P) {
+                            Format::template tile<P, R, true>(slices + p, count, inputs(block) + row,
+                                                              sums + p * kPanelSums + row * kLanes);
+                        }
                     }
                 });
             }

@@ -10,16 +10,19 @@
 #define NOINLINE
 #define UNROLL
 #define UNROLL_TWICE
+#define NO_UNROLL
 #elif defined(UNSTALL_GNU)
 #define INLINE [[gnu::always_inline]] inline
 #define NOINLINE [[gnu::noinline]]
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #else
 #define INLINE __forceinline
 #define NOINLINE __declspec(noinline)
 #define UNROLL
 #define UNROLL_TWICE
+#define NO_UNROLL
 #endif
 
 enum class Half : uint16_t {};
