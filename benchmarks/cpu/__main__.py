@@ -11,7 +11,7 @@ import platformdirs
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
 from benchmarks.cpu.prepare import MODELS, Peers
-from benchmarks.cpu.stages import against_llama, compare, drop_in, same_file, serving, speculation, startup
+from benchmarks.cpu.stages import against_llama, compare, doctor, drop_in, same_file, serving, speculation, startup
 from benchmarks.report import ROOT, Report
 from benchmarks.turns import Unavailable
 
@@ -24,6 +24,7 @@ STAGES = {
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),
     "drop-in": (drop_in.run, ["135M"]),
+    "doctor": (doctor.run, ["135M"]),
     "sharing": (serving.sharing, ["135M"]),
     "http": (serving.http, ["135M"]),
 }

@@ -11,13 +11,20 @@ from unstall.core.errors import UnstallError, UnstallWarning
 
 if TYPE_CHECKING:
     from unstall.core.results import Chunk, Completion
+    from unstall.doctor import diagnose
     from unstall.loading import load
     from unstall.model import Model
 
-__all__ = ["Chunk", "Completion", "Model", "UnstallError", "UnstallWarning", "load"]
+__all__ = ["Chunk", "Completion", "Model", "UnstallError", "UnstallWarning", "diagnose", "load"]
 
 # Imported at first use, so that `unstall --help` and programs that only sometimes generate start quickly.
-_HOMES = {"Chunk": "core.results", "Completion": "core.results", "Model": "model", "load": "loading"}
+_HOMES = {
+    "Chunk": "core.results",
+    "Completion": "core.results",
+    "Model": "model",
+    "load": "loading",
+    "diagnose": "doctor",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,21 @@
 """Measures a loaded model's speed beside its hardware's limit."""
 
 import random
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
+from unstall.core.placement import Part, Placement
 from unstall.core.progress import progress
 from unstall.model import Model, parts_of
+
+
+@dataclass(frozen=True)
+class DeviceLimit:
+    name: str
+    bytes_per_token: int
+    bandwidth_bytes_per_second: float
 
 
 @dataclass(frozen=True)
@@ -15,15 +25,19 @@ class Speed:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     bytes_per_token: int
-    bandwidth_bytes_per_second: float
+    bandwidth_bytes_per_second: float  # of all the devices, as this model shares its bytes among them
     bandwidth_share: float
+    devices: tuple[DeviceLimit, ...]
 
 
 def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int) -> Speed:
     """Medians over the turns, each of which also measures the bandwidth, as a machine's speed drifts."""
     spec = parts_of(model)[0].spec
     prompt_tokens, new_tokens = min(prompt_tokens, model.context - 1), min(new_tokens, model.context - 1)
-    prefill, decode, bandwidth = [], [], []
+    read: Counter[str] = Counter()
+    for part, size in bytes_read(model):
+        read[part.device] += size
+    prefill, decode, bandwidths = [], [], []
     model.generate([0], max_new_tokens=2, ignore_eos=True)  # the first step pages the weights in
     with progress("Measuring", turns) as advance:
         for _ in range(turns):
@@ -31,20 +45,38 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int)
             prefill.append(model.generate(prompt, max_new_tokens=1).timings.prefill_tokens_per_second)
             timings = model.generate(prompt[:1], max_new_tokens=new_tokens, ignore_eos=True).timings
             decode.append(timings.decode_tokens_per_second)
-            bandwidth.append(_measure_bandwidth(model))
+            bandwidths.append({device: measure_bandwidth(device, model.placement.threads) for device in read})
             advance(1)
-    # A step reads one row of the embedding, unless the head is the same matrix.
-    read = sum(part.bytes for part in model.placement.parts if spec.head.tied or part.name != "embedding")
-    share = median(read * tokens / limit for tokens, limit in zip(decode, bandwidth, strict=True))
-    return Speed(prompt_tokens, new_tokens, median(prefill), median(decode), read, median(bandwidth), share)
+    floors = [floor_seconds(read, bandwidth, side_by_side(model.placement)) for bandwidth in bandwidths]
+    share = median(floor * tokens for floor, tokens in zip(floors, decode, strict=True))
+    devices = tuple(DeviceLimit(name, size, median(turn[name] for turn in bandwidths)) for name, size in read.items())
+    total = read.total()
+    return Speed(
+        prompt_tokens, new_tokens, median(prefill), median(decode), total, total / median(floors), share, devices
+    )
 
 
-def _measure_bandwidth(model: Model) -> float:
-    device = model.placement.parts[0].device
+def bytes_read(model: Model) -> list[tuple[Part, int]]:
+    """What a step reads of each part: all of it, but only a row of an embedding that is not also the head."""
+    tied = parts_of(model)[0].spec.head.tied
+    return [(part, part.bytes if tied or part.name != "embedding" else 0) for part in model.placement.parts]
+
+
+def side_by_side(placement: Placement) -> bool:
+    """Ranks read at the same time, as do hot and cold neurons. Devices that hold whole layers take turns."""
+    return placement.backend == "ranks" or any(part.detail for part in placement.parts)
+
+
+def floor_seconds(read: Mapping[str, int], bandwidth: Mapping[str, float], together: bool) -> float:
+    seconds = [size / bandwidth[device] for device, size in read.items()]
+    return max(seconds) if together else sum(seconds)
+
+
+def measure_bandwidth(device: str, threads: int | None = None) -> float:
     if device == "cpu":
         from unstall.backends import native
 
-        return native.measure_bandwidth(model.placement.threads or native.usable_cores())
+        return native.measure_bandwidth(threads or native.usable_cores())
     from unstall.backends import torch
 
     return torch.measure_bandwidth(device)

@@ -1,1 +1,1 @@
-from tests.hf.conftest import serial_torch  # noqa: F401
+from tests.doctor.conftest import machine  # noqa: F401

@@ -3,11 +3,18 @@
 What a broken Triton toolchain costs on a card is tested in tests/gpu/test_toolchain.py.
 """
 
+import json
+
 import pytest
 import torch
+from typer.testing import CliRunner
 
+import unstall
+from tests.doctor.cases import ONE_CORE, faults, finding
 from tests.hf.pairs import assert_same_output, record_steps
 from tests.support.old_checkpoints import write_replit
+from unstall.cli import app
+from unstall.doctor.machine import with_cards
 from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "def f():\n    return"
@@ -56,3 +63,22 @@ def test_the_attention_setting_changes_nothing(checkpoint):
     x = AutoTokenizer.from_pretrained(folder).encode(PROMPT, return_tensors="pt")
     call = {"max_length": 48, "use_cache": False, "return_dict_in_generate": True, "output_scores": True}
     assert_same_output(model.generate(x, **call), original.generate(x, **call))
+
+
+@pytest.mark.usefixtures("machine")
+def test_the_doctor_says_why_the_script_was_slow_in_transformers(checkpoint):
+    call = {"do_sample": True, "top_p": 0.95, "top_k": 4, "temperature": 0.2, "use_cache": False, "max_new_tokens": 6}
+    report = unstall.diagnose(checkpoint[1], **call)
+    assert {"cache-unused", "wide-weights"} <= faults(report)
+    assert "17, 18 tokens where 1 would do" in finding(report, "cache-unused").evidence
+
+
+def test_the_doctor_names_the_cause_of_the_import_error_and_its_cure(tmp_path, monkeypatch):
+    """The doctor's child process imports this in place of Triton. Its interpreter stands in for a card."""
+    (tmp_path / "triton.py").write_text("raise ImportError('launcher.so: undefined symbol: cuLaunchKernel')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("unstall.doctor.machine.examine_machine", lambda: with_cards(ONE_CORE))
+    (found,) = json.loads(CliRunner().invoke(app, ["doctor", "--json"], catch_exceptions=False).stdout)["findings"]
+    assert found["id"] == "toolchain-broken"
+    assert "cuLaunchKernel" in found["evidence"] and "TRITON_LIBCUDA_PATH" in found["fix"]

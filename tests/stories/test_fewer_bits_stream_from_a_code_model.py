@@ -3,13 +3,19 @@
 That fewer bits are also faster is measured by the benchmark's `precisions` stage. Here they must read fewer bytes.
 """
 
+import json
 from threading import Thread
 
 import pytest
 import torch
+import transformers
+from typer.testing import CliRunner
 
+import unstall
+from tests.doctor.cases import DecodedEachTime, faults, finding
 from tests.support.checkpoints import random_model
 from tests.support.old_checkpoints import write_starcoder
+from unstall.cli import app
 from unstall.hf import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TextIteratorStreamer
 
 PROMPTS = ["def f():", "def f():\n    return", "<fim_prefix>def <fim_suffix>return 1<fim_middle>", "Hello"]
@@ -50,6 +56,29 @@ def test_fewer_bits_are_fewer_bytes_and_every_report_agrees_on_where_they_are(tm
         assert {torch.device(part.device) for part in parts} == {model.device}
         sizes.append(sum(part.bytes for part in parts if part.name.startswith("layers")))
     assert sizes[0] > sizes[1] > sizes[2]
+
+
+@pytest.mark.usefixtures("machine")
+def test_the_doctor_says_why_8_bits_were_slow_and_where_the_layers_are_and_its_fix_works(tmp_path):
+    random_model("starcoder", n_embd=256).save_pretrained(tmp_path)
+    slow = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    for layer in slow.transformer.h:  # as a library would that makes floats of its 8-bit weights for each product
+        for module, name in ((layer.attn, "c_attn"), (layer.mlp, "c_fc"), (layer.mlp, "c_proj")):
+            setattr(module, name, DecodedEachTime(getattr(module, name)))
+    batch = torch.arange(3, 35).view(4, 8)
+
+    report = unstall.diagnose(slow, batch, max_new_tokens=6)
+    assert "slow-quantization" in faults(report) and "layers-on-cpu" not in faults(report)
+    assert {part["device"] for part in report.to_dict()["model"]["weights"]} == {"cpu"}
+
+    scope = {"model": slow}
+    exec(finding(report, "slow-quantization").fix, scope)
+    assert scope["model"].is_loaded_in_8bit
+    assert faults(unstall.diagnose(scope["model"], batch)) == set()
+    told = CliRunner().invoke(app, ["doctor", str(tmp_path), "-q", "int8", "--json"], catch_exceptions=False).stdout
+    assert [(part["name"], part["device"], part["bytes"]) for part in json.loads(told)["model"]["weights"]] == [
+        (part.name, part.device, part.bytes) for part in scope["model"].unstall_model.placement.parts
+    ]
 
 
 @pytest.mark.timeout(60)

@@ -11,6 +11,8 @@ import unstall
 from unstall.cli.bench import bench
 from unstall.cli.cache import cache
 from unstall.cli.chat import chat
+from unstall.cli.completion import with_completion
+from unstall.cli.doctor import doctor
 from unstall.cli.flags import with_flag_groups
 from unstall.cli.run import run
 from unstall.cli.serve import serve
@@ -23,8 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, serve, bench, cache):
-    app.command()(with_flag_groups(command))
+for command in (run, chat, serve, doctor, bench, cache):
+    app.command()(with_completion(with_flag_groups(command)))
 
 
 def _show_version(asked: bool) -> None:

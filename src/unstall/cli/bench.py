@@ -18,6 +18,7 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure prefill and decode speed, and the share of this machine's memory bandwidth."""
+    from unstall.core.sizes import format_bytes
     from unstall.speed import measure_speed
 
     # Random tokens repeat themselves, which would flatter drafts.
@@ -33,3 +34,10 @@ def bench(
         f"Decode reads weights at {speed.bytes_per_token * speed.decode_tokens_per_second / 1e9:,.1f} GB/s: "
         f"{speed.bandwidth_share:.0%} of the {speed.bandwidth_bytes_per_second / 1e9:,.1f} GB/s measured here."
     )
+    if len(speed.devices) > 1:
+        for device in speed.devices:
+            size, bandwidth = device.bytes_per_token, device.bandwidth_bytes_per_second
+            print(
+                f"{device.name:<8} {format_bytes(size):>10} a token at {bandwidth / 1e9:,.1f} GB/s: "
+                f"at least {1e3 * size / bandwidth:,.2f} ms"
+            )

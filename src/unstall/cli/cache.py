@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from unstall.core.errors import UnstallError
-from unstall.core.sizes import format_bytes
 
 
 def cache(
@@ -16,6 +15,7 @@ def cache(
     """List or clear the packed weights that let a model start at once."""
     from unstall.checkpoint import packed_cache
     from unstall.core import checks
+    from unstall.core.sizes import format_bytes
 
     clear = checks.choice("The action", action, ("list", "clear")) == "clear" or clear
     folder = packed_cache.folder()

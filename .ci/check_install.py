@@ -1,0 +1,44 @@
+"""Checks an installed wheel as a new user meets it. Run it with that environment's Python, outside the checkout."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import unstall
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = str(Path(sysconfig.get_path("scripts"), "unstall"))
+
+
+def output(*command: str, fails: bool = False) -> str:
+    print("$", *command, flush=True)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    print(done.stderr + done.stdout[:2000], flush=True)
+    assert bool(done.returncode) == fails, f"its status was {done.returncode}"
+    return done.stderr if fails else done.stdout
+
+
+package = Path(unstall.__file__).parent
+assert package.is_relative_to(sys.prefix), f"unstall comes from {package}, and not from this environment"
+assert (package / "py.typed").exists()
+assert not any(map(find_spec, ("torch", "transformers", "fastapi"))), "the core must not bring in an extra"
+
+assert "Paris" in output(COMMAND, "run", MODEL, "--quantize", "int8", "-n", "16", "-p", "The capital of France is")
+assert "not installed" in output(COMMAND, "doctor")
+with tempfile.TemporaryDirectory() as folder:
+    page = Path(folder, "report.html")
+    report = json.loads(output(COMMAND, "doctor", MODEL, "--quantize", "int8", "--json", "--html", str(page)))
+    assert report["model"]["ms_per_token"] > 0 and MODEL in page.read_text(encoding="utf-8")
+
+for extra, arguments in {
+    "hf": ("doctor", MODEL, "--transformers"),
+    "cuda": ("run", MODEL, "--backend", "torch", "-p", "Hello"),
+    "server": ("serve", MODEL, "--port", "0"),
+}.items():
+    message = output(COMMAND, *arguments, fails=True)
+    assert f"pip install '.[{extra}]'" in message and "Traceback" not in message
+assert "pip install '.[hf]'" in output(sys.executable, "-c", "import unstall.hf", fails=True)

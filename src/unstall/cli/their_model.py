@@ -1,0 +1,81 @@
+"""Loads a model for `unstall doctor --transformers`, as a script with the same wishes would."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from unstall.backends.native.host import available_memory
+from unstall.cli.flags import LoadFlags
+from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError
+from unstall.keywords import check_keywords
+
+
+def check_installed(flags: LoadFlags) -> None:
+    if missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:
+        raise UnstallError(
+            f"--transformers needs {' and '.join(missing)}. In unstall's folder, run: pip install '.[hf]'"
+        )
+    wanted = ["accelerate", "bitsandbytes"] * bool(flags.quantize) + ["peft"] * bool(flags.adapter)
+    if missing := [name for name in wanted if find_spec(name) is None]:
+        raise UnstallError(f"transformers needs more for those flags. Run: pip install {' '.join(missing)}")
+
+
+def may_still_run(error: UnstallError) -> bool:
+    """In transformers, though unstall refused it so."""
+    return isinstance(error, UnsupportedError | CapacityError)
+
+
+def load(flags: LoadFlags) -> Any:
+    import torch
+    import transformers
+
+    wishes = check_keywords(
+        quantize=flags.quantize,
+        dtype=flags.dtype,
+        device=flags.device,
+        threads=flags.threads,
+        vram_budget=flags.vram_budget,
+    )
+    device = wishes.request.device
+    if wishes.threads:
+        torch.set_num_threads(wishes.threads)
+    keywords: dict[str, Any] = {"dtype": wishes.dtype or "auto", "revision": flags.revision, "trust_remote_code": False}
+    if wishes.quantize:
+        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**{f"load_in_{wishes.quantize[3]}bit": True})
+    if find_spec("accelerate") and (wishes.quantize or device != "cpu"):
+        keywords["device_map"] = (
+            "auto" if device != "cpu" and (wishes.request.spills or wishes.request.budget) else device
+        )
+        if wishes.request.budget and device != "cpu":
+            keywords["max_memory"] = {torch.device(device).index: wishes.request.budget, "cpu": available_memory()}
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with _explained(flags.name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(flags.name, **keywords)
+        if flags.adapter:
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, flags.adapter)
+        return model if "device_map" in keywords else model.to(device)
+
+
+def tokenize(flags: LoadFlags, prompt: str) -> list[int]:
+    import transformers
+
+    source, revision = flags.tokenizer or flags.name, None if flags.tokenizer else flags.revision
+    with _explained(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        return list(tokenizer.encode(prompt))
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise ArgumentError(
+            f"transformers cannot load {source} without running its code, or at all ({cause}). Load it in your own "
+            "script and pass it to unstall.diagnose, or leave out --transformers."
+        ) from None

@@ -1,0 +1,116 @@
+"""Fixes to paste, spelled for the way in which the model was loaded. Each is Python, or flags for the command."""
+
+import json
+from typing import Any
+
+from unstall.doctor.records import Machine, Measurements, is_card
+
+_ACCELERATE = "import unstall.hf; model = unstall.hf.accelerate(model{})"
+_COMPILE = 'model.generation_config.cache_implementation = "static"  # compiles steps'
+
+
+def less_host_time(m: Measurements) -> str:
+    if m.engine == "transformers":
+        return _to_unstall(m) if m.outlook is not None else _COMPILE
+    if m.interface in ("drop-in", "accelerated"):
+        return "model.generate(input_ids)  # without Python's logits processors or beams"
+    return _BATCH[m.interface]
+
+
+def use_the_cache(m: Measurements) -> str:
+    if m.training:  # gradient checkpointing switches the cache off
+        return "model.eval(); model.generate(input_ids, use_cache=True)"
+    if m.outlook is not None:
+        return _to_unstall(m) + "  # always caches"
+    return "model.generate(input_ids, use_cache=True)  # or update the model's code"
+
+
+def fit_on_the_device(m: Measurements) -> str:
+    if _bits(m) == 4:
+        return "# Free the card's memory, raise its budget, or choose a smaller model."
+    if m.outlook is None:
+        return _from_pretrained(m, "quantization_config=BitsAndBytesConfig(load_in_4bit=True)", "transformers")
+    return _reload(m, quantize="int4")
+
+
+def use_the_card(m: Measurements) -> str:
+    if m.interface in ("transformers", "drop-in"):
+        return 'model = model.to("cuda")'
+    return _reload(m, device="cuda")
+
+
+def fast_quantization(m: Measurements) -> str:
+    if m.engine == "unstall":
+        return _reload(m, quantize=None)
+    return _to_unstall(m) if m.outlook is not None else _from_pretrained(m, 'dtype="bfloat16"', "transformers")
+
+
+def narrower_floats(machine: Machine, m: Measurements) -> str:
+    # Cards before Ampere have no bfloat16 arithmetic.
+    old = any(map(is_card, m.devices)) and any(0 < float(card.capability or 0) < 8 for card in machine.cards)
+    name = "float16" if old else "bfloat16"
+    if m.interface in ("transformers", "drop-in"):
+        return f"model = model.to(torch.{name})"
+    return _reload(m, dtype=name)
+
+
+def threads(m: Measurements, count: int) -> str:
+    return f"torch.set_num_threads({count})" if m.engine == "transformers" else _reload(m, threads=count)
+
+
+def past_the_limit(m: Measurements) -> str:
+    if _bits(m) > 4 and m.outlook is not None:
+        return _reload(m, quantize="int4")
+    return _BATCH[m.interface]
+
+
+_BATCH = {
+    "command": "unstall serve MODEL  # requests that arrive together share steps",
+    "library": "model.generate_batch(prompts)  # prompts share each step",
+    **dict.fromkeys(
+        ("drop-in", "accelerated", "transformers"),
+        'model.generate(**tokenizer(prompts, return_tensors="pt", padding=True))',
+    ),
+}
+
+
+def _bits(m: Measurements) -> int:
+    """Of most of the weights. Encodings are named as in int4, Q4_K or bfloat16."""
+    digits = "".join(character if character.isdecimal() else " " for character in next(iter(m.encodings))).split()
+    return int(digits[0]) if digits else 16
+
+
+def _to_unstall(m: Measurements) -> str:
+    if _bits(m) >= 16 and len(m.devices) == 1 and "disk" not in m.devices:
+        return _ACCELERATE.format("")
+    return _reload(m)
+
+
+def _reload(m: Measurements, **changes: Any) -> str:
+    if m.interface == "command":
+        return " ".join(f"--{name} {value or 'none'}" for name, value in changes.items())
+    kept = {"quantize": f"int{_bits(m)}"} if next(iter(m.encodings)) in ("int4", "int8", "4-bit", "8-bit") else {}
+    keywords = ", ".join(f"{name}={_literal(value)}" for name, value in (kept | changes).items())
+    if m.interface == "accelerated":
+        return _ACCELERATE.format(f", {keywords}")
+    if m.interface == "library":
+        return _call("unstall.load", _literal(m.name), keywords)
+    return _from_pretrained(m, keywords, "unstall.hf")
+
+
+def _from_pretrained(m: Measurements, keywords: str, module: str) -> str:
+    names = "AutoModelForCausalLM" + ", BitsAndBytesConfig" * ("BitsAndBytes" in keywords)
+    call = _call("AutoModelForCausalLM.from_pretrained", "model.name_or_path", keywords)
+    return call if m.interface == "drop-in" else f"from {module} import {names}\n{call}"
+
+
+def _call(function: str, *arguments: str) -> str:
+    listed = ", ".join(filter(None, arguments))
+    line = f"model = {function}({listed})"
+    return line if len(line) <= 76 else f"model = {function}(\n    {listed})"
+
+
+def _literal(value: Any) -> str:
+    """Python source for a value, in which a checkpoint's name can only be text."""
+    plain = isinstance(value, str) and value.isprintable()
+    return json.dumps(value, ensure_ascii=False) if plain else repr(value)

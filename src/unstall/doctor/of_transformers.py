@@ -1,0 +1,133 @@
+"""Measures a model that transformers runs. It adds no hook, and puts back whatever `generate` changes."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import mean, median
+from typing import Any
+
+import torch
+
+from unstall.doctor import inventory, outlook, profiles, with_torch
+from unstall.doctor.findings import threads_mismatch
+from unstall.doctor.records import Machine, Measurements, is_card
+from unstall.doctor.runs import DRAFTS_OFF, LEAST_TOKENS, MOST_TOKENS, Clock, Settings, Timing, floor_of
+
+_UNDISTURBED = {"eos_token_id": None, "max_time": None, "stop_strings": None, "prompt_lookup_num_tokens": None}
+
+
+class _Generations:
+    """All ask for one length and are cut short, as a compiled model would be compiled again for another."""
+
+    def __init__(self, model: Any, given: Any, settings: Settings) -> None:
+        self._model, self._keywords = model, dict(settings.keywords)
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        table = model.get_input_embeddings().weight
+        self.ids = with_torch.prompt_tensor(given, self._keywords, len(table), context or MOST_TOKENS)
+        self.room = MOST_TOKENS if context is None else context - self.ids.shape[1]
+        self._longest = settings.length(self.room)
+        self._device = "cpu" if table.is_meta else table.device  # accelerate's hooks move the inputs
+        self.sequences = len(self.ids)
+
+    def run(self, tokens: int, after_step: Callable[[], None] = lambda: None, short: bool = False) -> Timing:
+        clock, steps = Clock(), 0
+
+        def step_ended(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+            nonlocal steps
+            after_step()
+            clock.tick()
+            steps += 1
+            return torch.full((len(ids),), steps >= tokens, device=ids.device)
+
+        keywords = {
+            name: value.to(self._device) if isinstance(value, torch.Tensor) else value
+            for name, value in self._keywords.items()
+        }
+        if "past_key_values" in keywords:
+            keywords["past_key_values"] = copy.deepcopy(keywords["past_key_values"])
+        ids = self.ids.to(self._device)
+        if short:
+            ids, keywords["attention_mask"] = ids[:, -1:], keywords["attention_mask"][:, -1:]
+            keywords.pop("token_type_ids", None)
+        keywords |= {**_UNDISTURBED, "max_new_tokens": self._longest, "max_length": None}
+        self._model.generate(input_ids=ids, stopping_criteria=[step_ended], **keywords)
+        return clock.timing()
+
+    def setting(self, name: str) -> Any:
+        configs = (self._keywords.get("generation_config"), getattr(self._model, "generation_config", None))
+        given = (self._keywords.get(name), *(getattr(config, name, None) for config in configs))
+        return next((value for value in given if value is not None), None)
+
+
+def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Measurements:
+    weights = inventory.list_weights(model)
+    places = {part.device for part in weights if part.read_bytes}
+    cards = sorted(filter(is_card, {part.device for part in weights}))
+    offloaded = "disk" in places or (bool(cards) and "cpu" in places)
+    runs = _Generations(model, given, settings)
+    rows = runs.sequences * max(runs.setting("num_beams") or 1, runs.setting("num_return_sequences") or 1)
+
+    def mark() -> None:
+        for card in cards:  # so that a step's kernels lie between its marks
+            torch.cuda.synchronize(card)
+        with_torch.mark_step()
+
+    with _left_as_found(model), with_torch.sparing_the_rng(cards):
+        warm = runs.run(3)
+        with with_torch.sampling_utilization(cards) as samples:
+            timing = runs.run(settings.length(runs.room, min(warm.step_seconds)))
+        utilization = mean(samples) if samples else None
+        with with_torch.tracing(shapes=True) as events:
+            runs.run(3, mark)
+        step_tokens = profiles.embedded_tokens(events)
+        profile, notes = with_torch.profile(lambda n: runs.run(n, mark), timing, bool(cards), offloaded, utilization)
+        recomputes = any(fed > rows for fed in step_tokens)
+        threads = torch.get_num_threads()
+        retimed = None
+        if "cpu" in places and threads_mismatch(threads, machine):
+            with _thread_count(machine.cores):
+                retimed = median(runs.run(LEAST_TOKENS).step_seconds)
+        return Measurements(
+            name=str(getattr(model, "name_or_path", "") or type(model).__name__),
+            interface="transformers",
+            weights=weights,
+            sequences=rows,
+            prompt_tokens=runs.ids.shape[1],
+            step_seconds=timing.step_seconds,
+            step_tokens=step_tokens,
+            profile=profile,
+            floor_seconds=floor_of(weights, machine),
+            threads=threads if "cpu" in places else None,
+            busy_cores=timing.busy_cores,
+            card_utilization=utilization,
+            short_step_seconds=min(runs.run(3, short=True).step_seconds) if recomputes else None,
+            retimed_step_seconds=retimed,
+            quantization=with_torch.race(inventory.quantized_layers(model), rows),
+            training=model.training,
+            outlook=outlook.from_config(model.config.to_dict(), machine),
+            notes=notes + (DRAFTS_OFF,) * bool(settings.drafted or runs.setting("prompt_lookup_num_tokens")),
+        )
+
+
+@contextmanager
+def _left_as_found(model: Any) -> Iterator[None]:
+    """`generate` leaves a static cache and a compiled step on a model, and PEFT swaps attributes of the one inside."""
+    wrappers = [module for module in model.modules() if hasattr(module, "generate")]
+    before = [dict(vars(module)) for module in wrappers]
+    try:
+        yield
+    finally:
+        for module, attributes in zip(wrappers, before, strict=True):
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
+            vars(module).update(attributes)
+
+
+@contextmanager
+def _thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

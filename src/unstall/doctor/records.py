@@ -1,0 +1,168 @@
+"""What was measured, as plain data. Findings are functions of these alone, so any machine's case can be replayed."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal
+
+# How the model was loaded, which decides how a fix is spelled.
+Interface = Literal["command", "library", "drop-in", "accelerated", "transformers"]
+
+# The kinds of time in a step.
+HOST = "Python and dispatch"
+MATRICES = "matrix products"
+ATTENTION = "attention"
+HEAD = "output head"
+SAMPLING = "sampling"
+OTHER = "other ops"
+KERNELS = "kernels"  # where they cannot be told apart
+ELSEWHERE = "offloaded layers"
+
+_DISTURBED = 1.5  # a typical step over an undisturbed one. On a quiet machine it is 1.0 to 1.3
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory_bytes: int
+    free_bytes: int | None = None
+    capability: str = ""
+    published_bandwidth: float | None = None  # bytes a second
+
+
+@dataclass(frozen=True)
+class Trouble:
+    cause: str
+    cure: str
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    instruction_set: str
+    cores: int  # physical ones that this process may use
+    cpus: int  # the same with each core's other threads
+    installed_cpus: int
+    memory_bytes: int
+    available_bytes: int
+    bandwidth: float  # bytes a second, read by all usable cores
+    cpu_quota: float | None = None  # a container's limits
+    memory_limit: int | None = None
+    cards: tuple[Card, ...] = ()
+    driver: str | None = None
+    torch: str | None = None
+    triton: str | None = None
+    card_trouble: Trouble | None = None  # why PyTorch cannot use the first card
+    triton_launched_on: str | None = None
+    triton_trouble: Trouble | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One part of a model on one device."""
+
+    name: str
+    device: str  # "cpu", "cuda:N" or "disk"
+    encoding: str
+    bytes: int
+    read_bytes: int  # by one step
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One step that nothing disturbed."""
+
+    seconds: Mapping[str, float]  # by kind of time; they add up to the step
+    calls: int  # ops or kernels that the host issued
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+@dataclass(frozen=True)
+class Race:
+    """The same layers, quantised as the model has them and in 16 bits."""
+
+    quantized_seconds: float
+    float_seconds: float
+    share: float  # of the model's quantised weights, those that were timed
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The planner's range for unstall on this machine."""
+
+    precision: str
+    device: str
+    low_seconds: float
+    high_seconds: float
+
+
+@dataclass(frozen=True)
+class Measurements:
+    name: str
+    interface: Interface
+    weights: tuple[Weights, ...]
+    sequences: int
+    prompt_tokens: int
+    step_seconds: tuple[float, ...]  # of each step after the prompt's
+    step_tokens: tuple[int, ...]  # computed by the first few of those steps
+    profile: Profile
+    floor_seconds: float  # to read a step's weights once, at each device's measured bandwidth
+    threads: int | None = None
+    busy_cores: float = 0.0  # this process's CPU time over the wall's
+    card_utilization: float | None = None  # by NVML, from 0 to 1
+    short_step_seconds: float | None = None  # after a prompt of one token, where steps computed more than they drew
+    retimed_step_seconds: float | None = None  # with one thread a core, where that could be tried
+    quantization: Race | None = None
+    kernel_trouble: Trouble | None = None  # the model itself has fallen back to plain ops
+    training: bool = False
+    outlook: tuple[Outlook, ...] | None = ()  # None if unstall cannot run the model
+    notes: tuple[str, ...] = ()
+
+    @property
+    def engine(self) -> str:
+        return "transformers" if self.interface == "transformers" else "unstall"
+
+    @property
+    def typical_step(self) -> float:
+        return median(self.step_seconds)
+
+    @property
+    def disturbed(self) -> bool:
+        """Steps that recompute the text grow, and so are slower than the early ones that were profiled."""
+        return self.typical_step > _DISTURBED * self.profile.total and self.short_step_seconds is None
+
+    @property
+    def step(self) -> float:
+        """The model's own speed, without what a busy machine adds."""
+        return self.profile.total if self.disturbed else self.typical_step
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(part.read_bytes for part in self.weights)
+
+    @property
+    def devices(self) -> dict[str, int]:
+        """The bytes that a step reads from each, the most first."""
+        return self._read_by("device")
+
+    @property
+    def encodings(self) -> dict[str, int]:
+        return self._read_by("encoding")
+
+    def spent_on(self, *kinds: str) -> float:
+        """Seconds of `step`."""
+        return self.step * sum(self.profile.seconds.get(kind, 0.0) for kind in kinds) / self.profile.total
+
+    def _read_by(self, attribute: str) -> dict[str, int]:
+        read: Counter[str] = Counter()
+        for part in self.weights:
+            read[getattr(part, attribute)] += part.read_bytes
+        return {key: size for key, size in read.most_common() if size}
+
+
+def is_card(device: str) -> bool:
+    return device not in ("cpu", "disk")

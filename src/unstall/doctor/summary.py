@@ -1,0 +1,151 @@
+"""What the terminal and the page both say."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from unstall.core.sizes import format_bytes
+from unstall.doctor.findings import HEALTHY, Finding, ms
+from unstall.doctor.records import Card, Machine, Measurements, Weights, is_card
+
+
+@dataclass(frozen=True)
+class Case:
+    machine: Machine
+    model: Measurements | None
+    findings: list[Finding]
+    beside: Measurements | None = None  # the same checkpoint in unstall
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.id != HEALTHY]
+
+
+class Speed(NamedTuple):
+    label: str
+    low: float  # tokens a second, for each sequence
+    high: float
+    kind: Literal["model", "beside", "estimate", "limit"]
+
+    @property
+    def figure(self) -> str:
+        return _rate(self.low) if self.low == self.high else f"{_rate(self.low)} to {_rate(self.high)}"
+
+
+def verdict(case: Case) -> tuple[str, str]:
+    """A word, and the figures behind it."""
+    m, machine = case.model, case.machine
+    if m is None:
+        if case.faults:
+            return "Not ready:", "models will run slower than this machine allows."
+        cores = f"{machine.cores} core{'s' * (machine.cores != 1)} at {gigabytes(machine.bandwidth)}"
+        return "Ready:", f"{cores}, and {f'the {machine.cards[0].name}' if machine.cards else 'no NVIDIA card'}."
+    speed = f"{ms(m.step)} a token" + (f" ({ms(m.typical_step)} while held up)" if m.disturbed else "")
+    if case.faults or not case.findings:
+        return "Slow:" if case.faults else "No fault:", f"{speed}, where memory allows {ms(m.floor_seconds)}."
+    share = m.floor_seconds / m.step
+    return "Healthy:", f"{speed}, at {'' if share >= 0.995 else f'{share:.0%} of '}the memory's limit."
+
+
+def setup(m: Measurements) -> str:
+    threads = [f"{m.threads} thread{'s' * (m.threads != 1)}"] if m.threads else []
+    batch = [f"batch of {m.sequences}"] if m.sequences > 1 else []
+    return ", ".join([f"{m.engine} {next(iter(m.encodings))} on {' and '.join(m.devices)}", *threads, *batch])
+
+
+def time_spent(m: Measurements) -> list[tuple[str, float]]:
+    """Of a typical step, the largest first, without the crumbs."""
+    spent = [(kind, m.spent_on(kind)) for kind in m.profile.seconds]
+    return sorted(((kind, seconds) for kind, seconds in spent if seconds >= 0.005 * m.step), key=lambda row: -row[1])
+
+
+def speeds(case: Case) -> list[Speed]:
+    m = case.model
+    assert m is not None
+    encoding = next(iter(m.encodings))
+    rows = [Speed(f"{m.engine} {encoding}", 1 / m.step, 1 / m.step, "model")]
+    if (ours := case.beside) is not None:
+        rows.append(Speed(f"unstall {next(iter(ours.encodings))}", 1 / ours.step, 1 / ours.step, "beside"))
+    rows.append(Speed(f"limit for {encoding}", 1 / m.floor_seconds, 1 / m.floor_seconds, "limit"))
+    here = any(map(is_card, m.devices))
+    for outlook in (m.outlook or ()) if m.sequences == 1 else ():  # the planner's figures are for one sequence
+        label = f"unstall {outlook.precision}" + ("" if is_card(outlook.device) == here else f", {outlook.device}")
+        if label not in [row.label for row in rows]:
+            rows.append(Speed(label, 1 / outlook.high_seconds, 1 / outlook.low_seconds, "estimate"))
+    return rows
+
+
+def notes(case: Case) -> list[str]:
+    m = case.model
+    if m is None:
+        return []
+    said = []
+    if m.disturbed:
+        said.append("Threads often waited for a core, so the figures are for a step that did not.")
+    if not case.findings:
+        kind, seconds = time_spent(m)[0]
+        said.append(f"Memory is not what holds it back: {seconds / m.step:.0%} of a step goes to {kind}.")
+    return [*said, *m.notes]
+
+
+def machine_facts(machine: Machine) -> list[tuple[str, str]]:
+    quota = f"; the container allows {machine.cpu_quota:g} CPUs" if machine.cpu_quota else ""
+    limit = f"; the container allows {format_bytes(machine.memory_limit)}" if machine.memory_limit else ""
+    cards = [(name, len(list(same))) for name, same in groupby(map(_card, machine.cards))]
+    return [
+        ("processor", f"{machine.processor}, with the {machine.instruction_set} kernels"),
+        ("cores", f"{machine.cores} usable, of {machine.installed_cpus} logical{quota}"),
+        ("memory", f"{format_bytes(machine.available_bytes)} free of {format_bytes(machine.memory_bytes)}{limit}"),
+        ("bandwidth", f"{gigabytes(machine.bandwidth)}, measured"),
+        *([("card", f"{count} x {name}" if count > 1 else name) for name, count in cards] or [("card", "none")]),
+        *([("driver", machine.driver)] if machine.driver else []),
+        ("PyTorch", machine.torch or "not installed; only cards and unstall.hf need it"),
+        ("Triton", _triton(machine)),
+    ]
+
+
+def placement(weights: tuple[Weights, ...]) -> list[tuple[str, str, str, int]]:
+    """Runs of layers that are alike: their name, device, encoding and bytes."""
+
+    def alike(numbered: tuple[int, Weights]) -> tuple[str, str, str, int]:
+        index, part = numbered
+        kind, _, layer = part.name.partition(".")
+        return kind, part.device, part.encoding, int(layer or index) - index
+
+    rows, devices = [], list(dict.fromkeys(part.device for part in weights))
+    for (_, device, encoding, _), run in groupby(
+        enumerate(sorted(weights, key=lambda p: devices.index(p.device))), alike
+    ):
+        first, *rest = parts = [part for _, part in run]
+        name = f"{first.name}-{rest[-1].name.partition('.')[2]}" if rest and "." in first.name else first.name
+        rows.append((name, device, encoding, sum(part.bytes for part in parts)))
+    return rows
+
+
+def gigabytes(bandwidth: float) -> str:
+    return f"{bandwidth / 1e9:,.{0 if bandwidth >= 1e11 else 1}f} GB/s"
+
+
+def printable(text: str) -> str:
+    """Names and messages come from files and other programs, and must not steer a terminal or reorder a page."""
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
+def _rate(tokens: float) -> str:
+    return f"{tokens:,.{0 if tokens >= 10 else 1 if tokens >= 1 else 2}f}"
+
+
+def _card(card: Card) -> str:
+    published = f", {gigabytes(card.published_bandwidth)} published" if card.published_bandwidth else ""
+    free = "" if card.free_bytes is None else f" ({card.free_bytes / card.memory_bytes:.0%} free)"
+    return f"{card.name}, {format_bytes(card.memory_bytes)}{free}{published}"
+
+
+def _triton(machine: Machine) -> str:
+    if machine.triton_launched_on == "cpu":
+        return f"{machine.triton}; a kernel ran in its interpreter"
+    if machine.triton_launched_on:
+        return f"{machine.triton}; a kernel was built and ran on {machine.triton_launched_on}"
+    if machine.triton is None:
+        return "not installed" + "; only cards need it" * (not machine.cards)
+    return f"{machine.triton}; " + ("a launch failed" if machine.triton_trouble else "not tried, with no card to use")
