@@ -82,6 +82,13 @@ def _spec(mlp):
     return replace(SPECS["grouped-rotary"], width=256, layers=(layer,))
 
 
+def predicted(spec, neurons=None):
+    layer = spec.layers[0]
+    mlp = GatedMlp(neurons or layer.mlp.width, "relu", predictor=Predictor(1024, 1.0))
+    return replace(spec, layers=(replace(layer, mlp=mlp),))
+
+
+EVERY_ENCODING = encodings(Q5_0, Q4_0, q=Q4_K, k=Q4_K, v=Q6_K, out=Q8_0, gate=Q5_K, up=Q5_K, down=Q5_0, down_t=Q4_K)
 MIXED_SPECS = {"dense": _spec(GatedMlp(288, "silu")), "sparse": _spec(GatedMlp(139, "relu", True, Predictor(32)))}
 MIXED = encodings(
     Q5_K, Q6_K, q=Q4_K, k=Q4_K, v=Q6_K, out=Q8_0, gate=Q5_K, up=Q5_K, down=Q5_0,

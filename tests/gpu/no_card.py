@@ -33,12 +33,17 @@ class Compiled:
         return int(re.search(r"STACK:(\d+)", self._dump("-res-usage"))[1])
 
     @cached_property
-    def loop_loads(self):
-        """The bytes that a thread reads from global memory with each instruction of the loop that multiplies."""
+    def loop(self):
+        """The instructions of the loop that multiplies on tensor cores."""
         code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self._dump("-sass"))]
         jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
-        loops = [" ".join(text for at, text in code if start <= at <= end) for start, end in jumps if start < end]
-        loads = re.findall(r"\bLDG(?:STS)?\.[.\w]+", min((loop for loop in loops if "MMA" in loop), key=len))
+        loops = [[text for at, text in code if start <= at <= end] for start, end in jumps if start < end]
+        return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)
+
+    @cached_property
+    def loop_loads(self):
+        """The bytes that a thread reads from global memory with each instruction of that loop."""
+        loads = re.findall(r"\bLDG(?:STS)?\.[.\w]+", " ".join(self.loop))
         return [int(bits[1]) // 8 if (bits := re.search(r"\.[US]?(8|16|64|128)\b", load)) else 4 for load in loads]
 
     def _dump(self, what):

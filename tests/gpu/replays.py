@@ -20,12 +20,12 @@ def steps(prompts, batches, sampling=SAMPLING):
         yield make_step(*(([~i], prompts[i] + turn, pages[i]) for i in range(batch)), sampling=sampling, key=turn)
 
 
-def compare_replays(device, capture, work, dtype="float32"):
+def compare_replays(device, capture, work, dtype="float32", spec=SPEC):
     """Returns how many steps ran their Python."""
-    backend, executed = open_tiny(SPEC, dtype, device=device, capture=capture), []
+    backend, executed = open_tiny(spec, dtype, device=device, capture=capture), []
     execute = backend.execute
     backend.execute = lambda inputs, *ops: (executed.append(inputs.shape), execute(inputs, *ops))
-    reference = ReferenceBackend(SPEC, random_weights(SPEC), backend.limits)
+    reference = ReferenceBackend(spec, random_weights(spec), backend.limits)
     handles = [(backend.submit(step), reference.submit(step)) for step in work]
     for index, (ours, theirs) in enumerate(handles):
         for drawn, expected in zip(ours.result(), theirs.result(), strict=True):

@@ -3,6 +3,7 @@
 Triton itself refuses a kernel that needs more shared memory than the card has.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.card.models import REAL, random_weights
+from tests.gpu.blocks import EVERY_ENCODING, predicted
 from tests.gpu.harness import one_layer
 from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
 from tests.support.specs import RMS, make_step, rotary
@@ -20,6 +22,7 @@ from unstall.backends.torch import open_backend
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.core.backend import BackendSettings
+from unstall.core.encoding import Q4_0, Q4_K
 from unstall.core.sampling import Sampling
 from unstall.core.spec import Attention
 
@@ -29,12 +32,12 @@ LLAMA = REAL["Llama-7B"].spec
 ENCODINGS = (None, "int8", "int4")
 
 
-def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None):
+def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None):
     spec, dtype = one_layer(spec), dtype or ("bfloat16" if capability >= 80 else "float16")
     step = make_step(*[([1] * new, 100, range(64))] * batch, last_only=True, sampling=sampling)
     with pretend(capability) as driver:
         settings = BackendSettings(dtype, spec.context, quantize, dtype, "meta", cache_tokens=1024)
-        backend = open_backend(spec, random_weights(spec, "meta"), settings)
+        backend = open_backend(spec, random_weights(spec, "meta"), replace(settings, stored=stored or {}))
         inputs = Stager(backend.state).stage(step, backend.ops.static_lengths)
         with DeviceOnly():
             backend.execute(inputs)
@@ -92,6 +95,46 @@ def test_the_widest_heads_fit_shared_memory(dtype):
     spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], attention=attention),))
     for capability in (86, 80):  # the larger has deeper pipelines
         assert launches(capability, spec, None, dtype=dtype) and launches(capability, spec, None, new=512, dtype=dtype)
+
+
+def gguf_products(kernels):
+    return [
+        kernel for kernel in dict.fromkeys(kernels) if kernel.name == "product" and "scales" not in kernel.constants
+    ]
+
+
+def check_unpacking(kernel):
+    constants = kernel.constants
+    weights = constants["BLOCK_N"] * constants["BLOCK_K"] * (1 if "gate" in constants else 2) / kernel.threads
+    assert not any(re.search(r"\bSTS\b", text) for text in kernel.loop), "weights pass through shared memory twice"
+    assert 16 * kernel.loop_loads.count(16) >= weights * (1 if constants["BITS"] == 8 else 0.5), "narrow loads"
+    # int4's loop, which an H100 has timed, has 3 to 3.3 instructions for a weight of 4.5 bits.
+    assert len(kernel.loop) / weights < 0.97 * (constants["BITS"] + 0.5)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 90, 120])
+def test_decode_with_ggufs_encodings(capability):
+    kernels = launches(capability, LLAMA, None, dtype="float16" if capability == 80 else None, stored=EVERY_ENCODING)
+    assert len(gguf_products(kernels)) == 6 and not any(kernel.spilled_bytes for kernel in dict.fromkeys(kernels))
+    assert [kernel.name for kernel in kernels].count("normalize") == 4  # Q, K and V share one
+    for kernel in gguf_products(kernels) if capability >= 80 else ():
+        check_unpacking(kernel)
+
+
+def test_prefill_with_ggufs_encodings_is_on_tensor_cores():
+    assert all(kernel.loop for kernel in gguf_products(launches(86, LLAMA, None, new=128, stored=EVERY_ENCODING)))
+    assert "decode_rows" in {kernel.name for kernel in launches(86, LLAMA, None, new=512, stored=EVERY_ENCODING)}
+
+
+@pytest.mark.parametrize(
+    ("capability", "new", "encoding"), [(75, 1, Q4_0), (90, 1, Q4_K), (86, 1, None), (86, 128, Q4_0)]
+)
+def test_sparse_mlps(capability, new, encoding):
+    stored = {f"layers.0.{name}": encoding for name in ("gate", "up", "down_t") if encoding}
+    kernels = launches(capability, predicted(LLAMA), None, new=new, stored=stored)
+    names = [kernel.name for kernel in kernels]
+    assert (names.count("list_neurons"), names.count("product_down")) == (3 if new == 1 else 0, 1)
+    assert new > 1 or not any(kernel.spilled_bytes for kernel in dict.fromkeys(kernels))
 
 
 def planted(monkeypatch, **changes):

@@ -7,24 +7,36 @@ import pytest
 import torch
 
 from benchmarks.card import models
-from tests.gpu.harness import NEEDS_KERNELS, compare_ops, conversation, open_tiny
+from tests.gpu.blocks import EVERY_ENCODING, block_weights, predicted
+from tests.gpu.harness import NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import make_step, random_weights
 from unstall.backends.torch import toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
-from unstall.core.program import Linear
+from unstall.core.program import Linear, SparseDown, SparseUp
 from unstall.core.sampling import Sampling
 from unstall.description import Description
 from unstall.loading import start
 
 pytestmark = [*NEEDS_KERNELS, pytest.mark.card]
 CARD = "cuda:0"
+KINDS = ["gguf", "sparse", "sparse-gguf", "sparse-int8", "sparse-int4"]
 
 
 def open_real(name, quantize, layers=1):
     spec = models.REAL[name].spec
     spec = replace(spec, layers=spec.layers[:layers], vocabulary=8000)
     return spec, open_tiny(spec, "bfloat16", quantize, weights=models.random_weights(spec, CARD), cache_tokens=2048)
+
+
+def open_kind(kind):
+    """A layer of Llama-7B: in GGUF's encodings, or sparse with as many neurons as might be hot."""
+    spec = replace(one_layer(models.REAL["Llama-7B"].spec), vocabulary=8000)
+    spec = predicted(spec, 3001 if "int" in kind else None) if "sparse" in kind else spec
+    weights, stored = models.random_weights(spec, CARD), EVERY_ENCODING if "gguf" in kind else None
+    weights = block_weights(spec, stored, dict(weights)) if stored else weights
+    quantize = kind[-4:] if "int" in kind else None
+    return spec, open_tiny(spec, "bfloat16", quantize, weights=weights, cache_tokens=2048, stored=stored)
 
 
 def tiny_model(**keywords):
@@ -70,6 +82,25 @@ def test_overlapped_kernels_give_the_same_bits_every_time(quantize, monkeypatch)
 def test_unpacking_never_races_with_the_tensor_cores(quantize, rows):
     spec, backend = open_real("Llama-7B", quantize)
     compare_ops(backend, [*conversation(spec, (rows,))] * 10, only=Linear)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gguf_and_sparse_layers_at_real_shapes(kind):
+    spec, backend = open_kind(kind)
+    compare_ops(backend, conversation(spec, (880, 20), (100, 20), (8, 5), (4, 3), (2, 2), (1, 0)))
+    # Again and again, as a race between unpacking and the tensor cores shows only now and then.
+    compare_ops(backend, [*conversation(spec, (128,))] * 10, only=Linear | SparseUp | SparseDown)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "sparse-gguf"])
+def test_gguf_and_sparse_graphs_give_the_same_bits_every_time(kind, monkeypatch):
+    def logits(overlap):
+        monkeypatch.setattr("unstall.backends.torch.kernels.multiplying._OVERLAP", overlap)
+        spec, backend = open_kind(kind)
+        work = conversation(spec, (100, 20), *[(1, 0)] * 100, *[(2, 2)] * 30)
+        return torch.stack([one.logits for handle in list(map(backend.submit, work)) for one in handle.result()])
+
+    assert torch.equal(logits(True), logits(False))
 
 
 def test_graphs_outlive_the_workspaces_that_torch_clears():

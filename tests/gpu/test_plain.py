@@ -92,6 +92,10 @@ def test_plain_steps_replay_as_graphs(capture):
     assert compare_replays("cpu", capture, steps((60, 2, 3), (3,) * 7 + (1,) * 4, every_stage)) == 1 + 2 + 2 + 2
 
 
+def test_plain_sparse_steps_replay_as_graphs(capture):
+    assert compare_replays("cpu", capture, steps((5,), (1,) * 4), spec=PREDICTED_SPECS["predicted-gated"]) == 3
+
+
 @pytest.mark.parametrize("read", [lambda x: x[0].item(), lambda x: x.tolist(), lambda x: x[x > 0]])
 def test_a_failed_capture_costs_one_warning(capture, monkeypatch, read):
     begin = PlainOps.begin

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, open_tiny
+from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import make_step, random_weights
+from tests.support.specs import PREDICTED_SPECS, make_step, random_weights
 from unstall.description import Description
 from unstall.loading import start
 
@@ -21,6 +21,11 @@ def test_replays_cross_page_and_bucket_boundaries(capture):
     # The first sequence enters a new page in a replay, and the batch shrinks from one bucket to the next.
     executed = compare_replays(DEVICE, capture, steps((14, 2, 3), (3, 3, 3, 1, 1, 1)))
     assert executed == 1 + 2 + 2  # the prompts; then for each bucket, one eager step and the capture
+
+
+def test_replays_follow_each_tokens_own_neurons(capture):
+    spec = one_layer(PREDICTED_SPECS["predicted-twice-rectified"])
+    assert compare_replays(DEVICE, capture, steps((2,), (1, 1, 1)), spec=spec) == 3
 
 
 def test_the_public_model_generates_the_same_through_the_kernels():
