@@ -11,7 +11,17 @@ import platformdirs
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
 from benchmarks.cpu.prepare import MODELS, Peers
-from benchmarks.cpu.stages import against_llama, compare, doctor, drop_in, same_file, serving, speculation, startup
+from benchmarks.cpu.stages import (
+    against_llama,
+    compare,
+    doctor,
+    drop_in,
+    same_file,
+    serving,
+    sparse,
+    speculation,
+    startup,
+)
 from benchmarks.report import ROOT, Report
 from benchmarks.turns import Unavailable
 
@@ -37,7 +47,7 @@ def positive(text: str) -> int:
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    stages = [*compare.STAGES, *STAGES]
+    stages = [*compare.STAGES, *STAGES, *sparse.SHAPES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(stages)} (default: all), or prepare")
@@ -83,6 +93,9 @@ def main() -> None:
         for name, (run, models) in STAGES.items():
             if name in options.stages and model in models:
                 run(bench, model)
+    for name in sparse.SHAPES:  # these make their own models
+        if name in options.stages:
+            sparse.run(bench, name)
     print(f"results are in {output}", file=sys.stderr)
 
 

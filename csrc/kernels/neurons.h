@@ -7,7 +7,8 @@
 //   factor_bytes(columns)
 //   pad(tail, columns, tile)    makes the last tile whole
 //   column_of(vector, lane)     where in its tile a value belongs
-//   each_vector(tile, body)     calls body(index, values)
+//   Decoder                     gives a tile's values, four vectors at a time
+//   kRowsTogether               the rows that are decoded side by side, to add to their sums at once
 //   Inputs, Sums, add_products  a tile of activations, and its product with a tile of weights
 #pragma once
 
@@ -25,8 +26,9 @@ struct Tile {
 // Plain rows.
 template <class Pairs>
 struct FloatRows {
-    static constexpr int kColumns = 128, kVectors = kColumns / kLanes, kScalar = sizeof(typename Pairs::Scalar),
+    static constexpr int kColumns = 256, kVectors = kColumns / kLanes, kScalar = sizeof(typename Pairs::Scalar),
                          kTileBytes = kColumns * kScalar;
+    static constexpr int kRowsTogether = 2;
 
     static constexpr int bytes_for(int columns) { return columns * kScalar; }
     static constexpr int factor_bytes(int) { return 0; }
@@ -39,11 +41,15 @@ struct FloatRows {
         memcpy(tile, tail, size_t(bytes_for(columns)));
     }
 
-    template <class Body>
-    INLINE static void each_vector(const Tile& tile, const Body& body) {
-        UNROLL
-        for (int v = 0; v < kVectors; ++v) body(v, Pairs::get(tile.bytes + v / 2 * 2 * kLanes * kScalar, v % 2));
-    }
+    INLINE static F vector(const uint8_t* tile, int v) { return Pairs::get(tile + v / 2 * kBlock * kScalar, v % 2); }
+
+    struct Decoder {
+        const uint8_t* bytes;
+
+        INLINE void start(const Tile& tile) { bytes = tile.bytes; }
+        INLINE void seek(int) {}
+        INLINE F values(int q, int k) const { return vector(bytes, 4 * q + k); }
+    };
 
     struct Inputs {
         float values[kColumns];
@@ -61,9 +67,9 @@ struct FloatRows {
 
     static constexpr int kSums = 4;  // enough to hide the latency of a multiply-add
     INLINE static void add_products(const Tile& tile, const Inputs& inputs, F (&sums)[kSums]) {
-        each_vector(tile, [&](int v, F weights) LAMBDA_INLINE {
-            sums[v % kSums] = fma(weights, load(inputs.values + v * kLanes), sums[v % kSums]);
-        });
+        UNROLL
+        for (int v = 0; v < kVectors; ++v)
+            sums[v % kSums] = fma(vector(tile.bytes, v), load(inputs.values + v * kLanes), sums[v % kSums]);
     }
 };
 
@@ -105,6 +111,7 @@ struct CodeRows {
     static constexpr int kColumns = kBlock * kLanes, kScaleBytes = Scales::kFields * Scales::kFieldBytes * kLanes,
                          kTileBytes = kScaleBytes + kBits * kVectorBytes;
     static constexpr int kGroups = kBlock / Scales::kGroup, kGroupQuads = kQuads / kGroups;
+    static constexpr int kRowsTogether = kAccumulators >= 24 ? 2 : 1;  // a row's scales take many registers
 
     static constexpr int bytes_for(int columns) { return divide_up(columns, kBlock) * (kTileBytes / kLanes); }
     static constexpr int factor_bytes(int columns) { return Scales::factors(columns) * 4; }
@@ -126,22 +133,25 @@ struct CodeRows {
     INLINE static I quad(const Tile& tile, int q) { return Codes<kBits>::quad(tile.bytes + kScaleBytes, q); }
 
     // A code is masked where it lies, and a smaller step makes up for its place.
-    template <class Body>
-    INLINE static void each_vector(const Tile& tile, const Body& body) {
-        UNROLL
-        for (int group = 0; group < kGroups; ++group) {
-            const Line line = Scales::line(tile, group);
-            const F second = line.step * splat(0x1p-8f), third = line.step * splat(0x1p-16f);
-            UNROLL
-            for (int q = group * kGroupQuads; q < (group + 1) * kGroupQuads; ++q) {
-                const I codes = quad(tile, q);
-                body(4 * q, fma(to_float(codes & 0xFF), line.step, line.lowest));
-                body(4 * q + 1, fma(to_float(codes & 0xFF00), second, line.lowest));
-                body(4 * q + 2, fma(to_float(codes & 0xFF0000), third, line.lowest));
-                body(4 * q + 3, fma(to_float(codes >> 24), line.step, line.lowest));
+    struct Decoder {
+        Tile tile;
+        Line line;
+        F second, third;
+        I codes;
+
+        INLINE void start(const Tile& next) { tile = next; }
+        INLINE void seek(int q) {
+            if (q % kGroupQuads == 0) {
+                line = Scales::line(tile, q / kGroupQuads);
+                second = line.step * splat(0x1p-8f), third = line.step * splat(0x1p-16f);
             }
+            codes = quad(tile, q);
         }
-    }
+        INLINE F values(int, int k) const {
+            const I code = k == 3 ? codes >> 24 : codes & 0xFFu << 8 * k;
+            return fma(to_float(code), k == 1 ? second : k == 2 ? third : line.step, line.lowest);
+        }
+    };
 
 #ifdef UNSTALL_WORD_DOT
     using Inputs = RoundedTile<Scales::kGroup, kBits == 8 ? 2 : 1>;

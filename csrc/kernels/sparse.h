@@ -30,8 +30,9 @@ INLINE int lowest_bit(uint64_t bits) {
 #endif
 }
 
+// Token by token. A token's last pair is repeated until it has a multiple of `together`.
 NOINLINE int list_pairs(const float* selector, size_t stride, int rows, int neurons, const float* threshold,
-                        Pair* pairs) {
+                        int together, Pair* pairs) {
     int count = 0;
     for (int row = 0; row < rows; ++row, selector += stride) {
         for (int line = 0; row + 4 < rows && line < neurons; line += kLanes)
@@ -40,61 +41,89 @@ NOINLINE int list_pairs(const float* selector, size_t stride, int rows, int neur
             for (uint64_t bits = chosen_among(selector + first, neurons - first, threshold); bits; bits &= bits - 1)
                 pairs[count++] = {uint16_t(row), uint16_t(first + lowest_bit(bits))};
         }
+        for (; count % together; ++count) pairs[count] = pairs[count - 1];
     }
     return count;
 }
 
-// Reads the same columns of each listed row in turn. The processor cannot guess which row comes next, so the list is
-// fetched as one stream, a fixed number of bytes ahead.
-template <class Format>
+// Reads the same columns of the listed rows, R rows side by side. The processor cannot guess which rows come next, so
+// the list is fetched as R streams, a fixed number of bytes ahead.
+template <class Format, int R>
 class RowReader {
 public:
     INLINE RowReader(const NeuronMatrix& matrix, int first_neuron, int first_column, int stop_column, const Pair* pairs,
                      int count)
         : rows_(matrix.bytes + size_t(first_neuron) * matrix.row_bytes),
           row_bytes_(matrix.row_bytes),
+          factors_at_(size_t(Format::bytes_for(matrix.columns))),
           columns_(matrix.columns),
           first_(first_column / Format::kColumns),
           stop_(divide_up(least(stop_column, columns_), Format::kColumns)),
           next_(pairs),
           end_(pairs + count) {
-        for (int bytes = 0; bytes < kLead; bytes += Format::kTileBytes) fetch();
+        for (int i = 0; i < least(kRowsAhead, count); ++i) touch(pairs[i]);
+        for (int bytes = 0; bytes < kLead; bytes += R * Format::kTileBytes) fetch();
     }
 
     template <class Body>
-    INLINE void each_tile(int neuron, const Body& body) {
-        const uint8_t* row = rows_ + size_t(neuron) * row_bytes_;
-        const int whole = columns_ / Format::kColumns;
-        alignas(kCacheLine) uint8_t tail[Format::kTileBytes];
-        if (stop_ > whole) Format::pad(row + whole * Format::kTileBytes, columns_ % Format::kColumns, tail);
+    INLINE void each_tile(const Pair* pairs, const Body& body) {
+        const int whole = int(unsigned(columns_) / Format::kColumns);
+        const uint8_t* rows[R];
+        alignas(kCacheLine) uint8_t tails[R][Format::kTileBytes];
+        UNROLL
+        for (int r = 0; r < R; ++r) {
+            rows[r] = row_of(pairs[r]);
+            if (stop_ > whole) Format::pad(rows[r] + whole * Format::kTileBytes, columns_ % Format::kColumns, tails[r]);
+        }
         for (int index = first_; index < stop_; ++index) {
             fetch();
-            const uint8_t* bytes = index < whole ? row + index * Format::kTileBytes : tail;
-            body(Tile{bytes, row + Format::bytes_for(columns_), index, columns_});
+            Tile tiles[R];
+            UNROLL
+            for (int r = 0; r < R; ++r) {
+                const uint8_t* bytes = index < whole ? rows[r] + index * Format::kTileBytes : tails[r];
+                tiles[r] = {bytes, rows[r] + factors_at_, index, columns_};
+            }
+            body(tiles);
         }
     }
 
 private:
-    static constexpr int kLead = 2048;
+    static constexpr int kLead = 2048, kRowsAhead = 3, kFirstLines = 4;
+
+    INLINE const uint8_t* row_of(Pair pair) const { return rows_ + pair.neuron * row_bytes_; }
+
+    // Both ends of a row, long before the rest, as their pages' addresses take longer to look up than a line to come.
+    INLINE void touch(Pair pair) const {
+        UNROLL
+        for (int i = 0; i < kFirstLines; ++i) prefetch(row_of(pair), size_t(first_ * Format::kTileBytes + i * kCacheLine));
+        prefetch(row_of(pair), size_t(Format::bytes_for(least(stop_ * Format::kColumns, columns_)) - 1));
+        for (int i = 0; i < Format::factor_bytes(columns_); i += kCacheLine)
+            prefetch(row_of(pair), factors_at_ + size_t(i));
+    }
 
     INLINE void fetch() {
         if (tiles_left_ == 0) {
             if (next_ == end_) return;
-            const uint8_t* row = rows_ + size_t(next_++->neuron) * row_bytes_;
-            for (int i = 0; i < Format::factor_bytes(columns_); i += kCacheLine)
-                prefetch(row, size_t(Format::bytes_for(columns_) + i));
-            ahead_ = uintptr_t(row + first_ * Format::kTileBytes), tiles_left_ = stop_ - first_;
+            UNROLL
+            for (int r = 0; r < R; ++r, ++next_) {
+                if (end_ - next_ > kRowsAhead) touch(next_[kRowsAhead]);
+                ahead_[r] = uintptr_t(row_of(*next_) + first_ * Format::kTileBytes);
+            }
+            tiles_left_ = stop_ - first_;
         }
+        --tiles_left_;
         UNROLL
-        for (size_t line = 0; line < Format::kTileBytes; line += kCacheLine) prefetch((const void*)ahead_, line);
-        ahead_ += Format::kTileBytes, --tiles_left_;
+        for (int r = 0; r < R; ahead_[r++] += Format::kTileBytes) {
+            UNROLL
+            for (size_t line = 0; line < Format::kTileBytes; line += kCacheLine) prefetch((const void*)ahead_[r], line);
+        }
     }
 
     const uint8_t* const rows_;
-    const size_t row_bytes_;
+    const size_t row_bytes_, factors_at_;
     const int columns_, first_, stop_;
     const Pair *next_, *const end_;
-    uintptr_t ahead_ = 0;
+    uintptr_t ahead_[R] = {};
     int tiles_left_ = 0;
 };
 
@@ -118,8 +147,8 @@ void sparse_up(const UpTask& task) {
     const float* threshold = op.thresholded ? &op.threshold : nullptr;
     Pair* pairs = (Pair*)task.scratch;
     static_assert(kMaxStepRows * kUpNeurons * sizeof(Pair) <= kSparseScratch);
-    const int count = list_pairs(selector, task.stride, task.rows, task.neurons, threshold, pairs);
-    RowReader<Format> reader(op.weight, task.first_neuron, 0, op.weight.columns, pairs, count);
+    const int count = list_pairs(selector, task.stride, task.rows, task.neurons, threshold, 1, pairs);
+    RowReader<Format, 1> reader(op.weight, task.first_neuron, 0, op.weight.columns, pairs, count);
     for (int row = 0; row < task.rows; ++row) {
         for (int i = 0; i < task.neurons; i += kLanes) store(out + size_t(row) * task.stride + i, zero());
     }
@@ -128,8 +157,8 @@ void sparse_up(const UpTask& task) {
         F sums[Format::kSums];
         UNROLL
         for (int i = 0; i < Format::kSums; ++i) sums[i] = zero();
-        reader.each_tile(pair->neuron,
-                         [&](const Tile& tile) LAMBDA_INLINE { Format::add_products(tile, inputs[tile.index], sums); });
+        reader.each_tile(pair, [&](const Tile* tile)
+                                   LAMBDA_INLINE { Format::add_products(*tile, inputs[tile->index], sums); });
         UNROLL
         for (int i = 1; i < Format::kSums; ++i) sums[0] = sums[0] + sums[i];
         float y = sum_lanes(sums[0]) + (op.bias ? op.bias[task.first_neuron + pair->neuron] : 0);
@@ -143,24 +172,42 @@ void sparse_up(const UpTask& task) {
 template <class Format>
 void sum_segment(const DownTask& task, int segment, float* sums, size_t sums_stride) {
     const NeuronMatrix& weight = task.op->weight;
+    constexpr int R = Format::kRowsTogether;
     const int first = segment * kNeuronSegment;
     const float* source = task.source + first;
     Pair* pairs = (Pair*)task.scratch;
     const int count =
-        list_pairs(source, task.source_stride, task.rows, least(kNeuronSegment, weight.rows - first), nullptr, pairs);
-    RowReader<Format> reader(weight, first, task.first_column, task.stop_column, pairs, count);
+        list_pairs(source, task.source_stride, task.rows, least(kNeuronSegment, weight.rows - first), nullptr, R, pairs);
+    RowReader<Format, R> reader(weight, first, task.first_column, task.stop_column, pairs, count);
     for (int row = 0; row < task.rows; ++row) {
         memset(sums + size_t(row) * sums_stride + task.first_column, 0,
                size_t(task.stop_column - task.first_column) * sizeof(float));
     }
-    for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
-        const F x = splat(source[pair->row * task.source_stride + pair->neuron]);
+    for (const Pair* pair = pairs; pair < pairs + count; pair += R) {
+        F x[R];
+        UNROLL
+        for (int r = 0; r < R; ++r) {
+            const bool repeated = r > 0 && pair[r].neuron == pair[r - 1].neuron;
+            x[r] = splat(repeated ? 0 : source[pair->row * task.source_stride + pair[r].neuron]);
+        }
         float* row = sums + pair->row * sums_stride;
-        reader.each_tile(pair->neuron, [&](const Tile& tile) LAMBDA_INLINE {
-            float* sum = row + tile.index * Format::kColumns;
-            Format::each_vector(tile, [&](int v, F weights) LAMBDA_INLINE {
-                store(sum + v * kLanes, fma(weights, x, load(sum + v * kLanes)));
-            });
+        reader.each_tile(pair, [&](const Tile* tiles) LAMBDA_INLINE {
+            typename Format::Decoder decoders[R];
+            UNROLL
+            for (int r = 0; r < R; ++r) decoders[r].start(tiles[r]);
+            float* place = row + tiles->index * Format::kColumns;
+            UNROLL
+            for (int q = 0; q < Format::kColumns / kLanes / 4; ++q) {
+                UNROLL
+                for (int r = 0; r < R; ++r) decoders[r].seek(q);
+                UNROLL
+                for (int k = 0; k < 4; ++k, place += kLanes) {
+                    F sum = load(place);
+                    UNROLL
+                    for (int r = 0; r < R; ++r) sum = fma(decoders[r].values(q, k), x[r], sum);
+                    store(place, sum);
+                }
+            }
         });
     }
 }
@@ -261,14 +308,20 @@ void sparse_down(const DownTask& task) {
     for (int first = 0; first < weight.rows; first += block.kNeurons) {
         Pair pairs[block.kNeurons];
         const int count = block.choose(task, first, pairs);
-        RowReader<Format> reader(weight, first, task.first_column, task.stop_column, pairs, count);
+        RowReader<Format, 1> reader(weight, first, task.first_column, task.stop_column, pairs, count);
         for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
-            reader.each_tile(pair->neuron, [&](const Tile& tile) LAMBDA_INLINE {
-                const unsigned start = unsigned(tile.index) * Format::kColumns % kBand / block.kStrip;
-                Format::each_vector(tile, [&](unsigned v, F values) LAMBDA_INLINE {
-                    store(block.weights[start + v / block.kVectors][pair->neuron] + v % block.kVectors * kLanes,
-                          values);
-                });
+            reader.each_tile(pair, [&](const Tile* tile) LAMBDA_INLINE {
+                auto* strips = block.weights + unsigned(tile->index) * Format::kColumns % kBand / block.kStrip;
+                const size_t neuron = pair->neuron;
+                typename Format::Decoder decoder;
+                decoder.start(*tile);
+                UNROLL
+                for (int q = 0; q < Format::kColumns / kLanes / 4; ++q) {
+                    decoder.seek(q);
+                    UNROLL
+                    for (int k = 0, at = 4 * q * kLanes; k < 4; ++k, at += kLanes)
+                        store(strips[at / block.kStrip][neuron] + at % block.kStrip, decoder.values(q, k));
+                }
             });
         }
         for (int strip = 0; count && strip < strips; ++strip)

@@ -1,0 +1,122 @@
+"""ReLU models with 7B-sized layers and random weights, made so that a chosen share of their neurons is active."""
+
+import zlib
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import NormalDist
+
+import numpy as np
+
+from unstall.backends.native.backend import Crew, NativeBackend
+from unstall.backends.native.fit import PAGE_SIZE, STEP_TOKENS
+from unstall.backends.native.host import reserve
+from unstall.backends.native.packing import divide, pack_weights, total_size
+from unstall.core.backend import BackendSettings
+from unstall.core.encoding import Precision
+from unstall.core.program import Program, SparseDown, weights_of
+from unstall.core.sampling import Sampling
+from unstall.core.spec import (
+    Attention,
+    Embedding,
+    GatedMlp,
+    Head,
+    LayerSpec,
+    ModelSpec,
+    Norm,
+    PlainMlp,
+    Predictor,
+    Rotary,
+    Wiring,
+)
+from unstall.core.step import Draw, Step
+from unstall.lowering import lower
+
+HEAD_SIZE = 128
+WORDS_PER_LAYER = 1000  # so that the head has the share of the work that it has in 32 layers
+PAGES = STEP_TOKENS // PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    neurons: int
+    active: float
+    gated: bool = True
+    rank: int | None = None  # of the predictor
+
+    def spec(self, layers: int, predicted: bool) -> ModelSpec:
+        heads, norm = self.width // HEAD_SIZE, Norm("rms", 1e-5)
+        rotary = Rotary(tuple(10000 ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
+        predictor = Predictor(self.rank, NormalDist().inv_cdf(1 - self.active)) if predicted and self.rank else None
+        mlp = (GatedMlp if self.gated else PlainMlp)(self.neurons, "relu", True, predictor)
+        layer = LayerSpec(Wiring.PRE_NORM, norm, Attention(heads, heads, HEAD_SIZE, HEAD_SIZE**-0.5, rotary), mlp)
+        return ModelSpec(WORDS_PER_LAYER * layers, self.width, 2048, Embedding(), (layer,) * layers, norm, Head(False))
+
+
+@cache
+def _noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(2**23 + 2**20, np.float32)
+
+
+class RandomWeight:
+    """Each layer adds little to the stream, so scores and gates stay standard normal, and follow the token."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], model: Shape) -> None:
+        self.shape, self._name, self._model = shape, name, model
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        kind, model, columns = self._name.split(".", 2)[-1], self._model, self.shape[-1]
+        if len(self.shape) == 1:
+            if kind == ("gate.bias" if model.gated else "up.bias"):
+                # A neuron that the predictor chooses always fires, so nothing else saves any reading.
+                return np.full(columns, 8 if model.rank else NormalDist().inv_cdf(model.active), np.float32)
+            return np.full(columns, not kind.endswith("bias"), np.float32)
+        first = zlib.crc32(f"{self._name} {start}".encode()) % 2**20
+        rows = _noise()[first : first + (stop - start) * columns].reshape(-1, columns)
+        if kind == "predictor_out":  # the hints are never negative, and their mean must favour no neuron
+            rows = np.hstack([rows[:, : columns // 2], -rows[:, : columns // 2]]) / np.float32((0.5 - 0.5 / np.pi) ** 0.5)
+        gain = {"embedding": columns**0.5, "out": 0.01, "down": 0.001, "down_t": 0.001}.get(kind, 1)
+        return rows * np.float32(gain * columns**-0.5)
+
+    def release(self) -> None:
+        """It holds nothing."""
+
+
+class SyntheticModel:
+    def __init__(self, crew: Crew, shape: Shape, layers: int, precision: Precision, sparse: bool) -> None:
+        spec = shape.spec(layers, predicted=sparse)
+        self.program = lower(spec, replace(precision, skips_zeros=sparse))
+        self._crew, self._packed = crew, _pack(crew, self.program, shape)
+        self.backend = self._open(self.program)
+
+    def step(self, ids: list[int], position: int = 0) -> Step:
+        tokens = [token % self.program.spec.vocabulary for token in ids]
+        arrays = (tokens, range(position, position + len(ids)), (0, len(ids)), [range(PAGES)])
+        return Step(*(np.array(values, np.int32) for values in arrays), (Draw(len(ids) - 1, 0, Sampling()),))
+
+    def active_neurons(self, ids: list[int]) -> np.ndarray:
+        """Whether each reaches the down product, by layer, token and neuron."""
+        backend, active = self._open(replace(self.program, whole=False)), []
+        backend.begin(self.step(ids))
+        for index, op in enumerate(self.program.ops):
+            backend.advance(index, index + 1)
+            if isinstance(op, SparseDown):
+                active.append(backend.rows(op.source) != 0)
+        return np.array(active)
+
+    def _open(self, program: Program) -> NativeBackend:
+        return NativeBackend(self._crew, program, self._packed, BackendSettings("bfloat16", STEP_TOKENS), PAGES)
+
+
+def _pack(crew: Crew, program: Program, shape: Shape) -> dict[str, np.ndarray]:
+    """Quantising is slow, so later layers get copies of the first one's bytes, under predictors of their own."""
+    packed = divide(program, reserve(total_size(program)))
+    first = {}
+    for op in program.ops:
+        weights = {weight.name: RandomWeight(weight.name, weight.shape, shape) for weight in weights_of(op)}
+        kinds = tuple(name.split(".", 2)[-1] for name in weights)
+        if kinds not in first or "predictor_in" in kinds:
+            first[kinds] = pack_weights(crew.machine, Program(program.spec, (op,)), weights)
+        for name, values in zip(weights, first[kinds].values(), strict=True):
+            packed[name][:] = values
+    return packed
