@@ -74,7 +74,9 @@ class RandomWeight:
         first = zlib.crc32(f"{self._name} {start}".encode()) % 2**20
         rows = _noise()[first : first + (stop - start) * columns].reshape(-1, columns)
         if kind == "predictor_out":  # the hints are never negative, and their mean must favour no neuron
-            rows = np.hstack([rows[:, : columns // 2], -rows[:, : columns // 2]]) / np.float32((0.5 - 0.5 / np.pi) ** 0.5)
+            rows = np.hstack([rows[:, : columns // 2], -rows[:, : columns // 2]]) / np.float32(
+                (0.5 - 0.5 / np.pi) ** 0.5
+            )
         gain = {"embedding": columns**0.5, "out": 0.01, "down": 0.001, "down_t": 0.001}.get(kind, 1)
         return rows * np.float32(gain * columns**-0.5)
 

@@ -8,6 +8,7 @@
 //   pad(tail, columns, tile)    makes the last tile whole
 //   column_of(vector, lane)     where in its tile a value belongs
 //   Decoder                     gives a tile's values, four vectors at a time
+//   finish(low, high)           turns a block of a sum of such values into the true sum
 //   kRowsTogether               the rows that are decoded side by side, to add to their sums at once
 //   Inputs, Sums, add_products  a tile of activations, and its product with a tile of weights
 #pragma once
@@ -35,6 +36,7 @@ struct FloatRows {
     static constexpr int column_of(int vector, int lane) {
         return Pairs::kRun == 1 ? vector * kLanes + lane : vector / 2 * 2 * kLanes + 2 * lane + vector % 2;
     }
+    INLINE static void finish(F&, F&) {}
 
     static void pad(const uint8_t* tail, int columns, uint8_t* tile) {
         memset(tile, 0, kTileBytes);
@@ -116,6 +118,7 @@ struct CodeRows {
     static constexpr int bytes_for(int columns) { return divide_up(columns, kBlock) * (kTileBytes / kLanes); }
     static constexpr int factor_bytes(int columns) { return Scales::factors(columns) * 4; }
     static constexpr int column_of(int vector, int lane) { return lane * kBlock + vector; }
+    INLINE static void finish(F&, F&) {}
 
     // Calls body(offset, size) for each vector of a tile, where both count one lane's bytes.
     template <class Body>
@@ -223,10 +226,6 @@ struct TileScales {
     }
 };
 
-struct Int8Scales : TileScales<0, 1> {
-    INLINE static Line line(const Tile& tile, int) { return centred<8>(factor(tile, 0)); }
-};
-
 struct Int4Scales : TileScales<2, 2> {  // the second factor is relative to the first
     INLINE static Line line(const Tile& tile, int) {
         return {to_float(load_unsigned_bytes(tile.bytes)) * factor(tile, 0),
@@ -252,6 +251,46 @@ struct Q6_KScales : TileScales<2, 1, true> {
     INLINE static Line line(const Tile& tile, int group) {
         return centred<6>(to_float(load_signed_bytes(tile.bytes + group * kLanes)) * factor(tile, 0));
     }
+};
+
+struct RotatedScales : TileScales<1, 1> {
+    INLINE static Line line(const Tile& tile, int) {
+        const F step = to_float(load_unsigned_bytes(tile.bytes)) * factor(tile, 0);
+        return {step, step * splat(-kLargestWeight)};
+    }
+};
+
+// As rotated.h has them. Rows are added up as they are stored, and only their sum is rotated back.
+struct RotatedRows : CodeRows<8, RotatedScales> {
+    struct Inputs {
+        uint8_t codes[kQuads][kVectorBytes];
+        uint32_t starts[kLanes];
+        float scales[kLanes];
+
+        void fill(const float* source, int columns) {
+            if (columns < kColumns) memset(this, 0, sizeof *this);
+            ByteChunk chunk;
+            const int lanes = least(kLanes, divide_up(columns, kBlock));
+            for (int lane = 0; lane < lanes; ++lane) {
+                const int b = lane % chunk.kGroups;
+                if (b == 0) fill_rotated(chunk, source + lane * kBlock, least(chunk.kGroups, lanes - lane));
+                starts[lane] = chunk.starts[b], scales[lane] = chunk.scales[b];
+                UNROLL
+                for (int q = 0; q < kQuads; ++q) memcpy(codes[q] + 4 * lane, chunk.codes + b * kBlock + 4 * q, 4);
+            }
+        }
+    };
+
+    INLINE static void add_products(const Tile& tile, const Inputs& inputs, F (&sums)[kSums]) {
+        I sum = load_int(inputs.starts);
+        UNROLL
+        for (int q = 0; q < kQuads; ++q)
+            ByteDot::add(sum, RotatedInt8::codes(tile.bytes, q), load_int(inputs.codes[q]));
+        const F products = RotatedInt8::Math::scaled(sum, RotatedInt8::multiplier(nullptr, tile.bytes, 0));
+        sums[0] = fma(products, load(inputs.scales) * Scales::factor(tile, 0), sums[0]);
+    }
+
+    INLINE static void finish(F& low, F& high) { rotate_block(low, high); }
 };
 
 // Rows start on a register's boundary where that costs little.

@@ -95,7 +95,8 @@ private:
     // Both ends of a row, long before the rest, as their pages' addresses take longer to look up than a line to come.
     INLINE void touch(Pair pair) const {
         UNROLL
-        for (int i = 0; i < kFirstLines; ++i) prefetch(row_of(pair), size_t(first_ * Format::kTileBytes + i * kCacheLine));
+        for (int i = 0; i < kFirstLines; ++i)
+            prefetch(row_of(pair), size_t(first_ * Format::kTileBytes + i * kCacheLine));
         prefetch(row_of(pair), size_t(Format::bytes_for(least(stop_ * Format::kColumns, columns_)) - 1));
         for (int i = 0; i < Format::factor_bytes(columns_); i += kCacheLine)
             prefetch(row_of(pair), factors_at_ + size_t(i));
@@ -157,8 +158,8 @@ void sparse_up(const UpTask& task) {
         F sums[Format::kSums];
         UNROLL
         for (int i = 0; i < Format::kSums; ++i) sums[i] = zero();
-        reader.each_tile(pair, [&](const Tile* tile)
-                                   LAMBDA_INLINE { Format::add_products(*tile, inputs[tile->index], sums); });
+        reader.each_tile(
+            pair, [&](const Tile* tile) LAMBDA_INLINE { Format::add_products(*tile, inputs[tile->index], sums); });
         UNROLL
         for (int i = 1; i < Format::kSums; ++i) sums[0] = sums[0] + sums[i];
         float y = sum_lanes(sums[0]) + (op.bias ? op.bias[task.first_neuron + pair->neuron] : 0);
@@ -176,8 +177,8 @@ void sum_segment(const DownTask& task, int segment, float* sums, size_t sums_str
     const int first = segment * kNeuronSegment;
     const float* source = task.source + first;
     Pair* pairs = (Pair*)task.scratch;
-    const int count =
-        list_pairs(source, task.source_stride, task.rows, least(kNeuronSegment, weight.rows - first), nullptr, R, pairs);
+    const int count = list_pairs(source, task.source_stride, task.rows, least(kNeuronSegment, weight.rows - first),
+                                 nullptr, R, pairs);
     RowReader<Format, R> reader(weight, first, task.first_column, task.stop_column, pairs, count);
     for (int row = 0; row < task.rows; ++row) {
         memset(sums + size_t(row) * sums_stride + task.first_column, 0,
@@ -224,9 +225,13 @@ NOINLINE void write_band(const DownTask& task, int row, const float* totals) {
         }
     }
     float* out = task.out + size_t(row) * task.out_stride;
-    for (int i = task.first_column; i < least(task.stop_column, op.weight.columns); i += kLanes) {
-        const F y = load(ordered + (i - task.first_column)) + (op.bias ? load(op.bias + i) : zero());
-        store(out + i, op.accumulate ? load(out + i) + y : y);
+    for (int first = task.first_column; first < least(task.stop_column, op.weight.columns); first += kBlock) {
+        F y[2] = {load(ordered + first % kBand), load(ordered + first % kBand + kLanes)};
+        Format::finish(y[0], y[1]);
+        for (int half = 0, i = first; half < 2; ++half, i += kLanes) {
+            if (op.bias) y[half] = y[half] + load(op.bias + i);
+            store(out + i, op.accumulate ? load(out + i) + y[half] : y[half]);
+        }
     }
 }
 
@@ -349,7 +354,7 @@ NeuronKernels neuron_kernels_for(Encoding encoding) {
         case Encoding::float32: return neuron_kernels<FloatRows<Float32Pairs>>();
         case Encoding::bfloat16: return neuron_kernels<FloatRows<Bfloat16Pairs>>();
         case Encoding::float16: return neuron_kernels<FloatRows<Float16Pairs>>();
-        case Encoding::int8: return neuron_kernels<CodeRows<8, Int8Scales>, Int8>();
+        case Encoding::rotated8: return neuron_kernels<RotatedRows, RotatedInt8>();
         case Encoding::int4: return neuron_kernels<CodeRows<4, Int4Scales>, Int4>();
         case Encoding::q8_0: return neuron_kernels<CodeRows<8, Q_0Scales<8>>, Q8_0>();
         case Encoding::q4_0: return neuron_kernels<CodeRows<4, Q_0Scales<4>>, Q_0<4>>();

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.native import probes
-from tests.native.probes import error, logits, open_model, open_ops, outputs, stored
+from tests.native.probes import error, logits, open_model, open_ops, outputs
 from tests.native.test_gguf_blocks import FACTORS, FileMatrix
 from tests.native.test_matrices import DTYPES, normal, survives_rounding
 from tests.support import reference
@@ -31,7 +31,13 @@ def make_weight(encoding, rows, columns):
     values = normal(rows, columns)
     if encoding in DTYPES:
         return values, values.astype(DTYPES[encoding]).astype(np.float32)
-    return values, np.concatenate([stored(values[i : i + 512], encoding) for i in range(0, rows, 512)])
+    return values, np.concatenate([stored(values[i : i + 128], encoding) for i in range(0, rows, 128)])
+
+
+def stored(values, encoding):
+    """As the panels of a layer's matrix hold them."""
+    op = Embed(Buffer("rows", values.shape[1]), Matrix("layers.0.up", *values.shape, encoding), "position")
+    return outputs(open_ops([op], {"embedding": values, "layers.0.up": values}), [len(values)])
 
 
 def scattered(rows, neurons, share=0.3):
@@ -72,7 +78,7 @@ def test_products(encoding, neurons, columns):
     inputs[:, 16::32] = inputs[:, :-16:32]  # Q6_K rounds in sixteens
     selector[0, 0], selector[1] = 1, 0
     wanted = selector * (inputs.astype(float) @ values.T)
-    assert error(up(inputs, selector, weight, encoding, chunks), wanted) < (1e-4 if encoding in (INT8, Q8_0) else 5e-6)
+    assert error(up(inputs, selector, weight, encoding, chunks), wanted) < {INT8: 0.01, Q8_0: 1e-4}.get(encoding, 5e-6)
     assert error(down(selector, weight, encoding, chunks), selector.astype(float) @ values) < 1e-6
 
 
@@ -84,7 +90,15 @@ def test_no_value_changes(encoding):
         weight.set_factors(65504, (1, 1))
         values = weight.values()
     got = down(np.eye(19, dtype=np.float32), weight, encoding, [1, 18])
-    np.testing.assert_allclose(got, values, rtol=0, atol=1e-6 if encoding in (INT8, INT4) else 0)
+    np.testing.assert_allclose(got, values, rtol=0, atol=2e-6 if encoding in (INT8, INT4) else 0)
+
+
+def test_one_huge_weight_spoils_only_its_own_block():
+    """Trained models have a few, in the rows of the neurons whose activations are huge too."""
+    weight = normal(4, 512)
+    weight[:, 5] = 60
+    got = down(np.eye(4, dtype=np.float32), weight, INT8, [4])
+    assert np.abs(got - weight)[:, 32:].max() < 0.04
 
 
 @each_encoding
@@ -130,19 +144,19 @@ def test_rows_take_about_what_the_planner_counts(encoding):
     for columns in (64, 256, 768, 4096, 4544, 5120):
         if columns % (getattr(encoding, "span", None) or 1) == 0:
             matrix = Matrix("weight", 11, columns, encoding, by_neuron=True)
-            assert packed_size(matrix) == pytest.approx(matrix.nbytes, rel=0.03)
+            assert packed_size(matrix) == pytest.approx(matrix.nbytes, rel=0.05)
 
 
 @pytest.mark.parametrize("encoding", [INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
 def test_extreme_codes_do_not_saturate(encoding):
     signs = np.float32([np.resize(signs, 512) for signs in ([1], [-1], [1, 1, -1, -1], [-1] + [1] * 31)])
-    weight, values = signs, None
+    weight, limit = signs, 0.01 if encoding == INT8 else 1e-5
     if encoding in FACTORS:
         weight = FileMatrix.random(encoding, 4, 512)
         weight.blocks[:] = np.uint8([0, 0xFF, 0x80, 0x7F])[:, None, None]
         weight.set_factors(1)
     values = weight.values() if encoding in FACTORS else stored(signs, encoding)
-    assert error(up(signs, np.ones((4, 4), np.float32), weight, encoding, [4]), signs.astype(float) @ values.T) < 1e-5
+    assert error(up(signs, np.ones((4, 4), np.float32), weight, encoding, [4]), signs.astype(float) @ values.T) < limit
 
 
 @pytest.mark.parametrize(("relu", "threshold"), [(True, None), (False, 0.0), (True, -0.5), (False, 0.25)])

@@ -7,13 +7,11 @@ from unstall.core.backend import BackendSettings
 from unstall.core.encoding import INT4, INT6, INT8, Blocks, Encoding, FloatName, Floats, Precision
 from unstall.placement.hardware import Device
 
-_NATIVE_SKIPS_ZEROS = False
-
 
 def native_precision(settings: BackendSettings) -> Precision:
     precision = _precision(settings, Floats(settings.dtype or settings.stored_dtype), INT6)
     own = _kept(settings, precision, floats_too=settings.dtype is None)
-    return replace(precision, own=own, skips_zeros=_NATIVE_SKIPS_ZEROS)
+    return replace(precision, own=own, skips_zeros=True)
 
 
 def torch_precision(settings: BackendSettings, arithmetic: FloatName) -> Precision:

@@ -45,7 +45,7 @@ def layout_of(matrix: Matrix) -> str:
     `int8` has a form for arithmetic, which rounds its inputs to bytes. The head's error counts most and a prompt runs
     it only once, so it keeps the plain one.
     """
-    rotated = matrix.encoding == INT8 and matrix.name.startswith("layers.") and not matrix.by_neuron
+    rotated = matrix.encoding == INT8 and (matrix.name.startswith("layers.") or matrix.by_neuron)
     return "rotated8" if rotated else matrix.encoding.name
 
 
