@@ -8,7 +8,6 @@ from statistics import NormalDist
 import numpy as np
 
 from unstall.backends.native.backend import Crew, NativeBackend
-from unstall.backends.native.fit import PAGE_SIZE, STEP_TOKENS
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import divide, pack_weights, total_size
 from unstall.core.backend import BackendSettings
@@ -30,10 +29,12 @@ from unstall.core.spec import (
 )
 from unstall.core.step import Draw, Step
 from unstall.lowering import lower
+from unstall.placement.footprint import NATIVE_LIMITS
 
 HEAD_SIZE = 128
 WORDS_PER_LAYER = 1000  # so that the head has the share of the work that it has in 32 layers
-PAGES = STEP_TOKENS // PAGE_SIZE
+CONTEXT = NATIVE_LIMITS.step_tokens
+PAGES = CONTEXT // NATIVE_LIMITS.page_size
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Shape:
         predictor = Predictor(self.rank, NormalDist().inv_cdf(1 - self.active)) if predicted and self.rank else None
         mlp = (GatedMlp if self.gated else PlainMlp)(self.neurons, "relu", True, predictor)
         layer = LayerSpec(Wiring.PRE_NORM, norm, Attention(heads, heads, HEAD_SIZE, HEAD_SIZE**-0.5, rotary), mlp)
-        return ModelSpec(WORDS_PER_LAYER * layers, self.width, 2048, Embedding(), (layer,) * layers, norm, Head(False))
+        return ModelSpec(
+            WORDS_PER_LAYER * layers, self.width, CONTEXT, Embedding(), (layer,) * layers, norm, Head(False)
+        )
 
 
 @cache
@@ -107,7 +110,7 @@ class SyntheticModel:
         return np.array(active)
 
     def _open(self, program: Program) -> NativeBackend:
-        return NativeBackend(self._crew, program, self._packed, BackendSettings("bfloat16", STEP_TOKENS), PAGES)
+        return NativeBackend(self._crew, program, self._packed, BackendSettings("bfloat16", CONTEXT), PAGES)
 
 
 def _pack(crew: Crew, program: Program, shape: Shape) -> dict[str, np.ndarray]:

@@ -11,12 +11,16 @@ from tests.native.test_gguf_blocks import FACTORS, FileMatrix
 from tests.native.test_matrices import DTYPES, normal, survives_rounding
 from tests.support import reference
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import LAYER, PREDICTED_SPECS, random_weights
+from tests.support.specs import LAYER, PREDICTED_SPECS, SPECS, random_weights
+from unstall.backends import native
+from unstall.backends.native import preparing
 from unstall.backends.native.packing import pack_weights, packed_size
-from unstall.core.backend import Limits
+from unstall.core.backend import BackendSettings, Limits
 from unstall.core.encoding import FLOAT32, INT4, INT6, INT8, Q8_0
 from unstall.core.errors import UnsupportedError
 from unstall.core.program import Buffer, Embed, Linear, Matrix, SparseDown, SparseUp, Vector, WeightedNorm
+from unstall.lowering import lower
+from unstall.placement.precision import native_precision
 
 each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
@@ -240,3 +244,38 @@ def test_every_neuron_predicted_active_gives_the_dense_model(name):
     for precision, limit in {"float32": 2e-6, "bfloat16": 0.015, "int8": 0.04, "int4": 0.25}.items():
         assert error(run_model(open_model(spec, weights, precision)), wanted) < limit, precision
     assert error(run_model(open_model(PREDICTED_SPECS[name], weights)), wanted) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "wanted"),
+    [
+        ("parallel-partial-rotary", {}, ["up", "down_t"]),
+        ("post-norm-projected", {}, ["down_t"]),
+        ("parallel-partial-rotary", {"layers.0.down": Q8_0}, ["up"]),
+        ("grouped-rotary", {}, []),
+    ],
+)
+def test_relu_models_skip_their_zeros_with_no_predictor(name, stored, wanted):
+    program = lower(SPECS[name], native_precision(BackendSettings("float16", 512, stored=stored)))
+    names = [op.weight.name for op in program.ops if isinstance(op, SparseUp | SparseDown)]
+    assert [name for name in names if name.startswith("layers.0.")] == [f"layers.0.{name}" for name in wanted]
+
+
+def test_calibration_weighs_the_inputs_of_sparse_products(request, monkeypatch):
+    if request.node.get_closest_marker("slow"):
+        pytest.skip("the runner records no inputs")
+    spec, seen = PREDICTED_SPECS["predicted-gated"], {}
+    weights = random_weights(spec)
+    weights["layers.1.mlp_norm"].array[7] = 30
+
+    def note_and_pack(machine, program, weights, importance=None, memory=None):
+        seen.update(importance or {})
+        return pack_weights(machine, program, weights, importance, memory)
+
+    monkeypatch.setattr(preparing, "pack_weights", note_and_pack)
+    settings = BackendSettings("float32", 512, "int4", calibration=(tuple(TOKENS.tolist()),), cache_tokens=64)
+    native.open_backend(spec, weights, settings).close()
+    for name in ("layers.1.gate", "layers.1.up"):
+        assert seen[name][7] > 100 * np.median(seen[name])
+    assert [len(seen[f"layers.1.{name}"]) for name in ("predictor_in", "predictor_out")] == [64, 32]
+    assert len(seen["embedding"]) == 64 and "layers.1.down_t" not in seen

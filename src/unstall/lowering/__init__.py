@@ -133,9 +133,7 @@ def _mlp(
     up = replace(_linear(prefix + "up", hidden, stream, precision, mlp.bias), norm=norm)
     gate = replace(_linear(prefix + "gate", Buffer("gates", mlp.width), stream, precision, mlp.bias), norm=norm)
     down = replace(_linear(prefix + "down", stream, hidden, precision, mlp.bias), accumulate=True)
-    # A file's own blocks cannot be transposed without changing their values.
-    fixed = isinstance(down.weight.encoding, Blocks) and down.weight.encoding.span is not None
-    if mlp.predictor is None and (fixed or not precision.skips_zeros or mlp.activation != "relu"):
+    if mlp.predictor is None and not (precision.skips_zeros and mlp.activation == "relu"):
         gated = replace(up, gate=gate.weight, gate_bias=gate.bias) if isinstance(mlp, GatedMlp) else up
         return [replace(gated, activation=mlp.activation)], down
 
@@ -154,6 +152,8 @@ def _mlp(
         ]
     if isinstance(mlp, GatedMlp):
         ops.append(sparse(up, gate.out, mlp.relu_up))
+    if mlp.predictor is None and isinstance(down.weight.encoding, Blocks) and down.weight.encoding.span:
+        return ops, down  # a file's own blocks cannot be transposed without changing their values
     encoding = precision.own.get(prefix + "down_t", down.weight.encoding)
     transposed = Matrix(prefix + "down_t", mlp.width, stream.width, encoding, by_neuron=True)
     return ops, SparseDown(stream, hidden, transposed, down.bias, accumulate=True)
