@@ -106,7 +106,7 @@ class SyntheticModel:
         for index, op in enumerate(self.program.ops):
             backend.advance(index, index + 1)
             if isinstance(op, SparseDown):
-                active.append(backend.rows(op.source) != 0)
+                active.append(backend.send(op.source)() != 0)
         return np.array(active)
 
     def _open(self, program: Program) -> NativeBackend:

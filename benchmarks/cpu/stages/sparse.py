@@ -23,10 +23,10 @@ SHAPES = {
         "Llama-7B's, untrained": Shape(4096, 11008, 0.5),
     },
 }
-# With the layers that make a sparse step read over 400 MB, which is far more than a processor's caches hold.
+# With the layers that make a sparse step read over 300 MB, which is far more than a processor's caches hold.
 PRECISIONS = {
-    "bfloat16": (Precision(BFLOAT16, BFLOAT16, BFLOAT16), 3),
-    "int4": (Precision(INT4, INT6, BFLOAT16), 8),
+    "bfloat16": (Precision(BFLOAT16, BFLOAT16, BFLOAT16), 2),
+    "int4": (Precision(INT4, INT6, BFLOAT16), 6),
 }
 NEW_TOKENS, PROMPT = 16, 128
 COLUMNS = ("Layers", "Precision", "Active", "Dense decode", "Sparse decode", "Decode speed-up", "Prefill speed-up")
