@@ -56,13 +56,24 @@ def test_each_fault_is_found_alone_however_busy_the_machine(name, slowdown):
             id="only a table on the CPU",
         ),
         pytest.param(WITH_CARD, measured(quantization=Race(0.0011, 0.001, 1)), id="quantised and about as fast"),
-        pytest.param(WITH_CARD, measured(threads=1), id="threads do not matter on a card"),
         pytest.param(replace(WITH_CARD, cards=()), measured(**{**ON_CPU, "threads": 16}), id="hardware threads"),
         pytest.param(replace(WITH_CARD, cards=()), measured(**{**ON_CPU, "threads": 6}), id="two cores left free"),
     ],
 )
 def test_near_misses_stay_silent(machine, m):
     assert faults(judge(machine, m)) == set()
+
+
+def test_weights_that_are_all_fetched_to_the_card_do_not_leave_it_unused():
+    m = measured({MATRICES: 5, ELSEWHERE: 395}, weights=layers("cpu", "cpu"), fetched_to="cuda:0")
+    assert ids(judge(WITH_CARD, m)) == ["layers-on-cpu"]
+
+
+def test_a_model_that_cannot_be_copied_is_loaded_again_with_its_bits_and_its_adapter():
+    weights = (Weights("head", "cuda:0", "float16", 2**33, 2**33), *layers("cuda:0", encoding="8-bit"))
+    m = replace(PLANTED["host-bound"][1], weights=weights, copyable=False, has_adapter=True)
+    fix = judge(WITH_CARD, m)[0].fix
+    assert "from_pretrained" in fix and 'quantize="int8"' in fix and "adapter=" in fix
 
 
 def test_a_model_far_from_the_limit_is_not_said_to_be_at_it():
@@ -102,7 +113,7 @@ def test_every_fix_is_python_in_which_a_name_stays_text(interface, supported):
     name = 'a"); import os; ("\x1b[2J\n'
     for planted in PLANTED.keys() - {"toolchain-broken"}:
         machine, m, _ = PLANTED[planted]
-        m = replace(m, name=name, interface=interface, outlook=m.outlook if supported else None)
+        m = replace(m, name=name, interface=interface, outlook=m.outlook if supported else None, copyable=supported)
         tree = ast.parse(judge(machine, m)[0].fix)
         assert tree.body and "os" not in [node.name for node in ast.walk(tree) if isinstance(node, ast.alias)]
 

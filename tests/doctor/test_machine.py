@@ -65,7 +65,7 @@ def test_a_containers_limits_are_reported(tmp_path, monkeypatch):
     (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
     for name, text in {"cpu.max": "150000 100000", "memory.max": str(GIB), "memory.current": "0"}.items():
         (tmp_path / "sys/fs/cgroup" / name).write_text(text)
-    monkeypatch.setattr(machine.native, "measure_bandwidth", lambda threads: 7e9 * threads)
+    monkeypatch.setattr(machine.native, "measure_bandwidth", lambda threads, undisturbed: 7e9 * threads)
     text = str(Report(machine.examine_machine(tmp_path)))
     assert text.startswith("Ready: 1 core at 7.0 GB/s")
     assert "allows 1.5 CPUs" in text and "allows 1.00 GiB" in text

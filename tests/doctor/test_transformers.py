@@ -45,7 +45,7 @@ def test_a_cache_that_is_switched_on_and_never_used_is_found():
     model.prepare_inputs_for_generation = lambda input_ids, **kwargs: {"input_ids": input_ids, "use_cache": False}
     assert model.generation_config.use_cache
     found = finding(unstall.diagnose(model, [[5] * 9] * 2, **SHORT), "cache-unused")
-    assert "20, 22 tokens where 2 would do" in found.evidence
+    assert "20, 22 tokens where 2 would do" in found.evidence and "accelerate" in found.fix
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,8 @@ def test_a_cache_that_is_switched_on_and_never_used_is_found():
 )
 def test_the_callers_keywords_are_measured(keywords, recomputes):
     report = unstall.diagnose(tiny("gpt2").model, [5, 6], **SHORT, **keywords)
-    assert ("cache-unused" in faults(report)) == recomputes
+    fixes = [found.fix for found in report.findings if found.id == "cache-unused"]
+    assert fixes == ["model.generate(input_ids, use_cache=True)"] * recomputes
 
 
 def test_slow_quantised_layers_are_found_inside_pefts_wrapper():

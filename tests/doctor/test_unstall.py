@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch
 import unstall
 from tests.doctor.cases import faults, finding, ids
 from tests.support.checkpoints import random_model
+from unstall import speed
+from unstall.core.placement import Part, Placement
 from unstall.hf import AutoModelForCausalLM
 from unstall.model import parts_of
 
@@ -94,3 +97,20 @@ def test_bad_input_is_refused_and_the_model_stays_usable(folder):
         assert len(model.generate([5], max_new_tokens=3, ignore_eos=True).token_ids) == 3
     with pytest.raises(unstall.UnstallError, match="closed"):
         unstall.diagnose(model)
+
+
+def test_a_split_models_parts_are_all_counted(folder):
+    with unstall.load(folder, backend="torch", vram_budget="300KB", **ONE_THREAD) as model:
+        assert model.placement.backend == "split"
+        measured = unstall.diagnose(model, max_new_tokens=6).to_dict()["model"]
+    assert sum(part["bytes"] for part in measured["weights"]) == model.placement.weight_bytes
+
+
+def test_devices_with_whole_layers_take_turns_and_those_that_share_a_layer_do_not():
+    parts = (Part("layers.0", "cpu", 40, "int4", "avx2"), Part("layers.1", "cuda:0", 300, "int4", "Triton"))
+    shared = tuple(replace(part, detail="some neurons") for part in parts)
+    floors = [
+        speed.floor_seconds({"cpu": 40, "cuda:0": 300}, {"cpu": 20, "cuda:0": 100}, speed.side_by_side(placement))
+        for placement in (Placement("split", parts, 0, 0), Placement("split", shared, 0, 0))
+    ]
+    assert floors == [5, 3]

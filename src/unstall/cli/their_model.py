@@ -1,5 +1,6 @@
 """Loads a model for `unstall doctor --transformers`, as a script with the same wishes would."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -50,6 +51,7 @@ def load(flags: LoadFlags) -> Any:
         if wishes.request.budget and device != "cpu":
             keywords["max_memory"] = {torch.device(device).index: wishes.request.budget, "cpu": available_memory()}
     transformers.logging.set_verbosity_error()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it has a remark for every product
     transformers.logging.disable_progress_bar()
     with _explained(flags.name):
         model = transformers.AutoModelForCausalLM.from_pretrained(flags.name, **keywords)

@@ -17,7 +17,7 @@ _HOST_SHARE = 1 / 3
 # A toy's step is mostly the host's in any engine. That is a fault only where there is time to be won.
 _LEAST_HOST_SECONDS = {"transformers": 2e-4, "unstall": 1e-3}
 _SLOWER = 1.25  # two timings of equal work differ by less
-_HEALTHY_SHARE = 0.55  # of the bandwidth. Good kernels reach 0.7 and more
+_HEALTHY_SHARE = 0.5  # of the bandwidth. Good kernels reach 0.7 and more
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _host_bound(machine: Machine, m: Measurements) -> Finding | None:
         return None
     calls = f"{m.profile.calls:,} call{'s' * (m.profile.calls != 1)}"
     evidence = f"Python spends {ms(m.spent_on(HOST))} of each {ms(m.step)} step ({share:.0%}) around {calls}"
-    if any(map(is_card, m.devices)):
+    if m.on_card:
         used = "" if m.card_utilization is None else f" (NVML: {m.card_utilization:.0%} used)"
         evidence += f", with {m.busy_cores:.1f} cores busy and the card idle{used}."
     else:
@@ -74,21 +74,20 @@ def _cache_unused(machine: Machine, m: Measurements) -> Finding | None:
 
 
 def _layers_on_cpu(machine: Machine, m: Measurements) -> Finding | None:
-    on_card = any(map(is_card, m.devices))
-    away = {device: size for device, size in m.devices.items() if device == "disk" or (on_card and device == "cpu")}
+    away = {device: size for device, size in m.devices.items() if device == "disk" or (m.on_card and device == "cpu")}
     if not away:
         return None
     where = " and ".join("on disk" if device == "disk" else "on the CPU" for device in away)
     evidence = (
         f"{format_bytes(sum(away.values()))} of the {format_bytes(m.read_bytes)} that a step reads are {where}. "
-        f"The {'card' if on_card else 'processor'} waits {ms(m.spent_on(ELSEWHERE))} of each {ms(m.step)} step"
+        f"The {'card' if m.on_card else 'processor'} waits {ms(m.spent_on(ELSEWHERE))} of each {ms(m.step)} step"
         + ("." if m.card_utilization is None else f" (NVML: {m.card_utilization:.0%} used).")
     )
     return Finding("layers-on-cpu", evidence, fixes.fit_on_the_device(m), m.spent_on(ELSEWHERE))
 
 
 def _gpu_unused(machine: Machine, m: Measurements) -> Finding | None:
-    if not machine.cards or any(is_card(part.device) for part in m.weights):
+    if not machine.cards or m.on_card:
         return None
     card, trouble = machine.cards[0], machine.card_trouble
     total = format_bytes(sum(part.bytes for part in m.weights))
@@ -137,7 +136,7 @@ def _toolchain_broken(machine: Machine, m: Measurements) -> Finding | None:
 
 
 def _thread_mismatch(machine: Machine, m: Measurements) -> Finding | None:
-    if m.threads is None or "cpu" not in m.devices or not threads_mismatch(m.threads, machine):
+    if m.threads is None or not threads_mismatch(m.threads, machine):
         return None
     cores = f"{machine.cores} usable core{'s' * (machine.cores != 1)}"
     quota = f" (the container allows {machine.cpu_quota:g} CPUs)" if machine.cpu_quota else ""

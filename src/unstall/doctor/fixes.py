@@ -1,9 +1,10 @@
 """Fixes to paste, spelled for the way in which the model was loaded. Each is Python, or flags for the command."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from unstall.doctor.records import Machine, Measurements, is_card
+from unstall.doctor.records import Machine, Measurements
 
 _ACCELERATE = "import unstall.hf; model = unstall.hf.accelerate(model{})"
 _COMPILE = 'model.generation_config.cache_implementation = "static"  # compiles steps'
@@ -12,6 +13,8 @@ _COMPILE = 'model.generation_config.cache_implementation = "static"  # compiles 
 def less_host_time(m: Measurements) -> str:
     if m.engine == "transformers":
         return _to_unstall(m) if m.outlook is not None else _COMPILE
+    if m.profile.calls > 1 and not m.on_card:
+        return _reload(m, backend="native")
     if m.interface in ("drop-in", "accelerated"):
         return "model.generate(input_ids)  # without Python's logits processors or beams"
     return _BATCH[m.interface]
@@ -20,9 +23,11 @@ def less_host_time(m: Measurements) -> str:
 def use_the_cache(m: Measurements) -> str:
     if m.training:  # gradient checkpointing switches the cache off
         return "model.eval(); model.generate(input_ids, use_cache=True)"
+    if m.cache_off:
+        return "model.generate(input_ids, use_cache=True)"
     if m.outlook is not None:
         return _to_unstall(m) + "  # always caches"
-    return "model.generate(input_ids, use_cache=True)  # or update the model's code"
+    return _from_pretrained(m, "trust_remote_code=False", "transformers")  # its own code is the usual cause
 
 
 def fit_on_the_device(m: Measurements) -> str:
@@ -30,11 +35,11 @@ def fit_on_the_device(m: Measurements) -> str:
         return "# Free the card's memory, raise its budget, or choose a smaller model."
     if m.outlook is None:
         return _from_pretrained(m, "quantization_config=BitsAndBytesConfig(load_in_4bit=True)", "transformers")
-    return _reload(m, quantize="int4")
+    return _reload(replace(m, copyable=False), quantize="int4")  # a copy would need room beside the original
 
 
 def use_the_card(m: Measurements) -> str:
-    if m.interface in ("transformers", "drop-in"):
+    if m.interface in ("transformers", "drop-in") and m.copyable:
         return 'model = model.to("cuda")'
     return _reload(m, device="cuda")
 
@@ -47,9 +52,9 @@ def fast_quantization(m: Measurements) -> str:
 
 def narrower_floats(machine: Machine, m: Measurements) -> str:
     # Cards before Ampere have no bfloat16 arithmetic.
-    old = any(map(is_card, m.devices)) and any(0 < float(card.capability or 0) < 8 for card in machine.cards)
+    old = m.on_card and any(0 < float(card.capability or 0) < 8 for card in machine.cards)
     name = "float16" if old else "bfloat16"
-    if m.interface in ("transformers", "drop-in"):
+    if m.interface in ("transformers", "drop-in") and m.copyable:
         return f"model = model.to(torch.{name})"
     return _reload(m, dtype=name)
 
@@ -76,23 +81,26 @@ _BATCH = {
 
 def _bits(m: Measurements) -> int:
     """Of most of the weights. Encodings are named as in int4, Q4_K or bfloat16."""
-    digits = "".join(character if character.isdecimal() else " " for character in next(iter(m.encodings))).split()
+    digits = "".join(character if character.isdecimal() else " " for character in m.encoding).split()
     return int(digits[0]) if digits else 16
 
 
 def _to_unstall(m: Measurements) -> str:
-    if _bits(m) >= 16 and len(m.devices) == 1 and "disk" not in m.devices:
-        return _ACCELERATE.format("")
-    return _reload(m)
+    return _ACCELERATE.format("") if m.copyable else _reload(m)
 
 
 def _reload(m: Measurements, **changes: Any) -> str:
     if m.interface == "command":
         return " ".join(f"--{name} {value or 'none'}" for name, value in changes.items())
-    kept = {"quantize": f"int{_bits(m)}"} if next(iter(m.encodings)) in ("int4", "int8", "4-bit", "8-bit") else {}
-    keywords = ", ".join(f"{name}={_literal(value)}" for name, value in (kept | changes).items())
-    if m.interface == "accelerated":
+    kept = {"quantize": f"int{_bits(m)}"} if m.encoding in ("int4", "int8", "4-bit", "8-bit") else {}
+    if m.has_adapter and not m.copyable:  # PEFT does not remember where it came from
+        kept["adapter"] = "YOUR_ADAPTERS_FOLDER"
+    keywords = _keywords(kept | changes)
+    if m.interface == "accelerated" or (m.interface == "transformers" and m.copyable):
         return _ACCELERATE.format(f", {keywords}")
+    if m.outlook is None:
+        theirs = {"device_map" if name == "device" else name: value for name, value in changes.items()}
+        return _from_pretrained(m, _keywords(theirs), "transformers")
     if m.interface == "library":
         return _call("unstall.load", _literal(m.name), keywords)
     return _from_pretrained(m, keywords, "unstall.hf")
@@ -108,6 +116,10 @@ def _call(function: str, *arguments: str) -> str:
     listed = ", ".join(filter(None, arguments))
     line = f"model = {function}({listed})"
     return line if len(line) <= 76 else f"model = {function}(\n    {listed})"
+
+
+def _keywords(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={_literal(value)}" for name, value in values.items())
 
 
 def _literal(value: Any) -> str:

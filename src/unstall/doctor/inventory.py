@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from unstall.core.errors import UnsupportedError
 from unstall.doctor.records import Weights
@@ -41,6 +42,22 @@ def quantized_layers(model: Any) -> list[Layer]:
         if device.type != "meta":
             layers.append(Layer(module, module.out_features, module.in_features, device, dtype))
     return layers
+
+
+def fetched_to(model: Any) -> str | None:
+    """Where accelerate brings offloaded weights for each call."""
+    for hook in (hook for module in model.modules() for hook in _offloading_hooks(module)):
+        device = torch.device(hook.execution_device)
+        return f"cuda:{device.index or 0}" if device.type == "cuda" else "cpu"
+    return None
+
+
+def is_copyable(model: Any) -> bool:
+    """By `unstall.hf.accelerate`."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    devices = {weight.device for weight in base.parameters()}
+    plain = not getattr(base, "hf_quantizer", None) and not any(map(_is_quantized, base.modules()))
+    return isinstance(base, PreTrainedModel) and plain and len(devices) == 1 and devices.pop().type != "meta"
 
 
 def _is_tied(embedding: Any, head: Any, config: Any) -> bool:
@@ -89,10 +106,13 @@ def _place(module: Any, name: str, tensor: torch.Tensor) -> str:
         return str(tensor.device)
     if not tensor.is_meta:
         raise UnsupportedError(f"diagnose measures CPUs and NVIDIA cards, and this model is on {tensor.device}.")
-    # accelerate fetches an offloaded weight for each call, from a dict in memory or else from a file.
-    hook = getattr(module, "_hf_hook", None)
-    for one in getattr(hook, "hooks", [hook]):
-        if (weights := getattr(one, "weights_map", None)) is not None:
-            in_memory = getattr(weights.dataset, "state_dict", weights.dataset)
-            return "cpu" if weights.prefix + name in in_memory else "disk"
+    for hook in _offloading_hooks(module):  # they read from a dict in memory, or else from a file
+        weights = hook.weights_map
+        in_memory = getattr(weights.dataset, "state_dict", weights.dataset)
+        return "cpu" if weights.prefix + name in in_memory else "disk"
     return "cpu"
+
+
+def _offloading_hooks(module: Any) -> list[Any]:
+    hook = getattr(module, "_hf_hook", None)
+    return [one for one in getattr(hook, "hooks", [hook]) if getattr(one, "weights_map", None) is not None]

@@ -37,7 +37,7 @@ def examine_machine(root: Path = Path("/")) -> Machine:
         installed_cpus=installed,
         memory_bytes=memory,
         available_bytes=host.available_memory(root),
-        bandwidth=native.measure_bandwidth(cores),
+        bandwidth=native.measure_bandwidth(cores, undisturbed=True),
         cpu_quota=quota,
         memory_limit=limit if limit is not None and limit < memory else None,
         torch=_version("torch"),

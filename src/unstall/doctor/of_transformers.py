@@ -10,7 +10,7 @@ import torch
 
 from unstall.doctor import inventory, outlook, profiles, with_torch
 from unstall.doctor.findings import threads_mismatch
-from unstall.doctor.records import Machine, Measurements, is_card
+from unstall.doctor.records import Machine, Measurements, Profile, is_card
 from unstall.doctor.runs import DRAFTS_OFF, LEAST_TOKENS, MOST_TOKENS, Clock, Settings, Timing, floor_of
 
 _UNDISTURBED = {"eos_token_id": None, "max_time": None, "stop_strings": None, "prompt_lookup_num_tokens": None}
@@ -62,7 +62,9 @@ class _Generations:
 def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Measurements:
     weights = inventory.list_weights(model)
     places = {part.device for part in weights if part.read_bytes}
-    cards = sorted(filter(is_card, {part.device for part in weights}))
+    fetched_to = inventory.fetched_to(model)
+    cards = sorted(filter(is_card, {fetched_to or "cpu", *(part.device for part in weights)}))
+    on_cpu = not cards or ("cpu" in places and not fetched_to)  # some of the arithmetic is
     offloaded = "disk" in places or (bool(cards) and "cpu" in places)
     runs = _Generations(model, given, settings)
     rows = runs.sequences * max(runs.setting("num_beams") or 1, runs.setting("num_return_sequences") or 1)
@@ -72,6 +74,9 @@ def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Mea
             torch.cuda.synchronize(card)
         with_torch.mark_step()
 
+    def profiled(timing: Timing, short: bool = False) -> tuple[Profile, tuple[str, ...]]:
+        return with_torch.profile(lambda n: runs.run(n, mark, short), timing, bool(cards), offloaded, utilization)
+
     with _left_as_found(model), with_torch.sparing_the_rng(cards):
         warm = runs.run(3)
         with with_torch.sampling_utilization(cards) as samples:
@@ -80,11 +85,11 @@ def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Mea
         with with_torch.tracing(shapes=True) as events:
             runs.run(3, mark)
         step_tokens = profiles.embedded_tokens(events)
-        profile, notes = with_torch.profile(lambda n: runs.run(n, mark), timing, bool(cards), offloaded, utilization)
+        profile, notes = profiled(timing)
         recomputes = any(fed > rows for fed in step_tokens)
         threads = torch.get_num_threads()
         retimed = None
-        if "cpu" in places and threads_mismatch(threads, machine):
+        if on_cpu and threads_mismatch(threads, machine):
             with _thread_count(machine.cores):
                 retimed = median(runs.run(LEAST_TOKENS).step_seconds)
         return Measurements(
@@ -97,13 +102,17 @@ def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Mea
             step_tokens=step_tokens,
             profile=profile,
             floor_seconds=floor_of(weights, machine),
-            threads=threads if "cpu" in places else None,
+            threads=threads if on_cpu else None,
             busy_cores=timing.busy_cores,
             card_utilization=utilization,
-            short_step_seconds=min(runs.run(3, short=True).step_seconds) if recomputes else None,
+            short_step_seconds=profiled(runs.run(4, short=True), short=True)[0].total if recomputes else None,
             retimed_step_seconds=retimed,
             quantization=with_torch.race(inventory.quantized_layers(model), rows),
+            fetched_to=fetched_to,
+            cache_off=runs.setting("use_cache") is False,
             training=model.training,
+            has_adapter=bool(getattr(model, "peft_config", None)),
+            copyable=inventory.is_copyable(model),
             outlook=outlook.from_config(model.config.to_dict(), machine),
             notes=notes + (DRAFTS_OFF,) * bool(settings.drafted or runs.setting("prompt_lookup_num_tokens")),
         )

@@ -13,7 +13,7 @@ from unstall.core.backend import Backend
 from unstall.core.errors import ArgumentError
 from unstall.core.step import Drawn, Step
 from unstall.doctor import outlook, profiles
-from unstall.doctor.records import Interface, Machine, Measurements, Trouble, Weights, is_card
+from unstall.doctor.records import Interface, Machine, Measurements, Trouble, Weights
 from unstall.doctor.runs import DRAFTS_OFF, Clock, Settings, Timing, affordable, any_prompt, floor_of
 from unstall.model import Model, parts_of
 
@@ -92,7 +92,7 @@ def measure(
             step_tokens=tuple(run.tokens[:3]),
             profile=profiles.from_waits(run.timing.step_seconds, run.backend_seconds),
             floor_seconds=floor_of(weights, machine, speed.side_by_side(placement), here),
-            threads=backend.placement.threads,
+            threads=backend.placement.threads if any(p.device == "cpu" and p.read_bytes for p in weights) else None,
             busy_cores=run.timing.busy_cores,
             card_utilization=mean(samples) if samples else None,
             outlook=outlook.from_description(description, machine),
@@ -115,7 +115,7 @@ def _profiled(m: Measurements, model: Model, generate: Generate, timing: Timing)
         with _watching(model, lambda step, _: with_torch.mark_step() if _decodes(step) else None):
             generate(count)
 
-    backend, on_card = _backend(model), any(map(is_card, m.devices))
+    backend, on_card = _backend(model), m.on_card
     profile, notes = with_torch.profile(marked, timing, on_card, on_card and "cpu" in m.devices, m.card_utilization)
     plain = hasattr(backend, "state") and any(part.kernels == _PLAIN_OPS for part in backend.placement.parts)
     failures = [note.removeprefix(FELL_BACK) for note in m.notes if note.startswith(FELL_BACK)]
@@ -160,7 +160,7 @@ def _backend(model: Model) -> Any:
 def _watching(model: Model, after_step: AfterStep) -> Iterator[None]:
     loop = parts_of(model)[1].engine.loop
     backend = loop.backend
-    loop.backend = _Watched(backend, after_step)  # type: ignore[assignment]
+    loop.backend = _Watched(backend, after_step)
     try:
         yield
     finally:

@@ -118,7 +118,12 @@ class Measurements:
     retimed_step_seconds: float | None = None  # with one thread a core, where that could be tried
     quantization: Race | None = None
     kernel_trouble: Trouble | None = None  # the model itself has fallen back to plain ops
+    fetched_to: str | None = None  # the device that offloaded weights are brought to for each step
+    # These choose among fixes. No finding depends on them.
+    cache_off: bool = False
     training: bool = False
+    has_adapter: bool = False
+    copyable: bool = True  # by `accelerate`
     outlook: tuple[Outlook, ...] | None = ()  # None if unstall cannot run the model
     notes: tuple[str, ...] = ()
 
@@ -131,14 +136,26 @@ class Measurements:
         return median(self.step_seconds)
 
     @property
-    def disturbed(self) -> bool:
-        """Steps that recompute the text grow, and so are slower than the early ones that were profiled."""
-        return self.typical_step > _DISTURBED * self.profile.total and self.short_step_seconds is None
+    def slowdown(self) -> float:
+        """What a busy machine multiplies steps by. Steps that recompute grow, and only the early ones are profiled."""
+        like_profiled = self.step_seconds if self.short_step_seconds is None else self.step_seconds[:8]
+        ratio = median(like_profiled) / self.profile.total
+        return ratio if ratio > _DISTURBED else 1.0
 
     @property
     def step(self) -> float:
-        """The model's own speed, without what a busy machine adds."""
-        return self.profile.total if self.disturbed else self.typical_step
+        """The model's own speed."""
+        return self.typical_step / self.slowdown
+
+    @property
+    def on_card(self) -> bool:
+        return is_card(self.fetched_to or "cpu") or any(is_card(part.device) for part in self.weights)
+
+    @property
+    def encoding(self) -> str:
+        """Of most of the layers. In a small model, a head that was not quantised can outweigh them."""
+        layers = Counter(part.encoding for part in self.weights if part.name.startswith("layers."))
+        return next(iter(layers.most_common(1) or self.encodings.items()))[0]
 
     @property
     def read_bytes(self) -> int:

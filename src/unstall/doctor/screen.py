@@ -11,7 +11,7 @@ from unstall.doctor.records import ELSEWHERE, HOST, Measurements
 from unstall.doctor.summary import Case, printable
 
 WIDTH, HEIGHT = 80, 23  # the prompt takes the last line
-_LABEL, _BAR = 25, 28
+_LABEL, _BAR = 24, 26
 _INDENT = "   "
 _SPEED_STYLES = {"model": "yellow", "beside": "green", "estimate": "cyan", "limit": "bright_black"}
 

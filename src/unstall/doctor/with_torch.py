@@ -138,7 +138,9 @@ def race(layers: Sequence[Layer], rows: int) -> Race | None:
         return None
     device = layers[0].device
     room = min(_RACED_BYTES, torch.cuda.mem_get_info(device)[0] // 2) if device.type == "cuda" else _RACED_BYTES
-    ours, theirs, values = [], [], 0
+    ours: list[Callable[[], Any]] = []
+    theirs: list[Callable[[], Any]] = []
+    values = 0
     dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
     for layer in layers:
         if layer.device != device or (ours and 2 * (values + layer.outputs * layer.inputs) > room):

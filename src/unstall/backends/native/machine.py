@@ -2,6 +2,8 @@
 
 import os
 
+import numpy as np
+
 import unstall._native as _native
 from unstall.backends.native.host import available_memory, reserve
 from unstall.core import checks
@@ -34,10 +36,17 @@ def start_machine(kernels: str, threads: int) -> _native.Machine:
         raise CapacityError(f"The system would not start {threads} threads ({error}). Pass fewer threads.") from None
 
 
-def measure_bandwidth(threads: int) -> float:
-    """Bytes a second: the best of several ways to read a buffer that is far larger than any cache."""
+def measure_bandwidth(threads: int, undisturbed: bool = False) -> float:
+    """Bytes a second: the best of several ways to read a buffer that is far larger than any cache.
+
+    `undisturbed` times pieces so short that some escape a busy machine's scheduler, and takes the ninth decile.
+    """
     machine = start_machine(_native.instruction_sets()[0], threads)
     memory = reserve(max(2**26, min(2**30, available_memory() // 2)))
     memory[::4096] = 1  # pages that were never written would all be the one page of zeros
     patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 512, 1536)]
+    if undisturbed:
+        pieces = np.split(memory[: memory.size // 2**20 * 2**20], 64 >> min(6, (threads - 1).bit_length()))
+        rates = [piece.size / machine.time_reading(piece, *pattern) for pattern in patterns for piece in pieces]
+        return float(np.quantile(rates, 0.9))
     return memory.size / min(machine.time_reading(memory, *pattern) for pattern in patterns)
