@@ -1,7 +1,6 @@
 """Checks the keywords of `load` that say how to run a model."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,7 +11,7 @@ from unstall.core import checks
 from unstall.core.backend import MAX_THREADS, BackendSettings
 from unstall.core.encoding import FloatName, Quantize
 from unstall.core.errors import ArgumentError
-from unstall.core.sizes import parse_bytes
+from unstall.core.sizes import parse_gibibytes
 from unstall.core.spec import Alibi
 from unstall.description import Description
 
@@ -21,7 +20,6 @@ Source = str | os.PathLike[str]
 MAX_TOKENS = 10**15  # far past any memory, and small enough to work out how far
 MAX_RANKS = 256
 
-_MOST_GIBIBYTES = 1024  # a bare number above this was meant in some other unit
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
@@ -78,7 +76,7 @@ def check_keywords(
     dtype = str("auto" if dtype is None else dtype).strip().lower().removeprefix("torch.")
     dtype = checks.choice("dtype", _DTYPE_SPELLINGS.get(dtype, dtype), ("auto", *get_args(FloatName)))
     backend = checks.choice("backend", "auto" if backend is None else backend, ("auto", "native", "torch"))
-    budget = None if vram_budget is None else card_bytes("vram_budget", vram_budget)
+    budget = None if vram_budget is None else parse_gibibytes("vram_budget", vram_budget)
     ranks = 1 if tensor_parallel is None else checks.whole_number("tensor_parallel", tensor_parallel, 1, MAX_RANKS)
     asked = str("auto" if device is None else device).strip().lower()
     if backend == "native" and asked.startswith("cuda"):
@@ -100,15 +98,3 @@ def check_keywords(
         checks.flag("prefix_cache", prefix_cache),
         draft,
     )
-
-
-def card_bytes(name: str, size: Any) -> int:
-    """A bare number counts GiB, also when it comes as text."""
-    if isinstance(size, str) and not re.fullmatch(r"\s*(\d{1,20}\.?\d*|\.\d+)\s*", size):
-        return parse_bytes(name, size, "GiB as a number, or a size such as '5GB' or '4500 MiB'")
-    gibibytes = checks.real_number(name, float(size) if isinstance(size, str) else size, 0, float("inf"))
-    if gibibytes > _MOST_GIBIBYTES:
-        raise ArgumentError(
-            f"{name} counts GiB, and {gibibytes:g} is more than any card has. Add a unit, as in '4500M'."
-        )
-    return int(gibibytes * 2**30)

@@ -14,6 +14,7 @@ from unstall.cli.chat import chat
 from unstall.cli.completion import with_completion
 from unstall.cli.doctor import doctor
 from unstall.cli.flags import with_flag_groups
+from unstall.cli.plan import plan
 from unstall.cli.run import run
 from unstall.cli.serve import serve
 from unstall.cli.terminal import tell
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, serve, doctor, bench, cache):
+for command in (run, chat, serve, plan, doctor, bench, cache):
     app.command()(with_completion(with_flag_groups(command)))
 
 

@@ -27,6 +27,7 @@ class Footprint:
     cache: int
     working: int  # buffers, and on a card the CUDA context
     budget: int
+    read: float = 0  # of the weights, for each token
 
     @property
     def total(self) -> int:

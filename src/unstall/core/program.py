@@ -4,7 +4,7 @@ Between layers the only live buffer is the residual stream, so a program can be 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 from unstall.core.encoding import Encoding
@@ -217,9 +217,8 @@ def inputs_of(op: Op) -> tuple[Buffer, ...]:
 
 
 def weights_of(op: Op | WeightedNorm) -> Iterator[Weight]:
-    for field in fields(op):
-        value = getattr(op, field.name)
-        if isinstance(value, Matrix | Vector):
+    for value in vars(op).values():
+        if isinstance(value, (Matrix, Vector)):  # several times quicker than a union, for the planner
             yield value
         elif isinstance(value, WeightedNorm):
             yield from weights_of(value)

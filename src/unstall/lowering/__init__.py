@@ -13,6 +13,7 @@ heads, then all value heads. A program may also name runs of `qkv`, or a `down_t
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 
 from unstall.core.encoding import FLOAT32, Blocks, Precision
@@ -35,8 +36,13 @@ from unstall.core.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Norm, W
 
 
 def lower(spec: ModelSpec, precision: Precision) -> Program:
-    layers = [op for index in range(len(spec.layers)) for op in lower_layer(spec, index, precision)]
+    layers = [op for layer in lower_layers(spec, precision) for op in layer]
     return Program(spec, (*lower_embedding(spec, precision), *layers, *lower_head(spec, precision)))
+
+
+@lru_cache(maxsize=8)  # the planner asks many times
+def lower_layers(spec: ModelSpec, precision: Precision) -> tuple[tuple[Op, ...], ...]:
+    return tuple(tuple(lower_layer(spec, index, precision)) for index in range(len(spec.layers)))
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -47,12 +47,12 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
     verdict = "The CPU will be the bottleneck" if plan.bottleneck is cpu else "Part of the model runs on the CPU"
     note = (
         f"{verdict}: {card.label} may use {format_bytes(card.memory)}, so the CPU holds {1 - plan.on_cards:.0%} of the "
-        f"weights and takes {min(1, cpu.seconds / plan.seconds):.0%} of a token's time (about {_ms(plan)})."
+        f"weights and takes {min(1, cpu.seconds / plan.seconds):.0%} of a token's time (about {_ms(plan)} in all)."
     )
     others = [(keyword, other) for keyword, changed in _narrower(settings) if (other := replan(changed))]
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", plan))
     if best.seconds < _WORTH_SAYING * plan.seconds:
-        note += f" {keyword} would put {best.on_cards:.0%} on the card (about {_ms(best)})."
+        note += f" {keyword} would put {best.on_cards:.0%} on the card (about {_ms(best)} a token)."
     whole = round_up(needed_bytes(spec, settings, hardware.cards[0]) * 10, 2**30) / 2**30 / 10
     return f"{note} As it is, one card would hold all of it with {whole:g} GiB free and vram_budget={whole:g}."
 
@@ -65,7 +65,7 @@ def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ran
     places = [*hardware.cards[: ranks if ranks > 1 else None], *[hardware.cpu] * (ranks == 1 or not hardware.cards)]
     available = " and ".join(f"{format_bytes(place.memory)} on {place.name}" for place in places if place.memory)
     return (
-        f"This model needs {format_bytes(needed_bytes(spec, settings, device) - cache)} as {_width(device, settings)}, "
+        f"This model needs {format_bytes(needed_bytes(spec, settings, device) - cache)} as {width_of(device, settings)}, "
         f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens, but only {available or '0 B'} is available. "
         f"{_cure(spec, settings, device, ranks, replan)}"
     )
@@ -95,10 +95,10 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
         yield "quantize='int4'", replace(settings, quantize="int4")
 
 
-def _width(device: Device, settings: BackendSettings) -> str:
+def width_of(device: Device, settings: BackendSettings) -> str:
     precision = precision_for(device, settings)
     return precision.own.get("layers.0.up", precision.layers).name
 
 
 def _ms(plan: Plan) -> str:
-    return f"{1000 * plan.seconds:,.{0 if plan.seconds >= 0.01 else 2}f} ms a token"
+    return f"{1000 * plan.seconds:,.{0 if plan.seconds >= 0.01 else 2}f} ms"

@@ -13,21 +13,30 @@ class Card(NamedTuple):
     gibibytes: int
     gigabytes_a_second: int
     capability: tuple[int, int]
+    corrects_errors: bool = False  # in GDDR memory, which gives a sixteenth of itself to that
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.gibibytes * 2**30 * (15 if self.corrects_errors else 16) // 16
+
+    @property
+    def bandwidth(self) -> float:
+        return 1e9 * self.gigabytes_a_second
 
 
 # A name with no size, such as "a100", means the first card that begins with it.
 CARDS = (
-    Card("T4", 16, 320, (7, 5)),
+    Card("T4", 16, 320, (7, 5), True),
     Card("V100-16G", 16, 900, (7, 0)),
     Card("V100-32G", 32, 900, (7, 0)),
-    Card("A10", 24, 600, (8, 6)),
-    Card("A10G", 24, 600, (8, 6)),
-    Card("A40", 48, 696, (8, 6)),
+    Card("A10", 24, 600, (8, 6), True),
+    Card("A10G", 24, 600, (8, 6), True),
+    Card("A40", 48, 696, (8, 6), True),
     Card("A100-40G", 40, 1555, (8, 0)),
     Card("A100-80G", 80, 2039, (8, 0)),
     Card("A100-80G PCIe", 80, 1935, (8, 0)),
-    Card("L4", 24, 300, (8, 9)),
-    Card("L40S", 48, 864, (8, 9)),
+    Card("L4", 24, 300, (8, 9), True),
+    Card("L40S", 48, 864, (8, 9), True),
     Card("H100", 80, 3350, (9, 0)),
     Card("H100 PCIe", 80, 2000, (9, 0)),
     Card("H200", 140, 4800, (9, 0)),

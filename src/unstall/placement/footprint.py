@@ -18,6 +18,7 @@ NATIVE_LIMITS = Limits(
 TORCH_LIMITS = Limits(page_size=16, pages=0, step_tokens=512, step_draws=64)
 
 _MIB = 2**20
+_NATIVE_ROW_PADDING = 48
 _CARD_RESERVE = 192 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
 _KERNEL_PARTIALS, _KERNEL_DECODED_VALUES = 32 * _MIB, 2**25
 
@@ -51,13 +52,11 @@ def token_bytes(ops: Iterable[Op], device: Device, settings: BackendSettings) ->
 def working_bytes(program: Program, device: Device, settings: BackendSettings, limits: Limits) -> int:
     """Activations, the sampler's rows, and on a card all that the driver and the kernels keep."""
     rows = {"tokens": limits.step_tokens, "outputs": limits.step_draws}
-    narrow = 4 if device.kernels == "native" or arithmetic(settings, device) == "float32" else 2
-    wide = wide_buffers(program)
-    total = sum(
-        rows[kind] * width * (4 if name in wide else narrow) for (name, kind), width in buffer_widths(program).items()
-    )
+    widths = buffer_widths(program).items()
     if device.kernels == "native":
-        return total
+        return sum(4 * rows[kind] * (round_up(width, 32) + _NATIVE_ROW_PADDING) for (_, kind), width in widths)
+    narrow, wide = 4 if arithmetic(settings, device) == "float32" else 2, wide_buffers(program)
+    total = sum(rows[kind] * width * (4 if name in wide else narrow) for (name, kind), width in widths)
     scores = 4 * limits.step_draws * program.spec.vocabulary * program.samples
     rotations = {op.attention.position for op in program.ops if isinstance(op, Attend)}
     angles = sum(8 * len(kind.frequencies) for kind in rotations if isinstance(kind, Rotary))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from unstall.core.backend import BackendSettings, Limits
@@ -54,20 +55,20 @@ class Share:
     def cache_tokens(self) -> int:
         return self.limits.pages * self.limits.page_size
 
-    @property
+    @cached_property
     def footprint(self) -> Footprint:
         ops, device = self.program.ops, self.device
         spare = self.limits.page_size * (device.kernels == "torch")  # the page that padding is stored in
         cache = (self.cache_tokens + spare) * token_bytes(ops, device, self.settings)
         working = working_bytes(self.program, device, self.settings, self.limits)
-        return Footprint(device.name, weights_bytes(ops, device), cache, working, device.memory)
+        return Footprint(device.name, weights_bytes(ops, device), cache, working, device.memory, self.read_bytes)
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         """For which a token keeps this device busy."""
         return costs.seconds(self.program.ops, self.device, self.settings, self.active)
 
-    @property
+    @cached_property
     def read_bytes(self) -> float:
         return costs.read_bytes(self.program.ops, self.device, self.active)
 
@@ -111,5 +112,5 @@ class Plan:
     @property
     def on_cards(self) -> float:
         """The part of the weights' bytes that the native back end is spared."""
-        sizes = [(weights_bytes(share.program.ops, share.device), share.device.kernels) for share in self.shares]
+        sizes = [(share.footprint.weights, share.device.kernels) for share in self.shares]
         return sum(size for size, kernels in sizes if kernels == "torch") / sum(size for size, _ in sizes)

@@ -14,7 +14,7 @@ import numpy as np
 from unstall.core.backend import BackendSettings
 from unstall.core.program import Op, Program
 from unstall.core.spec import ModelSpec
-from unstall.lowering import lower, lower_embedding, lower_head, lower_layer
+from unstall.lowering import lower, lower_embedding, lower_head, lower_layers
 from unstall.placement import costs, neurons
 from unstall.placement.footprint import TORCH_LIMITS, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
@@ -58,7 +58,7 @@ class Search:
         self._precisions = [precision_for(device, settings) for device in devices]
         self._chances = neurons.rank_neurons(counts)[1] if counts else None
         self._layers = [
-            [self._cost(lower_layer(spec, index, precision), at, index) for index in range(len(spec.layers))]
+            [self._cost(ops, at, index) for index, ops in enumerate(lower_layers(spec, precision))]
             for at, precision in enumerate(self._precisions)
         ]
         self._hand_over = costs.hand_over_seconds(devices[FIRST_CARD])

@@ -43,8 +43,8 @@ def least_tokens(settings: BackendSettings) -> int:
 
 def room_for(share: Share) -> int:
     """The tokens that fit beside the weights, in whole pages. Negative if the weights themselves do not fit."""
-    left = share.device.memory - replace(share, limits=replace(share.limits, pages=0)).footprint.total
     each = token_bytes(share.program.ops, share.device, share.settings) * share.limits.page_size
+    left = share.device.memory - share.footprint.total + share.limits.pages * each
     return (left // each if each else MAX_PAGES if left >= 0 else -1) * share.limits.page_size
 
 
@@ -75,7 +75,7 @@ def with_long_steps(shares: Sequence[Share], least: int) -> Sequence[Share]:
         cache = least * token_bytes(share.program.ops, share.device, share.settings)
         return share.device.is_card and share.device.memory - share.footprint.total - cache > _ROOMY
 
-    return longer if all(map(is_roomy, longer)) else shares
+    return longer if all(map(is_roomy, (*shares, *longer))) else shares
 
 
 def fit_whole(spec: ModelSpec, device: Device, settings: BackendSettings) -> Share | None:

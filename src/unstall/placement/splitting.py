@@ -12,7 +12,7 @@ from unstall.core.backend import BackendSettings, Limits
 from unstall.core.program import Buffer, Op, Program, SparseUp
 from unstall.core.spec import ModelSpec
 from unstall.core.weights import Weights
-from unstall.lowering import lower_embedding, lower_head, lower_layer, stream_of
+from unstall.lowering import lower_embedding, lower_head, lower_layers, stream_of
 from unstall.placement import neurons
 from unstall.placement.footprint import NATIVE_LIMITS, TORCH_LIMITS
 from unstall.placement.hardware import Device
@@ -35,9 +35,8 @@ class Assignment:
 
 
 def split_limits(device: Device) -> Limits:
-    """Any step of a split must suit both kinds of back end."""
-    own = NATIVE_LIMITS if device.kernels == "native" else TORCH_LIMITS
-    return replace(own, step_tokens=NATIVE_LIMITS.step_tokens, step_draws=TORCH_LIMITS.step_draws)
+    """A card needs no room for longer steps than the CPU takes."""
+    return NATIVE_LIMITS if device.kernels == "native" else replace(TORCH_LIMITS, step_tokens=NATIVE_LIMITS.step_tokens)
 
 
 def split(
@@ -49,6 +48,7 @@ def split(
 ) -> tuple[list[Share], Route]:
     """A share for each device that is used, with no KV cache yet."""
     precisions = [precision_for(device, settings) for device in devices]
+    layers = [lower_layers(spec, precision) for precision in precisions]
     orders, chances = neurons.rank_neurons(counts) if counts else (None, None)
     router = _Router(stream_of(spec), assignment.embedding)
     router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
@@ -59,7 +59,7 @@ def split(
         prefix, hot = f"layers.{index}.", assignment.hot.get(index)
         active[at] |= neurons.activity(index, chances[index][:hot] if chances else None)
         if hot is None:
-            router.run(at, lower_layer(spec, index, precisions[at]))
+            router.run(at, layers[at][index])
             continue
         router.run_divided(at, neurons.divide(spec, index, hot, precisions[at], precisions[CPU]))
         active[CPU] |= neurons.activity(index, chances[index][hot:] if chances else None)
@@ -100,7 +100,7 @@ class _Router:
         self.route: list[Run | Send | Receive] = []
         self._stream, self._holder = stream, first
 
-    def run(self, at: int, ops: list[Op]) -> None:
+    def run(self, at: int, ops: Sequence[Op]) -> None:
         """The residual stream follows the ops."""
         if at != self._holder:
             self.route += [Send(self._holder, self._stream), Receive(at, self._stream)]
@@ -118,7 +118,7 @@ class _Router:
         self.route += [Send(CPU, layer.cold[-1].out), Receive(card, layer.total, layer.adds)]
         self._append(card, layer.after)
 
-    def _append(self, at: int, ops: list[Op]) -> None:
+    def _append(self, at: int, ops: Sequence[Op]) -> None:
         if not ops:
             return
         held = self.ops.setdefault(at, [])

@@ -1,0 +1,131 @@
+"""`unstall plan`"""
+
+import json
+import os
+import textwrap
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from unstall.cli.flags import JsonFlag, LoadFlags
+
+if TYPE_CHECKING:
+    from unstall.forecast import Forecast, Outlook
+
+_COLUMNS = 80
+_MOST_CARDS = 256
+
+
+def _hardware(text: str, **limits: Any) -> Any:
+    return Option(help=text, rich_help_panel="Hardware (by default, this machine's)", show_default=False, **limits)
+
+
+@dataclass(frozen=True)
+class HardwareFlags:
+    gpu: Annotated[str | None, _hardware("A card's name, such as a100-80g, t4 or 3060-laptop.")] = None
+    gpus: Annotated[int | None, _hardware("How many. The model is sharded over them.", min=0, max=_MOST_CARDS)] = None
+    vram: Annotated[str | None, _hardware("A card's memory: GiB, or as in 24GB.")] = None
+    bandwidth: Annotated[str | None, _hardware("A card's memory bandwidth: GB/s, or as in 2TB/s.")] = None
+    ram: Annotated[str | None, _hardware("The CPU's memory: GiB, or as in 64GB.")] = None
+    cpu_bandwidth: Annotated[str | None, _hardware("The CPU's memory bandwidth in GB/s.")] = None
+
+
+def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False) -> None:
+    """Say what fits where, and how fast it should run. Needs no weights and no card."""
+    from unstall.core.sizes import parse_gibibytes, parse_rate
+    from unstall.description import describe
+    from unstall.forecast import Imagined, cards_for, forecast
+    from unstall.keywords import check_keywords
+
+    given = {name: value for name, value in asdict(hardware).items() if value is not None}
+    for name, parse in (
+        ("vram", parse_gibibytes),
+        ("ram", parse_gibibytes),
+        ("bandwidth", parse_rate),
+        ("cpu_bandwidth", parse_rate),
+    ):
+        if name in given:
+            given[name] = parse("--" + name.replace("_", "-"), given[name])
+    imagined = Imagined(**given)
+    cpu_only = hardware.gpus == 0 or {str(loading.device).lower(), str(loading.backend).lower()} & {"cpu", "native"}
+    cards = () if cpu_only else cards_for(imagined)
+    keywords = check_keywords(
+        loading.quantize,
+        loading.dtype,
+        "cpu",
+        threads=loading.threads,
+        context=loading.context or None,
+        cache_tokens=loading.cache_tokens,
+        vram_budget=loading.vram_budget,
+        tensor_parallel=loading.tensor_parallel or hardware.gpus or 1,
+    )
+    name = loading.name
+    source = os.path.dirname(name) or "." if os.path.basename(name) == "config.json" else name
+    description = describe(source, context=keywords.context, revision=loading.revision, activation=loading.activation)
+    answer = forecast(description, keywords, cards, imagined)
+    print(json.dumps(answer.to_dict()) if as_json else "\n".join(_report(answer)))
+
+
+def _report(answer: "Forecast") -> list[str]:
+    from unstall.core.sizes import format_bytes
+    from unstall.forecast import holdings, resident
+
+    asked, plan = answer.asked, answer.asked.plan
+    labels = [share.device.label for share in reversed(plan.shares)]
+    where = " and ".join(
+        f"{labels.count(one)} x {one}" if labels.count(one) > 1 else one for one in dict.fromkeys(labels)
+    )
+    speed = f"{_milliseconds(asked)} ms a token ({_rates(asked)} tokens/s)"
+    verdict = f"Expect {speed} on {where}, as {asked.width}."
+    if not asked.fits:
+        verdict = f"It does not fit. With enough RAM, expect {speed} on {where}, as {asked.width}."
+    read = format_bytes(sum(share.read_bytes for share in plan.shares))
+    limit = (
+        f"The floor is {_number(1000 * plan.floor_seconds)} ms, as each token reads {read} of weights. "
+        f"The bottleneck is the memory bandwidth of {plan.bottleneck.device.name}."
+    )
+    sharded = f" Load it with --tensor-parallel {len(plan.shares)}." * (plan.kind == "ranks")
+
+    devices = [("device", "weights", "KV cache", "in all", "of", "holds")]
+    for share in plan.shares:
+        used = resident(share)
+        sizes = map(format_bytes, (used.weights, used.cache, used.total, used.budget))
+        devices.append((share.device.name, *sizes, holdings(share)))  # type: ignore[arg-type]
+    precisions = [("precision", "weights", "on GPU", "floor ms", "expected ms", "tokens/s", "limit")]
+    for one in answer.precisions:
+        weights = format_bytes(sum(share.footprint.weights for share in one.plan.shares))
+        figures = (f"{one.plan.on_cards:.0%}", _number(1000 * one.plan.floor_seconds), _milliseconds(one), _rates(one))
+        limited = one.plan.bottleneck.device.name if one.fits else "no room"
+        precisions.append((one.quantize or one.width, weights, *figures, limited))
+    tokens = f"The KV cache holds up to {min(share.cache_tokens for share in plan.shares):,} tokens."
+    return [
+        *_wrapped(verdict, limit + sharded),
+        "",
+        *_table(devices),
+        "",
+        *_table(precisions),
+        "",
+        *_wrapped(*plan.notes, " ".join([tokens, *answer.basis])),
+    ]
+
+
+def _milliseconds(outlook: "Outlook") -> str:
+    return " to ".join(_number(1000 * seconds) for seconds in outlook.plan.expected_seconds)
+
+
+def _rates(outlook: "Outlook") -> str:
+    return " to ".join(_number(1 / seconds) for seconds in reversed(outlook.plan.expected_seconds))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def _table(rows: list[Any]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _wrapped(*paragraphs: str) -> list[str]:
+    return [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, _COLUMNS, break_on_hyphens=False)]

@@ -1,0 +1,103 @@
+"""`unstall plan`, on folders that hold a config and nothing else."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import unstall
+from tests.support.real_configs import write_config
+from unstall.cli import app
+from unstall.placement.catalogue import CARDS, find_card
+
+
+def plan(folder, *flags):
+    result = CliRunner().invoke(app, ["plan", str(folder), "--cpu-bandwidth", "40", *flags], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout) if "--json" in flags else result.stdout
+
+
+def test_the_milliseconds_question_is_answered_with_no_weights_no_card_and_no_torch(tmp_path):
+    folder = write_config(tmp_path, "replit-3b")
+    script = "import sys; sys.modules['torch'] = None; from unstall.cli import main; main()"
+    line = [sys.executable, "-c", script, "plan", folder, "--gpu", "A100-80G", "--json"]
+    a100, v100 = json.loads(subprocess.check_output(line)), plan(folder, "--gpu", "v100 32gb", "--json")
+    assert a100["floor_ms_per_token"] == pytest.approx(1000 * 2 * 2.6e9 / 2039e9, rel=0.01)
+    assert a100["floor_ms_per_token"] < a100["expected_ms_per_token"][0] < a100["expected_ms_per_token"][1] < 7
+    assert (a100["bottleneck"], a100["precision"], a100["estimate"]) == ("cuda:0", "bfloat16", True)
+    assert v100["floor_ms_per_token"] == pytest.approx(a100["floor_ms_per_token"] * 2039 / 900)
+    assert v100["devices"][0]["best_effort"] and "best-effort" in " ".join(v100["basis"])
+    floors = [precision["floor_ms_per_token"] for precision in a100["precisions"]]
+    assert floors == sorted(floors, reverse=True) and len(set(floors)) == 3
+
+
+def test_more_cards_make_falcon_faster(tmp_path):
+    folder = write_config(tmp_path, "falcon-40b")
+    two, eight = (plan(folder, "--gpu", "a100-80g", "--gpus", count, "--json") for count in "28")
+    assert [device["name"] for device in two["devices"]] == ["cuda:0", "cuda:1"]
+    assert eight["expected_ms_per_token"][1] < two["expected_ms_per_token"][0] / 1.5
+    in_turns = plan(folder, "--gpu", "a100-80g", "--gpus", "2", "--tensor-parallel", "1", "--json")
+    assert in_turns["layout"] == "split" and in_turns["floor_ms_per_token"] > 1.9 * two["floor_ms_per_token"]
+
+
+def test_a_model_that_fits_nowhere_is_an_answer(tmp_path):
+    flags = (write_config(tmp_path, "llama-70b") / "config.json", "--gpu", "t4", "--ram", "32GB")
+    answer, text = plan(*flags, "--json"), plan(*flags)
+    assert [precision["fits"] for precision in answer["precisions"]] == [False, False, True]
+    assert text.startswith("It does not fit.") and "With quantize='int4' it would fit" in " ".join(text.split())
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_any_card_can_be_described_by_its_figures(tmp_path):
+    folder = write_config(tmp_path, "falcon-7b")
+    known = plan(folder, "--gpu", "3090", "--json")
+    for figures in (("24", "936"), ("24 GiB", "936GB/s"), ("24576mib", "0.936 TB/s")):
+        described = plan(folder, "--vram", figures[0], "--bandwidth", figures[1], "--json")
+        assert described["expected_ms_per_token"] == pytest.approx(known["expected_ms_per_token"])
+    assert "71 attention heads" in plan(folder, "--gpu", "t4", "--gpus", "2", "--json")["notes"][0]
+
+
+def test_this_machines_plan_is_what_loading_does(folder):
+    answer = plan(folder, "--device", "cpu", "--cache-tokens", "128", "--json")
+    with unstall.load(folder, device="cpu", cache_tokens=128) as model:
+        assert [device["bytes"] for device in answer["devices"]] == [one.total for one in model.placement.devices]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu", "a1000"], "nearest are A100-40G.*--vram and --bandwidth"),
+        (["--gpu", "a100-32g"], "nearest are A100-40G"),
+        (["--vram", "24"], "both --vram and --bandwidth"),
+        (["--vram", "24000", "--bandwidth", "900"], "counts GiB.*Add a unit"),
+        (["--vram", "24", "--bandwidth", "0"], "--bandwidth must be GB/s"),
+        (["--gpu", "t4", "--tensor-parallel", "2"], "needs that many cards"),
+    ],
+)
+def test_a_mistake_names_its_cure(tmp_path, flags, message):
+    with pytest.raises(unstall.UnstallError, match=message):
+        plan(write_config(tmp_path, "falcon-7b"), *flags)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        *((card.name.lower(), card.name) for card in CARDS),
+        ("a100 80gb", "A100-80G"),
+        ("A10080G", "A100-80G"),
+        ("a100", "A100-40G"),
+        ("NVIDIA A100-SXM4-80GB", "A100-80G"),
+        ("NVIDIA A100-PCIE-40GB", "A100-40G"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("h200 141gb", "H200"),
+        ("Tesla V100-SXM2-32GB", "V100-32G"),
+        ("NVIDIA GeForce RTX 3060 Laptop GPU", "RTX 3060 Laptop"),
+        ("rtx3060-desktop", "RTX 3060"),
+        ("RTX_4090", "RTX 4090"),
+        ("4060ti", "RTX 4060 Ti 16G"),
+    ],
+)
+def test_names_match_in_any_case_and_spacing(typed, name):
+    assert find_card(typed).name == name
