@@ -195,5 +195,5 @@ def _basis(device: Device) -> str:
         how = f"measured here on {device.threads} thread{'s' * (device.threads != 1)}" if device.measured else "given"
         return f"The CPU reads {rate} ({how})."
     if device.best_effort:
-        return f"{device.label} is a best-effort card: its {rate} is published, but the kernels cannot use its tensor cores."
+        return f"{device.label} is a best-effort card: the kernels use no tensor cores there, and may miss its {rate}."
     return f"The {rate} of {device.label} is not measured; the share of it that is reached comes from runs on an H100."

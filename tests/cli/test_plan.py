@@ -38,7 +38,7 @@ def test_more_cards_make_falcon_faster(tmp_path):
     two, eight = (plan(folder, "--gpu", "a100-80g", "--gpus", count, "--json") for count in "28")
     assert [device["name"] for device in two["devices"]] == ["cuda:0", "cuda:1"]
     assert eight["expected_ms_per_token"][1] < two["expected_ms_per_token"][0] / 1.5
-    in_turns = plan(folder, "--gpu", "a100-80g", "--gpus", "2", "--tensor-parallel", "1", "--json")
+    in_turns = plan(folder, "--gpu", "a100-40g", "--gpus", "4", "--tensor-parallel", "1", "--json")
     assert in_turns["layout"] == "split" and in_turns["floor_ms_per_token"] > 1.9 * two["floor_ms_per_token"]
 
 

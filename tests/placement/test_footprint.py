@@ -53,7 +53,7 @@ def test_planned_bytes_are_within_five_percent_of_allocated(sparse, quantize, me
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("name", ["Llama-7B", "Falcon-7B", "Llama-1B"])
 def test_on_a_card_the_kernels_scratch_is_counted_too(name, quantize):
-    """At the real shapes, on the meta device. The context and the reserve are estimates, which only a card can check."""
+    """At the real shapes, on the meta device. The context and the reserve are estimates, left for a card to check."""
     pytest.importorskip("triton")
     from benchmarks.card import models
     from tests.gpu.no_card import pretend

@@ -1,10 +1,11 @@
 """The planner, on hardware that is only described."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.card.models import REAL, falcon, llama
@@ -69,7 +70,7 @@ def situations(draw):
     return spec, how, Hardware(cpu(draw(st.sampled_from([1, 3, 64]))), idle), counts
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(situations(), st.lists(st.integers(400, 5000), min_size=4, max_size=4, unique=True))
 def test_no_plan_exceeds_its_budget_and_a_larger_budget_is_never_slower(situation, mebibytes):
     spec, how, hardware, counts = situation
@@ -85,7 +86,7 @@ def test_no_plan_exceeds_its_budget_and_a_larger_budget_is_never_slower(situatio
             assert share.cache_tokens >= (how.cache_tokens or 256)
         if plan:
             assert plan.floor_seconds <= plan.expected_seconds[0] < plan.expected_seconds[1]
-    assert all(later <= earlier * (1 + 1e-9) for earlier, later in zip(seconds, seconds[1:], strict=False)), seconds
+    assert all(later <= earlier * (1 + 1e-9) for earlier, later in pairwise(seconds)), seconds
 
 
 def test_a_split_fills_its_budget_and_names_the_cure():

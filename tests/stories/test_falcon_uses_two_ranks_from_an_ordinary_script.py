@@ -1,4 +1,4 @@
-"""More devices for launch-day Falcon-40B, with no launcher and no `__main__` guard; and the same script under torchrun."""
+"""More devices for launch-day Falcon-40B, with no launcher and no `__main__` guard, or under torchrun."""
 
 import json
 import subprocess

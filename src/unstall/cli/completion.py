@@ -10,6 +10,7 @@ _WORDS = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "device": ("auto", "cpu", "cuda"),
     "backend": ("auto", "native", "torch"),
+    "activation": ("relu",),
     "action": ("list", "clear"),
 }
 _MODELS = {"source": (), "model": (), "tokenizer": (), "adapter": (), "draft": ("auto", "lookup", "none")}

@@ -8,6 +8,7 @@ from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 from unstall.core.spec import ModelSpec
+from unstall.placement.costs import step_seconds
 from unstall.placement.footprint import round_up, token_bytes
 from unstall.placement.hardware import Device, Hardware
 from unstall.placement.neurons import Counts
@@ -45,9 +46,10 @@ def needed_bytes(spec: ModelSpec, settings: BackendSettings, device: Device) -> 
 def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, plan: Plan, replan: Replan) -> str:
     cpu, card = plan.shares[0], plan.shares[1].device
     verdict = "The CPU will be the bottleneck" if plan.bottleneck is cpu else "Part of the model runs on the CPU"
+    busy = min(1, (cpu.seconds + step_seconds(cpu.device)) / plan.seconds)
     note = (
         f"{verdict}: {card.label} may use {format_bytes(card.memory)}, so the CPU holds {1 - plan.on_cards:.0%} of the "
-        f"weights and takes {min(1, cpu.seconds / plan.seconds):.0%} of a token's time (about {_ms(plan)} in all)."
+        f"weights and takes {busy:.0%} of a token's time (about {_ms(plan)} in all)."
     )
     others = [(keyword, other) for keyword, changed in _narrower(settings) if (other := replan(changed))]
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", plan))
@@ -64,8 +66,9 @@ def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ran
     cache = tokens * token_bytes(share.program.ops, device, settings)
     places = [*hardware.cards[: ranks if ranks > 1 else None], *[hardware.cpu] * (ranks == 1 or not hardware.cards)]
     available = " and ".join(f"{format_bytes(place.memory)} on {place.name}" for place in places if place.memory)
+    fixed = needed_bytes(spec, settings, device) - cache
     return (
-        f"This model needs {format_bytes(needed_bytes(spec, settings, device) - cache)} as {width_of(device, settings)}, "
+        f"This model needs {format_bytes(fixed)} as {width_of(device, settings)}, "
         f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens, but only {available or '0 B'} is available. "
         f"{_cure(spec, settings, device, ranks, replan)}"
     )

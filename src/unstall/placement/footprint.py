@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from unstall.core.backend import BackendSettings, Limits
 from unstall.core.encoding import Blocks
-from unstall.core.program import Attend, Buffer, Linear, Normalize, Op, Pick, Program, Vector, Weight, weights_of
+from unstall.core.program import Attend, Buffer, Linear, Normalize, Op, Pick, Program, SparseDown, SparseUp, Vector, Weight, weights_of
 from unstall.core.spec import Rotary
 from unstall.placement.hardware import Device
 from unstall.placement.precision import arithmetic
@@ -17,6 +17,7 @@ NATIVE_LIMITS = Limits(
 )
 TORCH_LIMITS = Limits(page_size=16, pages=0, step_tokens=512, step_draws=64)
 
+_PRODUCTS = Linear | SparseUp | SparseDown
 _MIB = 2**20
 _NATIVE_ROW_PADDING = 48
 _CARD_RESERVE = 192 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
@@ -63,9 +64,9 @@ def working_bytes(program: Program, device: Device, settings: BackendSettings, l
     total += 2 * scores + angles * settings.context
     if not device.is_card:
         return total
-    products = [op for op in program.ops if isinstance(op, Linear) and op.out.rows == "tokens"]
+    products = [op for op in program.ops if isinstance(op, _PRODUCTS) and op.out.rows == "tokens"]
     operands = max((op.source.width for op in products), default=0)
-    results = max((op.out.width * (2 if op.gate else 1) for op in products), default=0)
+    results = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in products), default=0)
     coded = [op.weight.rows * op.weight.columns for op in products if isinstance(op.weight.encoding, Blocks)]
     scratch = limits.step_tokens * (operands + results) + min(_KERNEL_DECODED_VALUES, max(coded, default=0))
     return total + scores + narrow * scratch + _KERNEL_PARTIALS + _CARD_RESERVE + device.context_bytes

@@ -78,15 +78,15 @@ class Plan:
     kind: Literal["whole", "split", "ranks"]
     shares: tuple[Share, ...]
     route: Route = ()  # a split's step
-    # From the start of a token to its end, less the time of the busy devices: hand-overs, less work done side by side.
+    # From the start of a token to its end, less the time of the busy devices: the host's, and hand-overs, less the
+    # work that is done side by side.
     added_seconds: float = 0.0
     notes: tuple[str, ...] = ()  # each slower path that it takes, and the cure
 
     @property
     def seconds(self) -> float:
         busy = [share.seconds for share in self.shares]
-        host = max(costs.step_seconds(share.device) for share in self.shares)
-        return (max(busy) if self.kind == "ranks" else sum(busy)) + self.added_seconds + host
+        return (max(busy) if self.kind == "ranks" else sum(busy)) + self.added_seconds
 
     @property
     def floor_seconds(self) -> float:

@@ -64,7 +64,7 @@ def _plan_whole(spec: ModelSpec, settings: BackendSettings, device: Device, coun
     active: dict[str, float] = {}
     for index, chances in enumerate(rank_neurons(counts)[1] if counts else ()):
         active |= activity(index, chances)
-    return Plan("whole", (replace(share, active=active),)) if share else None
+    return Plan("whole", (replace(share, active=active),), added_seconds=costs.step_seconds(device)) if share else None
 
 
 def _split_tokens(spec: ModelSpec, settings: BackendSettings, card: Device) -> int:
@@ -125,7 +125,7 @@ def plan_shards(spec: ModelSpec, settings: BackendSettings, devices: Sequence[De
     least = least_tokens(settings)
     shares = with_caches(with_long_steps(bare, least), least)
     waiting = len(bare[0].program.collectives) * costs.collective_seconds(devices[0])
-    return Plan("ranks", shares, added_seconds=waiting) if shares else None
+    return Plan("ranks", shares, added_seconds=waiting + costs.step_seconds(devices[0])) if shares else None
 
 
 def _spread(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, counts: Counts | None) -> Plan | None:

@@ -6,6 +6,7 @@ a larger budget is never planned to be slower.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from unstall.core.backend import BackendSettings
 from unstall.core.program import Op, Program
 from unstall.core.spec import ModelSpec
-from unstall.lowering import lower, lower_embedding, lower_head, lower_layers
+from unstall.lowering import lower_embedding, lower_head, lower_layers
 from unstall.placement import costs, neurons
 from unstall.placement.footprint import TORCH_LIMITS, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
@@ -66,32 +67,30 @@ class Search:
     def best(self, most_layers: Sequence[int] | None = None) -> Candidate | None:
         """Of those with a layer on a card. `most_layers` limits each device."""
         # The embedding is never read whole, so the CPU keeps it, unless it is the head's matrix or the CPU is idle.
-        ends = [(FIRST_CARD, FIRST_CARD), *[(CPU, FIRST_CARD)] * (not self._spec.head.tied), (CPU, CPU)]
-        predicted = most_layers is None and all(layer.mlp.predictor for layer in self._spec.layers)
-        ladders = [self._ladder(index) for index in range(len(self._spec.layers))] if predicted else []
+        places = [(FIRST_CARD, FIRST_CARD), *[(CPU, FIRST_CARD)] * (not self._spec.head.tied), (CPU, CPU)]
+        indices = range(len(self._spec.layers))
+        ladders = list(map(self._ladder, indices)) if self._bare_layers and most_layers is None else []
         candidates: list[Candidate] = []
-        for embedding, head in ends:
-            rooms, seconds = self._place_ends(embedding, head)
-            if rooms[FIRST_CARD] >= 0:
-                candidates += self._whole_layers(Assignment(embedding, (), head), rooms, seconds, most_layers)
-                candidates += self._divided_layers(Assignment(embedding, (), head), rooms, seconds, ladders)
+        for ends in (Assignment(embedding, (), head) for embedding, head in places):
+            candidates += self._whole_layers(ends, most_layers)
+            candidates += self._divided_layers(ends, ladders) if ladders else ()
         return min(candidates, key=lambda candidate: candidate.seconds, default=None)
 
     def least_card_bytes(self) -> int:
         """What the first card needs to take any part."""
         last = len(self._spec.layers) - 1
-        layer = self._layers[FIRST_CARD][last].bytes
-        if all(layer.mlp.predictor for layer in self._spec.layers):
-            layer = self._rung(last, 0).card_bytes
-        return self._devices[FIRST_CARD].memory - self._place_ends(CPU, CPU)[0][FIRST_CARD] + layer
+        layer = self._rung(last, 0).card_bytes if self._bare_layers else self._layers[FIRST_CARD][last].bytes
+        ops = self._bare_layers[FIRST_CARD] if self._bare_layers else self._ops(FIRST_CARD)
+        return self._devices[FIRST_CARD].memory - self._room(Assignment(CPU, (), CPU), FIRST_CARD, ops) + layer
 
-    def _whole_layers(
-        self, ends: Assignment, rooms: list[int], seconds: float, most_layers: Sequence[int] | None
-    ) -> Iterator[Candidate]:
+    def _whole_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
         """The last layers go to the fastest card, and those before them to the next."""
-        places, rooms, at = [CPU] * len(self._spec.layers), list(rooms), FIRST_CARD
+        rooms = [self._room(ends, at, self._ops(at)) for at in range(len(self._devices))]
+        places, at, fixed = [CPU] * len(self._spec.layers), FIRST_CARD, self._end_seconds(ends)
+        if rooms[FIRST_CARD] < 0 and ends.head == FIRST_CARD:
+            return
         rooms[CPU] -= sum(cost.bytes for cost in self._layers[CPU])
-        seconds += sum(cost.seconds for cost in self._layers[CPU])
+        seconds = fixed + sum(cost.seconds for cost in self._layers[CPU])
         for index in reversed(range(len(places))):
             while self._layers[at][index].bytes > rooms[at] or (most_layers and places.count(at) >= most_layers[at]):
                 at += 1
@@ -103,31 +102,40 @@ class Search:
             if rooms[CPU] >= 0 or CPU not in (ends.embedding, *places, ends.head):
                 yield self._candidate(replace(ends, layers=tuple(places)), seconds)
 
-    def _divided_layers(
-        self, ends: Assignment, rooms: list[int], seconds: float, ladders: list[list[_Rung]]
-    ) -> Iterator[Candidate]:
+    def _divided_layers(self, ends: Assignment, ladders: list[list[_Rung]]) -> Iterator[Candidate]:
         """The last layers' attention goes to the first card, then the neurons that save most time for their bytes."""
+        cpu_room, card_room = (
+            self._room(ends, at, [*self._ops(at), *self._bare_layers[at]]) for at in (CPU, FIRST_CARD)
+        )
+        # The card's buffers grow with the most neurons that any layer has there.
+        spared = self._room(ends, FIRST_CARD, self._bare_layers[FIRST_CARD]) - card_room
+        widest = max(layer.mlp.width for layer in self._spec.layers)
         climbs = [
-            (index, height, *np.subtract(upper[1:], lower[1:]))
+            (index, (upper.hot or widest) / widest, *np.subtract(upper[1:], lower[1:]))
             for index, ladder in enumerate(ladders)
-            for height, (lower, upper) in enumerate(pairwise(ladder), 1)
+            for lower, upper in pairwise(ladder)
         ]
-        table = np.array(sorted(climbs, key=lambda climb: climb[4] / climb[2])).reshape(-1, 5)
+        table, fixed = np.array(sorted(climbs, key=lambda climb: climb[4] / climb[2])), self._end_seconds(ends)
         for first in range(len(ladders)):
             steps = table[table[:, 0] >= first]
             start = np.sum([ladder[0][1:] for ladder in ladders[first:]], 0)
             start += np.sum([(0, *cost) for cost in self._layers[CPU][:first]], 0)
-            card, cpu, time = np.cumsum([start, *steps[:, 2:]], 0).T
-            if (fitting := np.flatnonzero((card <= rooms[FIRST_CARD]) & (cpu <= rooms[CPU]))).size:
+            card, cpu, seconds = np.cumsum([start, *steps[:, 2:]], 0).T
+            room = card_room + spared * (1 - np.maximum.accumulate([0, *steps[:, 1]]))
+            if (fitting := np.flatnonzero((card <= room) & (cpu <= cpu_room))).size:
                 heights = np.bincount(steps[: fitting[-1], 0].astype(int), minlength=len(ladders))
                 rungs = {index: ladders[index][heights[index]] for index in range(first, len(ladders))}
                 hot = {index: rung.hot for index, rung in rungs.items() if rung.hot is not None}
                 places = (CPU,) * first + (FIRST_CARD,) * len(rungs)
-                yield self._candidate(replace(ends, layers=places, hot=hot), seconds + time[fitting[-1]])
+                yield self._candidate(replace(ends, layers=places, hot=hot), fixed + seconds[fitting[-1]])
 
     def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
         places = (assignment.embedding, *assignment.layers, assignment.head)
-        return Candidate(seconds + self._hand_over * sum(a != b for a, b in pairwise(places)), assignment)
+        seconds += self._hand_over * sum(a != b for a, b in pairwise(places))
+        return Candidate(seconds + costs.step_seconds(self._devices[CPU]) * bool(CPU in places or assignment.hot), assignment)
+
+    def _end_seconds(self, ends: Assignment) -> float:
+        return sum(self._cost(ops, at).seconds for at in (CPU, FIRST_CARD) for ops in self._ends(ends, at))
 
     def _ladder(self, index: int) -> list[_Rung]:
         """Each rung saves less time for its bytes than the one below, so that the best climbs can be taken first."""
@@ -141,7 +149,7 @@ class Search:
         return ladder
 
     def _rung(self, index: int, hot: int) -> _Rung:
-        layer = neurons.divide(self._spec, index, hot, self._precisions[FIRST_CARD], self._precisions[CPU])
+        layer = self._divide(index, hot)
         alone = self._cost([*layer.before, *layer.after], FIRST_CARD)
         beside, cold = (
             self._cost(layer.hot, FIRST_CARD, index, slice(hot)),
@@ -151,21 +159,32 @@ class Search:
         # The little that the CPU could add to a card's speed is not counted on.
         return _Rung(hot, alone.bytes + beside.bytes, cold.bytes, max(seconds, self._layers[FIRST_CARD][index].seconds))
 
-    def _place_ends(self, embedding: int, head: int) -> tuple[list[int], float]:
-        """The room that each device has left for layers, and the time that the two ends take."""
-        spec, rooms, seconds = self._spec, [], 0.0
-        for at, (device, precision) in enumerate(zip(self._devices, self._precisions, strict=True)):
-            first, last = lower_embedding(spec, precision), lower_head(spec, precision)
-            own = [*first * (at == embedding), *last * (at == head)]
-            layers = lower(spec, precision).ops[len(first) : -len(last)]
-            widest = Program(spec, (*first * (at == embedding), *layers, *last * (at == head)))
-            limits, cost = split_limits(device), self._cost(own, at)
-            # A divided layer has a buffer more on each side.
-            divided = max((spec.width + layer.mlp.width for layer in spec.layers if layer.mlp.predictor), default=0)
-            working = working_bytes(widest, device, self._settings, limits) + 4 * limits.step_tokens * divided
-            rooms.append(device.memory - working - cost.bytes)
-            seconds += cost.seconds
-        return rooms, seconds
+    @cached_property
+    def _bare_layers(self) -> list[list[Op]]:
+        """The CPU's and the first card's ops when every neuron is cold. Empty unless all layers have a predictor."""
+        if not all(layer.mlp.predictor for layer in self._spec.layers):
+            return []
+        layers = [self._divide(index, 0) for index in range(len(self._spec.layers))]
+        on_card = [op for layer in layers for op in (*layer.before, *layer.hot, *layer.after)]
+        return [[op for layer in layers for op in layer.cold], on_card]
+
+    def _divide(self, index: int, hot: int) -> neurons.Divided:
+        return neurons.divide(self._spec, index, hot, self._precisions[FIRST_CARD], self._precisions[CPU])
+
+    def _ops(self, at: int) -> list[Op]:
+        return [op for layer in lower_layers(self._spec, self._precisions[at]) for op in layer]
+
+    def _ends(self, ends: Assignment, at: int) -> tuple[list[Op], list[Op]]:
+        first, last = lower_embedding(self._spec, self._precisions[at]), lower_head(self._spec, self._precisions[at])
+        return first * (at == ends.embedding), last * (at == ends.head)
+
+    def _room(self, ends: Assignment, at: int, ops: Sequence[Op]) -> int:
+        """For layers' weights and KV cache, beside the two ends and the working space that these ops need."""
+        (first, last), device = self._ends(ends, at), self._devices[at]
+        working = working_bytes(
+            Program(self._spec, (*first, *ops, *last)), device, self._settings, split_limits(device)
+        )
+        return device.memory - working - weights_bytes([*first, *last], device)
 
     def _cost(self, ops: Sequence[Op], at: int, index: int | None = None, held: slice = slice(None)) -> _Cost:
         device, settings = self._devices[at], self._settings
