@@ -84,7 +84,7 @@ def _spec(mlp):
 
 def predicted(spec, neurons=None):
     layer = spec.layers[0]
-    mlp = GatedMlp(neurons or layer.mlp.width, "relu", predictor=Predictor(1024, 1.0))
+    mlp = GatedMlp(neurons or layer.mlp.width, "relu", predictor=Predictor(1024))
     return replace(spec, layers=(replace(layer, mlp=mlp),))
 
 

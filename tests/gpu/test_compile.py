@@ -103,6 +103,11 @@ def gguf_products(kernels):
     ]
 
 
+def spills(kernels):
+    """Attention is left to `check_decode`, as it does spill before sm_80."""
+    return [kernel.name for kernel in dict.fromkeys(kernels) if kernel.name != "attend" and kernel.spilled_bytes]
+
+
 def check_unpacking(kernel):
     constants = kernel.constants
     weights = constants["BLOCK_N"] * constants["BLOCK_K"] * (1 if "gate" in constants else 2) / kernel.threads
@@ -115,7 +120,7 @@ def check_unpacking(kernel):
 @pytest.mark.parametrize("capability", [75, 80, 86, 90, 120])
 def test_decode_with_ggufs_encodings(capability):
     kernels = launches(capability, LLAMA, None, dtype="float16" if capability == 80 else None, stored=EVERY_ENCODING)
-    assert len(gguf_products(kernels)) == 6 and not any(kernel.spilled_bytes for kernel in dict.fromkeys(kernels))
+    assert len(gguf_products(kernels)) == 6 and not spills(kernels)
     assert [kernel.name for kernel in kernels].count("normalize") == 4  # Q, K and V share one
     for kernel in gguf_products(kernels) if capability >= 80 else ():
         check_unpacking(kernel)
@@ -134,7 +139,7 @@ def test_sparse_mlps(capability, new, encoding):
     kernels = launches(capability, predicted(LLAMA), None, new=new, stored=stored)
     names = [kernel.name for kernel in kernels]
     assert (names.count("list_neurons"), names.count("product_down")) == (3 if new == 1 else 0, 1)
-    assert new > 1 or not any(kernel.spilled_bytes for kernel in dict.fromkeys(kernels))
+    assert new > 1 or not spills(kernels)
 
 
 def planted(monkeypatch, **changes):

@@ -105,8 +105,7 @@ def test_through_cublas(op, monkeypatch):
 
 
 def test_neurons_shared_among_programs(monkeypatch):
-    for rows in (2, 20):  # the interpreter's card has four multiprocessors
-        check(down(INT8, 500, 100), "bfloat16", (rows,), monkeypatch, cut=0)
+    check(down(INT8, 700, 100), "bfloat16", (2, 20), monkeypatch, cut=0)
 
 
 @pytest.mark.parametrize("name", PREDICTED_SPECS)

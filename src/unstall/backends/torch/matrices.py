@@ -84,7 +84,7 @@ def allocate(matrix: Matrix, device: torch.device) -> DeviceMatrix:
     padded = columns + -columns % _COLUMN_MULTIPLE
     if encoding.span:
         values, *rest = repack.allocate(encoding, rows, padded, device)
-        return DeviceMatrix(columns, cast(torch.Tensor, values), encoding.bits, *rest)
+        return DeviceMatrix(columns, values, encoding.bits, *rest)
     if encoding not in (INT4, INT8):
         raise UnsupportedError(f'The torch back end has no kernels for {encoding.name}. Use "int8" or "int4".')
     return DeviceMatrix(

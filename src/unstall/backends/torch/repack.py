@@ -51,10 +51,8 @@ def repack(encoding: Blocks, data: torch.Tensor) -> Planes:
     size, read = _READERS[encoding.name]
     if encoding.span == GROUP:
         data = F.pad(data, (0, -data.shape[1] % (size * SPAN // GROUP)))
-    codes, floats, scales = (
-        part if part is None else part.reshape(len(data), -1) for part in read(data.reshape(-1, size))
-    )
-    floats = floats.contiguous().view(torch.float16).float()
+    codes, floats, scales = read(data.reshape(-1, size))
+    codes, floats = codes.reshape(len(data), -1), floats.contiguous().view(torch.float16).view(len(data), -1).float()
     # Bring each row's largest factor up to between 2 and 4. Scaling up is exact, and no value then passes 16,384.
     lift = (2 ** (2 - torch.frexp(floats.abs().amax(1)).exponent).clamp_(min=0).long()).float()
     floats = (floats * lift[:, None]).half()
@@ -62,7 +60,7 @@ def repack(encoding: Blocks, data: torch.Tensor) -> Planes:
     return Planes(
         _pack(codes & 2**low - 1, low),
         1 / lift,
-        (floats if scales is None else scales.contiguous()).view(torch.int16),
+        (floats if scales is None else scales.contiguous().view(len(data), -1)).view(torch.int16),
         _pack(codes >> low, encoding.bits - low) if encoding.bits > low else None,
         None if scales is None else floats.view(torch.int32),
     )

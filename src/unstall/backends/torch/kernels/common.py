@@ -42,15 +42,6 @@ def arrives_last(counter, expected):
 
 
 @triton.jit
-def sum_splits(pointers, area, inside, MOST: tl.constexpr):
-    """Add up what the programs along the grid's second axis have stored, `area` apart."""
-    total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
-    for split in tl.static_range(1, MOST):
-        total += tl.load(pointers + split * area, inside & (split < tl.num_programs(1)), 0.0, cache_modifier=".cg")
-    return total
-
-
-@triton.jit
 def is_chosen(selector, THRESHOLD: tl.constexpr):
     return selector.to(tl.float32) != 0 if THRESHOLD is None else selector.to(tl.float32) >= THRESHOLD
 

@@ -136,7 +136,7 @@ class ProductOps(PlainOps):
         tiling = tilings.tile_down(self.card, count, neurons, columns, stored.bits or 16, x.itemsize)
         programs = cdiv(count, tiling.rows) * cdiv(columns, tiling.columns)
         room = _PARTIAL_VALUES // (count * columns) if programs <= _COUNTERS else 1
-        splits = max(1, min(tiling.splits, room, sparse.MOST_SPLITS.value))
+        splits = max(1, min(tiling.splits, room))
         self._launch(
             sparse.product_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
             *self._matrix_arguments(op.weight, op.bias), stored.values.shape[1],
@@ -179,7 +179,7 @@ class ProductOps(PlainOps):
             bare(op.weight, out)
             return
         size = out.numel()
-        y, g = bare(op.weight, self._bare[:size]), op.gate and bare(op.gate, self._bare[size : 2 * size])
+        y, g = bare(op.weight, self._bare[:size]), bare(op.gate, self._bare[size : 2 * size]) if op.gate else None
         self._finish(out, y, g, op.bias, op.gate_bias, op.activation, op.accumulate, ending)
 
     def _finish(

@@ -17,7 +17,6 @@ from unstall.backends.torch.kernels.common import (
     prefetch,
     settled,
     soft_cap,
-    sum_splits,
     wait_for_inputs,
 )
 from unstall.backends.torch.kernels.tiles import is_repacked, load_weights, per_row
@@ -103,9 +102,9 @@ def product(
             tl.store(partials + (splits + tl.program_id(1)) * area + at, g, inside)
         complete = arrives_last(counters + tl.program_id(0), splits)
         if complete:
-            y = sum_splits(partials + at, area, inside, MOST_SPLITS)
+            y = _sum_splits(partials + at, area, inside)
             if gate is not None:
-                g = sum_splits(partials + splits * area + at, area, inside, MOST_SPLITS)
+                g = _sum_splits(partials + splits * area + at, area, inside)
     if complete:
         y, g = y * factor + offset, g * gate_factor + gate_offset
         if pitch is not None:
@@ -186,6 +185,14 @@ def _add_product(
         SLICES: tl.constexpr = total.shape[0]
         tile = tl.permute(tl.reshape(tile, (tile.shape[0], SLICES, BLOCK_K // SLICES)), (1, 0, 2))
         return dot(tile, tl.permute(tl.reshape(inputs, (BLOCK_M, SLICES, BLOCK_K // SLICES)), (1, 2, 0)), total)
+
+
+@triton.jit
+def _sum_splits(pointers, area, inside):
+    total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
+    for split in tl.static_range(1, MOST_SPLITS):
+        total += tl.load(pointers + split * area, inside & (split < tl.num_programs(1)), 0.0, cache_modifier=".cg")
+    return total
 
 
 @triton.jit

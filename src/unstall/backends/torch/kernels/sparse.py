@@ -9,10 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from unstall.backends.torch.kernels.common import arrives_last, dot, is_chosen, settled, sum_splits, wait_for_inputs
+from unstall.backends.torch.kernels.common import arrives_last, dot, is_chosen, settled, wait_for_inputs
 from unstall.backends.torch.kernels.tiles import load_weights, per_row
-
-MOST_SPLITS = tl.constexpr(16)
 
 
 @triton.jit
@@ -91,7 +89,12 @@ def product_down(
         tl.store(partials + tl.program_id(1) * rows * columns + at, y, inside)
         complete = arrives_last(counters + tl.program_id(0), splits)
         if complete:
-            y = sum_splits(partials + at, rows * columns, inside, MOST_SPLITS)
+            y = tl.zeros_like(y)
+            AT_ONCE: tl.constexpr = 8 if BLOCK_M <= 4 else 2  # as many loads as the registers have room for
+            for first in range(0, splits, AT_ONCE):
+                for split in tl.static_range(AT_ONCE):
+                    part = partials + at + (first + split) * rows * columns
+                    y += tl.load(part, inside & (first + split < splits), 0.0, cache_modifier=".cg")
     if complete:
         if bias is not None:
             y += tl.load(bias + k, k < columns, 0.0)[None, :]

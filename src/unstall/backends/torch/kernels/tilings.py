@@ -124,7 +124,7 @@ def tile_down(card: Card, rows: int, neurons: int, columns: int, bits: int, item
     else:
         block_rows, block = min(128, next_power_of_2(rows)), _Block(64, 128, 1, 8, 3, 1)
     programs = cdiv(rows, block_rows) * cdiv(columns, block.columns)
-    splits = max(1, min(round(block.crowd * card.processors / programs), neurons // (2 * block.outputs)))
+    splits = max(1, min(16, round(block.crowd * card.processors / programs), neurons // (2 * block.outputs)))
     return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, registers=255)
 
 
