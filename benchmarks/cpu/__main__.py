@@ -16,6 +16,7 @@ from benchmarks.cpu.stages import (
     compare,
     doctor,
     drop_in,
+    plan,
     same_file,
     serving,
     sparse,
@@ -35,6 +36,7 @@ STAGES = {
     "startup": (startup.run, ["1.7B"]),
     "drop-in": (drop_in.run, ["135M"]),
     "doctor": (doctor.run, ["135M"]),
+    "plan": (plan.run, MODELS),
     "sharing": (serving.sharing, ["135M"]),
     "http": (serving.http, ["135M"]),
 }
