@@ -57,9 +57,17 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int)
 
 
 def bytes_read(model: Model) -> list[tuple[Part, int]]:
-    """What a step reads of each part: all of it, but only a row of an embedding that is not also the head."""
-    tied = parts_of(model)[0].spec.head.tied
-    return [(part, part.bytes if tied or part.name != "embedding" else 0) for part in model.placement.parts]
+    """What a step reads of each part. The plan has each device's total, which for sparse MLPs is an estimate."""
+    placement, tied = model.placement, parts_of(model)[0].spec.head.tied
+    # A step reads one row of the embedding, unless the head is the same matrix.
+    sizes = [(part, part.bytes if tied or part.name != "embedding" else 0) for part in placement.parts]
+
+    def share_read(device: str) -> float:
+        held = sum(size for part, size in sizes if part.device == device)
+        return sum(footprint.read for footprint in placement.devices if footprint.device == device) / max(held, 1)
+
+    shares = {footprint.device: share_read(footprint.device) for footprint in placement.devices}
+    return [(part, round(size * shares[part.device])) for part, size in sizes]
 
 
 def side_by_side(placement: Placement) -> bool:

@@ -68,11 +68,17 @@ def test_bash_completes_commands_flags_values_and_downloaded_models(tmp_path):
     eval "$(unstall --show-completion; true)"
     function=$(complete -p unstall | sed 's/.*-F //; s/ .*//')
     press_tab() { COMP_WORDS=(unstall "$@"); COMP_CWORD=$#; $function unstall; echo "${COMPREPLY[*]}"; }
-    press_tab do; press_tab doctor --tra; press_tab run --quantize ""; press_tab chat some
+    press_tab do; press_tab doctor --tra; press_tab run --quantize ""; press_tab chat some; press_tab plan --gpu v1
     """
     variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "HF_HUB_CACHE": str(tmp_path)}
     shown = subprocess.check_output(["bash", "-c", script], env=os.environ | variables, text=True, timeout=120)
-    assert shown.splitlines() == ["doctor", "--transformers --trace", "int8 int4", "some-org/some-model"]
+    assert shown.splitlines() == [
+        "doctor",
+        "--transformers --trace",
+        "int8 int4",
+        "some-org/some-model",
+        "v100-16g v100-32g",
+    ]
 
 
 def test_starting_the_command_imports_nothing_heavy():

@@ -99,11 +99,14 @@ def test_bad_input_is_refused_and_the_model_stays_usable(folder):
         unstall.diagnose(model)
 
 
-def test_a_split_models_parts_are_all_counted(folder):
-    with unstall.load(folder, backend="torch", vram_budget="300KB", **ONE_THREAD) as model:
+def test_a_split_models_parts_are_all_counted(tmp_path):
+    random_model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4).half().save_pretrained(tmp_path)
+    with unstall.load(tmp_path, backend="torch", vram_budget="6MB", **ONE_THREAD) as model:
         assert model.placement.backend == "split"
         measured = unstall.diagnose(model, max_new_tokens=6).to_dict()["model"]
     assert sum(part["bytes"] for part in measured["weights"]) == model.placement.weight_bytes
+    unread = sum(part["bytes"] - part["read_bytes"] for part in measured["weights"])
+    assert unread == pytest.approx(320 * 256 * 2, rel=0.1)  # the embedding
 
 
 def test_devices_with_whole_layers_take_turns_and_those_that_share_a_layer_do_not():

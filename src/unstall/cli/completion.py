@@ -19,7 +19,7 @@ _MODELS = {"source": (), "model": (), "tokenizer": (), "adapter": (), "draft": (
 def with_completion(command: Callable[..., None]) -> Callable[..., None]:
     """Where nothing is offered, the shell goes on to the names of files."""
     for name, parameter in inspect.signature(command).parameters.items():
-        if name in _WORDS or name in _MODELS:
+        if name in _WORDS or name in _MODELS or name == "gpu":
             for flag in getattr(parameter.annotation, "__metadata__", ()):
                 flag.autocompletion = _completer(partial(_values, name))
     return command
@@ -35,6 +35,10 @@ def _completer(values: Callable[[], list[str]]) -> Callable[[str], list[str]]:
 def _values(name: str) -> list[str]:
     if name in _WORDS:
         return list(_WORDS[name])
+    if name == "gpu":
+        from unstall.placement.catalogue import CARDS
+
+        return [card.name.lower().replace(" ", "-") for card in CARDS]
     from huggingface_hub.constants import HF_HUB_CACHE
 
     downloaded = (folder.name.split("--")[1:] for folder in Path(HF_HUB_CACHE).glob("models--*"))

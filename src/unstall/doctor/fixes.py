@@ -101,9 +101,10 @@ def _reload(m: Measurements, **changes: Any) -> str:
     if m.outlook is None:
         theirs = {"device_map" if name == "device" else name: value for name, value in changes.items()}
         return _from_pretrained(m, _keywords(theirs), "transformers")
+    others = "\n# Keep your vram_budget or tensor_parallel." * (m.engine == "unstall" and len(m.devices) > 1)
     if m.interface == "library":
-        return _call("unstall.load", _literal(m.name), keywords)
-    return _from_pretrained(m, keywords, "unstall.hf")
+        return _call("unstall.load", _literal(m.name), keywords) + others
+    return _from_pretrained(m, keywords, "unstall.hf") + others
 
 
 def _from_pretrained(m: Measurements, keywords: str, module: str) -> str:
