@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.opening import whole_share
 from tests.support.specs import make_step, random_weights
 from unstall.backends.torch.backend import TorchBackend
-from unstall.backends.torch.budget import plan_budget
+from unstall.backends.torch.budget import budget_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.backend import BackendSettings
@@ -29,7 +30,7 @@ def open_tiny(
     spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None
 ):
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
-    budget = plan_budget(spec, replace(settings, stored=stored or {}))
+    budget = budget_for(whole_share("torch", spec, replace(settings, stored=stored or {})))
     backend = TorchBackend(budget, sources_for(budget.program, weights or random_weights(spec)), capture=capture)
     for layer in backend.state.cache.values():
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result

@@ -17,8 +17,8 @@ from benchmarks.card.models import REAL, random_weights
 from tests.gpu.blocks import EVERY_ENCODING, predicted
 from tests.gpu.harness import one_layer
 from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
+from tests.support.opening import open_whole
 from tests.support.specs import RMS, make_step, rotary
-from unstall.backends.torch import open_backend
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.core.backend import BackendSettings
@@ -37,7 +37,7 @@ def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=No
     step = make_step(*[([1] * new, 100, range(64))] * batch, last_only=True, sampling=sampling)
     with pretend(capability) as driver:
         settings = BackendSettings(dtype, spec.context, quantize, dtype, "meta", cache_tokens=1024)
-        backend = open_backend(spec, random_weights(spec, "meta"), replace(settings, stored=stored or {}))
+        backend = open_whole("torch", spec, random_weights(spec, "meta"), replace(settings, stored=stored or {}))
         inputs = Stager(backend.state).stage(step, backend.ops.static_lengths)
         with DeviceOnly():
             backend.execute(inputs)

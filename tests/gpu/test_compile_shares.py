@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from benchmarks.card.models import REAL, random_weights
 from tests.gpu.harness import one_layer
 from tests.gpu.no_card import DeviceOnly, pretend
+from tests.support.opening import META_CARD
 from tests.support.real_configs import write_config
 from tests.support.specs import make_step
 from unstall.backends.opening import open_share
@@ -24,7 +25,6 @@ from unstall.placement.sizing import with_caches
 from unstall.placement.splitting import Assignment, split
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
-CARD = Device("meta", "torch", 80 * 2**30, 2e12, capability=(8, 0))
 
 
 def compiled(capability, spec, share, new, group=None):
@@ -41,7 +41,7 @@ def compiled(capability, spec, share, new, group=None):
 @pytest.mark.parametrize(("quantize", "new"), [(None, 1), ("int4", 1), (None, 256)])
 def test_falcon_40bs_shards(tmp_path, ranks, quantize, new):
     spec = one_layer(describe(write_config(tmp_path, "falcon-40b")).spec)
-    plan = plan_shards(spec, BackendSettings("float16", 2048, quantize, cache_tokens=1024), [CARD] * ranks)
+    plan = plan_shards(spec, BackendSettings("float16", 2048, quantize, cache_tokens=1024), [META_CARD] * ranks)
     attention = plan.shares[0].program.spec.layers[0].attention
     assert (attention.heads, attention.kv_heads) == (128 // ranks, 8 // ranks)
     for share in (plan.shares[0], plan.shares[-1]):
@@ -58,6 +58,6 @@ def test_the_cards_side_of_hot_and_cold_neurons(quantize, hot):
     spec = one_layer(REAL["Llama-7B"].spec)
     spec = replace(spec, layers=(replace(spec.layers[0], mlp=GatedMlp(11008, "relu", predictor=Predictor(1024))),))
     settings, cpu = BackendSettings("float16", 2048, quantize, cache_tokens=1024), Device("cpu", "native", 2**36, 4e10)
-    shares, _ = split(spec, settings, [cpu, CARD], Assignment(0, (1,), 0, {0: hot}), [np.arange(11008)])
+    shares, _ = split(spec, settings, [cpu, META_CARD], Assignment(0, (1,), 0, {0: hot}), [np.arange(11008)])
     kernels = compiled(86, spec, with_caches(shares, 1024)[1], 1)
     assert len(kernels) >= 7 and not any(kernel.spilled_bytes for kernel in kernels)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.gpu.blocks import GGUF, RandomBlocks
+from tests.support.opening import open_whole
 from tests.support.specs import SPECS, make_step, random_weights
-from unstall.backends.torch import matrices, open_backend
+from unstall.backends.torch import matrices
 from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
 from unstall.core.backend import BackendSettings
 from unstall.core.encoding import BFLOAT16, INT4, INT8
@@ -97,7 +98,9 @@ def test_calibration_brings_int4_closer_when_some_inputs_are_large():
 
     def logits(quantize, calibration=()):
         settings = BackendSettings("float32", 64, quantize, "float32", cache_tokens=64, calibration=calibration)
-        return torch.stack([drawn.logits for drawn in open_backend(spec, weights, settings).submit(step).result()])
+        return torch.stack(
+            [drawn.logits for drawn in open_whole("torch", spec, weights, settings).submit(step).result()]
+        )
 
     text = tuple(tuple(rng.integers(0, 203, length)) for length in (200, 90))  # longer than the model's own cache
     exact = logits(None)

@@ -11,9 +11,9 @@ from tests.gpu import draws
 from tests.gpu.blocks import MIXED, MIXED_SPECS, block_weights
 from tests.gpu.harness import assert_close, conversation, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
+from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
-from unstall.backends.torch import open_backend
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError, UnstallWarning
@@ -129,7 +129,9 @@ def test_the_callers_torch_modes_do_not_reach_the_step():
 def test_the_thread_count_holds_during_a_step_only(monkeypatch):
     seen = []
     monkeypatch.setattr(PlainOps, "sample", lambda *_: seen.append(torch.get_num_threads()))
-    backend = open_backend(SPEC, random_weights(SPEC), BackendSettings("float32", 64, threads=3, cache_tokens=64))
+    backend = open_whole(
+        "torch", SPEC, random_weights(SPEC), BackendSettings("float32", 64, threads=3, cache_tokens=64)
+    )
     backend.submit(make_step(([1], 0, [0])))
     assert (seen, backend.placement.threads, torch.get_num_threads()) == ([3], 3, 1)
 

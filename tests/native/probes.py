@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tests.support.opening import open_whole
 from tests.support.specs import SPECS, make_step
 from unstall.backends import native
 from unstall.backends.native.backend import Crew, NativeBackend
@@ -52,7 +53,7 @@ def stored(matrix, encoding, importance=None):
 def open_model(spec, weights, precision="float32", threads=2, beside=None, cache_tokens=2048, context=512):
     quantize, dtype = (precision, None) if precision.startswith("int") else (None, precision)
     settings = BackendSettings("float32", context, quantize, dtype, threads=threads, cache_tokens=cache_tokens)
-    return native.open_backend(spec, weights, settings, beside)
+    return open_whole("native", spec, weights, settings, beside)
 
 
 def logits(backend, *sequences, **keywords):

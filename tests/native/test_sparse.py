@@ -10,9 +10,9 @@ from tests.native.probes import error, logits, open_model, open_ops, outputs
 from tests.native.test_gguf_blocks import FACTORS, FileMatrix
 from tests.native.test_matrices import DTYPES, normal, survives_rounding
 from tests.support import reference
+from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import LAYER, PREDICTED_SPECS, SPECS, random_weights
-from unstall.backends import native
 from unstall.backends.native import preparing
 from unstall.backends.native.packing import pack_weights, packed_size
 from unstall.core.backend import BackendSettings, Limits
@@ -274,7 +274,7 @@ def test_calibration_weighs_the_inputs_of_sparse_products(request, monkeypatch):
 
     monkeypatch.setattr(preparing, "pack_weights", note_and_pack)
     settings = BackendSettings("float32", 512, "int4", calibration=(tuple(TOKENS.tolist()),), cache_tokens=64)
-    native.open_backend(spec, weights, settings).close()
+    open_whole("native", spec, weights, settings).close()
     for name in ("layers.1.gate", "layers.1.up"):
         assert seen[name][7] > 100 * np.median(seen[name])
     assert [len(seen[f"layers.1.{name}"]) for name in ("predictor_in", "predictor_out")] == [64, 32]

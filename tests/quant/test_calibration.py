@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoints import VARIANTS, copy_of, some_ids, tiny
+from tests.support.opening import open_whole
 from tests.support.tokenizers import write_llama_pieces
 from unstall import loading
-from unstall.backends import native
 from unstall.backends.native import preparing
 from unstall.core.errors import UnstallWarning
 from unstall.core.weights import ArraySource
@@ -68,7 +68,7 @@ def test_importance_is_the_mean_square_that_transformers_sees(measured):
     for hook in hooks:
         hook.remove()
     settings = replace(check_keywords(device="cpu").settings(description), calibration=sequences)
-    native.open_backend(description.spec, description.open_weights(), settings).close()
+    open_whole("native", description.spec, description.open_weights(), settings).close()
     for name in modules:
         np.testing.assert_allclose(measured[0][name], torch.cat(seen[name]).square().mean(0), rtol=0.03, err_msg=name)
 

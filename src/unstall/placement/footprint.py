@@ -4,7 +4,20 @@ from collections.abc import Iterable
 
 from unstall.core.backend import BackendSettings, Limits
 from unstall.core.encoding import Blocks
-from unstall.core.program import Attend, Buffer, Linear, Normalize, Op, Pick, Program, SparseDown, SparseUp, Vector, Weight, weights_of
+from unstall.core.program import (
+    Attend,
+    Buffer,
+    Linear,
+    Normalize,
+    Op,
+    Pick,
+    Program,
+    SparseDown,
+    SparseUp,
+    Vector,
+    Weight,
+    weights_of,
+)
 from unstall.core.spec import Rotary
 from unstall.placement.hardware import Device
 from unstall.placement.precision import arithmetic

@@ -132,7 +132,9 @@ class Search:
     def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
         places = (assignment.embedding, *assignment.layers, assignment.head)
         seconds += self._hand_over * sum(a != b for a, b in pairwise(places))
-        return Candidate(seconds + costs.step_seconds(self._devices[CPU]) * bool(CPU in places or assignment.hot), assignment)
+        return Candidate(
+            seconds + costs.step_seconds(self._devices[CPU]) * bool(CPU in places or assignment.hot), assignment
+        )
 
     def _end_seconds(self, ends: Assignment) -> float:
         return sum(self._cost(ops, at).seconds for at in (CPU, FIRST_CARD) for ops in self._ends(ends, at))

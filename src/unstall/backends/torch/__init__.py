@@ -6,10 +6,9 @@ import numpy as np
 
 from unstall.backends.torch.backend import TorchBackend
 from unstall.backends.torch.bandwidth import measure_bandwidth
-from unstall.backends.torch.budget import budget_for, free_bytes, plan_budget
+from unstall.backends.torch.budget import budget_for, free_bytes
 from unstall.backends.torch.placing import measure_importance
-from unstall.core.backend import Backend, BackendSettings, Group
-from unstall.core.spec import ModelSpec
+from unstall.core.backend import BackendSettings, Group
 from unstall.core.weights import Weights
 from unstall.lowering.sources import sources_for
 from unstall.placement.plan import Share
@@ -26,8 +25,3 @@ def open_share(
 ) -> TorchBackend:
     sources = sources_for(share.program, weights)
     return TorchBackend(budget_for(share), sources, settings.calibration, group=group, importance=importance)
-
-
-def open_backend(spec: ModelSpec, weights: Weights, settings: BackendSettings) -> Backend:
-    budget = plan_budget(spec, settings)
-    return TorchBackend(budget, sources_for(budget.program, weights), settings.calibration)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from unstall.core.backend import BackendSettings, Limits
+from unstall.core.backend import Limits
 from unstall.core.errors import warn
 from unstall.core.program import Program
-from unstall.core.spec import ModelSpec
 from unstall.placement.footprint import TORCH_LIMITS
 from unstall.placement.plan import Share
 from unstall.placement.precision import arithmetic
@@ -35,18 +34,6 @@ def budget_for(share: Share) -> Budget:
     cache_dtype = torch.float16 if name == "float32" and settings.dtype != "float32" else dtype
     context = min(settings.context, share.cache_tokens)
     return Budget(share.program, torch.device(device.name), dtype, cache_dtype, context, share.limits, device.threads)
-
-
-def plan_budget(spec: ModelSpec, settings: BackendSettings) -> Budget:
-    from unstall.backends.planning import Request, plan_here
-    from unstall.placement.hardware import Device
-    from unstall.placement.sizing import fit_whole
-
-    if settings.device == "meta":
-        share = fit_whole(spec, Device("meta", "torch", 80 * 2**30, 1e12, capability=(8, 0)), settings)
-        assert share
-        return budget_for(share)
-    return budget_for(plan_here(spec, settings, Request("torch", settings.device)).shares[0])
 
 
 def free_bytes(device: str) -> int:
