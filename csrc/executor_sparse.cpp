@@ -28,7 +28,7 @@ void Executor::sparse_up(Team& team, const Op& op, int rows) {
         format.prepare(mine.row.data<float>(), weight.columns, inputs + size_t(row) * input_bytes);
     };
 
-    int neurons = std::min(kUpNeurons, weight.rows / (kTasksPerThread * team.size));
+    int neurons = std::min(kUpPairs / rows, divide_up(weight.rows, kTasksPerThread * team.size));
     if (rows > 1) neurons = std::min(neurons, int(kResidentBytes / weight.row_bytes));
     neurons = std::max(kLanes, neurons / kLanes * kLanes);
 

@@ -6,7 +6,7 @@
 namespace unstall {
 
 constexpr int kMaxStepRows = 512;
-constexpr int kUpNeurons = 256;      // the most in a task of the up product
+constexpr int kUpPairs = 1 << 16;    // the most rows times neurons in a task of the up product
 constexpr int kDownRows = 128;       // the most in a task of the down product
 constexpr int kBand = 512;           // the down product's columns are shared out in these
 constexpr int kNeuronSegment = 512;  // neurons in one partial sum. Fixed, so that sharing them out changes no bit

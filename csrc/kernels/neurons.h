@@ -9,7 +9,6 @@
 //   column_of(vector, lane)     where in its tile a value belongs
 //   Decoder                     gives a tile's values, four vectors at a time
 //   finish(low, high)           turns a block of a sum of such values into the true sum
-//   kRowsTogether               the rows that are decoded side by side, to add to their sums at once
 //   Inputs, Sums, add_products  a tile of activations, and its product with a tile of weights
 #pragma once
 
@@ -29,7 +28,6 @@ template <class Pairs>
 struct FloatRows {
     static constexpr int kColumns = 256, kVectors = kColumns / kLanes, kScalar = sizeof(typename Pairs::Scalar),
                          kTileBytes = kColumns * kScalar;
-    static constexpr int kRowsTogether = 2;
 
     static constexpr int bytes_for(int columns) { return columns * kScalar; }
     static constexpr int factor_bytes(int) { return 0; }
@@ -113,7 +111,6 @@ struct CodeRows {
     static constexpr int kColumns = kBlock * kLanes, kScaleBytes = Scales::kFields * Scales::kFieldBytes * kLanes,
                          kTileBytes = kScaleBytes + kBits * kVectorBytes;
     static constexpr int kGroups = kBlock / Scales::kGroup, kGroupQuads = kQuads / kGroups;
-    static constexpr int kRowsTogether = kAccumulators >= 24 ? 2 : 1;  // a row's scales take many registers
 
     static constexpr int bytes_for(int columns) { return divide_up(columns, kBlock) * (kTileBytes / kLanes); }
     static constexpr int factor_bytes(int columns) { return Scales::factors(columns) * 4; }

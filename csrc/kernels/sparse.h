@@ -147,7 +147,8 @@ void sparse_up(const UpTask& task) {
     float* out = task.out + task.first_neuron;
     const float* threshold = op.thresholded ? &op.threshold : nullptr;
     Pair* pairs = (Pair*)task.scratch;
-    static_assert(kMaxStepRows * kUpNeurons * sizeof(Pair) <= kSparseScratch);
+    static_assert(kUpPairs * sizeof(Pair) <= kSparseScratch && kUpPairs <= UINT16_MAX + 1);
+    for (int i = 0; op.bias && i < task.neurons; i += kLanes) prefetch(op.bias + task.first_neuron + i, 0);
     const int count = list_pairs(selector, task.stride, task.rows, task.neurons, threshold, 1, pairs);
     RowReader<Format, 1> reader(op.weight, task.first_neuron, 0, op.weight.columns, pairs, count);
     for (int row = 0; row < task.rows; ++row) {
@@ -169,11 +170,32 @@ void sparse_up(const UpTask& task) {
     }
 }
 
+// With two registers to a vector, two rows' scales do not fit. So each pass keeps one register's lanes, and the
+// compiler drops the work for the other.
+constexpr int kPasses = kParts == 2 ? 2 : 1;
+
+// Two rows at a time, as storing the sums takes longer than decoding one.
+template <class Format>
+INLINE void add_tiles(const Tile* tiles, const F (&x)[2], int pass, float* sums) {
+    typename Format::Decoder first, second;
+    first.start(tiles[0]), second.start(tiles[1]);
+    UNROLL
+    for (int q = 0; q < Format::kColumns / kLanes / 4; ++q) {
+        first.seek(q), second.seek(q);
+        UNROLL
+        for (int k = 0; k < 4; ++k, sums += kLanes) {
+            const F sum = fma(second.values(q, k), x[1], fma(first.values(q, k), x[0], load(sums)));
+            if (kPasses == 1) store(sums, sum);
+            else raw::store(sums + pass * kWidth, sum.part[pass]);
+        }
+    }
+}
+
 // For few rows: each token's neurons are decoded in registers as they stream from memory.
 template <class Format>
 void sum_segment(const DownTask& task, int segment, float* sums, size_t sums_stride) {
     const NeuronMatrix& weight = task.op->weight;
-    constexpr int R = Format::kRowsTogether;
+    constexpr int R = 2;
     const int first = segment * kNeuronSegment;
     const float* source = task.source + first;
     Pair* pairs = (Pair*)task.scratch;
@@ -193,22 +215,9 @@ void sum_segment(const DownTask& task, int segment, float* sums, size_t sums_str
         }
         float* row = sums + pair->row * sums_stride;
         reader.each_tile(pair, [&](const Tile* tiles) LAMBDA_INLINE {
-            typename Format::Decoder decoders[R];
             UNROLL
-            for (int r = 0; r < R; ++r) decoders[r].start(tiles[r]);
-            float* place = row + tiles->index * Format::kColumns;
-            UNROLL
-            for (int q = 0; q < Format::kColumns / kLanes / 4; ++q) {
-                UNROLL
-                for (int r = 0; r < R; ++r) decoders[r].seek(q);
-                UNROLL
-                for (int k = 0; k < 4; ++k, place += kLanes) {
-                    F sum = load(place);
-                    UNROLL
-                    for (int r = 0; r < R; ++r) sum = fma(decoders[r].values(q, k), x[r], sum);
-                    store(place, sum);
-                }
-            }
+            for (int pass = 0; pass < kPasses; ++pass)
+                add_tiles<Format>(tiles, x, pass, row + tiles->index * Format::kColumns);
         });
     }
 }
