@@ -163,6 +163,9 @@ def _outlook(
             return Outlook(settings.quantize, plan, fits=True)
     except CapacityError as refusal:
         notes = (str(refusal),)
+    if ranks > 1 and (plan := find_plan(spec, settings, hardware, 1, counts)):
+        note = f"Its shards do not fit on {ranks} devices, so this is the plan without --tensor-parallel."
+        return Outlook(settings.quantize, replace(plan, notes=(note, *plan.notes)), fits=True)
     larger = replace(hardware, cpu=replace(hardware.cpu, memory=_BOUNDLESS))
     plan = find_plan(spec, replace(settings, cache_tokens=min(settings.context, LEAST_TOKENS)), larger, 1, counts)
     assert plan is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from unstall.backends.cards import choose_device
-from unstall.backends.planning import Request
+from unstall.backends.planning import Request, local_rank, under_torchrun
 from unstall.core import checks
 from unstall.core.backend import MAX_THREADS, BackendSettings
 from unstall.core.encoding import FloatName, Quantize
@@ -81,7 +81,8 @@ def check_keywords(
     asked = str("auto" if device is None else device).strip().lower()
     if backend == "native" and asked.startswith("cuda"):
         raise ArgumentError("backend='native' runs on the CPU. For a card, leave out backend.")
-    device = choose_device("cpu" if backend == "native" and asked == "auto" else asked)
+    own = local_rank()[0] if ranks > 1 and under_torchrun(ranks) else None
+    device = choose_device("cpu" if backend == "native" and asked == "auto" else asked, own, launch=ranks == 1)
     if backend == "auto":
         backend = "native" if device == "cpu" else "torch"
     if not isinstance(draft, str | os.PathLike | Description | None):

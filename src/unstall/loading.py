@@ -30,6 +30,7 @@ from unstall.quant.calibration import calibration_ids
 
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384
+SHORT_CONTEXT = 1024
 
 
 def load(
@@ -127,7 +128,7 @@ def _assemble(description: Description, keywords: Keywords) -> Model:
         beside = None
         if small is not None:
             # The small model comes first, so that the KV cache's share is taken from what both models leave.
-            beside, used, drafter = _open_draft(small, description, keywords, settings, request)
+            beside, used, drafter = _open_draft(small, description, keywords, settings, _before(request, plan))
             unless_loaded.callback(beside.close)
             request = _after(request, used)
             plan = plan_here(description.spec, settings, request, description.neuron_counts)
@@ -197,6 +198,17 @@ def _open_again(describe_again: Any) -> Weights:
         return describe_again().open_weights()
 
 
+def _before(request: Request, target: Plan) -> Request:
+    """A draft model gets no place on a card that its target's weights, and a modest KV cache, could have."""
+    reserved = {
+        share.device.name: share.footprint.total
+        - share.footprint.cache * max(0, share.cache_tokens - SHORT_CONTEXT) // share.cache_tokens
+        for share in target.shares
+        if share.device.kernels == "torch"
+    }
+    return replace(request, reserved=reserved)
+
+
 def _after(request: Request, other: Placement) -> Request:
     """A draft model and its target share each budget. Both count the CUDA context, which errs on the safe side."""
     return replace(request, taken={device.device: device.total for device in other.devices})
@@ -217,7 +229,7 @@ def _prompter(description: Description, keywords: Keywords, context: int, backen
     longest = max(spec.context, description.longest_context)
     cure = f", or load with a context of up to {longest}" if context < longest else ""
     if (capacity := min(_capacity(backend), keywords.cache_tokens or context)) < context:
-        if keywords.context and not keywords.cache_tokens:
+        if (keywords.context or capacity < SHORT_CONTEXT) and not keywords.cache_tokens:
             warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
         context, cure = capacity, ", or load with more cache_tokens, as the KV cache sets this limit"
     defaults = checkpoint_defaults(description.generation)
@@ -253,8 +265,11 @@ def _open_draft(
     cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
     settings = replace(like, context=context, cache_tokens=cache_tokens)
     settings = replace(settings, stored_dtype=small.stored_dtype, stored=small.stored)
+    if request.backend == "torch" and plan_here(small.spec, settings, request).on_cards < 1:
+        settings = replace(settings, cache_tokens=keywords.cache_tokens)  # as much as there is room for
     small, settings, plan = _download(small, settings, request)
-    backend, placement = _open(small, settings, request, plan, beside)
+    notes = tuple(f"Of the draft model, which gets what its target leaves: {note}" for note in plan.notes)
+    backend, placement = _open(small, settings, request, replace(plan, notes=notes), beside)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, keywords, context)
     return backend, placement, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)

@@ -50,6 +50,12 @@ def test_a_model_that_fits_nowhere_is_an_answer(tmp_path):
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_shards_that_do_not_fit_leave_the_split_that_loading_would_make(tmp_path):
+    answer = plan(write_config(tmp_path, "falcon-40b"), "--gpu", "4090", "--gpus", "2", "--ram", "512", "--json")
+    assert answer["fits"] and answer["layout"] == "split" and "shards do not fit" in answer["notes"][0]
+    assert answer["precisions"][2]["layout"] == "ranks"
+
+
 def test_any_card_can_be_described_by_its_figures(tmp_path):
     folder = write_config(tmp_path, "falcon-7b")
     known = plan(folder, "--gpu", "3090", "--json")

@@ -47,10 +47,10 @@ def test_a_budget_too_small_for_one_layer_runs_on_the_cpu(folder, budget):
 def test_a_draft_model_counts_towards_the_budget(folder):
     with unstall.load(folder, **STAND_IN) as whole:
         (alone,), expected = whole.placement.devices, whole.generate("Hello", max_new_tokens=20).token_ids
-    with pytest.warns(UnstallWarning, match="CPU"):
+    with pytest.warns(UnstallWarning, match="Of the draft model.*CPU"):
         model = unstall.load(folder, vram_budget=f"{alone.total * 3 // 2}B", draft=folder, **STAND_IN)
-    on_card = [device for device in model.placement.devices if device.budget < 2 * alone.total]
-    assert sum(device.total for device in on_card) <= alone.total // 2
+    (target,) = model.placement.devices
+    assert model.placement.backend == "torch" and alone.total == target.total <= target.budget < 1.5 * alone.total
     assert model.generate("Hello", max_new_tokens=20).token_ids == expected
 
 

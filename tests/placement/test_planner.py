@@ -99,8 +99,9 @@ def test_a_split_fills_its_budget_and_names_the_cure():
     (note,) = plan.notes
     assert "The CPU will be the bottleneck" in note and "quantize='int4' would put 100% on the card" in note
     enough = float(note.rpartition("vram_budget=")[2].rstrip("."))
-    assert find_plan(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(enough))).kind == "whole"
-    assert find_plan(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(enough - 0.2))).kind == "split"
+    same_cache = replace(SIXTEEN_BITS, cache_tokens=host.cache_tokens)
+    assert find_plan(LLAMA, same_cache, Hardware(cpu(), cards(enough))).kind == "whole"
+    assert find_plan(LLAMA, same_cache, Hardware(cpu(), cards(enough - 0.2))).kind == "split"
 
 
 def test_a_split_leaves_room_for_a_context_that_was_asked_for():
@@ -120,6 +121,12 @@ def test_more_cards_are_used_only_when_one_is_too_small_and_the_fastest_is_fille
     plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), (replace(slow, bandwidth=300e9), fast)))
     held = {share.device.name: share.read_bytes for share in plan.shares}
     assert held["cuda:1"] > held["cuda:0"] > held.get("cpu", 0) == 0 and not plan.notes
+
+
+def test_cards_of_one_speed_share_the_layers_so_that_the_cache_has_room():
+    plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(13, 13, 13)))
+    first, second = (share.footprint for share in plan.shares)
+    assert first.weights == pytest.approx(second.weights, rel=0.1) and plan.shares[0].cache_tokens > 8000
 
 
 def test_attention_goes_to_the_card_before_neurons_and_hot_ones_before_cold():

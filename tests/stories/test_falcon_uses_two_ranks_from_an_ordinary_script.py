@@ -42,7 +42,7 @@ def falcon(tmp_path_factory):
 
 def run(falcon, results, launcher=(), *more):
     line = [sys.executable, *launcher, falcon / "script.py", falcon, results, *more]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=200, cwd=None if launcher else results)
     assert done.returncode == 0, done.stderr
     return [json.loads(path.read_text()) for path in sorted(results.glob("result*.json"))]
 
@@ -57,6 +57,7 @@ def assert_matches_one_process(falcon, result):
 
 @pytest.mark.parametrize("ending", ["exit", "crash"])
 def test_two_ranks_give_the_same_result_and_end_with_the_script(falcon, tmp_path, ending):
+    (tmp_path / "queue.py").write_text("raise SystemExit('code in the working directory was run')")
     (result,) = run(falcon, tmp_path, (), ending)
     assert_matches_one_process(falcon, result)
     assert len(result["workers"]) == 2

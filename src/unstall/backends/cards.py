@@ -4,6 +4,7 @@ import ctypes
 import re
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from unstall.core.errors import ArgumentError, warn
@@ -23,14 +24,17 @@ class Driver:
     cards: tuple[Device, ...] = ()  # as if idle: asking what is free would take memory for a CUDA context
 
 
-def choose_device(requested: str) -> str:
-    """Turn "auto", "cpu", "cuda" or "cuda:N" into "cpu" or "cuda:N"."""
+def choose_device(requested: str, own: int | None = None, launch: bool = True) -> str:
+    """Turn "auto", "cpu", "cuda" or "cuda:N" into "cpu" or "cuda:N".
+
+    `own` is the card that a launcher means this process to have. `launch` tries the card, which makes a CUDA context.
+    """
     parsed = re.fullmatch(r"(auto|cpu)|cuda(?::([0-9]{1,4}))?", str(requested).strip().lower())
     if parsed is None:
         raise ArgumentError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {requested!r}.')
     if parsed[1] == "cpu":
         return "cpu"
-    automatic, index = parsed[1] == "auto", int(parsed[2] or 0)
+    automatic, index = parsed[1] == "auto", int(parsed[2] or own or 0)
     driver = find_driver()
     if driver is None or not driver.capabilities:
         if automatic:
@@ -43,9 +47,12 @@ def choose_device(requested: str) -> str:
     if index >= len(driver.capabilities):
         choices = ", ".join(f'"cuda:{i}"' for i in range(len(driver.capabilities)))
         raise ArgumentError(f'device="{requested}" names a card that does not exist. Use {choices} or "cpu".')
-    obstacle = _obstacle(driver, index)
-    if obstacle is None:
-        return f"cuda:{index}"
+    obstacles = []
+    for candidate in range(len(driver.capabilities)) if automatic and own is None else [index]:
+        obstacles.append(_obstacle(driver, candidate, launch))
+        if obstacles[-1] is None:
+            return f"cuda:{candidate}"
+    obstacle = obstacles[0]
     if not automatic:
         raise ArgumentError(f'device="{requested}" cannot be used: {obstacle}')
     warn(f"This machine has an NVIDIA card, but the model will run on the CPU: {obstacle}")
@@ -79,13 +86,15 @@ def find_driver() -> Driver | None:
     return Driver((version // 1000, version % 1000 // 10), capabilities, cards)
 
 
-def usable_cards() -> list[Device]:
-    """Those that torch can run on. Trying each gives it a CUDA context."""
+def usable_cards(wanted: Callable[[str], bool]) -> Iterator[str]:
+    """Those that torch can run on. Trying one gives it a CUDA context, so each is tried only when it is asked for."""
     driver = find_driver()
-    return [card for index, card in enumerate(driver.cards) if not _obstacle(driver, index)] if driver else []
+    for index, visible in enumerate(driver.cards if driver else ()):
+        if driver and wanted(visible.name) and _obstacle(driver, index) is None:
+            yield visible.name
 
 
-def _obstacle(driver: Driver, index: int) -> str | None:
+def _obstacle(driver: Driver, index: int, launch: bool = True) -> str | None:
     """Why torch cannot use this card, and the cure."""
     capability = driver.capabilities[index]
     # CUDA 13 needs a driver of its own series, and has dropped the cards before Turing.
@@ -106,6 +115,8 @@ def _obstacle(driver: Driver, index: int) -> str | None:
             f"PyTorch is built for CUDA {torch.version.cuda}, and the driver stops at CUDA "
             f"{driver.cuda[0]}.{driver.cuda[1]}. Update the driver{cure}"
         )
+    if not launch:
+        return None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch's own remarks on the card would repeat ours

@@ -15,10 +15,12 @@ from unstall.placement.advice import plan_model
 from unstall.placement.hardware import Device, Hardware, stand_in
 from unstall.placement.neurons import Counts
 from unstall.placement.plan import Plan
+from unstall.placement.planner import find_plan
 from unstall.placement.sharding import obstacle
 from unstall.placement.sizing import fit_whole
 
 _NOMINAL_BANDWIDTH = 30e9  # where there is only one device, the plan does not depend on its speed
+_SPLIT_SHARE = 0.95  # of a card's free memory. A split would fill it, and the user's own tensors need a little
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,15 @@ class Request:
     allowances: Mapping[str, int] = field(default_factory=dict)  # if any: the only devices, and the most for each
     ranks: int = 1
     taken: Mapping[str, int] = field(default_factory=dict)  # of each card's budget, by a draft model or its target
+    reserved: Mapping[str, int] = field(default_factory=dict)  # on each card, for a target that loads after its draft
 
     def limit(self, device: Device) -> Device:
         limits = [self.allowances.get(device.name), self.budget if device.kernels == "torch" else None]
         budget = min((limit for limit in limits if limit is not None), default=None)
-        return device.within(budget and max(0, budget - self.taken.get(device.name, 0)))
+        if device.kernels == "native":
+            return device.within(budget)
+        memory = device.within(budget and budget - self.taken.get(device.name, 0)).memory
+        return replace(device, memory=max(0, memory - self.reserved.get(device.name, 0)))
 
 
 def plan_here(
@@ -48,14 +54,16 @@ def plan_here(
         hardware = _cpu_only(settings, request)
     elif request.ranks > 1:
         hardware = _for_ranks(spec, settings, request)
+    elif share := fit_whole(spec, request.limit(live_card(request.device)), settings):
+        return Plan("whole", (share,))
     else:
-        first = request.limit(live_card(request.device))
-        if share := fit_whole(spec, first, settings):
-            return Plan("whole", (share,))
-        names = [card.name for card in cards.usable_cards() if card.name != first.name] if request.spills else []
-        others = [request.limit(live_card(name)) for name in names if name in (request.allowances or names)]
-        hardware = Hardware(request.limit(measured_cpu(settings.threads)), (first, *others))
+        hardware = _for_split(spec, settings, request)
     return plan_model(spec, settings, hardware, request.ranks, counts() if hardware.cards else None)
+
+
+def local_rank() -> tuple[int, int]:
+    """Under torchrun: this process's place among those on its machine, and their count."""
+    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def under_torchrun(ranks: int) -> bool:
@@ -65,10 +73,11 @@ def under_torchrun(ranks: int) -> bool:
     return size != "1"
 
 
-def rank_device(settings: BackendSettings, request: Request, local_rank: int, local_ranks: int) -> Device:
-    """What a rank finds, in its own process."""
+def rank_device(settings: BackendSettings, request: Request, local_ranks: int, overhead: int = 0) -> Device:
+    """What a rank finds, in its own process. `overhead` has already been taken on its card, as the context has."""
     if request.device != "cpu":
-        return request.limit(live_card(f"cuda:{_index(request.device) + local_rank}"))
+        card = live_card(request.device)
+        return request.limit(replace(card, memory=card.memory + overhead, context_bytes=card.context_bytes + overhead))
     cpu = native_cpu(settings.threads)
     share = replace(cpu, memory=cpu.memory // local_ranks, threads=max(1, (cpu.threads or 1) // local_ranks))
     return request.limit(share if request.backend == "native" else replace(share, kernels="torch"))
@@ -93,9 +102,9 @@ def live_card(name: str) -> Device:
     from unstall.backends import torch
 
     driver = cards.find_driver()
-    if driver is None or _index(name) >= len(driver.cards):
+    if driver is None or card_index(name) >= len(driver.cards):
         raise ArgumentError(f"There is no card {name}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
-    card = driver.cards[_index(name)]
+    card = driver.cards[card_index(name)]
     return replace(card, memory=torch.free_bytes(name) + card.context_bytes)
 
 
@@ -103,7 +112,7 @@ def live_card(name: str) -> Device:
 def _bandwidth(threads: int) -> float:
     from unstall.backends import native
 
-    return native.measure_bandwidth(threads)
+    return native.measure_bandwidth(threads, undisturbed=True)
 
 
 def _cpu_only(settings: BackendSettings, request: Request) -> Hardware:
@@ -116,9 +125,28 @@ def _cpu_only(settings: BackendSettings, request: Request) -> Hardware:
     return Hardware(cpu, (request.limit(stand_in(cpu, cpu.memory // request.ranks)),) * request.ranks)
 
 
+def _for_split(spec: ModelSpec, settings: BackendSettings, request: Request) -> Hardware:
+    """Cards are taken on one at a time, until they hold the model."""
+
+    def usable(name: str) -> Device:
+        card = live_card(name)
+        return request.limit(replace(card, memory=int(card.memory * _SPLIT_SHARE)))
+
+    def wanted(name: str) -> bool:
+        return request.spills and name != request.device and name in (request.allowances or [name])
+
+    hardware = Hardware(request.limit(measured_cpu(settings.threads)), (usable(request.device),))
+    for name in cards.usable_cards(wanted):
+        hardware = replace(hardware, cards=(*hardware.cards, usable(name)))
+        plan = find_plan(spec, settings, hardware)
+        if plan and plan.on_cards == 1:
+            break
+    return hardware
+
+
 def _for_ranks(spec: ModelSpec, settings: BackendSettings, request: Request) -> Hardware:
     driver = cards.find_driver()
-    idle: Sequence[Device] = driver.cards[_index(request.device) :][: request.ranks] if driver else ()
+    idle: Sequence[Device] = driver.cards[card_index(request.device) :][: request.ranks] if driver else ()
     if len(idle) < request.ranks:
         raise ArgumentError(
             f"tensor_parallel={request.ranks} needs that many cards from {request.device} on, and there are "
@@ -134,12 +162,9 @@ def _plan_for_torchrun(spec: ModelSpec, settings: BackendSettings, request: Requ
     """As if every rank's device were like this one's. They compare notes before any of them loads."""
     if why := obstacle(spec, settings, request.ranks):
         raise ArgumentError(f"The model cannot be sharded: {why}. Run it in one process, without torchrun.")
-    local_rank, local_ranks = (
-        int(os.environ.get(name, one)) for name, one in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1))
-    )
-    device = rank_device(settings, request, local_rank, local_ranks)
+    device = rank_device(settings, request, local_rank()[1])
     return plan_model(spec, settings, Hardware(replace(device, memory=0), (device,) * request.ranks), request.ranks)
 
 
-def _index(card: str) -> int:
+def card_index(card: str) -> int:
     return int(card.partition(":")[2])

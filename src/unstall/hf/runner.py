@@ -23,7 +23,9 @@ class Runner:
         self.keywords = keywords
         self.model = loading.start(description, **keywords)
         self.description, self.client = parts_of(self.model)
-        self.device = torch.device(min({part.device for part in self.model.placement.parts} - {"cpu"}, default="cpu"))
+        cards = sorted({part.device for part in self.model.placement.parts} - {"cpu"})
+        current = f"cuda:{torch.cuda.current_device()}" if len(cards) > 1 else None  # under torchrun, this rank's
+        self.device = torch.device(current if current in cards else next(iter(cards), "cpu"))
         self._own_draft = self._draft = self.client.engine.loop.speculation
         self._lookup: Speculation | None = None
         self._assistants: WeakKeyDictionary[torch.nn.Module, Speculation] = WeakKeyDictionary()

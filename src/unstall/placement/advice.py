@@ -55,7 +55,17 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", plan))
     if best.seconds < _WORTH_SAYING * plan.seconds:
         note += f" {keyword} would put {best.on_cards:.0%} on the card (about {_ms(best)} a token)."
-    whole = round_up(needed_bytes(spec, settings, hardware.cards[0]) * 10, 2**30) / 2**30 / 10
+    whole = (
+        round_up(
+            needed_bytes(
+                spec, replace(settings, cache_tokens=min(cpu.cache_tokens, settings.context)), hardware.cards[0]
+            )
+            * 10,
+            2**30,
+        )
+        / 2**30
+        / 10
+    )
     return f"{note} As it is, one card would hold all of it with {whole:g} GiB free and vram_budget={whole:g}."
 
 

@@ -18,7 +18,7 @@ _CARD_SHARES, _CARD_OP = (0.92, 0.74), 4.2e-6
 _NATIVE_SHARES, _NATIVE_OP, _NATIVE_STEP = (0.88, 0.84), 1.5e-6, 1e-4
 _PLAIN_OP = 6e-5  # torch on a CPU
 # Estimates: a copy over PCIe with its wait, and a small all-reduce between cards or through gloo.
-_HAND_OVER, _CARD_COLLECTIVE, _CPU_COLLECTIVE = 3e-5, 2.5e-5, 4e-4
+_HAND_OVER, _CARD_COLLECTIVE, _CPU_COLLECTIVE = 6e-5, 2.5e-5, 4e-4
 
 
 def read_bytes(ops: Iterable[Op], device: Device, active: Mapping[str, float]) -> float:

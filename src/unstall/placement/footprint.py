@@ -8,6 +8,7 @@ from unstall.core.program import (
     Attend,
     Buffer,
     Linear,
+    Matrix,
     Normalize,
     Op,
     Pick,
@@ -33,7 +34,7 @@ TORCH_LIMITS = Limits(page_size=16, pages=0, step_tokens=512, step_draws=64)
 _PRODUCTS = Linear | SparseUp | SparseDown
 _MIB = 2**20
 _NATIVE_ROW_PADDING = 48
-_CARD_RESERVE = 192 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
+_CARD_RESERVE = 384 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
 _KERNEL_PARTIALS, _KERNEL_DECODED_VALUES = 32 * _MIB, 2**25
 
 
@@ -51,6 +52,13 @@ def weight_bytes(weight: Weight, device: Device) -> int:
 def weights_bytes(ops: Iterable[Op], device: Device) -> int:
     named = {weight.name: weight for op in ops for weight in weights_of(op)}
     return sum(weight_bytes(weight, device) for weight in named.values())
+
+
+def rounding_bytes(ops: Iterable[Op], device: Device) -> int:
+    """torch gives a card's large tensors a multiple of 2 MiB."""
+    if not device.is_card:
+        return 0
+    return _MIB * len({weight.name for op in ops for weight in weights_of(op) if isinstance(weight, Matrix)})
 
 
 def token_bytes(ops: Iterable[Op], device: Device, settings: BackendSettings) -> int:
@@ -82,6 +90,7 @@ def working_bytes(program: Program, device: Device, settings: BackendSettings, l
     results = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in products), default=0)
     coded = [op.weight.rows * op.weight.columns for op in products if isinstance(op.weight.encoding, Blocks)]
     scratch = limits.step_tokens * (operands + results) + min(_KERNEL_DECODED_VALUES, max(coded, default=0))
+    total += 4 * limits.step_draws * program.spec.vocabulary * bool(program.collectives)  # every rank's logits
     return total + scores + narrow * scratch + _KERNEL_PARTIALS + _CARD_RESERVE + device.context_bytes
 
 

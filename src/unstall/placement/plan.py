@@ -10,7 +10,7 @@ from unstall.core.placement import Footprint
 from unstall.core.program import Buffer, Program
 from unstall.core.weights import Weights
 from unstall.placement import costs
-from unstall.placement.footprint import token_bytes, weights_bytes, working_bytes
+from unstall.placement.footprint import rounding_bytes, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
 
 
@@ -60,7 +60,7 @@ class Share:
         ops, device = self.program.ops, self.device
         spare = self.limits.page_size * (device.kernels == "torch")  # the page that padding is stored in
         cache = (self.cache_tokens + spare) * token_bytes(ops, device, self.settings)
-        working = working_bytes(self.program, device, self.settings, self.limits)
+        working = working_bytes(self.program, device, self.settings, self.limits) + rounding_bytes(ops, device)
         return Footprint(device.name, weights_bytes(ops, device), cache, working, device.memory, self.read_bytes)
 
     @cached_property

@@ -1,6 +1,6 @@
 """The planner: a pure function from a model and a description of the hardware to a `Plan`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from unstall.core.backend import BackendSettings
@@ -23,11 +23,12 @@ from unstall.placement.sizing import (
     with_caches,
     with_long_steps,
 )
-from unstall.placement.splitting import split
+from unstall.placement.splitting import CPU, split
 
 # In a split every byte of KV cache pushes weights off the card, so unless asked for more it gets this many tokens, or
 # this share of the weights' bytes.
 _SPLIT_TOKENS, _SPLIT_SHARE = 1024, 1 / 8
+_NCCL_BYTES = 2**29  # an estimate, until the ranks have started and can measure it
 
 
 def find_plan(
@@ -46,7 +47,7 @@ def find_plan(
     devices, tokens = [hardware.cpu, *cards], _split_tokens(spec, settings, cards[0])
     search = Search(spec, settings, devices, tokens, counts)
     plans = [_plan_whole(spec, settings, card, counts) for card in cards if card.bandwidth < cards[0].bandwidth]
-    plans.append(_plan_split(spec, settings, devices, tokens, search.best(), counts))
+    plans.append(_plan_split(spec, settings, devices, tokens, _evened(search, search.best(), devices), counts))
     if on_cpu:
         least, card = search.least_card_bytes(), cards[0]
         why = (
@@ -74,6 +75,20 @@ def _split_tokens(spec: ModelSpec, settings: BackendSettings, card: Device) -> i
     return round_up(tokens, NATIVE_LIMITS.page_size)
 
 
+def _evened(search: Search, best: Candidate | None, devices: Sequence[Device]) -> Candidate | None:
+    """The fullest card sets the KV cache's size, so cards share the layers evenly where that costs no time."""
+    used = set(best.assignment.layers) if best else set()
+    if best is None or CPU in used or len(used) < 2:
+        return best
+    even = search.best(_by_memory(len(best.assignment.layers), devices, used))
+    return even if even and even.seconds <= best.seconds * (1 + 1e-12) else best
+
+
+def _by_memory(layers: int, devices: Sequence[Device], used: Collection[int]) -> list[int]:
+    memory = max(1, sum(devices[at].memory for at in used))
+    return [-(-layers * device.memory // memory) * (at in used) for at, device in enumerate(devices)]
+
+
 def _plan_split(
     spec: ModelSpec,
     settings: BackendSettings,
@@ -87,7 +102,7 @@ def _plan_split(
     bare, route = split(spec, settings, devices, best.assignment, counts)
     if bare[0].device.kernels == "native":
         check_native(bare[0].program)
-    shares = with_caches(bare, tokens)
+    shares = with_caches(with_long_steps(bare, tokens), tokens)
     assert shares is not None, "the search counts no less than the shares take"
     return Plan("split", shares, route, best.seconds - sum(share.seconds for share in shares))
 
@@ -106,6 +121,7 @@ def _plan_ranks(
         cure = f" tensor_parallel={usable[-1]} would work." if usable and "differ" not in why else ""
         return plan and replace(plan, notes=(f"The model cannot be sharded: {why}. {instead}.{cure}", *plan.notes))
 
+    cards = tuple(replace(card, context_bytes=card.context_bytes + _NCCL_BYTES * card.is_card) for card in cards)
     threads = cpu.threads and max(1, cpu.threads // ranks)
     devices = (
         cards or [replace(cpu, memory=cpu.memory // ranks, bandwidth=cpu.bandwidth / ranks, threads=threads)] * ranks
@@ -133,8 +149,7 @@ def _spread(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, coun
     if hardware.cards and spec.layers:
         cards = sorted(hardware.cards, key=lambda card: -card.bandwidth)
         devices, tokens = [hardware.cpu, *cards], _split_tokens(spec, settings, cards[0])
-        memory = max(1, sum(card.memory for card in cards))
-        most = [-(-len(spec.layers) * device.memory // memory) for device in devices]
+        most = _by_memory(len(spec.layers), devices, range(1, len(devices)))
         best = Search(spec, settings, devices, tokens, counts).best(most)
         if best and all(best.assignment.layers):
             return _plan_split(spec, settings, devices, tokens, best, counts)

@@ -17,7 +17,7 @@ from unstall.core.program import Op, Program
 from unstall.core.spec import ModelSpec
 from unstall.lowering import lower_embedding, lower_head, lower_layers
 from unstall.placement import costs, neurons
-from unstall.placement.footprint import TORCH_LIMITS, token_bytes, weights_bytes, working_bytes
+from unstall.placement.footprint import TORCH_LIMITS, rounding_bytes, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
 from unstall.placement.precision import precision_for
 from unstall.placement.splitting import CPU, Assignment, split_limits
@@ -186,13 +186,16 @@ class Search:
         working = working_bytes(
             Program(self._spec, (*first, *ops, *last)), device, self._settings, split_limits(device)
         )
-        return device.memory - working - weights_bytes([*first, *last], device)
+        return device.memory - working - self._cost([*first, *last], at).bytes
 
     def _cost(self, ops: Sequence[Op], at: int, index: int | None = None, held: slice = slice(None)) -> _Cost:
         device, settings = self._devices[at], self._settings
         active = neurons.activity(index, self._chances[index][held]) if self._chances and index is not None else {}
         cache = (self._tokens + TORCH_LIMITS.page_size) * token_bytes(ops, device, settings)
-        return _Cost(weights_bytes(ops, device) + cache, costs.seconds(ops, device, settings, active))
+        return _Cost(
+            weights_bytes(ops, device) + rounding_bytes(ops, device) + cache,
+            costs.seconds(ops, device, settings, active),
+        )
 
 
 def _slope(lower: _Rung, upper: _Rung) -> float:

@@ -68,7 +68,7 @@ def with_caches(shares: Sequence[Share], least: int) -> tuple[Share, ...] | None
 
 
 def with_long_steps(shares: Sequence[Share], least: int) -> Sequence[Share]:
-    """For shares that have their cards to themselves."""
+    """If all are on cards that have room to spare."""
     longer = [replace(share, limits=replace(share.limits, step_tokens=2048, step_draws=256)) for share in shares]
 
     def is_roomy(share: Share) -> bool:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from unstall.backends.opening import open_share
 from unstall.backends.planning import rank_device
 from unstall.backends.ranks.job import LOAD_SECONDS, STEP_SECONDS, Job
+from unstall.backends.torch import free_bytes
 from unstall.core.backend import Backend
 from unstall.core.errors import CapacityError
 from unstall.core.placement import Placement, joined
@@ -24,19 +25,15 @@ from unstall.placement.sharding import head_rows
 class Rank:
     """The default process group must exist, and every rank must make its `Rank` at the same time."""
 
-    def __init__(self, job: Job, local_rank: int, local_ranks: int) -> None:
+    def __init__(self, job: Job, local_ranks: int) -> None:
         self.index, self._count = dist.get_rank(), dist.get_world_size()
-        device = rank_device(job.settings, job.request, local_rank, local_ranks)
-        if device.is_card:
-            torch.cuda.set_device(device.name)
         self._loading = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOAD_SECONDS))
         self.hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=STEP_SECONDS))
-        self._cards = (
-            dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS)) if device.is_card else None
-        )
+        self._cards: Any = None
+        overhead = self._connect(job.request.device) if job.request.device != "cpu" else 0
         self._group = self._cards or self._loading  # calibration's collectives wait for the slowest disk
 
-        devices = self._everyones(device)
+        devices = self._everyones(rank_device(job.settings, job.request, local_ranks, overhead))
         plan = plan_shards(job.spec, job.settings, devices)
         if plan is None:
             least = min(devices, key=lambda device: device.memory)
@@ -75,10 +72,30 @@ class Rank:
         if packed is not mine:
             mine.copy_(packed)
 
+    def abort(self) -> None:
+        """Frees a card that waits in a collective. NCCL's own timeout does not reach into a graph."""
+        if self._cards is not None:
+            cards, self._cards = self._cards, None
+            cards.abort()
+
     def close(self) -> None:
         self.backend.close()  # first, as NCCL waits for ever on a group that a graph still uses
         for group in filter(None, (self._cards, self.hosts, self._loading)):
             dist.destroy_process_group(group)
+
+    def _connect(self, card: str) -> int:
+        """Returns the bytes that NCCL has taken, which it does at the first use of each kind of collective."""
+        torch.cuda.set_device(card)
+        before = free_bytes(card)
+        self._cards = dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS))
+        for size in (2**10, 2**21):  # small and large messages take different routes
+            rows = torch.zeros(self._count, size, device=card)
+            dist.all_reduce(rows, group=self._cards)
+            dist.broadcast(rows, 0, group=self._cards)
+            dist.all_gather_into_tensor(rows, rows[:1].clone(), group=self._cards)
+        torch.cuda.synchronize(card)
+        del rows
+        return max(0, before - free_bytes(card))
 
     def _everyones(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self._count

@@ -6,10 +6,12 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
+from unstall.backends.planning import card_index
 from unstall.backends.ranks.channel import Channel
 from unstall.backends.ranks.job import LOAD_SECONDS
 from unstall.core.backend import Handle
@@ -58,7 +60,9 @@ def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
     count = job.request.ranks
     wait = timedelta(seconds=LOAD_SECONDS)
     dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=index, world_size=count, timeout=wait)
-    rank = Rank(job, index, count)
+    if job.request.device != "cpu":
+        job = replace(job, request=replace(job.request, device=f"cuda:{card_index(job.request.device) + index}"))
+    rank = Rank(job, count)
     if index == 0:
         channel.send("answer", (rank.backend.limits, rank.placement))
     handles: dict[int, Handle] = {}
@@ -70,7 +74,3 @@ def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
             handles[number] = rank.backend.submit(*step)
         else:
             channel.send("answer", list(map(on_host, handles[number].result())))
-
-
-if __name__ == "__main__":
-    main()

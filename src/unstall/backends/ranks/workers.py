@@ -6,6 +6,7 @@ killed.
 
 import os
 import selectors
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,6 +27,8 @@ from unstall.backends.ranks.job import Job
 from unstall.core.errors import UnstallError, UnsupportedError, warn
 from unstall.core.step import Drawn, Step
 
+# With the user's import path, and so without the working directory, which may be a checkpoint's.
+_START = "import sys; sys.path[:] = sys.argv[2:]; from unstall.backends.ranks.worker import main; main()"
 _PING_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # for the rank that caused a failure to show itself, when another reports it first
 
@@ -49,11 +52,11 @@ class Workers:
         self._errands: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._talker = threading.Thread(target=self._run_errands, name="unstall-ranks", daemon=True)
         self._talker.start()
+        self._folder = tempfile.mkdtemp(prefix="unstall-")  # where the ranks meet. NCCL goes on looking there
         try:
-            with tempfile.TemporaryDirectory(prefix="unstall-") as folder:
-                for rank in range(job.request.ranks):
-                    self._start(rank)
-                self.limits, self.placement = self._ask(partial(self._load, job, os.path.join(folder, "store")))
+            for rank in range(job.request.ranks):
+                self._start(rank)
+            self.limits, self.placement = self._ask(partial(self._load, job, os.path.join(self._folder, "store")))
         except BaseException:
             self.close()
             raise
@@ -69,6 +72,7 @@ class Workers:
         self._failure = self._failure or UnstallError("This model is closed. Load it again.")
         self._kill()
         self._errands.put(None)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, rank: int) -> None:
         ours, theirs = socket.socketpair()
@@ -77,8 +81,7 @@ class Workers:
         self._selector.register(ours, selectors.EVENT_READ, rank)
         loopback = "lo0" if sys.platform == "darwin" else "lo"  # the ranks are all here, so no port faces the network
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        command = [sys.executable, "-m", "unstall.backends.ranks.worker", str(theirs.fileno())]
+        command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)]
         with theirs:
             # In a session of its own, so that Ctrl-C in a terminal reaches only the user's process.
             process = subprocess.Popen(

@@ -43,6 +43,9 @@ class TorchBackend:
         with self._on_device("loading the model", "Free some memory, or set quantize or a smaller cache_tokens."):
             self.state = State(budget, place_weights(budget, weights, calibration, group, importance))
             self._stager = Stager(self.state)
+            if on_card:
+                with CAPTURING:
+                    torch.cuda.empty_cache()  # what quantising needed would otherwise count against the budget
             self.ops = PlainOps(self.state)
             capture = capture or (CudaCapture(budget.device) if on_card else None)
             self._graphs = capture and Graphs(capture, self._capture_failed)
@@ -94,8 +97,10 @@ class TorchBackend:
             self._begin(step)
 
     def advance(self, first: int, stop: int) -> None:
-        with self._stepping(self._step):
-            self._advance(first, stop)
+        # Without draws a stretch of the head alone has nothing to run, and its graph would be empty.
+        if first == 0 or self._step.draws or self._budget.program.ops[first].out.rows == "tokens":
+            with self._stepping(self._step):
+                self._advance(first, stop)
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         with self._stepping(self._step):

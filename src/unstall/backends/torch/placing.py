@@ -19,7 +19,7 @@ from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.core.backend import BackendSettings, Group, Limits
 from unstall.core.encoding import INT4
-from unstall.core.errors import warn
+from unstall.core.errors import CapacityError, warn
 from unstall.core.program import Attend, Linear, Matrix, Op, Program, SparseUp, Vector, weights_of
 from unstall.core.progress import progress
 from unstall.core.spec import ModelSpec
@@ -77,8 +77,13 @@ def measure_importance(
 
     with progress("Calibrating", sum(prod(weight.shape) for weight in budget.program.weights)) as advance:
         for op in ops:
-            _upload(op, placed, sources, budget.device, advance, note)
-            trial.run(op)
+            try:
+                _upload(op, placed, sources, budget.device, advance, note)
+                trial.run(op)
+            except torch.OutOfMemoryError as error:
+                raise CapacityError(
+                    f"{device.name} ran out of memory while calibrating. Free some memory, or use quantize='int8'."
+                ) from error
             placed.matrices.clear()
     return measured
 
