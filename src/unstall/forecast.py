@@ -114,7 +114,11 @@ def forecast(description: Description, keywords: Keywords, cards: tuple[Device, 
         width: _outlook(description, replace(settings, quantize=width), hardware, ranks, width == keywords.quantize)
         for width in (None, *get_args(Quantize))
     }
-    return Forecast(description.name, outlooks[keywords.quantize], tuple(outlooks.values()))
+    asked = outlooks[keywords.quantize]
+    if keywords.request.budget is not None and not cards:
+        notes = (*asked.plan.notes, "--vram-budget has no effect, as there is no card. Name one with --gpu.")
+        asked = replace(asked, plan=replace(asked.plan, notes=notes))
+    return Forecast(description.name, asked, tuple(outlooks.values()))
 
 
 def cards_for(imagined: Imagined) -> tuple[Device, ...]:
@@ -160,7 +164,9 @@ def _outlook(
     notes: tuple[str, ...] = ()
     try:
         if plan := (plan_model if advised else find_plan)(spec, settings, hardware, ranks, counts):
-            return Outlook(settings.quantize, plan, fits=True)
+            return Outlook(
+                settings.quantize, _beside_one_device(plan, description, hardware) if advised else plan, fits=True
+            )
     except CapacityError as refusal:
         notes = (str(refusal),)
     if ranks > 1 and (plan := find_plan(spec, settings, hardware, 1, counts)):
@@ -172,6 +178,15 @@ def _outlook(
     devices = {device.name: device for device in (hardware.cpu, *hardware.cards)}
     shares = tuple(replace(share, device=devices[share.device.name]) for share in plan.shares)
     return Outlook(settings.quantize, replace(plan, shares=shares, notes=notes), fits=False)
+
+
+def _beside_one_device(plan: Plan, description: Description, hardware: Hardware) -> Plan:
+    """A small model's ranks spend longer exchanging rows than they save."""
+    alone = find_plan(description.spec, plan.shares[0].settings, hardware) if plan.kind == "ranks" else None
+    if alone is None or alone.seconds > plan.seconds:
+        return plan
+    note = f"It would be faster without --tensor-parallel, at about {1000 * alone.seconds:.2g} ms a token."
+    return replace(plan, notes=(*plan.notes, note))
 
 
 def _share_dict(share: Share) -> dict[str, Any]:

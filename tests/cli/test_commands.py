@@ -10,6 +10,7 @@ import pytest
 import unstall
 from unstall.cli.chat import _read_line
 from unstall.cli.terminal import tell
+from unstall.core.errors import warn
 
 
 def command(*arguments, given=b""):
@@ -93,3 +94,13 @@ def test_at_the_chat_prompt_ctrl_c_drops_only_the_line_and_undecodable_input_is_
 def test_version():
     shown = subprocess.check_output([sys.executable, "-m", "unstall", "--version"], text=True)
     assert shown == f"unstall {importlib.metadata.version('unstall')}\n"
+
+
+def test_llama_cpps_count_of_layers_points_to_the_budget(folder):
+    code, _, err = command("run", folder, "-ngl", 32, "-p", "Hello")
+    assert code == 1 and "--vram-budget" in err
+
+
+def test_a_warning_cannot_steer_the_terminal():
+    with pytest.warns(unstall.UnstallWarning, match=r"^sets \[2Jx$"):
+        warn("sets \x1b[2Jx")

@@ -56,6 +56,14 @@ def test_shards_that_do_not_fit_leave_the_split_that_loading_would_make(tmp_path
     assert answer["precisions"][2]["layout"] == "ranks"
 
 
+def test_ranks_that_would_be_slower_are_not_recommended(tmp_path):
+    small = write_config(tmp_path, "replit-3b", d_model=1024)
+    assert (
+        "faster without --tensor-parallel"
+        in plan(small, "--gpu", "h100", "--tensor-parallel", "2", "--json")["notes"][0]
+    )
+
+
 def test_any_card_can_be_described_by_its_figures(tmp_path):
     folder = write_config(tmp_path, "falcon-7b")
     known = plan(folder, "--gpu", "3090", "--json")
@@ -79,7 +87,10 @@ def test_this_machines_plan_is_what_loading_does(folder):
         (["--vram", "24"], "both --vram and --bandwidth"),
         (["--vram", "24000", "--bandwidth", "900"], "counts GiB.*Add a unit"),
         (["--vram", "24", "--bandwidth", "0"], "--bandwidth must be GB/s"),
-        (["--gpu", "t4", "--tensor-parallel", "2"], "needs that many cards"),
+        (["--vram", "0", "--bandwidth", "900"], "more than 0"),
+        (["--device", "gpu"], "--device must be"),
+        (["--draft", "gpt2"], "no draft"),
+        (["--gpu", "t4", "--gpus", "1", "--tensor-parallel", "2"], "needs that many cards"),
     ],
 )
 def test_a_mistake_names_its_cure(tmp_path, flags, message):
@@ -94,6 +105,8 @@ def test_a_mistake_names_its_cure(tmp_path, flags, message):
         ("a100 80gb", "A100-80G"),
         ("A10080G", "A100-80G"),
         ("a100", "A100-40G"),
+        ("A100-80", "A100-80G"),
+        ("v100 32", "V100-32G"),
         ("NVIDIA A100-SXM4-80GB", "A100-80G"),
         ("NVIDIA A100-PCIE-40GB", "A100-40G"),
         ("NVIDIA H100 80GB HBM3", "H100"),

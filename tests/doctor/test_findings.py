@@ -104,7 +104,7 @@ def test_a_card_that_cannot_be_used_gets_the_cure_for_that():
 
 def test_an_old_card_is_not_told_to_use_bfloat16():
     v100 = replace(WITH_CARD, cards=(replace(A100, capability="7.0"),))
-    assert judge(v100, PLANTED["wide-weights"][1])[0].fix == "model = model.to(torch.float16)"
+    assert judge(v100, PLANTED["wide-weights"][1])[0].fix == "import torch; model = model.to(torch.float16)"
 
 
 @pytest.mark.parametrize("interface", ["library", "drop-in", "accelerated", "transformers"])
@@ -167,3 +167,24 @@ def test_delays_that_strike_every_step_but_not_the_same_op_do_not_count():
     for delay in (0, 8000):
         profile = profiles.from_cpu_trace(trace(delay), step_seconds=(1020 + 2 * delay) / 1e6)
         assert (profile.calls, profile.seconds) == (4, pytest.approx({MATRICES: 800e-6, HOST: 220e-6}))
+
+
+def test_a_model_larger_than_the_card_is_not_told_to_move_there():
+    machine, m = PLANTED["gpu-unused"][:2]
+    small = replace(machine, cards=(replace(machine.cards[0], memory_bytes=2**30, free_bytes=2**30),))
+    fix = finding(judge(small, m), "gpu-unused").fix
+    assert '.to("cuda")' not in fix and 'device="auto", quantize="int4"' in fix and "unstall.hf" in fix
+
+
+def test_a_dead_cache_is_costed_at_the_callers_length():
+    machine, m = PLANTED["cache-unused"][:2]
+    short, long = (finding(judge(machine, replace(m, max_length=n)), "cache-unused").seconds for n in (None, 1024))
+    assert long > 5 * short > 0
+
+
+def test_compiling_is_not_offered_where_transformers_would_not_do_it():
+    machine, m = PLANTED["host-bound"][:2]
+    on_card = replace(m, outlook=None)
+    assert "static" in finding(judge(machine, on_card), "host-bound").fix
+    on_cpu = replace(on_card, weights=tuple(replace(part, device="cpu") for part in m.weights))
+    assert "padding=True" in finding(judge(machine, on_cpu), "host-bound").fix

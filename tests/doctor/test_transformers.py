@@ -177,3 +177,24 @@ def test_where_the_profiler_sees_no_kernels_a_cards_busy_time_is_nvmls():
     assert (profile.seconds[HOST], profile.calls, notes) == (pytest.approx(0.015), 1, (with_torch.NO_KERNELS,))
     with pytest.raises(unstall.UnstallError, match="nvidia-ml-py"):
         with_torch.profile(run, timing, on_card=True, offloaded=False, utilization=None)
+
+
+def test_a_prompt_near_the_end_of_mpts_context_is_measured_in_the_room_that_is_left():
+    model = tiny("mpt").model
+    report = unstall.diagnose(model, [5] * (model.config.max_seq_len - 8))
+    assert len(report.to_dict()["model"]["step_seconds"]) == 7
+
+
+@pytest.mark.filterwarnings("ignore")  # torch means to drop this quantiser
+def test_weights_that_torch_has_packed_are_seen():
+    model = torch.ao.quantization.quantize_dynamic(random_model("llama"), {torch.nn.Linear}, torch.qint8)
+    report = unstall.diagnose(model, **SHORT)
+    assert "wide-weights" not in faults(report) and not any("accelerate" in found.fix for found in report.findings)
+
+
+def test_a_generation_config_is_followed_and_left_alone_and_a_slip_is_named():
+    config = transformers.GenerationConfig(use_cache=False, max_new_tokens=99)
+    assert "cache-unused" in faults(unstall.diagnose(tiny("gpt2").model, generation_config=config, **SHORT))
+    assert config.max_new_tokens == 99
+    with pytest.raises(unstall.UnstallError, match="temprature"):
+        unstall.diagnose(tiny("gpt2").model, temprature=1)

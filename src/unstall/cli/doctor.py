@@ -82,6 +82,12 @@ def _diagnose(
         write_file(trace, chrome_trace(loading.name, steps))
     if not transformers:
         return Report(machine, ours)
-    theirs = their_model.load(loading)
+    try:
+        theirs = their_model.load(loading)
+    except ArgumentError as error:
+        if ours is None:
+            raise
+        tell(f"warning: unstall is measured alone. {error}")
+        return Report(machine, ours)
     ids = ids or (prompt and their_model.tokenize(loading, prompt))
     return Report(machine, measure(theirs, "transformers", ids, settings, machine)[0], beside=ours)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from unstall.cli.flags import JsonFlag, LoadFlags
+from unstall.core.errors import ArgumentError
 
 if TYPE_CHECKING:
     from unstall.forecast import Forecast, Outlook
@@ -33,6 +34,7 @@ class HardwareFlags:
 
 def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False) -> None:
     """Say what fits where, and how fast it should run. Needs no weights and no card."""
+    from unstall.core import checks
     from unstall.core.sizes import parse_gibibytes, parse_rate
     from unstall.description import describe
     from unstall.forecast import Imagined, cards_for, forecast
@@ -47,9 +49,16 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
     ):
         if name in given:
             given[name] = parse("--" + name.replace("_", "-"), given[name])
+            if not given[name]:
+                raise ArgumentError(f"--{name} must be more than 0. For the CPU alone, use --gpus 0.")
+    if loading.draft or loading.adapter:
+        raise ArgumentError("plan counts one model with no draft, and an adapter changes nothing. Leave those out.")
+    if hardware.gpus is None and (hardware.gpu or hardware.vram):
+        given["gpus"] = loading.tensor_parallel
     imagined = Imagined(**given)
-    cpu_only = hardware.gpus == 0 or {str(loading.device).lower(), str(loading.backend).lower()} & {"cpu", "native"}
-    cards = () if cpu_only else cards_for(imagined)
+    backend = checks.choice("--backend", loading.backend or "auto", ("auto", "native", "torch"))
+    device = checks.choice("--device", (loading.device or "auto").partition(":")[0], ("auto", "cpu", "cuda"))
+    cards = () if hardware.gpus == 0 or device == "cpu" or backend == "native" else cards_for(imagined)
     keywords = check_keywords(
         loading.quantize,
         loading.dtype,
@@ -81,11 +90,12 @@ def _report(answer: "Forecast") -> list[str]:
     if not asked.fits:
         verdict = f"It does not fit. With enough RAM, expect {speed} on {where}, as {asked.width}."
     read = format_bytes(sum(share.read_bytes for share in plan.shares))
+    cause = "its memory's bandwidth" if 2 * plan.floor_seconds > plan.seconds else "the fixed cost of each op"
     limit = (
         f"The floor is {_number(1000 * plan.floor_seconds)} ms, as each token reads {read} of weights. "
-        f"The bottleneck is the memory bandwidth of {plan.bottleneck.device.name}."
+        f"The bottleneck is {plan.bottleneck.device.name}: {cause}."
     )
-    sharded = f" Load it with --tensor-parallel {len(plan.shares)}." * (plan.kind == "ranks")
+    sharded = f" This is with --tensor-parallel {len(plan.shares)}." * (plan.kind == "ranks")
 
     devices = [("device", "weights", "KV cache", "in all", "of", "holds")]
     for share in plan.shares:
@@ -93,11 +103,11 @@ def _report(answer: "Forecast") -> list[str]:
         sizes = map(format_bytes, (used.weights, used.cache, used.total, used.budget))
         devices.append((share.device.name, *sizes, holdings(share)))  # type: ignore[arg-type]
     precisions = [("precision", "weights", "on GPU", "floor ms", "expected ms", "tokens/s", "limit")]
-    for one in answer.precisions:
+    for one in {one.width: one for one in answer.precisions}.values():  # a file may be as narrow already
         weights = format_bytes(sum(share.footprint.weights for share in one.plan.shares))
         figures = (f"{one.plan.on_cards:.0%}", _number(1000 * one.plan.floor_seconds), _milliseconds(one), _rates(one))
         limited = one.plan.bottleneck.device.name if one.fits else "no room"
-        precisions.append((one.quantize or one.width, weights, *figures, limited))
+        precisions.append((one.width, weights, *figures, limited))
     tokens = f"The KV cache holds up to {min(share.cache_tokens for share in plan.shares):,} tokens."
     return [
         *_wrapped(verdict, limit + sharded),

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import Option
@@ -24,7 +24,7 @@ def run(
         prompt = _read_prompt()
     with loading.load() as model:
         chunks = model.stream(prompt, **options)  # first, so that a refusal is all that is printed
-        tell(model.placement)
+        tell(replace(model.placement, notes=()))  # each note has been a warning
         if as_json:
             print(json.dumps(asdict(model.generate(prompt, **options))))
         else:

@@ -4,20 +4,20 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from unstall.core.errors import CONTROLS
+
 if TYPE_CHECKING:  # it brings in NumPy, which `unstall --help` does not need
     from unstall.core.results import Chunk
-
-_CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")
 
 
 def tell(message: object) -> None:
     """Progress, timings and errors go to standard error, so that standard output is only the result."""
-    print(str(message).translate(_CONTROLS), file=sys.stderr, flush=True)
+    print(str(message).translate(CONTROLS), file=sys.stderr, flush=True)
 
 
 def show(chunks: Iterable["Chunk"]) -> tuple[str, "Chunk"]:
     """Print a stream as it comes. Returns its text and its last chunk."""
-    table = _CONTROLS if sys.stdout.isatty() else {}
+    table = CONTROLS if sys.stdout.isatty() else {}
     encoding = sys.stdout.encoding or "utf-8"
     pieces = []
     try:

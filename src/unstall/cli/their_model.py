@@ -17,6 +17,8 @@ def check_installed(flags: LoadFlags) -> None:
         raise UnstallError(
             f"--transformers needs {' and '.join(missing)}. In unstall's folder, run: pip install '.[hf]'"
         )
+    if flags.name.lower().endswith(".gguf"):
+        raise ArgumentError("transformers would decode a GGUF file to floats. Leave out --transformers.")
     wanted = ["accelerate", "bitsandbytes"] * bool(flags.quantize) + ["peft"] * bool(flags.adapter)
     if missing := [name for name in wanted if find_spec(name) is None]:
         raise UnstallError(f"transformers needs more for those flags. Run: pip install {' '.join(missing)}")

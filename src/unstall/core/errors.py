@@ -6,6 +6,7 @@ import warnings
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")  # to drop
 
 
 class UnstallError(Exception):
@@ -37,9 +38,12 @@ class UnstallWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, so that Python's default filter shows each message once."""
+    """Warn at the user's own line, so that Python's default filter shows each message once.
+
+    Messages quote checkpoints, whose text must not steer a terminal.
+    """
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UnstallWarning, stacklevel=level)
+    warnings.warn(message.translate(CONTROLS), UnstallWarning, stacklevel=level)

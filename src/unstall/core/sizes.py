@@ -18,7 +18,7 @@ def format_bytes(count: float) -> str:
 
 
 def parse_bytes(name: str, size: object, wanted: str = "a count of bytes, or a size such as '20GB' or '8 GiB'") -> int:
-    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    parsed = re.fullmatch(r"(\d{1,20}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if parsed is None:
         raise checks.refuse(name, size, wanted)
     return int(float(parsed[1]) * (1024 if parsed[3] else 1000) ** " kmgt".index(parsed[2] or " "))

@@ -70,7 +70,11 @@ def _cache_unused(machine: Machine, m: Measurements) -> Finding | None:
     short = m.short_step_seconds or m.step
     if short < m.step:
         evidence += f" A step takes {ms(m.step)} here, and {ms(short)} at the start of a text."
-    return Finding("cache-unused", evidence, fixes.use_the_cache(m), max(0.0, m.step - short))
+    seconds, measured = max(0.0, m.step - short), m.prompt_tokens + len(m.step_seconds) / 2
+    if m.max_length is not None and (typical := (m.prompt_tokens + m.max_length) / 2) > measured:
+        seconds *= typical / measured
+        evidence += f" Its cost is estimated for a text of {m.max_length:,} tokens."
+    return Finding("cache-unused", evidence, fixes.use_the_cache(m), seconds)
 
 
 def _layers_on_cpu(machine: Machine, m: Measurements) -> Finding | None:
@@ -97,7 +101,7 @@ def _gpu_unused(machine: Machine, m: Measurements) -> Finding | None:
     if there:
         evidence += f" A token takes {ms(m.step)} here, and an estimated {ms(there[0])} at most there."
     seconds = max(0.0, m.step - there[0]) if there else m.step - m.spent_on(HOST)
-    return Finding("gpu-unused", evidence, trouble.cure if trouble else fixes.use_the_card(m), seconds)
+    return Finding("gpu-unused", evidence, trouble.cure if trouble else fixes.use_the_card(card, m), seconds)
 
 
 def _slow_quantization(machine: Machine, m: Measurements) -> Finding | None:

@@ -4,15 +4,17 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from unstall.doctor.records import Machine, Measurements
+from unstall.doctor.records import Card, Machine, Measurements
 
 _ACCELERATE = "import unstall.hf; model = unstall.hf.accelerate(model{})"
+_CARD_SHARE = 0.85  # of a card's free memory. The rest is for the KV cache and the activations
 _COMPILE = 'model.generation_config.cache_implementation = "static"  # compiles steps'
 
 
 def less_host_time(m: Measurements) -> str:
     if m.engine == "transformers":
-        return _to_unstall(m) if m.outlook is not None else _COMPILE
+        # transformers compiles by itself only on a card.
+        return _to_unstall(m) if m.outlook is not None else _COMPILE if m.on_card else _BATCH[m.interface]
     if m.profile.calls > 1 and not m.on_card:
         return _reload(m, backend="native")
     if m.interface in ("drop-in", "accelerated"):
@@ -38,7 +40,11 @@ def fit_on_the_device(m: Measurements) -> str:
     return _reload(replace(m, copyable=False), quantize="int4")  # a copy would need room beside the original
 
 
-def use_the_card(m: Measurements) -> str:
+def use_the_card(card: Card, m: Measurements) -> str:
+    if sum(part.bytes for part in m.weights) > _CARD_SHARE * (card.free_bytes or card.memory_bytes):
+        if m.outlook is None:
+            return _from_pretrained(m, 'device_map="auto"', "transformers")
+        return _reload(replace(m, copyable=False), device="auto", quantize="int4")  # which splits it, if it must
     if m.interface in ("transformers", "drop-in") and m.copyable:
         return 'model = model.to("cuda")'
     return _reload(m, device="cuda")
@@ -55,7 +61,7 @@ def narrower_floats(machine: Machine, m: Measurements) -> str:
     old = m.on_card and any(0 < float(card.capability or 0) < 8 for card in machine.cards)
     name = "float16" if old else "bfloat16"
     if m.interface in ("transformers", "drop-in") and m.copyable:
-        return f"model = model.to(torch.{name})"
+        return f"import torch; model = model.to(torch.{name})"
     return _reload(m, dtype=name)
 
 

@@ -71,6 +71,8 @@ def _tensors(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield from module.named_parameters(recurse=False)
     if hasattr(module, "in_features"):
         yield from module.named_buffers(recurse=False)
+        if hasattr(module, "_packed_params"):  # torch's own dynamic quantisation
+            yield "weight", module.weight()
 
 
 def _is_quantized(module: Any) -> bool:
@@ -78,7 +80,9 @@ def _is_quantized(module: Any) -> bool:
     if not (hasattr(module, "in_features") and hasattr(module, "out_features")):
         return False
     held = sum(_bytes(tensor) for _, tensor in _tensors(module))
-    return 0 < held < 1.75 * module.in_features * module.out_features and not any(module.children())
+    return 0 < held < 1.75 * module.in_features * module.out_features and all(
+        name == "_packed_params" for name, _ in module.named_children()
+    )
 
 
 def _bytes(tensor: Any) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from unstall.core.errors import ArgumentError
 from unstall.doctor import inventory, outlook, profiles, with_torch
 from unstall.doctor.findings import threads_mismatch
 from unstall.doctor.records import Machine, Measurements, Profile, is_card
@@ -21,7 +22,8 @@ class _Generations:
 
     def __init__(self, model: Any, given: Any, settings: Settings) -> None:
         self._model, self._keywords = model, dict(settings.keywords)
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        config = model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         table = model.get_input_embeddings().weight
         self.ids = with_torch.prompt_tensor(given, self._keywords, len(table), context or MOST_TOKENS)
         self.room = MOST_TOKENS if context is None else context - self.ids.shape[1]
@@ -50,7 +52,15 @@ class _Generations:
             ids, keywords["attention_mask"] = ids[:, -1:], keywords["attention_mask"][:, -1:]
             keywords.pop("token_type_ids", None)
         keywords |= {**_UNDISTURBED, "max_new_tokens": self._longest, "max_length": None}
-        self._model.generate(input_ids=ids, stopping_criteria=[step_ended], **keywords)
+        if keywords.get("generation_config") is not None:  # transformers wants no settings beside one
+            config = keywords["generation_config"] = copy.deepcopy(keywords["generation_config"])
+            vars(config).update({name: keywords.pop(name) for name in vars(config).keys() & keywords.keys()})
+        try:
+            self._model.generate(input_ids=ids, stopping_criteria=[step_ended], **keywords)
+        except ValueError as error:
+            if steps:
+                raise
+            raise ArgumentError(f"The model's generate refused these arguments: {error}") from error
         return clock.timing()
 
     def setting(self, name: str) -> Any:
@@ -106,6 +116,7 @@ def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Mea
             busy_cores=timing.busy_cores,
             card_utilization=utilization,
             short_step_seconds=profiled(runs.run(4, short=True), short=True)[0].total if recomputes else None,
+            max_length=settings.max_length,
             retimed_step_seconds=retimed,
             quantization=with_torch.race(inventory.quantized_layers(model), rows),
             fetched_to=fetched_to,

@@ -115,6 +115,7 @@ class Measurements:
     busy_cores: float = 0.0  # this process's CPU time over the wall's
     card_utilization: float | None = None  # by NVML, from 0 to 1
     short_step_seconds: float | None = None  # after a prompt of one token, where steps computed more than they drew
+    max_length: int | None = None  # of the texts that the caller makes, which may be longer than the measured one
     retimed_step_seconds: float | None = None  # with one thread a core, where that could be tried
     quantization: Race | None = None
     kernel_trouble: Trouble | None = None  # the model itself has fallen back to plain ops
@@ -137,7 +138,7 @@ class Measurements:
 
     @property
     def slowdown(self) -> float:
-        """What a busy machine multiplies steps by. Steps that recompute grow, and only the early ones are profiled."""
+        """A typical step over the best. Steps that recompute grow, and only the early ones are profiled."""
         like_profiled = self.step_seconds if self.short_step_seconds is None else self.step_seconds[:8]
         ratio = median(like_profiled) / self.profile.total
         return ratio if ratio > _DISTURBED else 1.0

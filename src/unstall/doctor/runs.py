@@ -33,6 +33,7 @@ class Settings:
     keywords: dict[str, Any]  # the caller's, that are passed on
     tokens: int | None
     drafted: bool
+    max_length: int | None
 
     def length(self, room: int, step_seconds: float = 0.0) -> int:
         """Of the timed run."""
@@ -67,11 +68,12 @@ class Clock:
 
 
 def read_settings(keywords: Mapping[str, Any]) -> Settings:
-    tokens = keywords.get("max_new_tokens")
+    tokens, longest = keywords.get("max_new_tokens"), keywords.get("max_length")
     return Settings(
         {name: value for name, value in keywords.items() if name not in ("max_new_tokens", *_ENDINGS, *_DRAFTS)},
         None if tokens is None else checks.whole_number("max_new_tokens", tokens, 1, MOST_TOKENS),
         any(keywords.get(name) is not None for name in _DRAFTS),
+        None if longest is None else checks.whole_number("max_length", longest, 1),
     )
 
 

@@ -40,7 +40,7 @@ def verdict(case: Case) -> tuple[str, str]:
             return "Not ready:", "models will run slower than this machine allows."
         cores = f"{machine.cores} core{'s' * (machine.cores != 1)} at {gigabytes(machine.bandwidth)}"
         return "Ready:", f"{cores}, and {f'the {machine.cards[0].name}' if machine.cards else 'no NVIDIA card'}."
-    speed = f"{ms(m.step)} a token" + (f" ({ms(m.typical_step)} while held up)" if m.slowdown > 1 else "")
+    speed = f"{ms(m.typical_step)} a token" + (f" ({ms(m.step)} at best)" if m.slowdown > 1 else "")
     if case.faults or not case.findings:
         return "Slow:" if case.faults else "No fault:", f"{speed}, where memory allows {ms(m.floor_seconds)}."
     share = m.floor_seconds / m.step
@@ -62,13 +62,13 @@ def time_spent(m: Measurements) -> list[tuple[str, float]]:
 def speeds(case: Case) -> list[Speed]:
     m = case.model
     assert m is not None
-    rows = [Speed(f"{m.engine} {m.encoding}", 1 / m.step, 1 / m.step, "model")]
+    rows = [Speed(f"{m.engine} {m.encoding}" + ", at best" * (m.slowdown > 1), 1 / m.step, 1 / m.step, "model")]
     if (ours := case.beside) is not None:
         rows.append(Speed(f"unstall {ours.encoding}", 1 / ours.step, 1 / ours.step, "beside"))
     rows.append(Speed(f"limit for {m.encoding}", 1 / m.floor_seconds, 1 / m.floor_seconds, "limit"))
     for outlook in (m.outlook or ()) if m.sequences == 1 else ():  # the planner's figures are for one sequence
         label = f"unstall {outlook.precision}" + ("" if is_card(outlook.device) == m.on_card else f", {outlook.device}")
-        if label not in [row.label for row in rows]:
+        if label not in [row.label.removesuffix(", at best") for row in rows]:
             rows.append(Speed(label, 1 / outlook.high_seconds, 1 / outlook.low_seconds, "estimate"))
     return rows
 
@@ -79,7 +79,7 @@ def notes(case: Case) -> list[str]:
         return []
     said = []
     if m.slowdown > 1:
-        said.append("Threads often waited for a core, so the figures are for a step that did not.")
+        said.append("Other programs, threads or callbacks held most steps up. The figures are for the best.")
     if not case.findings:
         kind, seconds = time_spent(m)[0]
         said.append(f"Memory is not what holds it back: {seconds / m.step:.0%} of a step goes to {kind}.")

@@ -188,7 +188,7 @@ def _token_id(model: Gguf, role: str) -> int | None:
 def _setting(model: Gguf, key: str, sort: Any, default: Any = None) -> Any:
     value = model.settings.get(f"tokenizer.ggml.{key}", default)
     if value is not None and type(value) is not sort:
-        raise _wrong(model, key, f"a {sort.__name__}")
+        raise _wrong(model, key, f"of type {sort.__name__}")
     return value
 
 

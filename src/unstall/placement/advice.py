@@ -1,5 +1,6 @@
 """Says why a plan is slow or impossible, and finds the setting that would cure it by planning again with it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -80,11 +81,14 @@ def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ran
     return (
         f"This model needs {format_bytes(fixed)} as {width_of(device, settings)}, "
         f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens, but only {available or '0 B'} is available. "
-        f"{_cure(spec, settings, device, ranks, replan)}"
+        f"{_cure(spec, settings, hardware, ranks, replan)}"
     )
 
 
-def _cure(spec: ModelSpec, settings: BackendSettings, device: Device, ranks: int, replan: Replan) -> str:
+def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks: int, replan: Replan) -> str:
+    device = hardware.cards[0] if hardware.cards else hardware.cpu
+    if ranks > 1 and find_plan(spec, settings, hardware):
+        return "Leave out tensor_parallel: split by layers, it would fit."
     if settings.cache_tokens and (plan := replan(replace(settings, cache_tokens=None))):
         return f"Lower cache_tokens to {min(map(room_for, plan.shares)):,} or less, or leave it out."
     for keyword, other in _narrower(settings):
@@ -109,8 +113,10 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
 
 
 def width_of(device: Device, settings: BackendSettings) -> str:
+    """Such as "int4", or for a file that mixes encodings, its two commonest."""
     precision = precision_for(device, settings)
-    return precision.own.get("layers.0.up", precision.layers).name
+    names = Counter(precision.own.get(name, precision.layers).name for name in settings.stored if "layers." in name)
+    return "+".join(name for name, _ in names.most_common(2)) or precision.layers.name
 
 
 def _ms(plan: Plan) -> str:

@@ -58,7 +58,7 @@ CARDS = (
     Card("RTX 6000 Ada", 48, 960, (8, 9)),
 )
 
-_SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3}) *g(?:i?b)?(?![a-z])|(?<=100)(\d\d)g(?:i?b)?")
+_SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3}) *g(?:i?b)?(?![a-z])|(?<=100)[ _-]?([1-9]\d)(?:g(?:i?b)?|$)")
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|gpu|desktop|sxm\d?|hbm\de?|[^a-z0-9]")
 _LONGEST_NAME = 100
 
