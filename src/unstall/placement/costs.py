@@ -51,7 +51,7 @@ def spread(device: Device) -> tuple[float, float]:
     """How far below and above the model's figure a real one may lie."""
     if device.is_card:
         return 0.92, 2.5 if device.best_effort else 1.35
-    return (0.84, 1.34) if device.kernels == "native" else (1.0, 4.0)
+    return (0.85, 1.34) if device.kernels == "native" else (1.0, 4.0)
 
 
 def _op_seconds(device: Device) -> float:

@@ -1,6 +1,7 @@
 """Chooses the kernels, starts the threads, and measures how fast they can read memory."""
 
 import os
+from itertools import cycle
 
 import numpy as np
 
@@ -47,6 +48,7 @@ def measure_bandwidth(threads: int, undisturbed: bool = False) -> float:
     patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 512, 1536)]
     if undisturbed:
         pieces = np.split(memory[: memory.size // 2**20 * 2**20], 64 >> min(6, (threads - 1).bit_length()))
-        rates = [piece.size / machine.time_reading(piece, *pattern) for pattern in patterns for piece in pieces]
-        return float(np.quantile(rates, 0.9))
+        turns = zip(cycle(pieces), patterns * max(1, len(pieces) // 3))
+        rates = sorted(piece.size / machine.time_reading(piece, *pattern) for piece, pattern in turns)
+        return rates[len(rates) * 9 // 10]
     return memory.size / min(machine.time_reading(memory, *pattern) for pattern in patterns)
