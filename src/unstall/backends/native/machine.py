@@ -43,7 +43,9 @@ def measure_bandwidth(threads: int, undisturbed: bool = False) -> float:
     `undisturbed` times pieces so short that some escape a busy machine's scheduler, and takes the ninth decile.
     """
     machine = start_machine(_native.instruction_sets()[0], threads)
-    memory = reserve(max(2**26, min(2**30, available_memory() // 2)))
+    # Touching a fresh gigabyte can take a second, which a person would wait for. Few cores come with small caches.
+    most = min(2**30, threads * 192 * 2**20) if undisturbed else 2**30
+    memory = reserve(max(2**26, min(most, available_memory() // 2)))
     memory[::4096] = 1  # pages that were never written would all be the one page of zeros
     patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 512, 1536)]
     if undisturbed:
