@@ -19,9 +19,12 @@ import unstall
 from benchmarks.card.models import REAL, TOY, Subject, random_weights
 from unstall.backends.cards import choose_device
 from unstall.backends.torch import measure_bandwidth
+from unstall.backends.planning import live_card
+from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError
 from unstall.description import Description
 from unstall.loading import start
+from unstall.placement.sizing import fit_whole
 
 Figures = dict[str, Any]
 SAMPLED = {"temperature": 0.6, "top_p": 0.95, "repetition_penalty": 1.15}
@@ -66,6 +69,8 @@ def run_stage(stage: str, device: str, toy: bool) -> Iterator[Figures]:
 def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: str | None) -> Iterator[Figures]:
     """Ever fuller figures, the one that the targets judge first."""
     spec = subject.spec
+    if device != "cpu" and not fit_whole(spec, live_card(device), BackendSettings("bfloat16", spec.context, quantize)):
+        raise CapacityError("It does not fit on the card.")  # and a split's speed would not be the card's
     description = Description(name, spec, "bfloat16", lambda: random_weights(spec, device))
     with start(description, device=device, backend="torch", quantize=quantize, prefix_cache=False) as model:
 

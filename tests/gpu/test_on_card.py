@@ -183,5 +183,6 @@ def test_close_gives_the_memory_back():
 
 
 def test_a_cache_too_large_for_the_card_is_refused():
-    with pytest.raises(CapacityError, match="cache_tokens="):
+    pytest.importorskip("unstall._native", reason="the planner asks the compiled core whether the CPU could help")
+    with pytest.raises(CapacityError, match="Lower cache_tokens to"):
         tiny_model(cache_tokens=2**31 - 1)
