@@ -18,8 +18,8 @@ import torch
 import unstall
 from benchmarks.card.models import REAL, TOY, Subject, random_weights
 from unstall.backends.cards import choose_device
-from unstall.backends.torch import measure_bandwidth
 from unstall.backends.planning import live_card
+from unstall.backends.torch import measure_bandwidth
 from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError
 from unstall.description import Description

@@ -320,7 +320,7 @@ void sparse_down(const DownTask& task) {
     for (int strip = 0; strip < strips; ++strip)
         memset(block.sums[strip], 0, size_t(task.rows) * sizeof block.sums[0][0]);
     for (int first = 0; first < weight.rows; first += block.kNeurons) {
-        Pair pairs[block.kNeurons];
+        Pair pairs[DownBlock::kNeurons];
         const int count = block.choose(task, first, pairs);
         RowReader<Format, 1> reader(weight, first, task.first_column, task.stop_column, pairs, count);
         for (const Pair* pair = pairs; pair < pairs + count; ++pair) {

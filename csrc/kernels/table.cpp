@@ -4,6 +4,9 @@
 // functions: the linker could hand this object's copy to code that runs on a processor without its instructions.
 #include <math.h>
 #include <string.h>
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
 
 #if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
 #if defined(__GNUC__) && __GNUC__ == 12  // it mistakes the undefined vectors in its own header for our fault

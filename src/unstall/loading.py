@@ -11,9 +11,11 @@ from unstall.backends.opening import open_share, open_split
 from unstall.backends.planning import Request, plan_here, under_torchrun
 from unstall.core import checks
 from unstall.core.backend import Backend, BackendSettings
+from unstall.core.encoding import INT4
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.core.options import checkpoint_defaults
 from unstall.core.placement import Placement
+from unstall.core.program import Matrix
 from unstall.core.weights import Weights
 from unstall.description import Description, describe
 from unstall.engine.client import Client
@@ -176,7 +178,9 @@ def _open(
     spec, weights = description.spec, description.open_weights()
     for note in plan.notes:  # before the wait for the weights, so that the user can still change their mind
         warn(note)
-    calibration = calibration_ids(spec, description.tokenizer) if settings.quantize == "int4" else ()
+    # A file that is narrow already keeps its own codes.
+    made = {weight.encoding for share in plan.shares for weight in share.program.weights if isinstance(weight, Matrix)}
+    calibration = calibration_ids(spec, description.tokenizer) if INT4 in made else ()
     settings = replace(settings, calibration=calibration, name=description.name, identity=description.identity())
     backend: Backend
     if plan.kind == "ranks":

@@ -34,7 +34,10 @@ def test_transformers_is_diagnosed_with_unstall_beside_it(folder, machine):
     lines = doctor(folder, "--transformers", "--device", "cpu", "-t", 1, "-n", 6).splitlines()
     assert lines[0].startswith("Slow:") and lines[3].startswith("1. host-bound")
     speeds = lines[lines.index("Tokens a second") + 1 :]
-    assert [line.split()[:2] for line in speeds[:2]] == [["transformers", "float32"], ["unstall", "float32"]]
+    assert [line.replace(",", " ").split()[:2] for line in speeds[:2]] == [
+        ["transformers", "float32"],
+        ["unstall", "float32"],
+    ]
     assert "estimated" not in speeds[1]
 
 

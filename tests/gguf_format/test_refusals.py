@@ -145,3 +145,12 @@ def test_keywords_that_do_not_go_with_the_source(folder, tmp_path):
         describe(path, activation="mish")
     with pytest.raises(ArgumentError, match="activation is for GGUF"):
         describe(folder, activation="relu")
+
+
+def test_an_ambiguous_yarn_factor_is_not_taken_for_the_attentions_scale(tmp_path):
+    contents = relu_llama()
+    contents.settings |= {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+    contents.settings["llama.rope.scaling.yarn_attn_factor"] = 0.878
+    with pytest.warns(UnstallWarning, match="yarn_attn_factor"):
+        spec = describe(write_gguf(tmp_path / "model.gguf", contents)).spec
+    assert spec.layers[0].attention.position.scale == pytest.approx(1 + 0.1 * np.log(4))

@@ -71,7 +71,7 @@ def test_tritons_own_errors_are_recognised(tmp_path, monkeypatch, variables, mes
     monkeypatch.delenv("CC", raising=False)
     for name, value in {"TRITON_CACHE_DIR": str(tmp_path), **variables}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("unstall.backends.torch.kernels._current_card", driver.CudaUtils)
+    monkeypatch.setattr("unstall.backends.torch.kernels.multiplying._current_card", driver.CudaUtils)
     with pytest.warns(UnstallWarning, match=message):
         assert open_tiny(SPEC, device="cpu").ops.name == "plain PyTorch"
 

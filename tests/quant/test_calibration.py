@@ -78,6 +78,8 @@ def test_every_family_calibrates_with_no_tokenizer(variant, measured):
     description = describe(tiny(variant).folder)
     assert np.isfinite(logits(description, quantize="int4")).all()
     wanted = {name for name, source in description.open_weights().items() if len(source.shape) == 2}
+    if description.spec.layers[0].mlp.activation == "relu":  # held by neuron, so each input has a row to itself
+        wanted = {name for name in wanted if not name.endswith(".down")}
     assert wanted - {"embedding", "positions"} <= set(measured[0])
     assert ("embedding" in measured[0]) == description.spec.head.tied
 

@@ -32,6 +32,7 @@ class Blocks:
     group: int | None  # None: every scale is 1
     minimum: bool = False
     span: int | None = None  # None: the whole row
+    file_bytes: int = 0  # of a span, in a GGUF file
 
     def row_bytes(self, columns: int) -> int:
         """Before any padding that a kernel adds."""
@@ -48,12 +49,12 @@ FLOAT16 = Floats("float16")
 INT8 = Blocks("int8", 8, group=None)
 INT6 = Blocks("int6", 6, group=32)
 INT4 = Blocks("int4", 4, group=32, minimum=True)
-Q4_0 = Blocks("q4_0", 4, group=None, span=32)
-Q5_0 = Blocks("q5_0", 5, group=None, span=32)
-Q8_0 = Blocks("q8_0", 8, group=None, span=32)
-Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256)
-Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256)
-Q6_K = Blocks("q6_k", 6, group=16, span=256)
+Q4_0 = Blocks("q4_0", 4, group=None, span=32, file_bytes=18)
+Q5_0 = Blocks("q5_0", 5, group=None, span=32, file_bytes=22)
+Q8_0 = Blocks("q8_0", 8, group=None, span=32, file_bytes=34)
+Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256, file_bytes=144)
+Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, file_bytes=176)
+Q6_K = Blocks("q6_k", 6, group=16, span=256, file_bytes=210)
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,8 @@ class Pick:
     source: Buffer
 
 
-Op = Embed | Normalize | Linear | SparseUp | SparseDown | Attend | Pick
+Product = Linear | SparseUp | SparseDown
+Op = Embed | Normalize | Product | Attend | Pick
 Weight = Matrix | Vector
 
 

@@ -131,7 +131,3 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     final_norm: Norm | None
     head: Head
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return sum(2 * layer.attention.kv_width for layer in self.layers)

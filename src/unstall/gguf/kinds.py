@@ -39,12 +39,10 @@ _COMMON = (
     Kind(1, "F16", 1, 2, FLOAT16),
     Kind(30, "BF16", 1, 2, BFLOAT16),
     Kind(28, "F64", 1, 8, FLOAT32),
-    Kind(2, "Q4_0", 32, 18, Q4_0),
-    Kind(6, "Q5_0", 32, 22, Q5_0),
-    Kind(8, "Q8_0", 32, 34, Q8_0),
-    Kind(12, "Q4_K", 256, 144, Q4_K),
-    Kind(13, "Q5_K", 256, 176, Q5_K),
-    Kind(14, "Q6_K", 256, 210, Q6_K),
+    *(
+        Kind(number, blocks.name.upper(), blocks.span or 1, blocks.file_bytes, blocks)
+        for number, blocks in {2: Q4_0, 6: Q5_0, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K}.items()
+    ),
 )
 _BY_NUMBER = {kind.number: kind for kind in _COMMON}
 

@@ -63,8 +63,9 @@ def rope_parameters(s: Settings) -> Values:
             s.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
         s.insist("rope.scaling.yarn_ext_factor", 1)
         s.insist("rope.scaling.yarn_log_multiplier", 0)
-        keys = {"attention_factor": "attn_factor", **{key: key for key in ("beta_fast", "beta_slow", "truncate")}}
-        tuning = {key: value for key, own in keys.items() if (value := s.get(f"rope.scaling.yarn_{own}")) is not None}
+        # Not yarn_attn_factor: the converter fills it from either of two settings that differ, and llama.cpp ignores it.
+        keys = ("beta_fast", "beta_slow", "truncate")
+        tuning = {key: value for key in keys if (value := s.get(f"rope.scaling.yarn_{key}")) is not None}
         return {**rope, "rope_type": "yarn", "factor": factor, ORIGINAL: original, **tuning}
     factor = factor if kind == "linear" else 1.0
     if not (always or short or long or gain != 1):

@@ -15,7 +15,7 @@ from unstall.gguf.kinds import common_encoding, widen
 from unstall.gguf.layout import Run
 from unstall.gguf.parts import Gguf
 
-_OTHER_FILE = "choose a file of the model in Q8_0, Q6_K, Q5_K_M, Q4_K_M or Q4_0"
+_OTHER_FILE = "choose a file of the model in Q8_0, Q6_K or Q4_K_M"
 
 
 class GgufWeights:

@@ -7,14 +7,12 @@ from unstall.core.encoding import Blocks
 from unstall.core.program import (
     Attend,
     Buffer,
-    Linear,
     Matrix,
     Normalize,
     Op,
     Pick,
+    Product,
     Program,
-    SparseDown,
-    SparseUp,
     Vector,
     Weight,
     weights_of,
@@ -31,7 +29,6 @@ NATIVE_LIMITS = Limits(
 )
 TORCH_LIMITS = Limits(page_size=16, pages=0, step_tokens=512, step_draws=64)
 
-_PRODUCTS = Linear | SparseUp | SparseDown
 _MIB = 2**20
 _NATIVE_ROW_PADDING = 48
 _CARD_RESERVE = 384 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
@@ -85,7 +82,7 @@ def working_bytes(program: Program, device: Device, settings: BackendSettings, l
     total += 2 * scores + angles * settings.context
     if not device.is_card:
         return total
-    products = [op for op in program.ops if isinstance(op, _PRODUCTS) and op.out.rows == "tokens"]
+    products = [op for op in program.ops if isinstance(op, Product) and op.out.rows == "tokens"]
     operands = max((op.source.width for op in products), default=0)
     results = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in products), default=0)
     coded = [op.weight.rows * op.weight.columns for op in products if isinstance(op.weight.encoding, Blocks)]

@@ -94,6 +94,7 @@ class NativeBackend:
 
     def begin(self, step: Step) -> None:
         self._step, self._copies = step, step.copies
+        self._draws: Draws | None = None
 
     def advance(self, first: int, stop: int) -> None:
         self._run(self._starts[first], self._starts[stop], last=stop == len(self._program.ops))
@@ -116,7 +117,7 @@ class NativeBackend:
         try:
             if step.page_tables.ndim != 2 or len(step.page_tables) != len(step.starts) - 1:
                 raise ValueError("it needs one page table for each sequence")
-            draws = Draws(step.draws, self._program.spec.vocabulary)
+            draws = self._draws = self._draws or Draws(step.draws, self._program.spec.vocabulary)
             copies, self._copies = [page for source, target in self._copies for page in (source, target)], ()
             tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results, first, stop + last)
         except (ValueError, TypeError, OverflowError, struct.error) as error:

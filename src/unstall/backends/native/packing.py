@@ -26,12 +26,14 @@ _PANEL_ROWS = 16
 _ALIGNMENT = 64
 _BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
 _UNIFORM = np.empty(0, np.float32)
-_FILE_BYTES = {"q8_0": 34, "q4_0": 18, "q5_0": 22, "q4_k": 144, "q5_k": 176, "q6_k": 210}  # of a span, in GGUF
 
 
 def _code_digest() -> int:
     """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
-    package, parts = Path(__file__).parents[2], ("checkpoint", "families", "gguf", "lowering", "backends/native")
+    package, parts = (
+        Path(__file__).parents[2],
+        ("checkpoint", "families", "gguf", "lowering", "placement", "backends/native"),
+    )
     paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
     return zlib.crc32(b"".join(path.read_bytes() for path in paths))
 
@@ -135,7 +137,7 @@ def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[n
         rows = _read(source, matrix, start, stop)
         return rows, rows.dtype.name
     rows = cast(BlockSource, source).read_blocks(start, stop)
-    wanted = (stop - start, _FILE_BYTES[encoding.name] * matrix.columns // encoding.span)
+    wanted = (stop - start, encoding.file_bytes * matrix.columns // encoding.span)
     if rows.shape != wanted:
         raise CheckpointError(
             f"{matrix.name} has {rows.shape[0]} rows of {rows.shape[1]} bytes from row {start}, but the config implies "

@@ -16,8 +16,8 @@ from unstall.core.program import (
     Normalize,
     Op,
     Pick,
+    Product,
     Program,
-    SparseDown,
     SparseUp,
     Weight,
     WeightedNorm,
@@ -27,14 +27,13 @@ from unstall.core.spec import Alibi, Rotary
 
 Fields = dict[str, float]
 _ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh")
-_Product = Linear | SparseUp | SparseDown
 
 
 def pick_early(ops: Sequence[Op]) -> list[Op]:
     """Run what follows the last attention only on the rows that need logits, which in a prompt is hardly any."""
     pick = next((index for index, op in enumerate(ops) if isinstance(op, Pick)), 0)
     start = max((index + 1 for index, op in enumerate(ops[:pick]) if isinstance(op, Attend)), default=0)
-    if start in (0, pick) or not all(isinstance(op, _Product | Normalize) for op in ops[start:pick]):
+    if start in (0, pick) or not all(isinstance(op, Product | Normalize) for op in ops[start:pick]):
         return list(ops)
     moved: list[Op] = []
     filled: set[Buffer] = set()
@@ -47,7 +46,7 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
         return narrow
 
     for op in ops[start:pick]:
-        assert isinstance(op, _Product | Normalize)
+        assert isinstance(op, Product | Normalize)
         source = narrowed(op.source, True)
         if isinstance(op, SparseUp):
             moved.append(replace(op, source=source, selector=narrowed(op.selector, True), out=narrowed(op.out, False)))
@@ -72,7 +71,7 @@ class Plan:
             self.starts.append(len(self.ops))
             kind = type(op).__name__.lower()
             self.ops.append((kind, self._fields(op)))
-            self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, _Product) else kind)
+            self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, Product) else kind)
             part = next((part_of(weight.name) for weight in weights_of(op)), part)
             self.parts += [part] * (len(self.ops) - len(self.parts))
         self.starts.append(len(self.ops))
@@ -89,7 +88,7 @@ class Plan:
         fields["source"] = self._buffer(op.source)
         if isinstance(op, Normalize | Linear | SparseUp):
             fields |= self._norm("norm", op.norm)
-        if isinstance(op, _Product):
+        if isinstance(op, Product):
             fields |= self._weights(weight=op.weight, bias=op.bias)
         if isinstance(op, SparseUp):
             fields |= {"selector": self._buffer(op.selector), "relu": float(op.relu)}

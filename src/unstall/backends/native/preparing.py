@@ -1,5 +1,6 @@
 """Gets a model's packed weights: from the cache, or by packing, calibrating and packing again."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
 from unstall.checkpoint.packed_cache import cached, limit
 from unstall.core.backend import BackendSettings
-from unstall.core.program import Program
+from unstall.core.program import Matrix, Program
 from unstall.core.weights import Weights
 from unstall.placement.footprint import NATIVE_LIMITS
 
@@ -51,7 +52,8 @@ def prepare_weights(
         return divide(program, build())
     # Instruction sets round differently, which can tip a code one way or the other.
     key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, crew.kernels, CODE)
-    title = f"{settings.name}, {settings.quantize or settings.dtype or settings.stored_dtype}, {crew.kernels}"
+    encodings = Counter(weight.encoding.name for weight in program.weights if isinstance(weight, Matrix))
+    title = f"{settings.name}, {encodings.most_common(1)[0][0]}, {crew.kernels}"
     return divide(program, cached(key, title, size, crew.threads, build))
 
 

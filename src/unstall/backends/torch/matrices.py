@@ -18,7 +18,7 @@ from unstall.backends.torch import repack
 from unstall.backends.torch.quantize import GROUP, MINIMUM_RATIO, quantize_int4, quantize_int8
 from unstall.core.encoding import INT4, INT8, Blocks, Floats
 from unstall.core.errors import UnsupportedError
-from unstall.core.program import Matrix, Vector, Weight
+from unstall.core.program import Matrix, Vector
 from unstall.core.weights import BlockSource, Source
 
 RUN = 32
@@ -71,10 +71,6 @@ class DeviceMatrix:
 class DeviceWeights(NamedTuple):
     matrices: dict[str, DeviceMatrix]
     vectors: dict[str, torch.Tensor]
-
-
-def stored_bytes(weight: Weight) -> int:
-    return weight.nbytes if isinstance(weight, Vector) else allocate(weight, torch.device("meta")).nbytes
 
 
 def allocate(matrix: Matrix, device: torch.device) -> DeviceMatrix:

@@ -48,7 +48,7 @@ def allocate(encoding: Blocks, rows: int, columns: int, device: torch.device) ->
 
 def repack(encoding: Blocks, data: torch.Tensor) -> Planes:
     """From rows of GGUF's bytes. They are padded to a multiple of `SPAN` columns with zeros."""
-    size, read = _READERS[encoding.name]
+    size, read = encoding.file_bytes, _READERS[encoding.name]
     if encoding.span == GROUP:
         data = F.pad(data, (0, -data.shape[1] % (size * SPAN // GROUP)))
     codes, floats, scales = read(data.reshape(-1, size))
@@ -142,10 +142,10 @@ def _read_q6_k(blocks: torch.Tensor) -> _Parts:
 
 
 _READERS = {
-    "q4_0": (18, _read_q4_0),
-    "q5_0": (22, _read_q5_0),
-    "q8_0": (34, _read_q8_0),
-    "q4_k": (144, _read_q4_k),
-    "q5_k": (176, _read_q5_k),
-    "q6_k": (210, _read_q6_k),
+    "q4_0": _read_q4_0,
+    "q5_0": _read_q5_0,
+    "q8_0": _read_q8_0,
+    "q4_k": _read_q4_k,
+    "q5_k": _read_q5_k,
+    "q6_k": _read_q6_k,
 }

@@ -13,7 +13,7 @@ from unstall.backends.torch.kernels import interpreter, product, rows, sparse, t
 from unstall.backends.torch.matrices import DeviceMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.core.program import Linear, Matrix, Op, SparseDown, SparseUp, Vector, WeightedNorm
+from unstall.core.program import Linear, Matrix, Op, Product, SparseDown, SparseUp, Vector, WeightedNorm
 
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
@@ -21,8 +21,6 @@ _OVERLAP = True  # tests turn it off, to show that it changes no bit
 _DECODED_VALUES = 2**25
 
 _PLAIN_ENDING: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None}
-
-_Product = Linear | SparseUp | SparseDown
 
 
 class ProductOps(PlainOps):
@@ -40,7 +38,7 @@ class ProductOps(PlainOps):
         self._partials = state.empty(_PARTIAL_VALUES)
         self._counters = state.zeros(_COUNTERS, dtype=torch.int32)
 
-        products = [op for op in ops if isinstance(op, _Product)]
+        products = [op for op in ops if isinstance(op, Product)]
         widest = max((op.source.width for op in products if self._needs_operand(op)), default=0)
         self._operand = state.empty(max(limits.step_tokens, limits.step_draws) * widest, dtype=dtype)
         self._operand_ready = set(_with_operand_ready(ops))
@@ -77,10 +75,10 @@ class ProductOps(PlainOps):
         gain, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
         return gain, bias, float(weighted.norm.epsilon), weighted.norm.kind == "layer"
 
-    def _needs_operand(self, op: _Product) -> bool:
+    def _needs_operand(self, op: Product) -> bool:
         return _norm(op) is not None or self.state.buffers[op.source].dtype != self.state.budget.dtype
 
-    def _operand_of(self, op: _Product, inputs: Inputs) -> torch.Tensor:
+    def _operand_of(self, op: Product, inputs: Inputs) -> torch.Tensor:
         source = self.rows(op.source, inputs)
         if not self._needs_operand(op):
             return source
@@ -209,7 +207,7 @@ class ProductOps(PlainOps):
             yield part, floats
 
 
-def _norm(op: _Product) -> WeightedNorm | None:
+def _norm(op: Product) -> WeightedNorm | None:
     return None if isinstance(op, SparseDown) else op.norm
 
 
