@@ -63,7 +63,7 @@ def rope_parameters(s: Settings) -> Values:
             s.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
         s.insist("rope.scaling.yarn_ext_factor", 1)
         s.insist("rope.scaling.yarn_log_multiplier", 0)
-        # Not yarn_attn_factor: the converter fills it from either of two settings that differ, and llama.cpp ignores it.
+        # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
         keys = ("beta_fast", "beta_slow", "truncate")
         tuning = {key: value for key in keys if (value := s.get(f"rope.scaling.yarn_{key}")) is not None}
         return {**rope, "rope_type": "yarn", "factor": factor, ORIGINAL: original, **tuning}
