@@ -1,8 +1,6 @@
 """`unstall plan`, on folders that hold a config and nothing else."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -17,20 +15,6 @@ def plan(folder, *flags):
     result = CliRunner().invoke(app, ["plan", str(folder), "--cpu-bandwidth", "40", *flags], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout) if "--json" in flags else result.stdout
-
-
-def test_the_milliseconds_question_is_answered_with_no_weights_no_card_and_no_torch(tmp_path):
-    folder = write_config(tmp_path, "replit-3b")
-    script = "import sys; sys.modules['torch'] = None; from unstall.cli import main; main()"
-    line = [sys.executable, "-c", script, "plan", folder, "--gpu", "A100-80G", "--json"]
-    a100, v100 = json.loads(subprocess.check_output(line)), plan(folder, "--gpu", "v100 32gb", "--json")
-    assert a100["floor_ms_per_token"] == pytest.approx(1000 * 2 * 2.6e9 / 2039e9, rel=0.01)
-    assert a100["floor_ms_per_token"] < a100["expected_ms_per_token"][0] < a100["expected_ms_per_token"][1] < 7
-    assert (a100["bottleneck"], a100["precision"], a100["estimate"]) == ("cuda:0", "bfloat16", True)
-    assert v100["floor_ms_per_token"] == pytest.approx(a100["floor_ms_per_token"] * 2039 / 900)
-    assert v100["devices"][0]["best_effort"] and "best-effort" in " ".join(v100["basis"])
-    floors = [precision["floor_ms_per_token"] for precision in a100["precisions"]]
-    assert floors == sorted(floors, reverse=True) and len(set(floors)) == 3
 
 
 def test_more_cards_make_falcon_faster(tmp_path):

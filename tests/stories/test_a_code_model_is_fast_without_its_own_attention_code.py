@@ -4,15 +4,19 @@ What a broken Triton toolchain costs on a card is tested in tests/gpu/test_toolc
 """
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import unstall
+from tests.cli.test_plan import plan
 from tests.doctor.cases import ONE_CORE, faults, finding
 from tests.hf.pairs import assert_same_output, record_steps
 from tests.support.old_checkpoints import write_replit
+from tests.support.real_configs import write_config
 from unstall.cli import app
 from unstall.doctor.machine import with_cards
 from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -82,3 +86,17 @@ def test_the_doctor_names_the_cause_of_the_import_error_and_its_cure(tmp_path, m
     (found,) = json.loads(CliRunner().invoke(app, ["doctor", "--json"], catch_exceptions=False).stdout)["findings"]
     assert found["id"] == "toolchain-broken"
     assert "cuLaunchKernel" in found["evidence"] and "TRITON_LIBCUDA_PATH" in found["fix"]
+
+
+def test_the_milliseconds_question_is_answered_with_no_weights_no_card_and_no_torch(tmp_path):
+    folder = write_config(tmp_path, "replit-3b")
+    script = "import sys; sys.modules['torch'] = None; from unstall.cli import main; main()"
+    line = [sys.executable, "-c", script, "plan", folder, "--gpu", "A100-80G", "--json"]
+    a100, v100 = json.loads(subprocess.check_output(line)), plan(folder, "--gpu", "v100 32gb", "--json")
+    assert a100["floor_ms_per_token"] == pytest.approx(1000 * 2 * 2.6e9 / 2039e9, rel=0.01)
+    assert a100["floor_ms_per_token"] < a100["expected_ms_per_token"][0] < a100["expected_ms_per_token"][1] < 7
+    assert (a100["bottleneck"], a100["precision"], a100["estimate"]) == ("cuda:0", "bfloat16", True)
+    assert v100["floor_ms_per_token"] == pytest.approx(a100["floor_ms_per_token"] * 2039 / 900)
+    assert v100["devices"][0]["best_effort"] and "best-effort" in " ".join(v100["basis"])
+    floors = [precision["floor_ms_per_token"] for precision in a100["precisions"]]
+    assert floors == sorted(floors, reverse=True) and len(set(floors)) == 3

@@ -94,3 +94,11 @@ def test_plan_says_beforehand_that_the_cpu_is_the_bottleneck_and_that_four_bits_
     four_bits = plan["precisions"][2]
     assert four_bits["devices"][1]["weight_bytes"] > four_bits["devices"][0]["weight_bytes"]
     assert four_bits["expected_ms_per_token"][1] < plan["expected_ms_per_token"][0] / 3
+
+
+def test_a_quantised_files_neurons_are_divided_in_its_own_blocks(tmp_path):
+    file = write_powerinfer(tmp_path, kind="Q4_0", all_active=True, statistics=True, **SIZES)
+    model, _ = with_half_a_card(file.path)
+    with model, unstall.load(file.path, dtype="float32", device="cpu") as decoded:
+        assert {part.encoding for part in model.placement.parts if part.detail.endswith("neurons")} == {"q4_0"}
+        assert np.corrcoef(model.logits(IDS).ravel(), decoded.logits(IDS).ravel())[0, 1] > 0.995
