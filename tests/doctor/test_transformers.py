@@ -2,6 +2,8 @@
 
 import copy
 import os
+import timeit
+from functools import partial
 
 import pytest
 import torch
@@ -37,7 +39,11 @@ def test_a_small_model_is_host_bound_and_wide_and_the_fixes_cure_it():
 
 def test_a_model_that_spends_its_time_in_arithmetic_has_no_fault():
     model = random_model("llama", hidden_size=512, intermediate_size=4096, num_hidden_layers=1).bfloat16()
-    assert faults(unstall.diagnose(model, torch.full((12, 1), 5), **SHORT)) == set()
+    ids = torch.full((4, 1), 5)
+    with torch.no_grad():  # bfloat16 is far faster on some processors, so the batch is sized to this one
+        while min(timeit.repeat(partial(model, ids), number=1, repeat=3)) < 0.04:
+            ids = ids.repeat(2, 1)
+    assert faults(unstall.diagnose(model, ids, **SHORT)) == set()
 
 
 def test_a_cache_that_is_switched_on_and_never_used_is_found():
