@@ -29,6 +29,10 @@ static constexpr T round_up(T count, T unit) {
     return divide_up(count, unit) * unit;
 }
 
+// With AVX-512, whether weights that are far ahead are fetched into L1, and not only L2. That decodes about a tenth
+// faster on a Zen 5, and a tenth slower on a Zen 4.
+extern const bool streams_into_l1;
+
 enum class Encoding { float32, bfloat16, float16, int8, int6, int4, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k, rotated8 };
 constexpr int kEncodings = 13;
 enum class Activation { none, silu, relu, gelu, gelu_tanh };

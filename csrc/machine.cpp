@@ -11,6 +11,8 @@ namespace unstall {
 extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni,
     kernels_avx512bf16, kernels_neon;
 
+const bool streams_into_l1 = os::features().streams_into_l1;
+
 namespace {
 
 struct InstructionSet {

@@ -75,7 +75,7 @@ INLINE void prefetch_share(const uint8_t* block, int step) {
     constexpr int kLines = divide_up(Format::kBlockBytes, kCacheLine), kSteps = Format::Math::Dot::kSteps;
     UNROLL
     for (int line = step * kLines / kSteps; line < (step + 1) * kLines / kSteps; ++line)
-        prefetch(block, size_t((kStreams >= 4 ? 448 : 1408) + line * kCacheLine));
+        prefetch_stream(block, size_t(lead_for(kStreams) + line * kCacheLine));
 }
 
 template <class Format, int kStreams, int P, int R>

@@ -39,12 +39,15 @@ INLINE Slice slice_of(const uint8_t* panel, int block) {
             span + Format::kSpanBytes + block % (kSpan / kBlock) * Format::kBlockBytes};
 }
 
-// With four streams the processor's own prefetcher does most of the work, and only a short way ahead helps it.
+// How many bytes ahead each stream of codes is fetched. With four streams the processor's own prefetcher does most of
+// the work, and only a short way ahead helps it.
+constexpr int lead_for(int streams) { return streams >= 4 ? 448 : kWidth == 16 ? 3072 : 1408; }
+
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
-    constexpr size_t kDistance = kStreams >= 4 ? 576 : 1536;
+    constexpr size_t kDistance = lead_for(kStreams) + 128;
     UNROLL
-    for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch(p, kDistance + line);
+    for (size_t line = 0; line < kBytes; line += kCacheLine) prefetch_stream(p, kDistance + line);
 }
 
 // Each way to store floats keeps a pair of columns together.

@@ -22,10 +22,11 @@ INLINE const uint8_t* panel_of(const ProductTask& task, int stream, int streams)
 }
 
 void warm_up(const ProductTask& task) {
+    constexpr int kWarmBytes = kWidth == 16 ? 2 * lead_for(2) : 2048;
     const int streams = task.streams;
     for (int stream = 0; stream < streams; ++stream) {
         const uint8_t* panel = panel_of(task, stream, streams);
-        for (int line = 0; line < 2048 / streams; line += kCacheLine) prefetch(panel, size_t(line));
+        for (int line = 0; line < kWarmBytes / streams; line += kCacheLine) prefetch_stream(panel, size_t(line));
     }
 }
 
@@ -118,8 +119,8 @@ struct Product {
                     // Each tile fetches its share of the weights that are unpacked next.
                     for (const int stop = least(fetched + share, kPackedBytes); fetched < stop; fetched += kCacheLine) {
                         for (int p = 0; p < P; ++p) {
-                            prefetch((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks,
-                                     size_t(fetched));
+                            prefetch_stream((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks,
+                                            size_t(fetched));
                         }
                     }
                     for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p)
@@ -191,7 +192,7 @@ uint32_t read_memory(const uint8_t* bytes, size_t count, int streams, int prefet
         for (size_t offset = 0; offset < length; offset += kVectorBytes) {
             UNROLL
             for (size_t stream = 0; stream < kStreams; ++stream) {
-                if (prefetch_distance) prefetch(bytes + stream * length + offset, size_t(prefetch_distance));
+                if (prefetch_distance) prefetch_stream(bytes + stream * length + offset, size_t(prefetch_distance));
                 seen = seen | load_int(bytes + stream * length + offset);
             }
         }

@@ -116,7 +116,8 @@ private:
         UNROLL
         for (int r = 0; r < R; ahead_[r++] += Format::kTileBytes) {
             UNROLL
-            for (size_t line = 0; line < Format::kTileBytes; line += kCacheLine) prefetch((const void*)ahead_[r], line);
+            for (size_t line = 0; line < Format::kTileBytes; line += kCacheLine)
+                prefetch_stream((const void*)ahead_[r], line);
         }
     }
 
