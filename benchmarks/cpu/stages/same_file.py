@@ -15,6 +15,14 @@ from benchmarks.turns import BestSetting, Ratio, Unavailable
 
 TYPES = ("Q8_0", "Q4_0", "Q4_K_M")
 MOST_DIVERGENCE = 0.02
+# The first has the target. The others show whose rounding it comes from.
+OURS_FROM_THEIRS = "unstall from llama.cpp"
+DIVERGENCES = {
+    OURS_FROM_THEIRS: ("theirs", "ours"),
+    "llama.cpp with flash attention from without": ("theirs", "flash"),
+    "unstall from exact": ("exact", "ours"),
+    "llama.cpp from exact": ("exact", "theirs"),
+}
 AWKWARD_TEXTS = (
     "1234567 it's...ok?! a  \n\n b\t\r\n  3.14159 I'LL",
     "<|im_start|>user\nnaïve café, 日本語, Здравствуйте 🦙<|im_end|>\n",
@@ -22,49 +30,61 @@ AWKWARD_TEXTS = (
 
 
 def run(bench: Bench, model: str) -> None:
-    """One file at a time, so that only two copies of the model are in memory."""
-    speeds, checks, failures = [], [], {}
+    """One file at a time, so that only its copies are in memory."""
+    speeds, gaps, checks, failures = [], [], [], {}
     for kind in TYPES:
-        ours, theirs = Contender("unstall", kind), Contender("llama.cpp", kind)
-        starters = {c: partial(bench.start, model, c) for c in (ours, theirs) if c.engine in bench.engines}
-        with bench.running(starters) as (workers, failed):
-            figures = {}
+        ours, theirs, exact = (Contender(engine, kind) for engine in ("unstall", "llama.cpp", "transformers"))
+        starters = {c: partial(bench.start, model, c) for c in (ours, theirs, exact) if c.engine in bench.engines}
+        with bench.running(starters) as (started, failed):
+            workers, figures = {c: worker for c, worker in started.items() if c != exact}, {}
             for job, tokens in ((prefill, PROMPT_TOKENS), (decode, NEW_TOKENS[model])):
                 entrants = {c: BestSetting(partial(job, bench.tokens(tokens), workers[c]), c.settings) for c in workers}
-                figures[job] = both = bench.in_turns(f"gguf {job.__name__} {model}", entrants, failed)
-                ratio = Ratio.of(both.get(ours), both.get(theirs))
+                figures[job] = turns = bench.in_turns(f"gguf {job.__name__} {model}", entrants, failed)
+                ratio = Ratio.of(turns.get(ours), turns.get(theirs))
                 checks.append(target(f"{kind}: {job.__name__}, unstall over llama.cpp", ratio, 1))
             speeds += [(c, *(f"{median(figures[job][c]):.1f}" for job in figures)) for c in workers if c not in failed]
-            differing = divergence = None
-            if len(workers) == 2 and not failed:
+            differing, divergences = None, {}
+            if len(workers.keys() - failed) == 2:
                 try:
-                    differing, divergence = compare_results(workers[ours], workers[theirs], bench.tokens(TOKENS))
+                    both = workers[ours], workers[theirs]
+                    differing = count_other_ids(*both)
+                    divergences = measure_divergences(*both, started.get(exact), bench.tokens(TOKENS))
                 except Unavailable as error:
                     failed[f"The comparison on {kind}"] = str(error)
         failures |= failed
         checks.append(target(f"{kind}: texts with other token ids", differing, 0, at_most=True, form="{}"))
         name = f"{kind}: KL divergence from llama.cpp"
-        checks.append(target(name, divergence, MOST_DIVERGENCE, at_most=True, form="{:.4f}"))
+        checks.append(target(name, divergences.get(OURS_FROM_THEIRS), MOST_DIVERGENCE, at_most=True, form="{:.4f}"))
+        gaps.append((kind, *(f"{divergence:.4f}" for divergence in divergences.values())))
     bench.report.section(
         f"{model}: the same GGUF files",
         f"Tokens a second, reading a prompt of {bench.tokens(PROMPT_TOKENS)} tokens and decoding "
         f"{bench.tokens(NEW_TOKENS[model])}.",
         table(("Engine", "Prefill", "Decode"), speeds),
+        "KL divergence on the worse text. Exact is transformers with the file's weights decoded to float32.",
+        table(("File", *DIVERGENCES), gaps),
         table(TARGET_COLUMNS, checks),
         list_failures(failures),
     )
 
 
-def compare_results(ours: Worker, theirs: Worker, tokens: int) -> tuple[int, float]:
-    """How many texts the two tokenize differently, and our mean divergence from them on the worse text."""
+def count_other_ids(ours: Worker, theirs: Worker) -> int:
     samples = [*texts().values(), *AWKWARD_TEXTS]
-    differing = sum(ours.call("tokenize", text=text) != theirs.call("tokenize", text=text) for text in samples)
-    divergences = []
+    return sum(ours.call("tokenize", text=text) != theirs.call("tokenize", text=text) for text in samples)
+
+
+def measure_divergences(ours: Worker, theirs: Worker, exact: Worker | None, tokens: int) -> dict[str, float]:
+    """Each of `DIVERGENCES` that these engines can give, on the worse text."""
+    runs = {"ours": (ours, {}), "theirs": (theirs, {}), "flash": (theirs, {"flash": True}), "exact": (exact, {})}
+    worst: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        files = {theirs: f"{scratch}/theirs.npy", ours: f"{scratch}/ours.npy"}
         for text in texts().values():
-            ids = theirs.call("tokenize", text=text)[:tokens]
-            for worker, file in files.items():
-                worker.call("save_logits", ids=ids, file=file)
-            divergences.append(mean_divergence(*map(np.load, files.values())))
-    return differing, max(divergences)
+            ids, logits = theirs.call("tokenize", text=text)[:tokens], {}
+            for name, (worker, setting) in runs.items():
+                if worker:
+                    worker.call("save_logits", ids=ids, file=(file := f"{scratch}/{name}.npy"), **setting)
+                    logits[name] = np.load(file)
+            for title, (reference, other) in DIVERGENCES.items():
+                if reference in logits:
+                    worst[title] = max(worst.get(title, 0), mean_divergence(logits[reference], logits[other]))
+    return worst

@@ -18,7 +18,8 @@ def serve(module: str) -> None:
         if method == "load":
             engine = importlib.import_module(module).Engine(**arguments)
         elif method == "save_logits":
-            np.save(arguments["file"], np.asarray(engine.logits(arguments["ids"]), np.float32))
+            file = arguments.pop("file")
+            np.save(file, np.asarray(engine.logits(**arguments), np.float32))
         else:
             result = getattr(engine, method)(**arguments)
         print(json.dumps(result), file=replies)

@@ -62,8 +62,8 @@ class Engine:
         ids = (llama.llama_token * (len(content) + 2))()
         return ids[: llama.llama_tokenize(vocabulary, content, len(content), ids, len(ids), True, True)]
 
-    def logits(self, ids):
-        self._empty_context(len(ids), flash=False)  # the more exact of its two kinds of attention
+    def logits(self, ids, flash=False):
+        self._empty_context(len(ids), flash)  # flash is the less exact of its two kinds of attention
         return self._decode([(token, position, 0) for position, token in enumerate(ids)], len(ids)).copy()
 
     def _continue(self, start, ids, count):

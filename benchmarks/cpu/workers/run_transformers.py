@@ -1,5 +1,6 @@
 """transformers' `generate`, plain or with bitsandbytes."""
 
+import os
 from importlib.metadata import version
 
 import torch
@@ -33,6 +34,9 @@ class Engine:
         elif precision == "8-bit":
             config = BitsAndBytesConfig(load_in_8bit=True)
             options = {"dtype": best, "quantization_config": config, "device_map": "cpu"}
+        elif path.endswith(".gguf"):
+            path, file = os.path.split(path)
+            options = {"dtype": torch.float32, "gguf_file": file}
         else:
             options = {"dtype": getattr(torch, precision)}
         self.model = AutoModelForCausalLM.from_pretrained(path, **options)
