@@ -7,6 +7,7 @@
 struct ByteDot {
     using Chunk = ByteChunk;
     static constexpr int kSteps = kQuads;
+    static constexpr bool kSpanWide = false;
 #ifdef UNSTALL_BYTE_DOT
     static constexpr bool kNarrow = false;
     INLINE static I first(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
@@ -29,12 +30,32 @@ struct ByteDot {
     }
 };
 
+// For whole scales under a factor for each span, a float16 that the span starts with. The activations have one scale
+// there too, so the blocks make a subtotal that is scaled once.
+struct SpanDot : ByteDot {
+    using Chunk = SpanChunk;
+    static constexpr bool kSpanWide = true;
+    INLINE static F factor(const uint8_t* header) { return load((const Half*)header); }
+#ifdef UNSTALL_BYTE_DOT
+    INLINE static F gather(F subtotal, I sum, I multiplier) {
+        return fma(to_float(sum), as_float(multiplier), subtotal);
+    }
+    INLINE static F value(F subtotal) { return subtotal; }
+#else
+    // Widening a narrow sum scales it too, so here a subtotal's bits are an integer.
+    INLINE static F gather(F subtotal, I sum, I multiplier) {
+        return as_float(as_int(subtotal) + pair_words(sum, multiplier));
+    }
+    INLINE static F value(F subtotal) { return to_float(as_int(subtotal)); }
+#endif
+};
+
 #ifdef UNSTALL_WORD_DOT
 template <int kGroup>
 struct WordDot {
     using Chunk = WordChunk<kGroup>;
     static constexpr int kSteps = 2 * kQuads;
-    static constexpr bool kNarrow = false;
+    static constexpr bool kNarrow = false, kSpanWide = false;
     INLINE static void add(I& sum, I codes, I inputs) { add_word_pairs(sum, codes, inputs); }
 
     template <int kBits>
@@ -135,11 +156,47 @@ INLINE void add_run(const Slice* block, const typename Format::Chunk* inputs, pt
     }
 }
 
+// The same for SpanDot, whose runs go to subtotals.
+template <class Format, int P, int R>
+INLINE void gather_run(const Slice* block, int run, const I (&totals)[P][R], float (*subtotals)[R][kLanes]) {
+    UNROLL
+    for (int p = 0; p < P; ++p) {
+        const I multiplier = Format::multiplier(block[p].header, block[p].blocks, run);
+        UNROLL
+        for (int r = 0; r < R; ++r)
+            store(subtotals[p][r], SpanDot::gather(load(subtotals[p][r]), totals[p][r], multiplier));
+    }
+    if (P * R > 2) forget_memory();
+}
+
+// Ends one panel's span: its subtotals, then its blocks' minimums.
+template <class Format, int R>
+INLINE void add_span(Slice span, const SpanChunk* inputs, const float (&subtotals)[R][kLanes], float* sums) {
+    const F factor = SpanDot::factor(span.header);
+    F sum[R];
+    UNROLL
+    for (int r = 0; r < R; ++r) {
+        const F product = SpanDot::value(load(subtotals[r])) * factor;
+        sum[r] = fma(product, splat(inputs[r].scales[0]), load(sums + r * kLanes));
+    }
+    for (int b = 0; Format::Math::kMinimum && b < SpanChunk::kGroups; ++b) {
+        const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes);
+        UNROLL
+        for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b]), sum[r]);
+    }
+    UNROLL
+    for (int r = 0; r < R; ++r) store(sums + r * kLanes, sum[r]);
+}
+
 // P panels that are unpacked, if kStreams is 0. Otherwise that many as they come from memory: they take turns at each
 // block, P at a time, so that no stream ever pauses for long.
 template <class Format, int P, int R, int kStreams>
 NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Format::Chunk* inputs, float* sums) {
     constexpr int kPanels = most(P, kStreams);
+    constexpr bool kSpanWide = Format::Math::Dot::kSpanWide;
+    [[maybe_unused]] alignas(kCacheLine) float subtotals[kPanels][R][kLanes];
+    UNROLL
+    for (int i = 0; kSpanWide && i < kPanels * R; ++i) store(subtotals[i / R][i % R], zero());
     Slice own[P];  // in registers, where there are no turns
     UNROLL
     for (int p = 0; p < P; ++p) own[p] = slices[p];
@@ -156,9 +213,14 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Forma
             for (int run = 0; run < Format::Math::kRuns; ++run) {
                 I totals[P][R];
                 sum_run<Format, kStreams>(block, inputs, b, run, totals);
-                add_run<Format>(block, inputs, b, run, totals, sums + first * kPanelSums);
+                if constexpr (kSpanWide) gather_run<Format>(block, run, totals, subtotals + first);
+                else add_run<Format>(block, inputs, b, run, totals, sums + first * kPanelSums);
             }
         }
+    }
+    if constexpr (kSpanWide) {
+        NO_UNROLL
+        for (int p = 0; p < kPanels; ++p) add_span<Format>(slices[p], inputs, subtotals[p], sums + p * kPanelSums);
     }
 }
 
@@ -231,7 +293,9 @@ struct Groups : Scales {
         return Dot::template codes<kBits>(block + Scales::kBytes, step);
     }
     INLINE static I multiplier(const uint8_t* header, const uint8_t* block, int run) {
-        return Math::multiplier(Scales::scale(header, block, run * Scales::kPieces / kRuns));
+        const int piece = run * Scales::kPieces / kRuns;
+        if constexpr (Dot::kSpanWide) return Math::multiplier(Scales::whole_scale(block, piece));
+        else return Math::multiplier(Scales::scale(header, block, piece));
     }
     INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
         const F stored = Scales::minimum(header, block);

@@ -72,9 +72,10 @@ struct Q8_0 : Groups<8, HalfScale, WordDot<kBlock>> {
 // panel eight, which takes 3% more memory and no unpacking.
 struct SpanScaleAndMinimum : GgufScales {
     static constexpr int kSpanBytes = 4 * kLanes, kBytes = 2 * kLanes, kFileColumns = kSpan;
-    static constexpr bool kMinimum = true;
-    INLINE static F scale(const uint8_t* factors, const uint8_t* block, int) {
-        return load((const Half*)factors) * to_float(load_unsigned_bytes(block));
+    static constexpr bool kWhole = true, kMinimum = true;
+    INLINE static I whole_scale(const uint8_t* block, int) { return load_unsigned_bytes(block); }
+    INLINE static F scale(const uint8_t* factors, const uint8_t* block, int piece) {
+        return SpanDot::factor(factors) * to_float(whole_scale(block, piece));
     }
     INLINE static F minimum(const uint8_t* factors, const uint8_t* block) {
         return load((const Half*)factors + kLanes) * to_float(load_signed_bytes(block + kLanes));
@@ -83,7 +84,7 @@ struct SpanScaleAndMinimum : GgufScales {
 
 // The factors, 12 bytes of scales and minimums, Q5_K's fifth bits, then 32 bytes of nibbles for each two blocks.
 template <int kBits>
-struct Q_K : Groups<kBits, SpanScaleAndMinimum> {
+struct Q_K : Groups<kBits, SpanScaleAndMinimum, SpanDot> {
     static constexpr int kFileBytes = 16 + kSpan * kBits / 8;
 
     static void repack(const FileBlocks& file, uint8_t* out) {
@@ -119,6 +120,7 @@ struct SpanScales : GgufScales {
 };
 
 // For each four blocks 64 bytes of nibbles, then for each four 32 bytes of top bits, then the scales and the factor.
+// It does without SpanDot, whose coarser activations would double the error of weights as fine as these.
 struct Q6_K : Groups<6, SpanScales> {
     static constexpr int kTops = 128, kScales = 192, kFactor = 208, kFileBytes = 210;
 

@@ -35,19 +35,30 @@ struct Bfloat16Chunk {
     }
 };
 
-// Rounds a group to integers up to `limit`, and hands them to `put`. A NaN or an infinity ends up in the scale.
-template <class Put>
-INLINE void round_group(const float* source, int columns, float limit, float& scale, float& sum, const Put& put) {
-    F largest = zero(), total = zero();
+INLINE float largest_of(const float* source, int columns) {
+    F largest = zero();
     for (int i = 0; i < columns; i += kLanes) largest = max(abs(load(source + i)), largest);
-    const float top = max_lanes(largest);
+    return max_lanes(largest);
+}
+
+// Rounds to integers so that `top` becomes `limit`, hands them to `put`, and returns their sum.
+template <class Put>
+INLINE float round_under(float top, const float* source, int columns, float limit, const Put& put) {
     const F inverse = splat(top > 1e-30f ? limit / top : 0);
+    F total = zero();
     for (int i = 0; i < columns; i += kLanes) {
         const F code = nearest(load(source + i) * inverse);
         total = total + code;
         put(i, to_int(code));
     }
-    sum = sum_lanes(total);
+    return sum_lanes(total);
+}
+
+// The same under a scale of the group's own. A NaN or an infinity ends up in the scale.
+template <class Put>
+INLINE void round_group(const float* source, int columns, float limit, float& scale, float& sum, const Put& put) {
+    const float top = largest_of(source, columns);
+    sum = round_under(top, source, columns, limit, put);
     scale = top * (1 / limit) + sum * 0;
 }
 
@@ -66,6 +77,10 @@ struct alignas(32) ByteChunk {
             scales[group] = scale;
             sums[group] = sum * scale;
         }
+        fill_starts(columns, runs);
+    }
+
+    INLINE void fill_starts(int columns, Runs runs) {
         const int length = kGroup / runs.count;
         for (int run = 0; run < columns / length; ++run)
             starts[run] = runs.centre ? start_of(codes + run * length, length, runs.centre) : 0;
@@ -85,6 +100,23 @@ struct alignas(32) ByteChunk {
 #else
         return (start(0) & 0xFFFF) | start(16) << 16;
 #endif
+    }
+};
+
+// A whole span under `scales[0]`, which is how llama.cpp rounds for Q4_K and Q5_K. It is coarser, and enough so that
+// a file's distribution would otherwise not be the one that its users know.
+struct SpanChunk : ByteChunk {
+    INLINE void fill(const float* source, int, Runs runs) {
+        const float top = largest_of(source, kSpan), scale = top * (1 / 127.f);
+        float total = 0;
+        for (int group = 0; group < kGroups; ++group) {
+            const float sum = round_under(top, source + group * kGroup, kGroup, 127,
+                                          [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
+            sums[group] = sum * scale;
+            total += sum;
+        }
+        scales[0] = scale + total * 0;  // keeps a NaN
+        fill_starts(kSpan, runs);
     }
 };
 

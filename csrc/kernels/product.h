@@ -112,7 +112,7 @@ struct Product {
                         Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes,
                                        out + b * Unpacked::kBlockBytes);
                     }
-                    slices[p] = {nullptr, out};
+                    slices[p] = {packed.header, out};
                 }
                 const bool wraps = stream + P == kMaxStreams;
                 for (int row = 0, fetched = 0; row < task.rows; row += kRows) {

@@ -16,6 +16,7 @@ from unstall.core.errors import CheckpointError
 from unstall.core.program import Buffer, Linear, Matrix
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
+INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
     pytest.mark.parametrize("encoding", FACTORS, ids=lambda encoding: encoding.name),
@@ -77,16 +78,26 @@ def test_takes_hardly_more_memory_than_the_file(encoding):
 @pytest.mark.parametrize(("rows", "columns", "chunks"), [(1, 32, [1, 13]), (83, 288, [1, 2, 3, 4, 5, 11, 14, 17])])
 def test_product(encoding, rows, columns, chunks):
     weight = FileMatrix.random(encoding, rows, columns + -columns % encoding.span)
-    inputs = survives_rounding(sum(chunks), weight.shape[1])
+    inputs = survives_rounding(sum(chunks), weight.shape[1], INPUT_GROUPS[encoding])
     wanted = inputs.astype(float) @ weight.values().T
     assert error(product(inputs, weight, chunks), wanted) < (1e-4 if encoding == Q8_0 else 3e-6)
+
+
+def test_an_outlier_coarsens_its_own_group_of_inputs_and_no_other(encoding):
+    weight, inputs = FileMatrix.random(encoding, 20, 512), np.ones((17, 512), np.float32)
+    inputs[:, 0] = 1e5
+    kept = inputs.astype(float)
+    kept[:, 1 : INPUT_GROUPS[encoding]] = 0
+    got = product(inputs, weight, [1, 3, 13])
+    assert error(got, kept @ weight.values().T) < 1e-6 < 1e-5 < error(got, inputs.astype(float) @ weight.values().T)
 
 
 def test_gated_product_has_the_same_bits_in_any_step(encoding):
     weight, gate = (FileMatrix.random(encoding, 40, 512, seed) for seed in (1, 2))
     inputs = normal(27, 512) * np.exp(normal(27, 1))
+    most = 0.03 if INPUT_GROUPS[encoding] == 32 else 0.05
     got = product(inputs, weight, [27], gate)
-    assert max(map(error, got, inputs @ weight.values().T * np.maximum(inputs @ gate.values().T, 0))) < 0.03
+    assert max(map(error, got, inputs @ weight.values().T * np.maximum(inputs @ gate.values().T, 0))) < most
     np.testing.assert_array_equal(product(inputs, weight, [1, 2, 3, 4, 5, 12], gate), got)
 
 

@@ -32,12 +32,12 @@ def product(inputs, weight, encoding, chunks):
     return outputs(open_ops(ops, {"embedding": inputs, "weight": weight}), chunks)
 
 
-def survives_rounding(rows, columns):
+def survives_rounding(rows, columns, group=32):
     """Inputs that bfloat16 and int8 hold exactly, with another scale for each row and group."""
     rng = np.random.default_rng(columns)
     codes = rng.integers(-127, 128, (rows, columns))
-    codes[:, ::32] = 127
-    return (codes * 2.0 ** rng.integers(-7, -4, (rows, columns)).repeat(32, 1)[:, :columns]).astype(np.float32)
+    codes[:, ::group] = 127
+    return (codes * 2.0 ** rng.integers(-7, -4, (rows, columns)).repeat(group, 1)[:, :columns]).astype(np.float32)
 
 
 def test_floats_round_as_numpy_does():
