@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, UnsupportedError
 from unstall.description import read_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -39,6 +39,36 @@ def test_ids_match_transformers(template, options, tmp_path):
     assert read_tokenizer(tmp_path).encode_chat(messages, **options) == expected
 
 
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_any_prefill_is_continued_as_transformers_does(content, tmp_path):
+    import transformers
+
+    template = "{% for m in messages %}<|start|>{{ m.role }}\n{{ " + content + " }}<|end|>\n{% endfor %}"
+    write_byte_level(tmp_path, chat_template=template)
+    ours, theirs = read_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for prefill in ("<", "", " ", "end", "|>", "Sure, ", "\n a\n"):
+        messages = [*HELLO, {"role": "assistant", "content": prefill}]
+        expected = theirs.apply_chat_template(messages, continue_final_message=True, return_dict=False)
+        assert ours.encode_chat(messages, continue_final_message=True) == expected, prefill
+
+
+def test_reasoning_can_be_continued(tmp_path):
+    template = "{% for m in messages %}[{{ m.thinking }}]{{ m.content }}{% endfor %}"
+    messages = [*HELLO, {"role": "assistant", "reasoning_content": "Let me"}]
+    write_byte_level(tmp_path)
+    assert prompt(tmp_path, template, messages, continue_final_message="reasoning_content") == "[]Hello[Let me"
+
+
+def test_text_parts_and_null_keys_give_the_plain_prompt(tmp_path):
+    template = "{% for m in messages %}{{ m.content | trim }}{% if 'tool_calls' in m %}!{% endif %};{% endfor %}"
+    parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": "you"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None, "tool_calls": None}]
+    assert prompt(write_byte_level(tmp_path), template, messages) == "Hi\nyou;;"
+    assert messages[0]["content"] is parts
+    with pytest.raises(UnsupportedError, match=r"content\[0\] is of type 'image_url'"):
+        prompt(tmp_path, template, [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+
+
 def test_one_bos(tmp_path):
     assert read_tokenizer(write_llama_pieces(tmp_path, chat_template=CHAT_TEMPLATE)).encode_chat(HELLO).count(1) == 1
 
@@ -67,8 +97,8 @@ def test_which_template_wins(tmp_path):
         ("{{ messages.__class__.__mro__ }}", HELLO, "unsafe"),
         ("{{ messages.clear() }}", HELLO, "unsafe"),
         (CHAT_TEMPLATE, [], "one or more messages"),
-        (CHAT_TEMPLATE, ["Hello"], "Message 0 must be a dict"),
-        (CHAT_TEMPLATE, [{"role": "user"}], "'content'"),
+        (CHAT_TEMPLATE, ["Hello"], r"messages\[0\] must be a dict"),
+        (CHAT_TEMPLATE, [{"role": "user"}], r"messages\[0\].content"),
         (CHAT_TEMPLATE, [{"role": "user", "content": "\udc80"}], "surrogate"),
     ],
 )

@@ -1,0 +1,47 @@
+"""The one form in which chat templates see messages, however the caller wrote them."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError, UnsupportedError
+
+Message = dict[str, Any]
+
+
+def normalise_messages(messages: Any) -> list[Message]:
+    """New dicts, each with a `role`, one string as its `content`, and no key that is None. Other keys stay as they are.
+
+    Templates are written for strings, and test whether a key is there, not whether it is None.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ArgumentError("A chat is a list of one or more messages, such as {'role': 'user', 'content': 'Hello'}.")
+    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def _message(name: str, given: Any) -> Message:
+    if hasattr(given, "model_dump"):  # a reply from the openai package, passed back as it came
+        given = given.model_dump()
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ArgumentError(f"{name} must be a dict with a 'role' and a 'content'.")
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("audio"):
+        raise UnsupportedError(f"{name} has audio, and this model takes only text.")
+    if message["role"] == "assistant":
+        message.setdefault("content", message.get("refusal", ""))
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        message["content"] = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+    elif not isinstance(content, str):
+        raise checks.refuse(f"{name}.content", content, "a string or a list of text parts")
+    return message
+
+
+def _part(name: str, part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise UnsupportedError(f"{name} is of type {reprlib.repr(kind)}, and this model takes only text.")
+    raise checks.refuse(name, part, '{"type": "text", "text": "..."}')
