@@ -24,7 +24,7 @@ else()
 endif()
 
 add_library(unstall_core STATIC
-  csrc/attention_tasks.cpp csrc/executor.cpp csrc/machine.cpp csrc/os.cpp csrc/plan.cpp csrc/pool.cpp
+  csrc/attention_tasks.cpp csrc/executor.cpp csrc/machine.cpp csrc/os.cpp csrc/program.cpp csrc/pool.cpp
   csrc/executor_sparse.cpp csrc/sampler.cpp csrc/step.cpp)
 target_include_directories(unstall_core PUBLIC csrc)
 target_link_libraries(unstall_core PUBLIC unstall_flags Threads::Threads)

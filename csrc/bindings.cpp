@@ -132,9 +132,9 @@ NB_MODULE(_native, module) {
         .def(
             "buffer",
             [](BoundExecutor& self, size_t index) {
-                const Plan& plan = self.executor.plan();
-                const Buffer& buffer = plan.buffers.at(index);
-                const size_t rows = size_t(buffer.outputs ? plan.step_draws : plan.step_tokens);
+                const Program& program = self.executor.program();
+                const Buffer& buffer = program.buffers.at(index);
+                const size_t rows = size_t(buffer.outputs ? program.step_draws : program.step_tokens);
                 return nb::ndarray<nb::numpy, float>(buffer.row(0), {rows, size_t(buffer.width)}, nb::handle(),
                                                      {int64_t(buffer.stride), 1});
             },

@@ -23,16 +23,16 @@ void each_row(Team& team, int rows, const Body& body) {
 Executor::Executor(std::shared_ptr<Machine> machine, const Description& description)
     : machine_(std::move(machine)),
       kernels_(machine_->kernels),
-      plan_(description),
+      program_(description),
       cache_(cache_bytes()),
-      history_(size_t(plan_.pages) * kPageSize * sizeof(int32_t)),
+      history_(size_t(program_.pages) * kPageSize * sizeof(int32_t)),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
     size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0;
     int width = 0;
-    for (const Op& op : plan_.ops) {
+    for (const Op& op : program_.ops) {
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
-        if (op.kind == Op::product) {
+        if (op.kind == Op::matmul) {
             const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
             input_bytes =
                 std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
@@ -47,29 +47,29 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
         if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits))
             attention_.emplace_back(op.attention);
     }
-    inputs_ = os::Memory(input_bytes * size_t(std::max(plan_.step_tokens, plan_.step_draws)));
+    inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)));
     segment_sums_ = os::Memory(sums_bytes);
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
         workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(sparse_bytes),
                                os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
-                               os::Memory(input_bytes * kPrivateRows), Sampler(kernels_.scores, plan_.vocabulary)});
+                               os::Memory(input_bytes * kPrivateRows), Sampler(kernels_.scores, program_.vocabulary)});
     }
 }
 
 std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_t stop) {
-    require(first <= stop && stop <= plan_.ops.size() + 1, "its ops are not in the program");
-    step_.read(arrays, plan_);
+    require(first <= stop && stop <= program_.ops.size() + 1, "its ops are not in the program");
+    step_.read(arrays, program_);
     for (AttentionTasks& tasks : attention_) tasks.share_out(step_, machine_->pool.size());
     // A fork in mid-step leaves these as they were.
     for (std::atomic<int>& finished : finished_segments_) finished.store(0, std::memory_order_relaxed);
-    drawn_.resize(plan_.logits && stop > plan_.ops.size() ? step_.draws.size() : 0);
+    drawn_.resize(program_.logits && stop > program_.ops.size() ? step_.draws.size() : 0);
     store_history();
     machine_->pool.run([&](Team& team) { replay(team, first, stop); });
     return drawn_;
 }
 
 std::vector<double> Executor::time_ops(bool on) {
-    return std::exchange(seconds_, std::vector<double>(on ? plan_.ops.size() + 1 : 0));
+    return std::exchange(seconds_, std::vector<double>(on ? program_.ops.size() + 1 : 0));
 }
 
 std::vector<std::vector<double>> Executor::record_inputs(bool on) {
@@ -77,8 +77,8 @@ std::vector<std::vector<double>> Executor::record_inputs(bool on) {
     for (std::vector<double>& squares : std::exchange(squares_, {})) {
         if (!squares.empty()) recorded.push_back(std::move(squares));
     }
-    for (size_t index = 0; on && index < plan_.ops.size(); ++index) {
-        const Op& op = plan_.ops[index];
+    for (size_t index = 0; on && index < program_.ops.size(); ++index) {
+        const Op& op = program_.ops[index];
         squares_.emplace_back(size_t(op.prepares_inputs() ? op.source->width : 0));
     }
     return recorded;
@@ -87,7 +87,7 @@ std::vector<std::vector<double>> Executor::record_inputs(bool on) {
 // One task, so that the sums do not depend on the number of threads.
 void Executor::add_squares(Team& team, const Op& op, int rows) {
     team.each(1, [&](int) {
-        std::vector<double>& squares = squares_[size_t(&op - plan_.ops.data())];
+        std::vector<double>& squares = squares_[size_t(&op - program_.ops.data())];
         float* values = workspaces_[size_t(team.index)].row.data<float>();
         for (int row = 0; row < rows; ++row) {
             kernels_.normalize(op.source->row(row), op.source->width, op.norm, values);
@@ -109,13 +109,13 @@ void Executor::store_history() {
 void Executor::replay(Team& team, size_t first, size_t stop) {
     // Each task takes the same strip of every page, which keeps the copies in order.
     constexpr size_t kStrip = 64 << 10;
-    team.each(step_.copies.empty() ? 0 : int(divide_up(plan_.page_bytes, kStrip)), [&](int task) {
+    team.each(step_.copies.empty() ? 0 : int(divide_up(program_.page_bytes, kStrip)), [&](int task) {
         const size_t offset = size_t(task) * kStrip;
         const auto strip = [&](size_t i) {
-            return cache_.data() + size_t(step_.copies[i]) * plan_.page_bytes + offset;
+            return cache_.data() + size_t(step_.copies[i]) * program_.page_bytes + offset;
         };
         for (size_t i = 0; i < step_.copies.size(); i += 2)
-            std::memmove(strip(i + 1), strip(i), std::min(kStrip, plan_.page_bytes - offset));
+            std::memmove(strip(i + 1), strip(i), std::min(kStrip, program_.page_bytes - offset));
     });
 
     using Clock = std::chrono::steady_clock;
@@ -125,16 +125,16 @@ void Executor::replay(Team& team, size_t first, size_t stop) {
         const Clock::time_point start = std::exchange(last, Clock::now());
         seconds_[index] += std::chrono::duration<double>(last - start).count();
     };
-    for (size_t index = first; index < std::min(stop, plan_.ops.size()); ++index) {
-        run_op(team, plan_.ops[index]);
+    for (size_t index = first; index < std::min(stop, program_.ops.size()); ++index) {
+        run_op(team, program_.ops[index]);
         if (timed) lap(index);
     }
     team.each(int(drawn_.size()), [&](int index) {
         Sampler& sampler = workspaces_[size_t(team.index)].sampler;
         drawn_[size_t(index)] =
-            sampler.draw(plan_.logits->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
+            sampler.draw(program_.logits->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
     });
-    if (timed) lap(plan_.ops.size());
+    if (timed) lap(program_.ops.size());
 }
 
 void Executor::run_op(Team& team, const Op& op) {
@@ -143,7 +143,7 @@ void Executor::run_op(Team& team, const Op& op) {
     if (rows == 0) return;
     if (op.prepares_inputs() && !squares_.empty()) add_squares(team, op, rows);
     switch (op.kind) {
-        case Op::product: return multiply(team, op, rows);
+        case Op::matmul: return multiply(team, op, rows);
         case Op::sparse_up: return sparse_up(team, op, rows);
         case Op::sparse_down: return sparse_down(team, op, rows);
         case Op::attend: return attend(team, op);
@@ -196,7 +196,7 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
     const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
     const auto task_for = [&](int task) {
         const int first_row = task % blocks * block_rows;
-        return ProductTask{&op.linear,
+        return MatmulTask{&op.linear,
                            inputs,
                            rows,
                            first_row,
@@ -231,11 +231,11 @@ SequenceView Executor::view(const Op& op, int sequence) const {
             step_.positions[size_t(row)],
             step_.pages(sequence),
             cache_.data(),
-            plan_.page_bytes};
+            program_.page_bytes};
 }
 
 void Executor::attend(Team& team, const Op& op) {
-    const AttentionKernels& kernels = plan_.wide_cache ? kernels_.attention_float32 : kernels_.attention_float16;
+    const AttentionKernels& kernels = program_.wide_cache ? kernels_.attention_float32 : kernels_.attention_float16;
     const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(),
                                                  [&](const auto& tasks) { return tasks.suits(op.attention); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();

@@ -1,4 +1,4 @@
-// Replays a plan: one call runs a whole step, from page copies to sampling.
+// Replays a program: one call runs a whole step, from page copies to sampling.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ public:
     Executor(const Executor&) = delete;
 
     // The token of each draw. Throws std::invalid_argument before it changes anything.
-    std::vector<int32_t> run(const StepArrays& arrays) { return run(arrays, 0, plan_.ops.size() + 1); }
+    std::vector<int32_t> run(const StepArrays& arrays) { return run(arrays, 0, program_.ops.size() + 1); }
     // Ops `first` to `stop` only, so that the caller can exchange buffers between runs.
     // Sampling counts as one more op, after the last.
     std::vector<int32_t> run(const StepArrays&, size_t first, size_t stop);
@@ -27,8 +27,8 @@ public:
     // last call.
     std::vector<std::vector<double>> record_inputs(bool on);
 
-    const Plan& plan() const { return plan_; }
-    size_t cache_bytes() const { return size_t(plan_.pages) * plan_.page_bytes; }
+    const Program& program() const { return program_; }
+    size_t cache_bytes() const { return size_t(program_.pages) * program_.page_bytes; }
 
 private:
     // Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.
@@ -53,7 +53,7 @@ private:
 
     const std::shared_ptr<Machine> machine_;
     const Kernels& kernels_;
-    const Plan plan_;
+    const Program program_;
     os::Memory cache_, history_, inputs_, partials_, segment_sums_;
     std::vector<Workspace> workspaces_;  // one for each thread
     std::vector<AttentionTasks> attention_;

@@ -62,7 +62,7 @@ struct Linear {
     bool accumulate;
 };
 
-struct ProductTask {
+struct MatmulTask {
     const Linear* linear;
     const uint8_t* inputs;  // all `input_rows` rows, as `prepare` left them
     int input_rows, first_row, rows;
@@ -91,8 +91,8 @@ struct MatrixKernels {
     void (*pack)(const PackTask&);
     void (*decode_row)(const Matrix&, int row, float* values);
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
-    void (*warm_up)(const ProductTask&);  // starts to fetch the task's first weights
-    void (*multiply)(const ProductTask&);
+    void (*warm_up)(const MatmulTask&);  // starts to fetch the task's first weights
+    void (*multiply)(const MatmulTask&);
 };
 
 // In a page, a KV head has its keys as (head_size, kPageSize), then its values as (kPageSize, padded head size).

@@ -1,4 +1,4 @@
-// Draws a token from a row of logits, as core/sampling.py lays down. Nothing here sorts a vocabulary.
+// Draws a token from a row of logits, as ir/sampling.py lays down. Nothing here sorts a vocabulary.
 #pragma once
 
 #include "step.h"

@@ -44,21 +44,21 @@ void check_draw(const Draw& draw, const Step& step, size_t results, int vocabula
 
 }  // namespace
 
-void Step::read(const StepArrays& arrays, const Plan& plan) {
-    require(arrays.tokens.size >= 1 && arrays.tokens.size <= size_t(plan.step_tokens), "it has no tokens, or too many");
-    require(arrays.starts.size >= 2 && arrays.starts.size <= size_t(plan.step_draws) + 1,
+void Step::read(const StepArrays& arrays, const Program& program) {
+    require(arrays.tokens.size >= 1 && arrays.tokens.size <= size_t(program.step_tokens), "it has no tokens, or too many");
+    require(arrays.starts.size >= 2 && arrays.starts.size <= size_t(program.step_draws) + 1,
             "it has no sequences, or too many");
-    require(arrays.draws.size <= size_t(plan.step_draws) * sizeof(Draw), "it has too many draws");
+    require(arrays.draws.size <= size_t(program.step_draws) * sizeof(Draw), "it has too many draws");
     copy(arrays.tokens, tokens), copy(arrays.positions, positions), copy(arrays.starts, starts);
     copy(arrays.page_tables, page_tables), copy(arrays.copies, copies);
     copy(arrays.draws, draws), copy(arrays.operands, operands);
     results = arrays.results.data;
 
-    require(all_below(tokens.data(), tokens.size(), plan.vocabulary), "a token is outside the vocabulary");
+    require(all_below(tokens.data(), tokens.size(), program.vocabulary), "a token is outside the vocabulary");
     require(positions.size() == tokens.size(), "it needs one position for each token");
-    require(all_below(positions.data(), positions.size(), plan.context), "a position is outside the context");
-    require(all_below(page_tables.data(), page_tables.size(), plan.pages), "a page is outside the cache");
-    require(copies.size() % 2 == 0 && all_below(copies.data(), copies.size(), plan.pages),
+    require(all_below(positions.data(), positions.size(), program.context), "a position is outside the context");
+    require(all_below(page_tables.data(), page_tables.size(), program.pages), "a page is outside the cache");
+    require(copies.size() % 2 == 0 && all_below(copies.data(), copies.size(), program.pages),
             "a copied page is outside the cache");
     require(page_tables.size() % size_t(sequences()) == 0, "it needs one page table for each sequence");
     require(starts.front() == 0 && starts.back() == int(tokens.size()) &&
@@ -74,7 +74,7 @@ void Step::read(const StepArrays& arrays, const Plan& plan) {
             sequence_of.push_back(sequence);
         }
     }
-    for (const Draw& draw : draws) check_draw(draw, *this, arrays.results.size, plan.vocabulary);
+    for (const Draw& draw : draws) check_draw(draw, *this, arrays.results.size, program.vocabulary);
 }
 
 }  // namespace unstall

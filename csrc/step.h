@@ -1,9 +1,9 @@
-// A step as it arrives from Python. core/step.py says what it means.
+// A step as it arrives from Python. ir/step.py says what it means.
 #pragma once
 
 #include <vector>
 
-#include "plan.h"
+#include "program.h"
 
 namespace unstall {
 
@@ -27,7 +27,7 @@ struct StepArrays {
 
 // A checked copy, which no other Python thread can change while the step runs.
 struct Step {
-    void read(const StepArrays&, const Plan&);
+    void read(const StepArrays&, const Program&);
 
     int sequences() const { return int(starts.size()) - 1; }
     int length(int sequence) const { return starts[size_t(sequence) + 1] - starts[size_t(sequence)]; }

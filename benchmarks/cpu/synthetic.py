@@ -7,14 +7,13 @@ from statistics import NormalDist
 
 import numpy as np
 
-from unstall.backends.native.backend import Crew, NativeBackend
+from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import divide, pack_weights, total_size
-from unstall.core.backend import BackendSettings
-from unstall.core.encoding import Precision
-from unstall.core.program import Program, SparseDown, weights_of
-from unstall.core.sampling import Sampling
-from unstall.core.spec import (
+from unstall.ir.encodings import Precision
+from unstall.ir.program import Program, SparseDown, weights_of
+from unstall.ir.sampling import Sampling
+from unstall.ir.spec import (
     Attention,
     Embedding,
     GatedMlp,
@@ -27,9 +26,10 @@ from unstall.core.spec import (
     Rotary,
     Wiring,
 )
-from unstall.core.step import Draw, Step
-from unstall.lowering import lower
+from unstall.ir.step import Draw, Step
+from unstall.passes.lower import lower
 from unstall.placement.footprint import NATIVE_LIMITS
+from unstall.placement.settings import BackendSettings
 
 HEAD_SIZE = 128
 WORDS_PER_LAYER = 1000  # so that the head has the share of the work that it has in 32 layers
@@ -88,10 +88,10 @@ class RandomWeight:
 
 
 class SyntheticModel:
-    def __init__(self, crew: Crew, shape: Shape, layers: int, precision: Precision, sparse: bool) -> None:
+    def __init__(self, pool: ThreadPool, shape: Shape, layers: int, precision: Precision, sparse: bool) -> None:
         spec = shape.spec(layers, predicted=sparse)
         self.program = lower(spec, replace(precision, skips_zeros=sparse))
-        self._crew, self._packed = crew, _pack(crew, self.program, shape)
+        self._crew, self._packed = pool, _pack(pool, self.program, shape)
         self.backend = self._open(self.program)
 
     def step(self, ids: list[int], position: int = 0) -> Step:
@@ -113,7 +113,7 @@ class SyntheticModel:
         return NativeBackend(self._crew, program, self._packed, BackendSettings("bfloat16", CONTEXT), PAGES)
 
 
-def _pack(crew: Crew, program: Program, shape: Shape) -> dict[str, np.ndarray]:
+def _pack(pool: ThreadPool, program: Program, shape: Shape) -> dict[str, np.ndarray]:
     """Quantising is slow, so later layers get copies of the first one's bytes, under predictors of their own."""
     packed = divide(program, reserve(total_size(program)))
     first = {}
@@ -121,7 +121,7 @@ def _pack(crew: Crew, program: Program, shape: Shape) -> dict[str, np.ndarray]:
         weights = {weight.name: RandomWeight(weight.name, weight.shape, shape) for weight in weights_of(op)}
         kinds = tuple(name.split(".", 2)[-1] for name in weights)
         if kinds not in first or "predictor_in" in kinds:
-            first[kinds] = pack_weights(crew.machine, Program(program.spec, (op,)), weights)
+            first[kinds] = pack_weights(pool.machine, Program(program.spec, (op,)), weights)
         for name, values in zip(weights, first[kinds].values(), strict=True):
             packed[name][:] = values
     return packed

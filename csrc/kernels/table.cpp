@@ -32,7 +32,7 @@ namespace {
 #include "codes.h"
 #include "blocks.h"
 #include "gguf.h"
-#include "product.h"
+#include "matmul.h"
 #include "pack.h"
 #include "rotated.h"
 #include "attention.h"

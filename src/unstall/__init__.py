@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from unstall.core.errors import UnstallError, UnstallWarning
 
 if TYPE_CHECKING:
+    from unstall.api.loading import load
     from unstall.core.results import Chunk, Completion
     from unstall.doctor import diagnose
-    from unstall.loading import load
     from unstall.model import Model
 
 __all__ = ["Chunk", "Completion", "Model", "UnstallError", "UnstallWarning", "diagnose", "load"]

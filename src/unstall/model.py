@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from unstall.api.client import Client
+from unstall.api.prompts import Prompt
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.core.placement import Placement
 from unstall.core.results import Chunk, Completion
-from unstall.core.sequence import Request
-from unstall.description import Description
-from unstall.engine.client import Client
-from unstall.engine.prompts import Prompt
+from unstall.engine.sequence import Request
+from unstall.formats.description import Description
+from unstall.placement.report import Placement
 
 
 class Model:

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import unstall
 from tests.support.real_configs import write_config
 from unstall.cli import app
-from unstall.placement.catalogue import CARDS, find_card
+from unstall.placement.catalogue import GPUS, find_gpu
 
 
 def plan(folder, *flags):
@@ -17,7 +17,7 @@ def plan(folder, *flags):
     return json.loads(result.stdout) if "--json" in flags else result.stdout
 
 
-def test_more_cards_make_falcon_faster(tmp_path):
+def test_more_gpus_make_falcon_faster(tmp_path):
     folder = write_config(tmp_path, "falcon-40b")
     two, eight = (plan(folder, "--gpu", "a100-80g", "--gpus", count, "--json") for count in "28")
     assert [device["name"] for device in two["devices"]] == ["cuda:0", "cuda:1"]
@@ -48,7 +48,7 @@ def test_ranks_that_would_be_slower_are_not_recommended(tmp_path):
     )
 
 
-def test_any_card_can_be_described_by_its_figures(tmp_path):
+def test_any_gpu_can_be_described_by_its_figures(tmp_path):
     folder = write_config(tmp_path, "falcon-7b")
     known = plan(folder, "--gpu", "3090", "--json")
     for figures in (("24", "936"), ("24 GiB", "936GB/s"), ("24576mib", "0.936 TB/s")):
@@ -74,7 +74,7 @@ def test_this_machines_plan_is_what_loading_does(folder):
         (["--vram", "0", "--bandwidth", "900"], "more than 0"),
         (["--device", "gpu"], "--device must be"),
         (["--draft", "gpt2"], "no draft"),
-        (["--gpu", "t4", "--gpus", "1", "--tensor-parallel", "2"], "needs that many cards"),
+        (["--gpu", "t4", "--gpus", "1", "--tensor-parallel", "2"], "needs that many GPUs"),
     ],
 )
 def test_a_mistake_names_its_cure(tmp_path, flags, message):
@@ -85,7 +85,7 @@ def test_a_mistake_names_its_cure(tmp_path, flags, message):
 @pytest.mark.parametrize(
     ("typed", "name"),
     [
-        *((card.name.lower(), card.name) for card in CARDS),
+        *((gpu.name.lower(), gpu.name) for gpu in GPUS),
         ("a100 80gb", "A100-80G"),
         ("A10080G", "A100-80G"),
         ("a100", "A100-40G"),
@@ -103,4 +103,4 @@ def test_a_mistake_names_its_cure(tmp_path, flags, message):
     ],
 )
 def test_names_match_in_any_case_and_spacing(typed, name):
-    assert find_card(typed).name == name
+    assert find_gpu(typed).name == name

@@ -1,16 +1,18 @@
-"""Measurements as a run records them. The cards' figures are written to be plausible, and were not measured."""
+"""Measurements as a run records them. The GPUs' figures are written to be plausible, and were not measured."""
 
 from dataclasses import replace
 
 import torch
 
 from unstall.doctor import records
-from unstall.doctor.records import Card, Machine, Measurements, Outlook, Profile, Weights
+from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, Outlook, Profile, WeightGroup
 
 GIB = 2**30
-ONE_CORE = Machine("A processor", "avx2", 1, 1, 64, 16 * GIB, 12 * GIB, bandwidth=2e10, torch="2.13.0", triton="3.6.0")
-A100 = Card("NVIDIA A100-SXM4-80GB", 80 * GIB, 79 * GIB, "8.0", 2.039e12)
-WITH_CARD = replace(ONE_CORE, cores=8, cpus=16, cards=(A100,), driver="580.65, CUDA 13.0", triton_launched_on="cuda:0")
+ONE_CORE = MachineInfo(
+    "A processor", "avx2", 1, 1, 64, 16 * GIB, 12 * GIB, bandwidth=2e10, torch="2.13.0", triton="3.6.0"
+)
+A100 = GpuInfo("NVIDIA A100-SXM4-80GB", 80 * GIB, 79 * GIB, "8.0", 2.039e12)
+WITH_GPU = replace(ONE_CORE, cores=8, cpus=16, cards=(A100,), driver="580.65, CUDA 13.0", triton_launched_on="cuda:0")
 
 
 class DecodedEachTime(torch.nn.Module):
@@ -27,11 +29,11 @@ class DecodedEachTime(torch.nn.Module):
 
 
 def layers(*devices, encoding="float16", size=GIB):
-    return tuple(Weights(f"layers.{n}", device, encoding, size, size) for n, device in enumerate(devices))
+    return tuple(WeightGroup(f"layers.{n}", device, encoding, size, size) for n, device in enumerate(devices))
 
 
 def measured(milliseconds=None, **changes):
-    """By default a healthy model of 14 GiB on the card. `milliseconds` has an undisturbed step's, by kind."""
+    """By default a healthy model of 14 GiB on the GPU. `milliseconds` has an undisturbed step's, by kind."""
     spent = milliseconds or {records.MATRICES: 8.4, records.ATTENTION: 0.5, records.HOST: 0.1}
     profile = Profile({kind: value / 1e3 for kind, value in spent.items()}, calls=1200)
     healthy = Measurements(

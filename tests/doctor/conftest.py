@@ -8,7 +8,7 @@ from tests.hf.conftest import serial_torch  # noqa: F401
 
 @pytest.fixture
 def machine(monkeypatch):
-    """One core and no card, whatever runs the tests. Call it to change what diagnoses see."""
+    """One core and no GPU, whatever runs the tests. Call it to change what diagnoses see."""
 
     def pretend(**changes):
         monkeypatch.setattr("unstall.doctor.machine.examine_machine", lambda: replace(ONE_CORE, **changes))

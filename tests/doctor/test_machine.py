@@ -11,7 +11,7 @@ import pytest
 
 from tests.doctor.cases import GIB, ONE_CORE, ids
 from unstall.doctor import machine, nvml
-from unstall.doctor.records import Card
+from unstall.doctor.records import GpuInfo
 from unstall.doctor.report import Report
 
 DRIVER = """
@@ -19,18 +19,18 @@ DRIVER = """
 int cuInit(int flags) { return 0; }
 int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
-int cuDeviceGet(int* card, int index) { *card = index; return 0; }
-int cuDeviceGetAttribute(int* value, int which, int card) {
+int cuDeviceGet(int* GPU, int index) { *GPU = index; return 0; }
+int cuDeviceGetAttribute(int* value, int which, int GPU) {
     *value = which == 75 ? 7 : which == 76 ? 5 : which == 36 ? 5000000 : 256;
     return 0;
 }
-int cuDeviceGetName(char* name, int size, int card) { strcpy(name, "Tesla T4"); return 0; }
-int cuDeviceTotalMem_v2(size_t* bytes, int card) { *bytes = (size_t)15 << 30; return 0; }
+int cuDeviceGetName(char* name, int size, int GPU) { strcpy(name, "Tesla T4"); return 0; }
+int cuDeviceTotalMem_v2(size_t* bytes, int GPU) { *bytes = (size_t)15 << 30; return 0; }
 """
 
 
 @pytest.fixture(autouse=True)
-def no_card(monkeypatch):
+def no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setitem(sys.modules, "pynvml", None)
@@ -72,28 +72,28 @@ def test_a_containers_limits_are_reported(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="builds a stand-in for the driver")
-def test_a_card_that_the_installed_torch_cannot_use(tmp_path, monkeypatch, childs_torch):
+def test_a_gpu_that_the_installed_torch_cannot_use(tmp_path, monkeypatch, childs_torch):
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER, text=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(machine, "_has_driver", lambda: True)
     childs_torch("__version__ = '2.13.0+cpu'\nclass version: cuda = None")
-    examined = machine.with_cards(ONE_CORE)
-    assert examined.cards == (Card("Tesla T4", 15 * GIB, None, "7.5", 3.2e11),)
+    examined = machine.with_gpus(ONE_CORE)
+    assert examined.cards == (GpuInfo("Tesla T4", 15 * GIB, None, "7.5", 3.2e11),)
     assert examined.driver == "CUDA 13.0"
     (found,) = Report(examined).findings
     assert found.id == "gpu-unused" and found.evidence.endswith("built without CUDA.")
     assert found.fix.startswith("pip install") and found.fix.endswith("cu130")
 
 
-def test_a_hidden_card(listed_by_nvml):
-    examined = machine.with_cards(ONE_CORE)
-    assert (examined.driver, examined.cards) == ("580.65", (Card("Tesla T4", 15 * GIB, 14 * GIB, "7.5", 3.2e11),))
+def test_a_hidden_gpu(listed_by_nvml):
+    examined = machine.with_gpus(ONE_CORE)
+    assert (examined.driver, examined.cards) == ("580.65", (GpuInfo("Tesla T4", 15 * GIB, 14 * GIB, "7.5", 3.2e11),))
     assert [(found.id, found.fix) for found in Report(examined).findings] == [
         ("gpu-unused", "unset CUDA_VISIBLE_DEVICES")
     ]
 
 
-def test_utilization_is_summed_over_a_pipelines_cards(listed_by_nvml):
+def test_utilization_is_summed_over_a_pipelines_gpus(listed_by_nvml):
     with nvml.sampling_utilization(["a", "b"]) as samples:
         while not samples:
             time.sleep(0.01)
@@ -103,14 +103,14 @@ def test_utilization_is_summed_over_a_pipelines_cards(listed_by_nvml):
 def test_a_working_toolchain_launches_a_kernel(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    examined = machine.with_cards(ONE_CORE)
+    examined = machine.with_gpus(ONE_CORE)
     assert (examined.triton_launched_on, Report(examined).findings) == ("cpu", [])
 
 
 def test_a_crash_in_the_child_is_a_finding(monkeypatch, childs_torch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     childs_torch("import os, sys; print('free(): invalid pointer', file=sys.stderr, flush=True); os._exit(134)")
-    report = Report(machine.with_cards(ONE_CORE))
+    report = Report(machine.with_gpus(ONE_CORE))
     assert ids(report) == ["toolchain-broken"]
     assert "status 134 (free(): invalid pointer)" in report.findings[0].evidence
 
@@ -120,5 +120,5 @@ def test_a_child_that_hangs_is_ended(monkeypatch, childs_torch, listed_by_nvml):
     monkeypatch.setattr(machine, "PROBE_SECONDS", 1)
     childs_torch("import time; time.sleep(600)")
     assert "had not finished after 1 seconds" in " ".join(
-        one.evidence for one in Report(machine.with_cards(ONE_CORE)).findings
+        one.evidence for one in Report(machine.with_gpus(ONE_CORE)).findings
     )

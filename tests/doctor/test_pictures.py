@@ -15,7 +15,7 @@ import pytest
 from rich.cells import cell_len
 
 import unstall
-from tests.doctor.cases import ONE_CORE, WITH_CARD, layers, measured
+from tests.doctor.cases import ONE_CORE, WITH_GPU, layers, measured
 from tests.doctor.test_findings import BROKEN, PLANTED
 from unstall.doctor.records import HOST, MATRICES, Race, Trouble
 from unstall.doctor.report import Report
@@ -24,7 +24,7 @@ from unstall.model import parts_of
 
 HOSTILE = '\x1b[2J\x9b\u202e[bold]{{7*7}}"></title><img src=x onerror=alert(1)>' + "模型" * 60
 EVERYTHING = Report(
-    replace(WITH_CARD, processor=HOSTILE, triton_trouble=Trouble(HOSTILE, HOSTILE)),
+    replace(WITH_GPU, processor=HOSTILE, triton_trouble=Trouble(HOSTILE, HOSTILE)),
     measured(
         {MATRICES: 900, HOST: 1100},
         name=HOSTILE,
@@ -40,7 +40,7 @@ REPORTS = {
     **{name: Report(machine, m) for name, (machine, m, _) in PLANTED.items()},
     "everything": EVERYTHING,
     "a machine": Report(ONE_CORE),
-    "a broken machine": Report(replace(WITH_CARD, triton_trouble=BROKEN)),
+    "a broken machine": Report(replace(WITH_GPU, triton_trouble=BROKEN)),
 }
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 # Runs in a page that holds the report in frames, as the report itself allows no script.

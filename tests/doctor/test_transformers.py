@@ -91,7 +91,7 @@ def test_layers_on_disk_are_found(tmp_path):
     assert paste(report, "layers-on-cpu", model).is_loaded_in_4bit
 
 
-def test_an_idle_card_and_too_many_threads_are_found(machine):
+def test_an_idle_gpu_and_too_many_threads_are_found(machine):
     machine(cards=(A100,))
     torch.set_num_threads(2)
     try:
@@ -172,17 +172,17 @@ def test_a_running_profiler_is_not_disturbed():
         assert torch.autograd._profiler_enabled()
 
 
-def test_where_the_profiler_sees_no_kernels_a_cards_busy_time_is_nvmls():
+def test_where_the_profiler_sees_no_kernels_a_gpus_busy_time_is_nvmls():
     def run(steps):
         for _ in range(steps):
             torch.ones(1)
             with_torch.mark_step()
 
     timing = Timing((0.02,) * 5, busy_cores=1)
-    profile, notes = with_torch.profile(run, timing, on_card=True, offloaded=False, utilization=0.25)
+    profile, notes = with_torch.profile(run, timing, on_gpu=True, offloaded=False, utilization=0.25)
     assert (profile.seconds[HOST], profile.calls, notes) == (pytest.approx(0.015), 1, (with_torch.NO_KERNELS,))
     with pytest.raises(unstall.UnstallError, match="nvidia-ml-py"):
-        with_torch.profile(run, timing, on_card=True, offloaded=False, utilization=None)
+        with_torch.profile(run, timing, on_gpu=True, offloaded=False, utilization=None)
 
 
 def test_a_prompt_near_the_end_of_mpts_context_is_measured_in_the_room_that_is_left():

@@ -11,10 +11,10 @@ import torch
 import unstall
 from tests.doctor.cases import faults, finding, ids
 from tests.support.checkpoints import random_model
-from unstall import speed
-from unstall.core.placement import Part, Placement
+from unstall.doctor import speed
 from unstall.hf import AutoModelForCausalLM
 from unstall.model import parts_of
+from unstall.placement.report import Part, Placement
 
 pytestmark = [pytest.mark.usefixtures("machine"), pytest.mark.filterwarnings("ignore::unstall.UnstallWarning")]
 ONE_THREAD = {"device": "cpu", "threads": 1}

@@ -11,10 +11,10 @@ from tests.engine.test_scheduler import alone, assert_no_page_is_held, drawn
 from tests.engine.test_sharing import generate
 from tests.support.fake_backend import FakeBackend
 from unstall.core.errors import UnstallError
-from unstall.core.sequence import Request
 from unstall.engine.call import Call
 from unstall.engine.engine import Engine
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Request
 
 OWN, OTHER = Request([1, 2, 3, 4, 5], 2), Request([6], 3)
 pytestmark = pytest.mark.timeout(120)

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from tests.support.fake_backend import FakeBackend, next_token
 from unstall.core.errors import UnstallError
-from unstall.core.sampling import NO_TOKEN, Sampling, derive_key
-from unstall.core.sequence import Request, Sequence
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Request, Sequence
 from unstall.engine.speculation import Speculation
+from unstall.ir.sampling import NO_TOKEN, Sampling, derive_key
 
 END = 7
 

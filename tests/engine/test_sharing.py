@@ -9,9 +9,9 @@ import pytest
 from tests.engine.test_scheduler import alone, assert_no_page_is_held
 from tests.support.fake_backend import FakeBackend
 from unstall.core.errors import UnstallError
-from unstall.core.sequence import Request
 from unstall.engine.engine import Engine
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Request
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.fake_backend import FakeBackend
 from unstall.core.errors import UnstallWarning
-from unstall.core.sequence import Request, Sequence
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Request, Sequence
 from unstall.engine.speculation import Speculation
 
 TOKENS = 400

@@ -16,7 +16,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.tokenizers import END_OF_TEXT, write_byte_level, write_llama_pieces
 from unstall.core.errors import UnstallWarning
-from unstall.description import describe, read_config
+from unstall.formats.description import describe, read_config
 
 pytestmark = pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")
 

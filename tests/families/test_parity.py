@@ -14,10 +14,10 @@ from tests.support.checkpoints import (
     some_ids,
     tiny,
 )
-from unstall.core.weights import ArraySource
-from unstall.description import describe, describe_loaded
 from unstall.families import FAMILIES
 from unstall.families.positions import alibi
+from unstall.formats.description import describe, describe_loaded
+from unstall.ir.weights import ArraySource
 
 
 def test_every_family_has_a_variant():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.checkpoints import VARIANTS, copy_of, tiny
 from unstall.core.errors import CheckpointError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.description import describe
+from unstall.formats.description import describe
 
 
 def saved_config(variant):

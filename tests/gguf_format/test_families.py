@@ -5,7 +5,7 @@ import pytest
 import unstall
 from tests.support.checkpoints import assert_same_logits, oracle_logits, random_model, reference_logits, some_ids
 from tests.support.gguf_files import converted, write_gguf
-from unstall.description import describe
+from unstall.formats.description import describe
 
 # The changes undo what the converter does not record.
 TWINS = {

@@ -10,8 +10,8 @@ import unstall
 from tests.support.checkpoints import assert_same_logits, oracle_logits, random_model, reference_logits, some_ids
 from tests.support.gguf_files import converted, relu_llama, with_predictors, write_gguf, write_powerinfer
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallWarning
-from unstall.core.spec import Predictor
-from unstall.description import describe
+from unstall.formats.description import describe
+from unstall.ir.spec import Predictor
 
 RANKS = (8, 16)
 # For each architecture: its model, the layers' path, and the modules that see the MLP's input and its neurons.

@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.gguf_files import relu_llama, write_gguf
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.description import describe
-from unstall.gguf.header import read_header
+from unstall.formats.description import describe
+from unstall.formats.gguf.header import read_header
 
 HUGE = struct.pack("<Q", 2**62)
 

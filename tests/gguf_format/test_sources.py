@@ -7,7 +7,7 @@ from tests.support.checkpoints import copy_of, reference_logits, some_ids
 from tests.support.gguf_files import relu_llama, write_gguf, write_powerinfer
 from tests.support.hub import COMMIT, NAME, serving
 from unstall.core.errors import ArgumentError, CheckpointError
-from unstall.description import describe
+from unstall.formats.description import describe
 
 TYPES = {"Q8_0": "Q8_0", "F16": "F16", "BF16": "BF16", "Q6_K": "Q5_0", "Q6_K_L": "F32", "UD-Q8_0": "Q4_0"}
 

@@ -10,8 +10,8 @@ import unstall
 from tests.support.gguf_files import Contents, llama_vocabulary, relu_llama, write_gguf
 from tests.support.tokenizers import CORPUS, llama_piece_model, write_llama_pieces
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallWarning, UnsupportedError
-from unstall.description import describe, read_tokenizer
-from unstall.gguf.splitting import RULES
+from unstall.formats.description import describe, read_tokenizer
+from unstall.formats.gguf.splitting import RULES
 
 AWKWARD = ["1234567", "it's...ok?!", "a  \n\n b", " Hello  big\tworld 🦙", "x=12+3; $5 café\r\n"]
 CHAT = [{"role": "user", "content": "Hello"}]

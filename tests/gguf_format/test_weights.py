@@ -11,9 +11,9 @@ import pytest
 import unstall
 from tests.support.checkpoints import assert_same_logits, reference_logits, some_ids
 from tests.support.gguf_files import encode, pair_rows, relu_llama, write_gguf
-from unstall.core.encoding import FLOAT16, FLOAT32, Q4_K, Q5_K, Q6_K, Q8_0
 from unstall.core.errors import UnstallWarning, UnsupportedError
-from unstall.description import describe
+from unstall.formats.description import describe
+from unstall.ir.encodings import FLOAT16, FLOAT32, Q4_K, Q5_K, Q6_K, Q8_0
 
 pytestmark = pytest.mark.filterwarnings("error::unstall.UnstallWarning")
 

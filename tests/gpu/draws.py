@@ -10,8 +10,8 @@ from tests.support import reference
 from tests.support.specs import SPECS, make_step
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.outputs import Pending
-from unstall.core.sampling import Sampling
-from unstall.core.step import Bias
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Bias
 
 VOCABULARY = 2100  # three chunks, the last one ragged
 SPEC = replace(one_layer(SPECS["grouped-rotary"]), vocabulary=VOCABULARY)

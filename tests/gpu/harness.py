@@ -1,4 +1,4 @@
-"""Running the kernels beside the plain ops, on a card or, with TRITON_INTERPRET=1, on the CPU."""
+"""Running the kernels beside the plain ops, on a GPU or, with TRITON_INTERPRET=1, on the CPU."""
 
 import os
 from dataclasses import replace
@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.opening import whole_share
+from tests.support.opening import whole_partition
 from tests.support.specs import make_step, random_weights
 from unstall.backends.torch.backend import TorchBackend
-from unstall.backends.torch.budget import budget_for
+from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.plain import PlainOps
-from unstall.core.backend import BackendSettings
-from unstall.core.program import Attend
-from unstall.lowering.sources import sources_for
+from unstall.ir.program import Attend
+from unstall.passes.sources import sources_for
+from unstall.placement.settings import BackendSettings
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda:0"
-# Triton reads the variable as it is imported, so test_without_card.py runs these modules in a process of their own.
+# Triton reads the variable as it is imported, so test_without_gpu.py runs these modules in a process of their own.
 NEEDS_KERNELS = [pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
-NEEDS_KERNELS += [pytest.mark.filterwarnings("ignore::RuntimeWarning")] if INTERPRETED else [pytest.mark.card]
+NEEDS_KERNELS += [pytest.mark.filterwarnings("ignore::RuntimeWarning")] if INTERPRETED else [pytest.mark.gpu]
 # Of the largest value in a result.
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -30,8 +30,8 @@ def open_tiny(
     spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None
 ):
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
-    budget = budget_for(whole_share("torch", spec, replace(settings, stored=stored or {})))
-    backend = TorchBackend(budget, sources_for(budget.program, weights or random_weights(spec)), capture=capture)
+    config = config_for(whole_partition("torch", spec, replace(settings, stored=stored or {})))
+    backend = TorchBackend(config, sources_for(config.program, weights or random_weights(spec)), capture=capture)
     for layer in backend.state.cache.values():
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend
@@ -41,13 +41,13 @@ def one_layer(spec):
     return replace(spec, layers=spec.layers[:1])
 
 
-def conversation(spec, *turns, seed=0, **wanted):
+def conversation(spec, *rope_table, seed=0, **wanted):
     """Steps in which each sequence adds the given number of tokens. Their pages are interleaved and out of order."""
-    rng, count = np.random.default_rng(seed), len(turns[0])
-    lengths = np.sum(turns, 0)
+    rng, count = np.random.default_rng(seed), len(rope_table[0])
+    lengths = np.sum(rope_table, 0)
     pages = np.split(rng.permutation((-(-lengths // 16)).sum()), np.cumsum(-(-lengths // 16))[:-1])
     done = np.zeros(count, int)
-    for turn in turns:
+    for turn in rope_table:
         parts = [(rng.integers(0, spec.vocabulary, new), done[i], pages[i]) for i, new in enumerate(turn) if new]
         yield make_step(*parts, last_only=max(turn) > 8, **wanted)
         done += turn
@@ -68,11 +68,11 @@ def compare_ops(backend, steps, only=object, skip=0):
     """
     state, kernels, plain = backend.state, backend.ops, PlainOps(backend.state)
     assert kernels.name == "Triton"
-    tolerance, stager = TOLERANCE[str(state.budget.dtype).removeprefix("torch.")], Stager(state)
+    tolerance, stager = TOLERANCE[str(state.config.dtype).removeprefix("torch.")], Stager(state)
     for index, step in enumerate(steps):
         inputs = stager.stage(step, static_lengths=True)
         kernels.begin(inputs)
-        for op in state.budget.program.ops:
+        for op in state.config.program.ops:
             if index < skip or not isinstance(op, only):
                 plain.run(op, inputs)
                 continue

@@ -8,13 +8,13 @@ import torch
 
 from tests.gpu.blocks import RandomBlocks
 from tests.gpu.harness import DEVICE, INTERPRETED, open_tiny
-from tests.gpu.ptx import run_as_on_a_card
+from tests.gpu.ptx import run_as_on_a_gpu
 from tests.gpu.replays import SPEC
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix
 from unstall.backends.torch.state import State
-from unstall.core.encoding import Blocks
-from unstall.core.program import Matrix, Program, weights_of
-from unstall.core.weights import ArraySource
+from unstall.ir.encodings import Blocks
+from unstall.ir.program import Matrix, Program, weights_of
+from unstall.ir.weights import ArraySource
 
 
 def open_op(op, dtype, monkeypatch, size=None):
@@ -35,10 +35,10 @@ def open_op(op, dtype, monkeypatch, size=None):
             source = ArraySource(rng.standard_normal(weight.shape, "f") * (size or weight.columns**-0.5))
             stored = weights.matrices[weight.name] = upload_matrix(weight, source, device)
             values[weight.name] = stored.decode(slice(None), torch.float32).cpu().double().numpy()
-    budget = replace(open_tiny(SPEC, dtype).state.budget, program=Program(SPEC, (op,)))
-    opened = SimpleNamespace(ops=TritonOps(State(budget, weights)), values=values)
+    config = replace(open_tiny(SPEC, dtype).state.config, program=Program(SPEC, (op,)))
+    opened = SimpleNamespace(ops=TritonOps(State(config, weights)), values=values)
     if INTERPRETED and dtype != "float32":
-        run_as_on_a_card(opened, monkeypatch)
+        run_as_on_a_gpu(opened, monkeypatch)
     return opened
 
 

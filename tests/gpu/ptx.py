@@ -41,7 +41,7 @@ def _run(name, *values):
     raise NotImplementedError(name)
 
 
-def run_as_on_a_card(backend, monkeypatch):
+def run_as_on_a_gpu(backend, monkeypatch):
     """Make the interpreter take the paths that hold inline PTX."""
     from triton.runtime import interpreter
 

@@ -1,11 +1,11 @@
-"""Generating through replayed graphs, a step ahead of the host, as the engine does on a card."""
+"""Generating through replayed graphs, a step ahead of the host, as the engine does on a GPU."""
 
 import numpy as np
 
 from tests.gpu.harness import assert_close, one_layer, open_tiny
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import SPECS, make_step, random_weights
-from unstall.core.sampling import Sampling
+from unstall.ir.sampling import Sampling
 
 SPEC = one_layer(SPECS["grouped-rotary"])
 SAMPLING = Sampling(0.9, min_p=0.01, repetition_penalty=1.3)

@@ -29,7 +29,7 @@ def capture(work):
 
 
 class _NoHostValues(TorchFunctionMode):
-    """On a CPU tensor these never reach the dispatcher, but on a card they would wait for it or copy from the host."""
+    """On a CPU tensor these never reach the dispatcher, but on a GPU they would wait for it or copy from the host."""
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         if getattr(function, "__name__", "") in _HOST_METHODS:

@@ -1,14 +1,14 @@
-"""The logic of `python -m benchmarks.card`, at toy sizes on the CPU."""
+"""The logic of `python -m benchmarks.gpu`, at toy sizes on the CPU."""
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.card import __main__ as command
-from benchmarks.card import stages
-from benchmarks.card.models import REAL
-from benchmarks.card.results import render
-from unstall.lowering import weight_shapes
+from benchmarks.gpu import __main__ as command
+from benchmarks.gpu import stages
+from benchmarks.gpu.models import REAL
+from benchmarks.gpu.results import render
+from unstall.passes.lower import weight_shapes
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -35,12 +35,12 @@ def test_stages_add_to_one_report_and_a_failure_stops_no_other(tmp_path, monkeyp
 
 
 def test_a_stage_that_fails_in_its_process_is_reported(tmp_path):
-    assert command._run(["benchmarks.card.absent"], tmp_path / "a.log") == "failed with status 1; see a.log"
+    assert command._run(["benchmarks.gpu.absent"], tmp_path / "a.log") == "failed with status 1; see a.log"
     assert "No module named" in (tmp_path / "a.log").read_text()
 
 
 def test_targets_are_judged_on_bytes_over_time():
-    common = {"model": "Llama-7B", "batch": 1, "card": "card", "software": "", "bandwidth": 1e12}
+    common = {"model": "Llama-7B", "batch": 1, "gpu": "gpu", "software": "", "bandwidth": 1e12}
     report = render(
         [
             common | {"engine": "bfloat16", "bytes": 8e9, "step_ms": 10},

@@ -1,6 +1,6 @@
-"""The real step at real shapes, compiled for each card with none present.
+"""The real step at real shapes, compiled for each GPU with none present.
 
-Triton itself refuses a kernel that needs more shared memory than the card has.
+Triton itself refuses a kernel that needs more shared memory than the GPU has.
 """
 
 import re
@@ -13,18 +13,18 @@ pytest.importorskip("triton")
 
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.card.models import REAL, random_weights
+from benchmarks.gpu.models import REAL, random_weights
 from tests.gpu.blocks import EVERY_ENCODING, predicted
 from tests.gpu.harness import one_layer
-from tests.gpu.no_card import CARDS, DeviceOnly, HostTensor, pretend
+from tests.gpu.no_gpu import GPUS, DeviceOnly, HostTensor, pretend
 from tests.support.opening import open_whole
 from tests.support.specs import RMS, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
-from unstall.core.backend import BackendSettings
-from unstall.core.encoding import Q4_0, Q4_K
-from unstall.core.sampling import Sampling
-from unstall.core.spec import Attention
+from unstall.ir.encodings import Q4_0, Q4_K
+from unstall.ir.sampling import Sampling
+from unstall.ir.spec import Attention
+from unstall.placement.settings import BackendSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
 
@@ -56,7 +56,7 @@ def check_decode(kernels):
 
 
 @pytest.mark.parametrize("name", REAL)
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_decode(capability, name):
     for quantize in ENCODINGS if capability >= 80 or name == "Llama-7B" else [None]:
         kernels = launches(capability, REAL[name].spec, quantize, REAL[name].batch)
@@ -66,7 +66,7 @@ def test_decode(capability, name):
             assert len(kernels) - 7 - REAL[name].spec.embedding.learned_positions <= 7
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_prefill_and_the_whole_sampler(capability):
     for quantize in ENCODINGS if capability in (86, 90) else ["int4"]:
         kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))

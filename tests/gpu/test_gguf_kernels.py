@@ -17,8 +17,8 @@ from tests.gpu.harness import (
 )
 from tests.gpu.one_op import open_op, run_op
 from tests.support import reference
-from unstall.core.encoding import INT4, Q5_K, Q6_K, Q8_0
-from unstall.core.program import Buffer, Embed, Linear, Matrix, Vector
+from unstall.ir.encodings import INT4, Q5_K, Q6_K, Q8_0
+from unstall.ir.program import Buffer, Embed, Linear, Matrix, Vector
 
 pytestmark = NEEDS_KERNELS
 every_encoding = pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
@@ -86,5 +86,5 @@ def test_weights_lose_little_more_than_one_rounding(encoding, dtype, size, monke
 def test_a_model_of_mixed_encodings():
     spec = MIXED_SPECS["dense"]
     backend = open_tiny(spec, "bfloat16", weights=block_weights(spec, MIXED), stored=MIXED)
-    assert sum(isinstance(op, Linear) and op.out.name == "qkv" for op in backend.state.budget.program.ops) == 2
+    assert sum(isinstance(op, Linear) and op.out.name == "qkv" for op in backend.state.config.program.ops) == 2
     compare_ops(backend, conversation(spec, (5,)))

@@ -15,10 +15,10 @@ from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall.backends.torch.plain import PlainOps
-from unstall.core.backend import BackendSettings
 from unstall.core.errors import CapacityError, UnstallWarning
-from unstall.core.sampling import Sampling
-from unstall.core.step import Bias
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Bias
+from unstall.placement.settings import BackendSettings
 
 
 @pytest.fixture

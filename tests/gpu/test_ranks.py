@@ -16,14 +16,15 @@ import torch
 from tests.gpu.test_split import assert_matches_unsplit, steps
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall import UnstallError
-from unstall.backends.opening import open_share
-from unstall.backends.planning import Request
-from unstall.backends.ranks import Job, job, open_ranks
-from unstall.core.backend import BackendSettings, Finished
-from unstall.core.spec import Alibi
+from unstall.backends.devices import AllowedDevices
+from unstall.backends.opening import open_partition
+from unstall.backends.protocol import Finished
+from unstall.backends.ranks import RankConfig, config, open_ranks
+from unstall.ir.spec import Alibi
+from unstall.passes.shard import head_rows
 from unstall.placement.hardware import Device
 from unstall.placement.planner import plan_shards
-from unstall.placement.sharding import head_rows
+from unstall.placement.settings import BackendSettings
 
 SETTINGS = BackendSettings("float32", 128, dtype="float32", threads=2, cache_tokens=256)
 COMPILED = pytest.mark.skipif(find_spec("unstall._native") is None, reason="needs the compiled core")
@@ -50,13 +51,13 @@ class Threads:
     """A back end whose ranks are threads."""
 
     def __init__(self, spec, kernels, count, settings=SETTINGS, weights=None):
-        self.plan = plan_shards(spec, settings, [Device("cpu", kernels, 2**32, 1e9, threads=1)] * count)
+        self.layout = plan_shards(spec, settings, [Device("cpu", kernels, 2**32, 1e9, threads=1)] * count)
         self._pool, self._barrier, self._posted = ThreadPoolExecutor(count), threading.Barrier(count), [None] * count
         self.sums = 0
 
         def open_rank(rank):
             group = type("Group", (), {"collect": partial(self._collect, rank)})
-            return open_share(self.plan.shares[rank], weights or random_weights(spec), settings, group=group)
+            return open_partition(self.layout.partitions[rank], weights or random_weights(spec), settings, group=group)
 
         self._ranks = list(self._pool.map(open_rank, range(count)))
         self.limits = self._ranks[0].limits
@@ -127,12 +128,14 @@ def test_ranks_calibrate_together(kernels):
     assert np.corrcoef(np.ravel(ours), np.ravel(floats))[0, 1] > 0.95
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=COMPILED), pytest.param("cuda:0", marks=pytest.mark.card)])
-def workers(request):
-    if request.param != "cpu" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+@pytest.fixture(params=[pytest.param("cpu", marks=COMPILED), pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def workers(allowed):
+    if allowed.param != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     spec, before = SHARDABLE["parallel-partial-rotary"], set(psutil.Process().children())
-    backend = open_ranks(Job(spec, SETTINGS, Request("torch", request.param, ranks=2), partial(random_weights, spec)))
+    backend = open_ranks(
+        RankConfig(spec, SETTINGS, AllowedDevices("torch", allowed.param, ranks=2), partial(random_weights, spec))
+    )
     started = sorted(set(psutil.Process().children()) - before, key=lambda process: process.pid)
     assert len(started) == 2
     yield spec, backend, started
@@ -155,7 +158,7 @@ def test_two_processes_match_the_unsplit_model_and_a_dead_one_ends_both(workers,
 
 def test_a_frozen_rank_is_found_and_ended(workers, monkeypatch):
     _, backend, processes = workers
-    monkeypatch.setattr(job, "SILENT_SECONDS", 3)
+    monkeypatch.setattr(config, "SILENT_SECONDS", 3)
     os.kill(processes[1].pid, signal.SIGSTOP)
     with pytest.raises(UnstallError, match="has answered nothing for 3 seconds"):
         backend.submit(next(steps(16))).result()

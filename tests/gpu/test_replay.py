@@ -1,4 +1,4 @@
-"""The kernels' step as a graph: a real one on a card, and a tape in the interpreter."""
+"""The kernels' step as a graph: a real one on a GPU, and a tape in the interpreter."""
 
 import pytest
 
@@ -6,8 +6,8 @@ from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, c
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, make_step, random_weights
-from unstall.description import Description
-from unstall.loading import start
+from unstall.api.loading import start
+from unstall.formats.description import Description
 
 pytestmark = NEEDS_KERNELS
 

@@ -1,4 +1,4 @@
-"""A model split between a card and the CPU gives the unsplit model's results. Without a card, torch stands in."""
+"""A model split between a GPU and the CPU gives the unsplit model's results. Without a GPU, torch stands in."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,37 +8,38 @@ import pytest
 
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
+from unstall.backends.devices import live_gpu, native_cpu
 from unstall.backends.opening import open_split
-from unstall.backends.planning import live_card, native_cpu
-from unstall.core.backend import BackendSettings, Limits
-from unstall.core.program import Matrix
-from unstall.core.sampling import Sampling
-from unstall.core.spec import Predictor
+from unstall.ir.program import Matrix
+from unstall.ir.sampling import Sampling
+from unstall.ir.spec import Predictor
+from unstall.ir.step import Limits
 from unstall.placement.hardware import stand_in
-from unstall.placement.plan import Plan, Run, Send
+from unstall.placement.layout import Layout, Run, Send
+from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
 from unstall.placement.splitting import Assignment, split
 
 pytestmark = pytest.mark.skipif(find_spec("unstall._native") is None, reason="a split needs the compiled core")
 ALL_SPECS = SPECS | PREDICTED_SPECS
-CPU, CARD, OTHER = 0, 1, 2
+CPU, GPU, OTHER = 0, 1, 2
 
 
-@pytest.fixture(params=["stand-in", pytest.param("card", marks=pytest.mark.card)])
-def devices(request):
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def devices(allowed):
     cpu = native_cpu(1)
-    card = live_card("cuda:0") if request.param == "card" else stand_in(cpu, 2**32)
-    return cpu, card, card
+    gpu = live_gpu("cuda:0") if allowed.param == "gpu" else stand_in(cpu, 2**32)
+    return cpu, gpu, gpu
 
 
 def planned(spec, devices, assignment, counts=None, **settings):
     settings = BackendSettings("float32", 128, **{"dtype": "float32", "cache_tokens": 256, **settings})
-    shares, route = split(spec, settings, devices, assignment, counts)
-    return Plan("split", with_caches(shares, 256), route), settings
+    partitions, route = split(spec, settings, devices, assignment, counts)
+    return Layout("split", with_caches(partitions, 256), route), settings
 
 
-def opened(spec, plan, settings):
-    return open_split(spec, plan, random_weights(spec), settings)
+def opened(spec, layout, settings):
+    return open_split(spec, layout, random_weights(spec), settings)
 
 
 def counts_for(spec):
@@ -46,7 +47,7 @@ def counts_for(spec):
 
 
 def steps(page_size):
-    """A prompt in two chunks, a fork that copies a page, and decode steps that a card would replay from a graph."""
+    """A prompt in two chunks, a fork that copies a page, and decode steps that a GPU would replay from a graph."""
     ids, first, second = list(range(3, 60)), [4, 1, 6, 0], [4, 5, 2, 3]
     shared = 40 // page_size
     second[:shared] = first[:shared]
@@ -73,25 +74,25 @@ def assert_matches_unsplit(spec, backend):
 @pytest.mark.parametrize(
     "assignment",
     [
-        Assignment(CPU, (CPU, CARD), CPU),
-        Assignment(CARD, (CPU, CARD), CARD),
-        Assignment(CARD, (OTHER, CARD), CARD),
+        Assignment(CPU, (CPU, GPU), CPU),
+        Assignment(GPU, (CPU, GPU), GPU),
+        Assignment(GPU, (OTHER, GPU), GPU),
     ],
-    ids=["ends on the CPU", "ends on the card", "two cards"],
+    ids=["ends on the CPU", "ends on the GPU", "two GPUs"],
 )
 def test_whole_layers(devices, name, assignment):
     spec = ALL_SPECS[name]
-    plan, settings = planned(spec, devices, assignment)
-    senders = [leg.share for leg in plan.route if isinstance(leg, Send)]
+    layout, settings = planned(spec, devices, assignment)
+    senders = [leg.partition for leg in layout.route if isinstance(leg, Send)]
     assert sorted(senders) == [0, 1]  # one hand-over each way
-    assert_matches_unsplit(spec, opened(spec, plan, settings))
+    assert_matches_unsplit(spec, opened(spec, layout, settings))
 
 
-def test_an_untied_head_on_the_card_needs_only_the_token_back(devices):
+def test_an_untied_head_on_the_gpu_needs_only_the_token_back(devices):
     spec = SPECS["grouped-rotary"]
-    plan, settings = planned(spec, devices, Assignment(CPU, (CPU, CARD), CARD))
-    assert [type(leg).__name__ for leg in plan.route] == ["Run", "Send", "Receive", "Run"]
-    backend = opened(spec, plan, settings)
+    layout, settings = planned(spec, devices, Assignment(CPU, (CPU, GPU), GPU))
+    assert [type(leg).__name__ for leg in layout.route] == ["Run", "Send", "Receive", "Run"]
+    backend = opened(spec, layout, settings)
     on_torch = {part.name: part.kernels in ("Triton", "plain PyTorch") for part in backend.placement.parts}
     assert on_torch == {"embedding": False, "layers.0": False, "layers.1": True, "head": True}
     assert_matches_unsplit(spec, backend)
@@ -101,25 +102,25 @@ def test_an_untied_head_on_the_card_needs_only_the_token_back(devices):
 @pytest.mark.parametrize("hot", [{0: 16, 1: 53}, {0: 0, 1: 0}, {1: 32}], ids=str)
 def test_hot_and_cold_neurons(devices, name, hot):
     spec = PREDICTED_SPECS[name]
-    plan, settings = planned(spec, devices, Assignment(CARD, (CARD, CARD), CARD, hot), counts_for(spec))
-    assert_matches_unsplit(spec, opened(spec, plan, settings))
+    layout, settings = planned(spec, devices, Assignment(GPU, (GPU, GPU), GPU, hot), counts_for(spec))
+    assert_matches_unsplit(spec, opened(spec, layout, settings))
 
 
-def test_the_card_gets_the_hottest_neurons_and_starts_on_them_before_the_cpu_is_waited_for(devices):
+def test_the_gpu_gets_the_hottest_neurons_and_starts_on_them_before_the_cpu_is_waited_for(devices):
     spec = PREDICTED_SPECS["predicted-gated"]
     counts, weights = counts_for(spec), random_weights(spec)
-    plan, _ = planned(spec, devices, Assignment(CARD, (CARD, CARD), CARD, {1: 48}), counts)
-    cpu, card = plan.shares
+    layout, _ = planned(spec, devices, Assignment(GPU, (GPU, GPU), GPU, {1: 48}), counts)
+    cpu, gpu = layout.partitions
     hottest = np.sort(np.argsort(-counts[1], kind="stable")[:48])
-    np.testing.assert_array_equal(card.cut(weights)["layers.1.up"].read(0, 48), weights["layers.1.up"].array[hottest])
+    np.testing.assert_array_equal(gpu.cut(weights)["layers.1.up"].read(0, 48), weights["layers.1.up"].array[hottest])
     rows = {
-        at: {w.name: w.rows for w in share.program.weights if isinstance(w, Matrix)}
-        for at, share in enumerate(plan.shares)
+        at: {w.name: w.rows for w in partition.program.weights if isinstance(w, Matrix)}
+        for at, partition in enumerate(layout.partitions)
     }
     assert rows[CPU] == dict.fromkeys(["layers.1.gate", "layers.1.up", "layers.1.down_t"], 200 - 48)
-    legs = [(type(leg).__name__, leg.share) for leg in plan.route]
-    hot_run = plan.route[legs.index(("Receive", CPU)) - 1]
-    assert isinstance(hot_run, Run) and card.program.ops[hot_run.stop - 1].weight.name == "layers.1.down_t"
+    legs = [(type(leg).__name__, leg.partition) for leg in layout.route]
+    hot_run = layout.route[legs.index(("Receive", CPU)) - 1]
+    assert isinstance(hot_run, Run) and gpu.program.ops[hot_run.stop - 1].weight.name == "layers.1.down_t"
     assert cpu.footprint.cache == 0
 
 
@@ -130,9 +131,9 @@ def test_a_quantised_split_stays_near_the_floats(devices, quantize):
     layer = replace(spec.layers[0], mlp=replace(spec.layers[0].mlp, predictor=Predictor(32, -1000)))
     spec = replace(spec, layers=(layer, layer))
     calibration = (tuple(range(40)), (5, 6, 7)) if quantize == "int4" else ()
-    assignment = Assignment(CARD, (CPU, CARD), CARD, {1: 64})
-    plan, settings = planned(spec, devices, assignment, counts_for(spec), dtype=None, quantize=quantize)
-    backend = opened(spec, plan, replace(settings, calibration=calibration))
+    assignment = Assignment(GPU, (CPU, GPU), GPU, {1: 64})
+    layout, settings = planned(spec, devices, assignment, counts_for(spec), dtype=None, quantize=quantize)
+    backend = opened(spec, layout, replace(settings, calibration=calibration))
     assert {part.encoding for part in backend.placement.parts if part.name.startswith("layers")} == {quantize}
     step = make_step((list(range(20)), 0, [0]))
     ours = np.array([drawn.logits.tolist() for drawn in backend.submit(step).result()])
@@ -146,12 +147,12 @@ def test_each_stretch_of_a_split_step_replays_from_a_graph():
     from unstall.backends.torch.graphs import Graphs
 
     spec, cpu, captured = PREDICTED_SPECS["predicted-gated"], native_cpu(1), []
-    assignment = Assignment(CARD, (CARD, CARD), CARD, {0: 16, 1: 32})
-    plan, settings = planned(spec, (cpu, stand_in(cpu, 2**32)), assignment, counts_for(spec))
-    backend = opened(spec, plan, settings)
-    backend._backends[CARD]._graphs = Graphs(lambda work: captured.append(work) or capture(work), pytest.fail)
+    assignment = Assignment(GPU, (GPU, GPU), GPU, {0: 16, 1: 32})
+    layout, settings = planned(spec, (cpu, stand_in(cpu, 2**32)), assignment, counts_for(spec))
+    backend = opened(spec, layout, settings)
+    backend._backends[GPU]._graphs = Graphs(lambda work: captured.append(work) or capture(work), pytest.fail)
     assert_matches_unsplit(spec, backend)
-    assert len(captured) == sum(isinstance(leg, Run) and leg.share == CARD for leg in plan.route) == 5
+    assert len(captured) == sum(isinstance(leg, Run) and leg.partition == GPU for leg in layout.route) == 5
 
 
 def test_kernels_that_fail_in_mid_step_give_way_to_the_plain_ops():
@@ -163,8 +164,8 @@ def test_kernels_that_fail_in_mid_step_give_way_to_the_plain_ops():
             raise ImportError("undefined symbol: cuLaunchKernel")
 
     spec, cpu = SPECS["grouped-rotary"], native_cpu(1)
-    plan, settings = planned(spec, (cpu, stand_in(cpu, 2**32)), Assignment(CARD, (CPU, CARD), CARD))
-    backend = opened(spec, plan, settings)
-    backend._backends[CARD].ops = Broken(backend._backends[CARD].state)
+    layout, settings = planned(spec, (cpu, stand_in(cpu, 2**32)), Assignment(GPU, (CPU, GPU), GPU))
+    backend = opened(spec, layout, settings)
+    backend._backends[GPU].ops = Broken(backend._backends[GPU].state)
     with pytest.warns(UnstallWarning, match="libcuda"):
         assert_matches_unsplit(spec, backend)

@@ -17,14 +17,14 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_card(monkeypatch):
+def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(toolchain, "wants_kernels", lambda device: True)
 
 
 @pytest.fixture
 def failing_launcher(monkeypatch):
     """Triton builds and loads a kernel's launcher in C when the kernel is first used."""
-    from tests.gpu.no_card import pretend
+    from tests.gpu.no_gpu import pretend
 
     def fail_with(error):
         def launch(*_, **__):
@@ -71,7 +71,7 @@ def test_tritons_own_errors_are_recognised(tmp_path, monkeypatch, variables, mes
     monkeypatch.delenv("CC", raising=False)
     for name, value in {"TRITON_CACHE_DIR": str(tmp_path), **variables}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("unstall.backends.torch.kernels.multiplying._current_card", driver.CudaUtils)
+    monkeypatch.setattr("unstall.backends.torch.kernels.matmul_ops._current_gpu", driver.CudaUtils)
     with pytest.warns(UnstallWarning, match=message):
         assert open_tiny(SPEC, device="cpu").ops.name == "plain PyTorch"
 
@@ -85,7 +85,7 @@ def test_tritons_own_errors_are_recognised(tmp_path, monkeypatch, variables, mes
         ("CUDA error: an illegal memory access was encountered", RuntimeError),
     ],
 )
-def test_the_cards_own_troubles_are_not_blamed_on_the_toolchain(failing_launcher, message, raised):
+def test_the_gpus_own_troubles_are_not_blamed_on_the_toolchain(failing_launcher, message, raised):
     failing_launcher(RuntimeError(message))
     backend = open_tiny(SPEC, device="cpu")
     with pytest.raises(raised):
@@ -103,8 +103,8 @@ def test_without_triton_the_warning_says_that_quantisation_costs_speed(monkeypat
     assert backend.submit(make_step(([1], 0, [0]))).result()[0].logits.isfinite().all()
 
 
-def test_a_card_too_old_for_triton(monkeypatch):
+def test_a_gpu_too_old_for_triton(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
-    with pytest.raises(toolchain.CardTooOld) as refusal:
+    with pytest.raises(toolchain.GpuTooOld) as refusal:
         toolchain.open_kernels(type("State", (), {"device": torch.device("cuda:0")}))
-    assert "capability 6.1. They need a card of 7.0" in toolchain.explain(refusal.value, quantized=False)
+    assert "capability 6.1. They need a GPU of 7.0" in toolchain.explain(refusal.value, quantized=False)

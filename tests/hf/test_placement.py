@@ -1,4 +1,4 @@
-"""The drop-in on a model that is split or sharded. The torch back end stands in for a card."""
+"""The drop-in on a model that is split or sharded. The torch back end stands in for a GPU."""
 
 import copy
 

@@ -9,7 +9,7 @@ import pytest
 import unstall
 from tests.engine.test_scheduler import EagerSpeculation
 from tests.support.checkpoints import assert_same_logits, some_ids, tiny
-from unstall import loading
+from unstall.api import loading
 
 PRECISIONS = [{"dtype": name} for name in ("float32", "bfloat16", "float16")] + [
     {"quantize": name} for name in ("int8", "int4")

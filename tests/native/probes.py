@@ -7,13 +7,13 @@ import numpy as np
 from tests.support.opening import open_whole
 from tests.support.specs import SPECS, make_step
 from unstall.backends import native
-from unstall.backends.native.backend import Crew, NativeBackend
+from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_weights
-from unstall.core.backend import BackendSettings
-from unstall.core.encoding import FLOAT32
-from unstall.core.program import Buffer, Embed, Matrix, Pick, Program
-from unstall.core.weights import ArraySource
+from unstall.ir.encodings import FLOAT32
+from unstall.ir.program import Buffer, Embed, Matrix, Pick, Program
+from unstall.ir.weights import ArraySource
+from unstall.placement.settings import BackendSettings
 
 PAGES = 24
 
@@ -22,11 +22,11 @@ def open_ops(ops, values, wide_cache=True, importance=None, threads=2):
     last = ops[-1].out
     spec = replace(SPECS["grouped-rotary"], vocabulary=last.width)
     program = Program(spec, (*ops, Pick(Buffer("logits", last.width, "outputs"), last)))
-    crew = Crew(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
+    pool = ThreadPool(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
     sources = {name: ArraySource(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
-    packed = pack_weights(crew.machine, program, sources, importance)
+    packed = pack_weights(pool.machine, program, sources, importance)
     settings = BackendSettings("float32", values["embedding"].shape[0], dtype="float32" if wide_cache else None)
-    return NativeBackend(crew, program, packed, settings, PAGES)
+    return NativeBackend(pool, program, packed, settings, PAGES)
 
 
 def feed(out, rows, encoding=FLOAT32):

@@ -11,9 +11,9 @@ from tests.native.test_matrices import normal, survives_rounding
 from unstall.backends import native
 from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_matrix, packed_size
-from unstall.core.encoding import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.core.errors import CheckpointError
-from unstall.core.program import Buffer, Linear, Matrix
+from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.program import Buffer, Linear, Matrix
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
 INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale

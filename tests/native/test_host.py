@@ -18,7 +18,7 @@ from unstall import _native
 from unstall.backends import native
 from unstall.backends.native import host, packing
 from unstall.core.errors import ArgumentError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.core.spec import Attention, LayerSpec, PlainMlp, Wiring
+from unstall.ir.spec import Attention, LayerSpec, PlainMlp, Wiring
 
 SPEC = SPECS["grouped-rotary"]
 WEIGHTS = random_weights(SPEC)

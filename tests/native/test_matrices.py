@@ -11,8 +11,8 @@ from tests.native.probes import error, feed, open_ops, outputs, stored
 from tests.support import reference
 from tests.support.specs import LAYER, RMS
 from unstall.backends.native.packing import layout_of
-from unstall.core.encoding import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, Blocks, Floats
-from unstall.core.program import Buffer, Linear, Matrix, Normalize, Vector, WeightedNorm
+from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, Blocks, Floats
+from unstall.ir.program import Buffer, Linear, Matrix, Normalize, Vector, WeightedNorm
 
 DTYPES = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
 ROTATED = Blocks("rotated8", 8, group=32)  # the form that `int8` has in the layers

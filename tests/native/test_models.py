@@ -6,10 +6,9 @@ import pytest
 from tests.native.probes import error, logits, open_model
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import SPECS, make_step, random_weights
-from unstall.core.backend import Limits
 from unstall.core.errors import ArgumentError
-from unstall.core.sampling import Sampling
-from unstall.core.step import Bias, Draw
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Bias, Draw, Limits
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
 TOKENS = np.random.default_rng(0).integers(0, 203, 300)

@@ -6,9 +6,9 @@ import pytest
 from tests.native.probes import feed, open_ops
 from tests.support import reference
 from tests.support.specs import make_step
-from unstall.core.program import Buffer
-from unstall.core.sampling import NO_TOKEN, Sampling, derive_key
-from unstall.core.step import Bias
+from unstall.ir.program import Buffer
+from unstall.ir.sampling import NO_TOKEN, Sampling, derive_key
+from unstall.ir.step import Bias
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SETTINGS = [

@@ -15,12 +15,13 @@ from tests.support.reference import ReferenceBackend
 from tests.support.specs import LAYER, PREDICTED_SPECS, SPECS, random_weights
 from unstall.backends.native import preparing
 from unstall.backends.native.packing import pack_weights, packed_size
-from unstall.core.backend import BackendSettings, Limits
-from unstall.core.encoding import FLOAT32, INT4, INT6, INT8, Q8_0
 from unstall.core.errors import UnsupportedError
-from unstall.core.program import Buffer, Embed, Linear, Matrix, SparseDown, SparseUp, Vector, WeightedNorm
-from unstall.lowering import lower
+from unstall.ir.encodings import FLOAT32, INT4, INT6, INT8, Q8_0
+from unstall.ir.program import Buffer, Embed, Linear, Matrix, SparseDown, SparseUp, Vector, WeightedNorm
+from unstall.ir.step import Limits
+from unstall.passes.lower import lower
 from unstall.placement.precision import native_precision
+from unstall.placement.settings import BackendSettings
 
 each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.card.models import llama
+from benchmarks.gpu.models import llama
 from tests.placement.test_planner import predicted, skewed_counts
 from tests.support.specs import random_weights
-from unstall.backends.opening import open_share
-from unstall.backends.planning import native_cpu
-from unstall.core.backend import BackendSettings
+from unstall.backends.devices import native_cpu
+from unstall.backends.opening import open_partition
 from unstall.placement.hardware import Hardware, stand_in
-from unstall.placement.planner import find_plan
+from unstall.placement.planner import find_layout
+from unstall.placement.settings import BackendSettings
 
 SPEC = llama(2000, 256, 4, 4, 2, 768, tied=False).spec
 
@@ -40,34 +40,34 @@ def test_planned_bytes_are_within_five_percent_of_allocated(sparse, quantize, me
     spec = predicted(SPEC, 256) if sparse else SPEC
     settings, cpu = BackendSettings("float16", 1024, quantize, cache_tokens=1024), native_cpu(1)
     hardware = Hardware(cpu, (stand_in(cpu, int(mebibytes * 2**20)),))
-    plan = find_plan(spec, settings, hardware, counts=skewed_counts(spec) if sparse else None)
-    assert plan.kind == "split" and bool(plan.shares[1].details) == sparse
+    layout = find_layout(spec, settings, hardware, counts=skewed_counts(spec) if sparse else None)
+    assert layout.kind == "split" and bool(layout.partitions[1].details) == sparse
     weights, before = random_weights(spec), tensor_bytes()
-    host, card = (open_share(share, weights, settings) for share in plan.shares)
-    assert native_bytes(host) == pytest.approx(plan.shares[0].footprint.total, rel=0.05)
-    assert tensor_bytes() - before == pytest.approx(plan.shares[1].footprint.total, rel=0.05)
-    for share, backend in zip(plan.shares, (host, card), strict=True):
-        assert backend.placement.weight_bytes == pytest.approx(share.footprint.weights, rel=0.05)
+    host, gpu = (open_partition(partition, weights, settings) for partition in layout.partitions)
+    assert native_bytes(host) == pytest.approx(layout.partitions[0].footprint.total, rel=0.05)
+    assert tensor_bytes() - before == pytest.approx(layout.partitions[1].footprint.total, rel=0.05)
+    for partition, backend in zip(layout.partitions, (host, gpu), strict=True):
+        assert backend.placement.weight_bytes == pytest.approx(partition.footprint.weights, rel=0.05)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("name", ["Llama-7B", "Falcon-7B", "Llama-1B"])
-def test_on_a_card_the_kernels_scratch_is_counted_too(name, quantize):
-    """At the real shapes, on the meta device. The context and the reserve are estimates, left for a card to check."""
+def test_on_a_gpu_the_kernels_scratch_is_counted_too(name, quantize):
+    """At the real shapes, on the meta device. The context and the reserve are estimates, left for a GPU to check."""
     pytest.importorskip("triton")
-    from benchmarks.card import models
-    from tests.gpu.no_card import pretend
+    from benchmarks.gpu import models
+    from tests.gpu.no_gpu import pretend
     from unstall.placement import footprint
-    from unstall.placement.hardware import card
+    from unstall.placement.hardware import gpu
 
     spec = replace(models.REAL[name].spec, layers=models.REAL[name].spec.layers[:2])
     settings, device = (
         BackendSettings("bfloat16", 2048, quantize, cache_tokens=2048),
-        card(0, "a card", 2**34, 1e12, (8, 6)),
+        gpu(0, "a GPU", 2**34, 1e12, (8, 6)),
     )
-    (share,) = find_plan(spec, settings, Hardware(native_cpu(1), (replace(device, name="meta"),))).shares
+    (partition,) = find_layout(spec, settings, Hardware(native_cpu(1), (replace(device, name="meta"),))).partitions
     with pretend(86):
-        backend = open_share(share, models.random_weights(spec, "meta"), settings)
+        backend = open_partition(partition, models.random_weights(spec, "meta"), settings)
     held = [*vars(backend.state).values(), *vars(backend.ops).values(), *backend.state.position_tables.values()]
     held += backend.state.buffers.values()
     storages = {
@@ -75,4 +75,6 @@ def test_on_a_card_the_kernels_scratch_is_counted_too(name, quantize):
     }
     allocated = sum(storages.values()) + backend.placement.weight_bytes + backend.placement.cache_bytes
     assert backend.ops.name == "Triton"
-    assert allocated == pytest.approx(share.footprint.total - device.context_bytes - footprint._CARD_RESERVE, rel=0.05)
+    assert allocated == pytest.approx(
+        partition.footprint.total - device.context_bytes - footprint._GPU_RESERVE, rel=0.05
+    )

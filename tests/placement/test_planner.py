@@ -8,15 +8,15 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.card.models import REAL, falcon, llama
-from unstall.core.backend import BackendSettings
+from benchmarks.gpu.models import REAL, falcon, llama
 from unstall.core.errors import CapacityError, UnsupportedError
-from unstall.core.spec import Attention, GatedMlp, Predictor
+from unstall.ir.spec import Attention, GatedMlp, Predictor
 from unstall.placement.advice import plan_model
-from unstall.placement.hardware import Device, Hardware, card
-from unstall.placement.plan import Send
-from unstall.placement.planner import find_plan
+from unstall.placement.hardware import Device, Hardware, gpu
+from unstall.placement.layout import Send
+from unstall.placement.planner import find_layout
 from unstall.placement.precision import arithmetic
+from unstall.placement.settings import BackendSettings
 
 GIB = 2**30
 LLAMA = REAL["Llama-7B"].spec
@@ -27,8 +27,8 @@ def cpu(gibibytes=64):
     return Device("cpu", "native", int(gibibytes * GIB), 40e9, threads=8)
 
 
-def cards(*gibibytes, bandwidth=900e9, capability=(8, 6)):
-    idle = [card(index, "a card", 24 * GIB, bandwidth, capability) for index in range(len(gibibytes))]
+def gpus(*gibibytes, bandwidth=900e9, capability=(8, 6)):
+    idle = [gpu(index, "a GPU", 24 * GIB, bandwidth, capability) for index in range(len(gibibytes))]
     return tuple(replace(one, memory=int(size * GIB)) for one, size in zip(idle, gibibytes, strict=True))
 
 
@@ -63,7 +63,7 @@ def situations(draw):
     )
     speeds = draw(st.lists(st.sampled_from([300e9, 900e9]), min_size=1, max_size=3))
     idle = tuple(
-        card(index, "a card", draw(st.sampled_from([2, 6, 24])) * GIB, speed, (8, 6))
+        gpu(index, "a GPU", draw(st.sampled_from([2, 6, 24])) * GIB, speed, (8, 6))
         for index, speed in enumerate(speeds)
     )
     counts = skewed_counts(spec, draw(st.integers(0, 9))) if sparsity == "ranked" else None
@@ -76,93 +76,95 @@ def test_no_plan_exceeds_its_budget_and_a_larger_budget_is_never_slower(situatio
     spec, how, hardware, counts = situation
     seconds = []
     for budget in sorted(size * 2**20 for size in mebibytes):
-        within = replace(hardware, cards=tuple(one.within(budget) for one in hardware.cards))
-        plan = find_plan(spec, how, within, counts=counts)
-        seconds.append(plan.seconds if plan else np.inf)
-        for share in plan.shares if plan else ():
-            assert share.footprint.total <= (
-                min(budget, share.device.memory) if share.device.is_card else hardware.cpu.memory
+        within = replace(hardware, gpus=tuple(one.within(budget) for one in hardware.gpus))
+        layout = find_layout(spec, how, within, counts=counts)
+        seconds.append(layout.seconds if layout else np.inf)
+        for partition in layout.partitions if layout else ():
+            assert partition.footprint.total <= (
+                min(budget, partition.device.memory) if partition.device.is_gpu else hardware.cpu.memory
             )
-            assert share.cache_tokens >= (how.cache_tokens or 256)
-        if plan:
-            assert plan.floor_seconds <= plan.expected_seconds[0] < plan.expected_seconds[1]
+            assert partition.cache_tokens >= (how.cache_tokens or 256)
+        if layout:
+            assert layout.floor_seconds <= layout.expected_seconds[0] < layout.expected_seconds[1]
     assert all(later <= earlier * (1 + 1e-9) for earlier, later in pairwise(seconds)), seconds
 
 
 def test_a_split_fills_its_budget_and_names_the_cure():
-    plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(6)))
-    host, on_card = plan.shares
+    layout = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), gpus(6)))
+    host, on_gpu = layout.partitions
     layer = 2 * 4096 * (4 * 4096 + 3 * 11008)
-    assert 6 * GIB - layer < on_card.footprint.total <= 6 * GIB
-    assert host.footprint.weights + on_card.footprint.weights == pytest.approx(2 * 6.74e9, rel=0.01)
-    assert plan.bottleneck is host and sum(isinstance(leg, Send) for leg in plan.route) <= 2
-    (note,) = plan.notes
-    assert "The CPU will be the bottleneck" in note and "quantize='int4' would put 100% on the card" in note
+    assert 6 * GIB - layer < on_gpu.footprint.total <= 6 * GIB
+    assert host.footprint.weights + on_gpu.footprint.weights == pytest.approx(2 * 6.74e9, rel=0.01)
+    assert layout.bottleneck is host and sum(isinstance(leg, Send) for leg in layout.route) <= 2
+    (note,) = layout.notes
+    assert "The CPU will be the bottleneck" in note and "quantize='int4' would put 100% on the GPU" in note
     enough = float(note.rpartition("vram_budget=")[2].rstrip("."))
     same_cache = replace(SIXTEEN_BITS, cache_tokens=host.cache_tokens)
-    assert find_plan(LLAMA, same_cache, Hardware(cpu(), cards(enough))).kind == "whole"
-    assert find_plan(LLAMA, same_cache, Hardware(cpu(), cards(enough - 0.2))).kind == "split"
+    assert find_layout(LLAMA, same_cache, Hardware(cpu(), gpus(enough))).kind == "whole"
+    assert find_layout(LLAMA, same_cache, Hardware(cpu(), gpus(enough - 0.2))).kind == "split"
 
 
 def test_a_split_leaves_room_for_a_context_that_was_asked_for():
-    hardware = Hardware(cpu(), cards(6))
-    assert find_plan(LLAMA, replace(SIXTEEN_BITS, context_asked=True), hardware).shares[1].cache_tokens >= 4096
+    hardware = Hardware(cpu(), gpus(6))
+    assert find_layout(LLAMA, replace(SIXTEEN_BITS, context_asked=True), hardware).partitions[1].cache_tokens >= 4096
 
 
 def test_a_budget_too_small_for_one_layer_says_so():
-    plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(0.8)))
-    assert [share.device.name for share in plan.shares] == ["cpu"]
-    assert "one layer needs 1." in plan.notes[0] and "vram_budget" in plan.notes[0]
+    layout = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), gpus(0.8)))
+    assert [partition.device.name for partition in layout.partitions] == ["cpu"]
+    assert "one layer needs 1." in layout.notes[0] and "vram_budget" in layout.notes[0]
 
 
-def test_more_cards_are_used_only_when_one_is_too_small_and_the_fastest_is_filled_first():
-    assert len(find_plan(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(24, 24))).shares) == 1
-    slow, fast = cards(10, 10)
-    plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), (replace(slow, bandwidth=300e9), fast)))
-    held = {share.device.name: share.read_bytes for share in plan.shares}
-    assert held["cuda:1"] > held["cuda:0"] > held.get("cpu", 0) == 0 and not plan.notes
+def test_more_gpus_are_used_only_when_one_is_too_small_and_the_fastest_is_filled_first():
+    assert len(find_layout(LLAMA, SIXTEEN_BITS, Hardware(cpu(), gpus(24, 24))).partitions) == 1
+    slow, fast = gpus(10, 10)
+    layout = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), (replace(slow, bandwidth=300e9), fast)))
+    held = {partition.device.name: partition.read_bytes for partition in layout.partitions}
+    assert held["cuda:1"] > held["cuda:0"] > held.get("cpu", 0) == 0 and not layout.notes
 
 
-def test_cards_of_one_speed_share_the_layers_so_that_the_cache_has_room():
-    plan = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), cards(13, 13, 13)))
-    first, second = (share.footprint for share in plan.shares)
-    assert first.weights == pytest.approx(second.weights, rel=0.1) and plan.shares[0].cache_tokens > 8000
+def test_gpus_of_one_speed_share_the_layers_so_that_the_cache_has_room():
+    layout = plan_model(LLAMA, SIXTEEN_BITS, Hardware(cpu(), gpus(13, 13, 13)))
+    first, second = (partition.footprint for partition in layout.partitions)
+    assert first.weights == pytest.approx(second.weights, rel=0.1) and layout.partitions[0].cache_tokens > 8000
 
 
-def test_attention_goes_to_the_card_before_neurons_and_hot_ones_before_cold():
+def test_attention_goes_to_the_gpu_before_neurons_and_hot_ones_before_cold():
     spec = predicted(LLAMA, 1024)
-    hardware = Hardware(cpu(), cards(9))
-    plain, ranked = (find_plan(spec, SIXTEEN_BITS, hardware, counts=counts) for counts in (None, skewed_counts(spec)))
-    for plan in (plain, ranked):
-        assert plan.shares[0].footprint.cache == 0 and plan.shares[1].footprint.total > 8.6 * GIB
-    assert set(plain.shares[1].details.values()) == {"all but the neurons"}
-    assert set(ranked.shares[1].details.values()) == {"hot neurons"}
-    assert ranked.shares[0].read_bytes < 0.5 * plain.shares[0].read_bytes
+    hardware = Hardware(cpu(), gpus(9))
+    plain, ranked = (find_layout(spec, SIXTEEN_BITS, hardware, counts=counts) for counts in (None, skewed_counts(spec)))
+    for layout in (plain, ranked):
+        assert layout.partitions[0].footprint.cache == 0 and layout.partitions[1].footprint.total > 8.6 * GIB
+    assert set(plain.partitions[1].details.values()) == {"all but the neurons"}
+    assert set(ranked.partitions[1].details.values()) == {"hot neurons"}
+    assert ranked.partitions[0].read_bytes < 0.5 * plain.partitions[0].read_bytes
 
 
 def test_ranks_share_the_weights_and_replicate_scarce_kv_heads():
     spec = REAL["StarCoder-15B"].spec
-    plan = plan_model(spec, BackendSettings("float16", 8192), Hardware(cpu(), cards(24, 24, 24, 24)), ranks=4)
-    assert plan.kind == "ranks" and {share.program.spec.layers[0].attention.kv_heads for share in plan.shares} == {1}
-    whole = find_plan(spec, BackendSettings("float16", 8192), Hardware(cpu(), cards(80)))
-    assert plan.shares[1].footprint.weights == pytest.approx(whole.shares[0].footprint.weights / 4, rel=0.02)
-    assert plan.seconds < whole.seconds / 2.5
+    layout = plan_model(spec, BackendSettings("float16", 8192), Hardware(cpu(), gpus(24, 24, 24, 24)), ranks=4)
+    assert layout.kind == "ranks" and {
+        partition.program.spec.layers[0].attention.kv_heads for partition in layout.partitions
+    } == {1}
+    whole = find_layout(spec, BackendSettings("float16", 8192), Hardware(cpu(), gpus(80)))
+    assert layout.partitions[1].footprint.weights == pytest.approx(whole.partitions[0].footprint.weights / 4, rel=0.02)
+    assert layout.seconds < whole.seconds / 2.5
 
 
 @pytest.mark.parametrize(
     ("spec", "second", "why"),
     [
-        (falcon(65024, 4544, 32, 71).spec, "a card", "71 attention heads do not divide among 2"),
-        (LLAMA, "another", r"the cards differ (a card, another)"),
+        (falcon(65024, 4544, 32, 71).spec, "a GPU", "71 attention heads do not divide among 2"),
+        (LLAMA, "another", r"the GPUs differ (a GPU, another)"),
     ],
 )
 def test_layers_are_split_where_ranks_cannot_be_used(spec, second, why):
-    first, other = cards(24, 24)
-    plan = plan_model(
+    first, other = gpus(24, 24)
+    layout = plan_model(
         spec, replace(SIXTEEN_BITS, context=2048), Hardware(cpu(), (first, replace(other, label=second))), 2
     )
-    assert plan.kind == "split" and why in plan.notes[0]
-    reading = [share.read_bytes for share in plan.shares if share.device.is_card]
+    assert layout.kind == "split" and why in layout.notes[0]
+    reading = [partition.read_bytes for partition in layout.partitions if partition.device.is_gpu]
     assert len(reading) == 2 and min(reading) > 0.8 * max(reading)
 
 
@@ -181,12 +183,14 @@ def test_a_model_that_fits_nowhere_is_refused_with_the_cure(gibibytes, cache_tok
 
 
 def test_a_cache_too_large_is_told_a_size_that_fits():
-    hardware = Hardware(cpu(1), cards(24))
+    hardware = Hardware(cpu(1), gpus(24))
     with pytest.raises(CapacityError, match="Lower cache_tokens to") as refusal:
         plan_model(LLAMA, replace(SIXTEEN_BITS, cache_tokens=10**6), hardware)
     tokens = int(str(refusal.value).partition("cache_tokens to ")[2].split()[0].replace(",", ""))
     assert (
-        plan_model(LLAMA, replace(SIXTEEN_BITS, cache_tokens=tokens), hardware).shares[0].cache_tokens == tokens > 15000
+        plan_model(LLAMA, replace(SIXTEEN_BITS, cache_tokens=tokens), hardware).partitions[0].cache_tokens
+        == tokens
+        > 15000
     )
 
 
@@ -196,17 +200,17 @@ def test_a_cache_too_large_is_told_a_size_that_fits():
         (Hardware(cpu(13)), 256, 1024),
         (Hardware(cpu(15)), 4096, 4096),
         (Hardware(cpu(32)), 18000, 20000),
-        (Hardware(cpu(), cards(16)), 4096, 4096),
-        (Hardware(cpu(), cards(80)), 40000, 56000),
+        (Hardware(cpu(), gpus(16)), 4096, 4096),
+        (Hardware(cpu(), gpus(80)), 40000, 56000),
     ],
 )
 def test_the_cache_takes_a_bounded_share_but_holds_a_whole_context(hardware, low, high):
-    (share,) = plan_model(LLAMA, SIXTEEN_BITS, hardware).shares
-    assert low <= share.cache_tokens <= high
+    (partition,) = plan_model(LLAMA, SIXTEEN_BITS, hardware).partitions
+    assert low <= partition.cache_tokens <= high
 
 
-def test_the_float_type_suits_the_card():
-    modern, old = cards(80)[0], cards(16, capability=(7, 5))[0]
+def test_the_float_type_suits_the_gpu():
+    modern, old = gpus(80)[0], gpus(16, capability=(7, 5))[0]
     assert arithmetic(BackendSettings("float32", 8), modern) == "bfloat16"
     assert arithmetic(BackendSettings("float32", 8, dtype="float32"), modern) == "float32"
     assert arithmetic(BackendSettings("bfloat16", 8), old) == "float16"
@@ -224,7 +228,7 @@ def test_too_large_a_head_is_refused():
 )
 def test_the_range_holds_what_an_h100_measured(name, measured):
     """The milliseconds of docs/gpu.md, which the cost model was fitted to."""
-    hardware = Hardware(cpu(), cards(80, bandwidth=3350e9, capability=(9, 0)))
+    hardware = Hardware(cpu(), gpus(80, bandwidth=3350e9, capability=(9, 0)))
     for quantize, milliseconds in zip((None, "int8", "int4"), measured, strict=True):
-        low, high = find_plan(REAL[name].spec, BackendSettings("bfloat16", 2048, quantize), hardware).expected_seconds
+        low, high = find_layout(REAL[name].spec, BackendSettings("bfloat16", 2048, quantize), hardware).expected_seconds
         assert low <= milliseconds / 1000 <= high

@@ -1,39 +1,40 @@
-"""Which cards a load looks at and takes, with a stand-in for the driver."""
+"""Which GPUs a load looks at and takes, with a stand-in for the driver."""
 
 import pytest
 
-from benchmarks.card.models import REAL
-from unstall.backends import cards, planning
+from benchmarks.gpu.models import REAL
+from unstall.api.keywords import check_keywords
+from unstall.backends import devices as this_machine
+from unstall.backends import gpus
 from unstall.backends import torch as torch_backend
-from unstall.core.backend import BackendSettings
-from unstall.keywords import check_keywords
-from unstall.placement.hardware import card
+from unstall.placement.hardware import gpu
+from unstall.placement.settings import BackendSettings
 
 GIB = 2**30
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Four cards of 10 GiB. The list that is returned gains each card that is given a CUDA context."""
+    """Four GPUs of 10 GiB. The list that is returned gains each GPU that is given a CUDA context."""
     touched, held = [], set()
-    driver = cards.Driver((13, 0), ((8, 6),) * 4, tuple(card(at, "a card", 10 * GIB, 8e11, (8, 6)) for at in range(4)))
+    driver = gpus.Driver((13, 0), ((8, 6),) * 4, tuple(gpu(at, "a GPU", 10 * GIB, 8e11, (8, 6)) for at in range(4)))
 
     def obstacle(driver, index, launch=True):
         touched.extend([index] * launch)
         return "other programs hold all of its memory." if index in held else None
 
-    monkeypatch.setattr(cards, "find_driver", lambda: driver)
-    monkeypatch.setattr(cards, "_obstacle", obstacle)
+    monkeypatch.setattr(gpus, "find_driver", lambda: driver)
+    monkeypatch.setattr(gpus, "_obstacle", obstacle)
     monkeypatch.setattr(torch_backend, "free_bytes", lambda name: touched.append(int(name[-1])) or 9 * GIB)
-    monkeypatch.setattr(planning, "_bandwidth", lambda threads: 4e10)
+    monkeypatch.setattr(this_machine, "_bandwidth", lambda threads: 4e10)
     monkeypatch.setattr("unstall.backends.native.available_memory", lambda: 64 * GIB)
     return touched, held
 
 
 def devices(quantize=None, **keywords):
-    request = check_keywords(**keywords).request
-    plan = planning.plan_here(REAL["Llama-7B"].spec, BackendSettings("float16", 4096, quantize), request)
-    return [share.device.name for share in plan.shares]
+    allowed = check_keywords(**keywords).allowed
+    layout = this_machine.plan_here(REAL["Llama-7B"].spec, BackendSettings("float16", 4096, quantize), allowed)
+    return [partition.device.name for partition in layout.partitions]
 
 
 @pytest.mark.parametrize(
@@ -46,18 +47,18 @@ def devices(quantize=None, **keywords):
         ({"tensor_parallel": 2}, ["cuda:0", "cuda:1"], set()),
     ],
 )
-def test_only_the_cards_that_are_needed_are_touched(machine, keywords, used, contexts):
+def test_only_the_gpus_that_are_needed_are_touched(machine, keywords, used, contexts):
     assert devices(**keywords) == used
     assert set(machine[0]) == contexts
 
 
-def test_a_card_that_is_taken_is_passed_over(machine):
+def test_a_gpu_that_is_taken_is_passed_over(machine):
     machine[1].update({0, 2})
     assert devices() == ["cuda:1", "cuda:3"]
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda", "cuda:3"])
-def test_under_torchrun_a_process_takes_its_own_card(machine, monkeypatch, device):
+def test_under_torchrun_a_process_takes_its_own_gpu(machine, monkeypatch, device):
     for name, value in {"RANK": "7", "LOCAL_RANK": "3", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
     assert set(devices(device=device, tensor_parallel=8)) == {"cuda:3"}

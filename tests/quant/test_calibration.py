@@ -6,12 +6,12 @@ import pytest
 from tests.support.checkpoints import VARIANTS, copy_of, some_ids, tiny
 from tests.support.opening import open_whole
 from tests.support.tokenizers import write_llama_pieces
-from unstall import loading
+from unstall.api import loading
+from unstall.api.keywords import check_keywords
 from unstall.backends.native import preparing
 from unstall.core.errors import UnstallWarning
-from unstall.core.weights import ArraySource
-from unstall.description import describe
-from unstall.keywords import check_keywords
+from unstall.formats.description import describe
+from unstall.ir.weights import ArraySource
 from unstall.quant.calibration import MAX_LENGTH, MAX_TOKENS, calibration_ids
 
 

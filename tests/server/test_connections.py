@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
 from tests.server.harness import TEXT, before_each_step, gated, is_idle, loop_of, serving, wait_until
-from unstall.core.sequence import Event, Request
 from unstall.engine.call import Call
+from unstall.engine.sequence import Event, Request
 from unstall.server import connection, create_app
 
 pytestmark = pytest.mark.timeout(60)

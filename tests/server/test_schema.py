@@ -10,7 +10,7 @@ import pytest
 
 import unstall
 from tests.server.tiny import END, write_tiny_model
-from unstall.engine import schema
+from unstall.api import schema
 from unstall.model import parts_of
 
 pytestmark = pytest.mark.timeout(120)

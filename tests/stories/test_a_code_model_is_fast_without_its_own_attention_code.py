@@ -1,6 +1,6 @@
 """Replit's code model, sampled with caching switched off, and then with its Triton attention switched on.
 
-What a broken Triton toolchain costs on a card is tested in tests/gpu/test_toolchain.py.
+What a broken Triton toolchain costs on a GPU is tested in tests/gpu/test_toolchain.py.
 """
 
 import json
@@ -18,7 +18,7 @@ from tests.hf.pairs import assert_same_output, record_steps
 from tests.support.old_checkpoints import write_replit
 from tests.support.real_configs import write_config
 from unstall.cli import app
-from unstall.doctor.machine import with_cards
+from unstall.doctor.machine import with_gpus
 from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "def f():\n    return"
@@ -78,17 +78,17 @@ def test_the_doctor_says_why_the_script_was_slow_in_transformers(checkpoint):
 
 
 def test_the_doctor_names_the_cause_of_the_import_error_and_its_cure(tmp_path, monkeypatch):
-    """The doctor's child process imports this in place of Triton. Its interpreter stands in for a card."""
+    """The doctor's child process imports this in place of Triton. Its interpreter stands in for a GPU."""
     (tmp_path / "triton.py").write_text("raise ImportError('launcher.so: undefined symbol: cuLaunchKernel')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr("unstall.doctor.machine.examine_machine", lambda: with_cards(ONE_CORE))
+    monkeypatch.setattr("unstall.doctor.machine.examine_machine", lambda: with_gpus(ONE_CORE))
     (found,) = json.loads(CliRunner().invoke(app, ["doctor", "--json"], catch_exceptions=False).stdout)["findings"]
     assert found["id"] == "toolchain-broken"
     assert "cuLaunchKernel" in found["evidence"] and "TRITON_LIBCUDA_PATH" in found["fix"]
 
 
-def test_the_milliseconds_question_is_answered_with_no_weights_no_card_and_no_torch(tmp_path):
+def test_the_milliseconds_question_is_answered_with_no_weights_no_gpu_and_no_torch(tmp_path):
     folder = write_config(tmp_path, "replit-3b")
     script = "import sys; sys.modules['torch'] = None; from unstall.cli import main; main()"
     line = [sys.executable, "-c", script, "plan", folder, "--gpu", "A100-80G", "--json"]

@@ -22,7 +22,7 @@ def checkpoint(tmp_path_factory):
     return folder, write_launch_falcon(folder)
 
 
-def test_the_model_cards_script_runs_and_a_late_token_is_as_little_work_as_an_early_one(checkpoint, monkeypatch):
+def test_the_model_gpus_script_runs_and_a_late_token_is_as_little_work_as_an_early_one(checkpoint, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint[0])
     pipeline = transformers.pipeline(
         "text-generation",

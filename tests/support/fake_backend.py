@@ -3,9 +3,8 @@
 import numpy as np
 
 from tests.support.reference import Done
-from unstall.core.backend import Limits
-from unstall.core.placement import Placement
-from unstall.core.step import Drawn, Logprobs
+from unstall.ir.step import Drawn, Limits, Logprobs
+from unstall.placement.report import Placement
 
 
 def next_token(history, key=0):

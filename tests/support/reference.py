@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from unstall.core.backend import Limits
-from unstall.core.encoding import FLOAT32, Precision
-from unstall.core.placement import Placement
-from unstall.core.program import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
-from unstall.core.sampling import NO_TOKEN
-from unstall.core.spec import Alibi, Rotary
-from unstall.core.step import Drawn, Logprobs
-from unstall.lowering import lower
+from unstall.ir.encodings import FLOAT32, Precision
+from unstall.ir.program import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
+from unstall.ir.sampling import NO_TOKEN
+from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.step import Drawn, Limits, Logprobs
+from unstall.passes.lower import lower
+from unstall.placement.report import Placement
 
 ACTIVATIONS = {
     None: lambda x: x,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unstall.core.sampling import Sampling
-from unstall.core.spec import (
+from unstall.ir.sampling import Sampling
+from unstall.ir.spec import (
     Alibi,
     Attention,
     Embedding,
@@ -17,9 +17,9 @@ from unstall.core.spec import (
     Rotary,
     Wiring,
 )
-from unstall.core.step import Draw, Step
-from unstall.core.weights import ArraySource
-from unstall.lowering import weight_shapes
+from unstall.ir.step import Draw, Step
+from unstall.ir.weights import ArraySource
+from unstall.passes.lower import weight_shapes
 
 RMS, LAYER = Norm("rms", 1e-5), Norm("layer", 1e-5, bias=True)
 

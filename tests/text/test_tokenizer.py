@@ -20,7 +20,7 @@ from tests.support.tokenizers import (
     write_settings,
 )
 from unstall.core.errors import ArgumentError, CheckpointError
-from unstall.description import read_tokenizer
+from unstall.formats.description import read_tokenizer
 from unstall.text.pieces import PieceModel
 
 PARTS = [
@@ -120,7 +120,7 @@ def test_ids_and_text_match_transformers(kind, tmp_path):
 def test_real_tokenizers_match_transformers(name):
     import transformers
 
-    from unstall.description import tokenizer_folder
+    from unstall.formats.description import tokenizer_folder
 
     ours, theirs = read_tokenizer(name), transformers.AutoTokenizer.from_pretrained(tokenizer_folder(name))
     for text in texts():

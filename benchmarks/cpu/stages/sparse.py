@@ -10,9 +10,9 @@ from benchmarks.cpu.bench import Bench
 from benchmarks.cpu.synthetic import Shape, SyntheticModel
 from benchmarks.report import TARGET_COLUMNS, table, target
 from benchmarks.turns import Ratio, fresh_ids
-from unstall.backends.native.backend import Crew
+from unstall.backends.native.backend import ThreadPool
 from unstall.backends.native.machine import instruction_set, start_machine
-from unstall.core.encoding import BFLOAT16, INT4, INT6, Precision
+from unstall.ir.encodings import BFLOAT16, INT4, INT6, Precision
 
 PREDICTED = Shape(4096, 11008, 0.1, rank=1024)
 SHAPES = {
@@ -33,11 +33,11 @@ COLUMNS = ("Layers", "Precision", "Active", "Dense decode", "Sparse decode", "De
 
 
 def run(bench: Bench, stage: str) -> None:
-    crew = Crew(start_machine(instruction_set(), bench.threads), instruction_set(), bench.threads)
+    pool = ThreadPool(start_machine(instruction_set(), bench.threads), instruction_set(), bench.threads)
     rows, checks = [], []
     for title, shape in SHAPES[stage].items():
         for name in PRECISIONS:
-            active, decode, prefill = _measure(bench, crew, shape, name, f"{stage} {title} {name}")
+            active, decode, prefill = _measure(bench, pool, shape, name, f"{stage} {title} {name}")
             ratios = [Ratio.of(figures["sparse"], figures["dense"]) for figures in (decode, prefill)]
             speeds = (f"{median(decode[side]):.1f}" for side in ("dense", "sparse"))
             rows.append((f"{len(active)} of {title}", name, f"{active.mean():.1%}", *speeds, *ratios))
@@ -51,11 +51,11 @@ def run(bench: Bench, stage: str) -> None:
     )
 
 
-def _measure(bench: Bench, crew: Crew, shape: Shape, name: str, job: str) -> tuple[np.ndarray, dict, dict]:
+def _measure(bench: Bench, pool: ThreadPool, shape: Shape, name: str, job: str) -> tuple[np.ndarray, dict, dict]:
     precision, layers = PRECISIONS[name]
     if bench.smoke:
         layers, shape = 1, Shape(512, shape.neurons // 8, shape.active, shape.gated, shape.rank and shape.rank // 8)
-    models = {side: SyntheticModel(crew, shape, layers, precision, side == "sparse") for side in ("dense", "sparse")}
+    models = {side: SyntheticModel(pool, shape, layers, precision, side == "sparse") for side in ("dense", "sparse")}
 
     def speed(side: str, steps: int, tokens: int, turn: int) -> float:
         model, ids = models[side], fresh_ids(steps * tokens, job, turn)

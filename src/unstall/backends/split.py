@@ -6,36 +6,36 @@ from dataclasses import replace
 
 import numpy as np
 
-from unstall.core.backend import Handle, Limits, ShareBackend, StartAgain
-from unstall.core.placement import Placement, joined
-from unstall.core.step import Step, first_step
-from unstall.placement.plan import Plan, Run, Send
+from unstall.backends.protocol import Handle, PartitionBackend, StartAgain
+from unstall.ir.step import Limits, Step, first_step
+from unstall.placement.layout import Layout, Run, Send
+from unstall.placement.report import Placement, joined
 
 
 class SplitBackend:
-    def __init__(self, plan: Plan, backends: Sequence[ShareBackend]) -> None:
-        self._plan, self._backends = plan, backends
-        self._sampler = next(index for index, share in enumerate(plan.shares) if share.program.samples)
-        limits = [share.limits for share in plan.shares]
+    def __init__(self, layout: Layout, backends: Sequence[PartitionBackend]) -> None:
+        self._layout, self._backends = layout, backends
+        self._sampler = next(index for index, partition in enumerate(layout.partitions) if partition.program.samples)
+        limits = [partition.limits for partition in layout.partitions]
         page_size = max(each.page_size for each in limits)
         # The CPU needs each token before it can start, so no step runs ahead.
         self.limits = Limits(
             page_size,
-            min(share.cache_tokens for share in plan.shares) // page_size,
+            min(partition.cache_tokens for partition in layout.partitions) // page_size,
             min(each.step_tokens for each in limits),
             min(each.step_draws for each in limits),
         )
-        if any(share.device.is_card for share in plan.shares):
+        if any(partition.device.is_gpu for partition in layout.partitions):
             for _ in range(2):  # build and capture the one-token step, so that `load` reports a broken toolchain
                 self.submit(first_step(0)).result()
 
     @property
     def placement(self) -> Placement:
         placements = []
-        for share, backend in zip(self._plan.shares, self._backends, strict=True):
+        for partition, backend in zip(self._layout.partitions, self._backends, strict=True):
             own = backend.placement
-            parts = tuple(replace(part, detail=share.details.get(part.name, "")) for part in own.parts)
-            placements.append(replace(own, parts=parts, devices=(share.footprint,)))
+            parts = tuple(replace(part, detail=partition.details.get(part.name, "")) for part in own.parts)
+            placements.append(replace(own, parts=parts, devices=(partition.footprint,)))
         return joined("split", placements)
 
     def submit(self, step: Step) -> Handle:
@@ -53,8 +53,8 @@ class SplitBackend:
             own = _in_smaller_pages(step, self.limits.page_size // backend.limits.page_size)
             backend.begin(own if index == self._sampler else own._replace(draws=()))
         in_transit: deque[Callable[[], np.ndarray]] = deque()
-        for leg in self._plan.route:
-            backend = self._backends[leg.share]
+        for leg in self._layout.route:
+            backend = self._backends[leg.partition]
             if isinstance(leg, Run):
                 backend.advance(leg.first, leg.stop)
             elif isinstance(leg, Send):

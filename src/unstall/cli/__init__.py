@@ -46,7 +46,7 @@ def _options(
 def main() -> None:
     warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
     if {"-ngl", "--n-gpu-layers", "--gpu-layers"} & set(sys.argv[2:]):
-        sys.exit("error: unstall works out how many layers fit on the card. To leave it room, use --vram-budget GIB.")
+        sys.exit("error: unstall works out how many layers fit on the GPU. To leave it room, use --vram-budget GIB.")
     try:
         app(prog_name="unstall")
     except UnstallError as error:

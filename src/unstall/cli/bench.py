@@ -19,7 +19,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed, and the share of this machine's memory bandwidth."""
     from unstall.core.sizes import format_bytes
-    from unstall.speed import measure_speed
+    from unstall.doctor.speed import measure_speed
 
     # Random tokens repeat themselves, which would flatter drafts.
     with replace(loading, prefix_cache=False, draft=loading.draft or "none").load() as model:

@@ -13,9 +13,9 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Another way to say clear.")] = False,
 ) -> None:
     """List or clear the packed weights that let a model start at once."""
-    from unstall.checkpoint import packed_cache
     from unstall.core import checks
     from unstall.core.sizes import format_bytes
+    from unstall.quant import packed_cache
 
     clear = checks.choice("The action", action, ("list", "clear")) == "clear" or clear
     folder = packed_cache.folder()

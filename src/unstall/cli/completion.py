@@ -36,9 +36,9 @@ def _values(name: str) -> list[str]:
     if name in _WORDS:
         return list(_WORDS[name])
     if name == "gpu":
-        from unstall.placement.catalogue import CARDS
+        from unstall.placement.catalogue import GPUS
 
-        return [card.name.lower().replace(" ", "-") for card in CARDS]
+        return [gpu.name.lower().replace(" ", "-") for gpu in GPUS]
     from huggingface_hub.constants import HF_HUB_CACHE
 
     downloaded = (folder.name.split("--")[1:] for folder in Path(HF_HUB_CACHE).glob("models--*"))

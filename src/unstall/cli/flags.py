@@ -37,8 +37,8 @@ class LoadFlags:
     cache_tokens: Annotated[int | None, _loading("The KV cache's size.")] = None
     prefix_cache: Annotated[bool, _loading("Reuse what earlier prompts computed.")] = True
     draft: Annotated[str | None, _loading("auto, lookup, none or a small model.")] = None
-    vram_budget: Annotated[str | None, _loading("The most to take on each card: GiB, or as in 4500M.")] = None
-    tensor_parallel: Annotated[int | None, _loading("Shard every layer over this many cards.")] = None
+    vram_budget: Annotated[str | None, _loading("The most to take on each GPU: GiB, or as in 4500M.")] = None
+    tensor_parallel: Annotated[int | None, _loading("Shard every layer over this many GPUs.")] = None
     adapter: Annotated[str | None, _loading("A LoRA to merge.")] = None
     tokenizer: Annotated[str | None, _loading("Take the tokenizer from here.")] = None
     chat_template: Annotated[str | None, _loading("A Jinja template, or its file.")] = None
@@ -80,7 +80,7 @@ class GenerateFlags:
 
     def options(self) -> dict[str, Any]:
         """Checked as far as they can be with no model, so that a slip does not cost a download."""
-        from unstall.core.options import resolve_options
+        from unstall.api.options import resolve_options
 
         options = asdict(self)
         for name in ("logit_bias", "chat_template_kwargs"):

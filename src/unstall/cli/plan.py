@@ -12,10 +12,10 @@ from unstall.cli.flags import JsonFlag, LoadFlags
 from unstall.core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from unstall.forecast import Forecast, Outlook
+    from unstall.doctor.forecast import Forecast, Prediction
 
 _COLUMNS = 80
-_MOST_CARDS = 256
+_MOST_GPUS = 256
 
 
 def _hardware(text: str, **limits: Any) -> Any:
@@ -24,21 +24,21 @@ def _hardware(text: str, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class HardwareFlags:
-    gpu: Annotated[str | None, _hardware("A card's name, such as a100-80g, t4 or 3060-laptop.")] = None
-    gpus: Annotated[int | None, _hardware("How many. The model is sharded over them.", min=0, max=_MOST_CARDS)] = None
-    vram: Annotated[str | None, _hardware("A card's memory: GiB, or as in 24GB.")] = None
-    bandwidth: Annotated[str | None, _hardware("A card's memory bandwidth: GB/s, or as in 2TB/s.")] = None
+    gpu: Annotated[str | None, _hardware("A GPU's name, such as a100-80g, t4 or 3060-laptop.")] = None
+    gpus: Annotated[int | None, _hardware("How many. The model is sharded over them.", min=0, max=_MOST_GPUS)] = None
+    vram: Annotated[str | None, _hardware("A GPU's memory: GiB, or as in 24GB.")] = None
+    bandwidth: Annotated[str | None, _hardware("A GPU's memory bandwidth: GB/s, or as in 2TB/s.")] = None
     ram: Annotated[str | None, _hardware("The CPU's memory: GiB, or as in 64GB.")] = None
     cpu_bandwidth: Annotated[str | None, _hardware("The CPU's memory bandwidth in GB/s.")] = None
 
 
 def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False) -> None:
-    """Say what fits where, and how fast it should run. Needs no weights and no card."""
+    """Say what fits where, and how fast it should run. Needs no weights and no GPU."""
+    from unstall.api.keywords import check_keywords
     from unstall.core import checks
     from unstall.core.sizes import parse_gibibytes, parse_rate
-    from unstall.description import describe
-    from unstall.forecast import Imagined, cards_for, forecast
-    from unstall.keywords import check_keywords
+    from unstall.doctor.forecast import AssumedHardware, forecast, gpus_for
+    from unstall.formats.description import describe
 
     given = {name: value for name, value in asdict(hardware).items() if value is not None}
     for name, parse in (
@@ -55,10 +55,10 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
         raise ArgumentError("plan counts one model with no draft, and an adapter changes nothing. Leave those out.")
     if hardware.gpus is None and (hardware.gpu or hardware.vram):
         given["gpus"] = loading.tensor_parallel
-    imagined = Imagined(**given)
+    assumed = AssumedHardware(**given)
     backend = checks.choice("--backend", loading.backend or "auto", ("auto", "native", "torch"))
     device = checks.choice("--device", (loading.device or "auto").partition(":")[0], ("auto", "cpu", "cuda"))
-    cards = () if hardware.gpus == 0 or device == "cpu" or backend == "native" else cards_for(imagined)
+    gpus = () if hardware.gpus == 0 or device == "cpu" or backend == "native" else gpus_for(assumed)
     keywords = check_keywords(
         loading.quantize,
         loading.dtype,
@@ -72,16 +72,16 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
     name = loading.name
     source = os.path.dirname(name) or "." if os.path.basename(name) == "config.json" else name
     description = describe(source, context=keywords.context, revision=loading.revision, activation=loading.activation)
-    answer = forecast(description, keywords, cards, imagined)
+    answer = forecast(description, keywords, gpus, assumed)
     print(json.dumps(answer.to_dict()) if as_json else "\n".join(_report(answer)))
 
 
 def _report(answer: "Forecast") -> list[str]:
     from unstall.core.sizes import format_bytes
-    from unstall.forecast import holdings, resident
+    from unstall.doctor.forecast import holdings, resident
 
-    asked, plan = answer.asked, answer.asked.plan
-    labels = [share.device.label for share in reversed(plan.shares)]
+    asked, layout = answer.asked, answer.asked.layout
+    labels = [partition.device.label for partition in reversed(layout.partitions)]
     where = " and ".join(
         f"{labels.count(one)} x {one}" if labels.count(one) > 1 else one for one in dict.fromkeys(labels)
     )
@@ -89,26 +89,31 @@ def _report(answer: "Forecast") -> list[str]:
     verdict = f"Expect {speed} on {where}, as {asked.width}."
     if not asked.fits:
         verdict = f"It does not fit. With enough RAM, expect {speed} on {where}, as {asked.width}."
-    read = format_bytes(sum(share.read_bytes for share in plan.shares))
-    cause = "its memory's bandwidth" if 2 * plan.floor_seconds > plan.seconds else "the fixed cost of each op"
+    read = format_bytes(sum(partition.read_bytes for partition in layout.partitions))
+    cause = "its memory's bandwidth" if 2 * layout.floor_seconds > layout.seconds else "the fixed cost of each op"
     limit = (
-        f"The floor is {_number(1000 * plan.floor_seconds)} ms, as each token reads {read} of weights. "
-        f"The bottleneck is {plan.bottleneck.device.name}: {cause}."
+        f"The floor is {_number(1000 * layout.floor_seconds)} ms, as each token reads {read} of weights. "
+        f"The bottleneck is {layout.bottleneck.device.name}: {cause}."
     )
-    sharded = f" This is with --tensor-parallel {len(plan.shares)}." * (plan.kind == "ranks")
+    sharded = f" This is with --tensor-parallel {len(layout.partitions)}." * (layout.kind == "ranks")
 
     devices = [("device", "weights", "KV cache", "in all", "of", "holds")]
-    for share in plan.shares:
-        used = resident(share)
+    for partition in layout.partitions:
+        used = resident(partition)
         sizes = map(format_bytes, (used.weights, used.cache, used.total, used.budget))
-        devices.append((share.device.name, *sizes, holdings(share)))  # type: ignore[arg-type]
+        devices.append((partition.device.name, *sizes, holdings(partition)))  # type: ignore[arg-type]
     precisions = [("precision", "weights", "on GPU", "floor ms", "expected ms", "tokens/s", "limit")]
     for one in {one.width: one for one in answer.precisions}.values():  # a file may be as narrow already
-        weights = format_bytes(sum(share.footprint.weights for share in one.plan.shares))
-        figures = (f"{one.plan.on_cards:.0%}", _number(1000 * one.plan.floor_seconds), _milliseconds(one), _rates(one))
-        limited = one.plan.bottleneck.device.name if one.fits else "no room"
+        weights = format_bytes(sum(partition.footprint.weights for partition in one.layout.partitions))
+        figures = (
+            f"{one.layout.on_gpus:.0%}",
+            _number(1000 * one.layout.floor_seconds),
+            _milliseconds(one),
+            _rates(one),
+        )
+        limited = one.layout.bottleneck.device.name if one.fits else "no room"
         precisions.append((one.width, weights, *figures, limited))
-    tokens = f"The KV cache holds up to {min(share.cache_tokens for share in plan.shares):,} tokens."
+    tokens = f"The KV cache holds up to {min(partition.cache_tokens for partition in layout.partitions):,} tokens."
     return [
         *_wrapped(verdict, limit + sharded),
         "",
@@ -116,16 +121,16 @@ def _report(answer: "Forecast") -> list[str]:
         "",
         *_table(precisions),
         "",
-        *_wrapped(*plan.notes, " ".join([tokens, *answer.basis])),
+        *_wrapped(*layout.notes, " ".join([tokens, *answer.basis])),
     ]
 
 
-def _milliseconds(outlook: "Outlook") -> str:
-    return " to ".join(_number(1000 * seconds) for seconds in outlook.plan.expected_seconds)
+def _milliseconds(prediction: "Prediction") -> str:
+    return " to ".join(_number(1000 * seconds) for seconds in prediction.layout.expected_seconds)
 
 
-def _rates(outlook: "Outlook") -> str:
-    return " to ".join(_number(1 / seconds) for seconds in reversed(outlook.plan.expected_seconds))
+def _rates(prediction: "Prediction") -> str:
+    return " to ".join(_number(1 / seconds) for seconds in reversed(prediction.layout.expected_seconds))
 
 
 def _number(value: float) -> str:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from unstall.api.keywords import check_keywords
 from unstall.backends.native.host import available_memory
 from unstall.cli.flags import LoadFlags
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError
-from unstall.keywords import check_keywords
 
 
 def check_installed(flags: LoadFlags) -> None:

@@ -1,8 +1,9 @@
 """What a generation returns."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from unstall.core.sequence import FinishReason
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)

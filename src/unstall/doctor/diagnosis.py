@@ -8,9 +8,9 @@ from unstall.core import checks
 from unstall.core.errors import UnsupportedError
 from unstall.doctor import machine as examining
 from unstall.doctor import of_unstall
-from unstall.doctor.records import Interface, Machine, Measurements
+from unstall.doctor.records import Interface, MachineInfo, Measurements
 from unstall.doctor.report import Report
-from unstall.doctor.runs import Settings, read_settings
+from unstall.doctor.runs import RunSettings, read_settings
 from unstall.model import Model
 
 _ONE_AT_A_TIME = threading.Lock()  # two would time each other, and a process has one profiler
@@ -34,7 +34,7 @@ def diagnose(model: Any, input_ids: Any = None, **generate_kwargs: Any) -> Repor
 
 
 def measure(
-    model: Any, interface: Interface, prompt: Any, settings: Settings, machine: Machine
+    model: Any, interface: Interface, prompt: Any, settings: RunSettings, machine: MachineInfo
 ) -> tuple[Measurements, list[Any]]:
     """Also returns the traced steps, where the back end has them."""
     if interface != "transformers":

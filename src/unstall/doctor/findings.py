@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from unstall.core.sizes import format_bytes
 from unstall.doctor import fixes
-from unstall.doctor.records import ELSEWHERE, HEAD, HOST, KERNELS, MATRICES, Machine, Measurements, Trouble, is_card
+from unstall.doctor.records import ELSEWHERE, HEAD, HOST, KERNELS, MATRICES, MachineInfo, Measurements, Trouble, is_gpu
 
 HEALTHY = "at-memory-limit"
 
@@ -28,15 +28,15 @@ class Finding:
     seconds: float = 0.0  # of each token, that the fix should win back
 
 
-def judge(machine: Machine, m: Measurements | None) -> list[Finding]:
+def judge(machine: MachineInfo, m: Measurements | None) -> list[Finding]:
     """The costliest first. Costs overlap, as one fix may cure several faults."""
     if m is None:
-        return [found for found in (_unusable_card(machine), _broken_launch(machine.triton_trouble)) if found]
+        return [found for found in (_unusable_gpu(machine), _broken_launch(machine.triton_trouble)) if found]
     faults = [found for rule in _RULES if (found := rule(machine, m))]
     return sorted(faults, key=lambda found: -found.seconds) or _at_memory_limit(m)
 
 
-def threads_mismatch(threads: int, machine: Machine) -> bool:
+def threads_mismatch(threads: int, machine: MachineInfo) -> bool:
     """One thread for each of a core's hardware threads is common, and costs little."""
     return 2 * threads <= machine.cores or (threads >= 2 * machine.cores and threads > machine.cpus)
 
@@ -46,22 +46,22 @@ def ms(seconds: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 1 else 2}f} ms"
 
 
-def _host_bound(machine: Machine, m: Measurements) -> Finding | None:
+def _host_bound(machine: MachineInfo, m: Measurements) -> Finding | None:
     host = m.profile.seconds.get(HOST, 0.0)
     share = host / m.profile.total
     if share <= _HOST_SHARE or host < _LEAST_HOST_SECONDS[m.engine]:
         return None
     calls = f"{m.profile.calls:,} call{'s' * (m.profile.calls != 1)}"
     evidence = f"Python spends {ms(m.spent_on(HOST))} of each {ms(m.step)} step ({share:.0%}) around {calls}"
-    if m.on_card:
+    if m.on_gpu:
         used = "" if m.card_utilization is None else f" (NVML: {m.card_utilization:.0%} used)"
-        evidence += f", with {m.busy_cores:.1f} cores busy and the card idle{used}."
+        evidence += f", with {m.busy_cores:.1f} cores busy and the GPU idle{used}."
     else:
         evidence += ", and no arithmetic runs meanwhile."
     return Finding("host-bound", evidence, fixes.less_host_time(m), m.spent_on(HOST))
 
 
-def _cache_unused(machine: Machine, m: Measurements) -> Finding | None:
+def _cache_unused(machine: MachineInfo, m: Measurements) -> Finding | None:
     lengths = range(m.prompt_tokens + 1, m.prompt_tokens + 1 + len(m.step_tokens))
     if not m.step_tokens or any(fed < m.sequences * n for fed, n in zip(m.step_tokens, lengths, strict=True)):
         return None
@@ -77,34 +77,34 @@ def _cache_unused(machine: Machine, m: Measurements) -> Finding | None:
     return Finding("cache-unused", evidence, fixes.use_the_cache(m), seconds)
 
 
-def _layers_on_cpu(machine: Machine, m: Measurements) -> Finding | None:
-    away = {device: size for device, size in m.devices.items() if device == "disk" or (m.on_card and device == "cpu")}
+def _layers_on_cpu(machine: MachineInfo, m: Measurements) -> Finding | None:
+    away = {device: size for device, size in m.devices.items() if device == "disk" or (m.on_gpu and device == "cpu")}
     if not away:
         return None
     where = " and ".join("on disk" if device == "disk" else "on the CPU" for device in away)
     evidence = (
         f"{format_bytes(sum(away.values()))} of the {format_bytes(m.read_bytes)} that a step reads are {where}. "
-        f"The {'card' if m.on_card else 'processor'} waits {ms(m.spent_on(ELSEWHERE))} of each {ms(m.step)} step"
+        f"The {'gpu' if m.on_gpu else 'processor'} waits {ms(m.spent_on(ELSEWHERE))} of each {ms(m.step)} step"
         + ("." if m.card_utilization is None else f" (NVML: {m.card_utilization:.0%} used).")
     )
     return Finding("layers-on-cpu", evidence, fixes.fit_on_the_device(m), m.spent_on(ELSEWHERE))
 
 
-def _gpu_unused(machine: Machine, m: Measurements) -> Finding | None:
-    if not machine.cards or m.on_card:
+def _gpu_unused(machine: MachineInfo, m: Measurements) -> Finding | None:
+    if not machine.cards or m.on_gpu:
         return None
-    card, trouble = machine.cards[0], machine.card_trouble
+    gpu, trouble = machine.cards[0], machine.card_trouble
     total = format_bytes(sum(part.bytes for part in m.weights))
-    evidence = f"None of the {total} of weights is on the {card.name} ({format_bytes(card.memory_bytes)})"
+    evidence = f"None of the {total} of weights is on the {gpu.name} ({format_bytes(gpu.memory_bytes)})"
     evidence += f": {trouble.cause}." if trouble else "."
-    there = [outlook.high_seconds for outlook in m.outlook or () if is_card(outlook.device)]
+    there = [outlook.high_seconds for outlook in m.outlook or () if is_gpu(outlook.device)]
     if there:
         evidence += f" A token takes {ms(m.step)} here, and an estimated {ms(there[0])} at most there."
     seconds = max(0.0, m.step - there[0]) if there else m.step - m.spent_on(HOST)
-    return Finding("gpu-unused", evidence, trouble.cure if trouble else fixes.use_the_card(card, m), seconds)
+    return Finding("gpu-unused", evidence, trouble.cure if trouble else fixes.use_the_gpu(gpu, m), seconds)
 
 
-def _slow_quantization(machine: Machine, m: Measurements) -> Finding | None:
+def _slow_quantization(machine: MachineInfo, m: Measurements) -> Finding | None:
     race = m.quantization
     if race is None or race.quantized_seconds <= _SLOWER * race.float_seconds:
         return None
@@ -116,7 +116,7 @@ def _slow_quantization(machine: Machine, m: Measurements) -> Finding | None:
     return Finding("slow-quantization", evidence, fixes.fast_quantization(m), min(ours, m.step) * (1 - theirs / ours))
 
 
-def _wide_weights(machine: Machine, m: Measurements) -> Finding | None:
+def _wide_weights(machine: MachineInfo, m: Measurements) -> Finding | None:
     wide = m.encodings.get("float32", 0)
     if 2 * wide <= m.read_bytes:
         return None
@@ -128,7 +128,7 @@ def _wide_weights(machine: Machine, m: Measurements) -> Finding | None:
     return Finding("wide-weights", evidence, fixes.narrower_floats(machine, m), spent * wide / m.read_bytes / 2)
 
 
-def _toolchain_broken(machine: Machine, m: Measurements) -> Finding | None:
+def _toolchain_broken(machine: MachineInfo, m: Measurements) -> Finding | None:
     if m.kernel_trouble is None:
         return _broken_launch(machine.triton_trouble)
     trouble = machine.triton_trouble or m.kernel_trouble
@@ -139,7 +139,7 @@ def _toolchain_broken(machine: Machine, m: Measurements) -> Finding | None:
     return Finding("toolchain-broken", evidence, trouble.cure, max(0.0, m.step - m.floor_seconds))
 
 
-def _thread_mismatch(machine: Machine, m: Measurements) -> Finding | None:
+def _thread_mismatch(machine: MachineInfo, m: Measurements) -> Finding | None:
     if m.threads is None or not threads_mismatch(m.threads, machine):
         return None
     cores = f"{machine.cores} usable core{'s' * (machine.cores != 1)}"
@@ -165,11 +165,11 @@ def _at_memory_limit(m: Measurements) -> list[Finding]:
     return [Finding(HEALTHY, evidence, fixes.past_the_limit(m))]
 
 
-def _unusable_card(machine: Machine) -> Finding | None:
+def _unusable_gpu(machine: MachineInfo) -> Finding | None:
     if not machine.cards or machine.card_trouble is None:
         return None
-    card = machine.cards[0]
-    evidence = f"Models cannot use the {card.name} ({format_bytes(card.memory_bytes)}): {machine.card_trouble.cause}."
+    gpu = machine.cards[0]
+    evidence = f"Models cannot use the {gpu.name} ({format_bytes(gpu.memory_bytes)}): {machine.card_trouble.cause}."
     return Finding("gpu-unused", evidence, machine.card_trouble.cure)
 
 
@@ -180,7 +180,7 @@ def _broken_launch(trouble: Trouble | None) -> Finding | None:
     return Finding("toolchain-broken", evidence, trouble.cure)
 
 
-_RULES: tuple[Callable[[Machine, Measurements], Finding | None], ...] = (
+_RULES: tuple[Callable[[MachineInfo, Measurements], Finding | None], ...] = (
     _cache_unused,
     _layers_on_cpu,
     _gpu_unused,

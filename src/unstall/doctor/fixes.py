@@ -4,18 +4,18 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from unstall.doctor.records import Card, Machine, Measurements
+from unstall.doctor.records import GpuInfo, MachineInfo, Measurements
 
 _ACCELERATE = "import unstall.hf; model = unstall.hf.accelerate(model{})"
-_CARD_SHARE = 0.85  # of a card's free memory. The rest is for the KV cache and the activations
+_GPU_SHARE = 0.85  # of a GPU's free memory. The rest is for the KV cache and the activations
 _COMPILE = 'model.generation_config.cache_implementation = "static"  # compiles steps'
 
 
 def less_host_time(m: Measurements) -> str:
     if m.engine == "transformers":
-        # transformers compiles by itself only on a card.
-        return _to_unstall(m) if m.outlook is not None else _COMPILE if m.on_card else _BATCH[m.interface]
-    if m.profile.calls > 1 and not m.on_card:
+        # transformers compiles by itself only on a GPU.
+        return _to_unstall(m) if m.outlook is not None else _COMPILE if m.on_gpu else _BATCH[m.interface]
+    if m.profile.calls > 1 and not m.on_gpu:
         return _reload(m, backend="native")
     if m.interface in ("drop-in", "accelerated"):
         return "model.generate(input_ids)  # without Python's logits processors or beams"
@@ -34,14 +34,14 @@ def use_the_cache(m: Measurements) -> str:
 
 def fit_on_the_device(m: Measurements) -> str:
     if _bits(m) == 4:
-        return "# Free the card's memory, raise its budget, or choose a smaller model."
+        return "# Free the GPU's memory, raise its budget, or choose a smaller model."
     if m.outlook is None:
         return _from_pretrained(m, "quantization_config=BitsAndBytesConfig(load_in_4bit=True)", "transformers")
     return _reload(replace(m, copyable=False), quantize="int4")  # a copy would need room beside the original
 
 
-def use_the_card(card: Card, m: Measurements) -> str:
-    if sum(part.bytes for part in m.weights) > _CARD_SHARE * (card.free_bytes or card.memory_bytes):
+def use_the_gpu(gpu: GpuInfo, m: Measurements) -> str:
+    if sum(part.bytes for part in m.weights) > _GPU_SHARE * (gpu.free_bytes or gpu.memory_bytes):
         if m.outlook is None:
             return _from_pretrained(m, 'device_map="auto"', "transformers")
         return _reload(replace(m, copyable=False), device="auto", quantize="int4")  # which splits it, if it must
@@ -56,9 +56,9 @@ def fast_quantization(m: Measurements) -> str:
     return _to_unstall(m) if m.outlook is not None else _from_pretrained(m, 'dtype="bfloat16"', "transformers")
 
 
-def narrower_floats(machine: Machine, m: Measurements) -> str:
-    # Cards before Ampere have no bfloat16 arithmetic.
-    old = m.on_card and any(0 < float(card.capability or 0) < 8 for card in machine.cards)
+def narrower_floats(machine: MachineInfo, m: Measurements) -> str:
+    # GPUs before Ampere have no bfloat16 arithmetic.
+    old = m.on_gpu and any(0 < float(gpu.capability or 0) < 8 for gpu in machine.cards)
     name = "float16" if old else "bfloat16"
     if m.interface in ("transformers", "drop-in") and m.copyable:
         return f"import torch; model = model.to(torch.{name})"

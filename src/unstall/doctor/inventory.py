@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from unstall.core.errors import UnsupportedError
-from unstall.doctor.records import Weights
+from unstall.doctor.records import WeightGroup
 from unstall.doctor.with_torch import Layer
 
 
-def list_weights(model: Any) -> tuple[Weights, ...]:
+def list_weights(model: Any) -> tuple[WeightGroup, ...]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     config = model.config.get_text_config()
     sizes: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
@@ -30,7 +30,7 @@ def list_weights(model: Any) -> tuple[Weights, ...]:
             if tensor.ndim == 3 and "expert" in path:
                 size = size * getattr(config, "num_experts_per_tok", len(tensor)) // len(tensor)
             read[key] += size if not is_table or (tied and module is embedding) else 0
-    return tuple(Weights(*key, by.most_common(1)[0][0], by.total(), read[key]) for key, by in sizes.items())
+    return tuple(WeightGroup(*key, by.most_common(1)[0][0], by.total(), read[key]) for key, by in sizes.items())
 
 
 def quantized_layers(model: Any) -> list[Layer]:
@@ -109,7 +109,7 @@ def _place(module: Any, name: str, tensor: torch.Tensor) -> str:
     if tensor.device.type in ("cpu", "cuda"):
         return str(tensor.device)
     if not tensor.is_meta:
-        raise UnsupportedError(f"diagnose measures CPUs and NVIDIA cards, and this model is on {tensor.device}.")
+        raise UnsupportedError(f"diagnose measures CPUs and NVIDIA GPUs, and this model is on {tensor.device}.")
     for hook in _offloading_hooks(module):  # they read from a dict in memory, or else from a file
         weights = hook.weights_map
         in_memory = getattr(weights.dataset, "state_dict", weights.dataset)

@@ -19,17 +19,17 @@ from unstall.backends import native
 from unstall.backends.native import host
 from unstall.doctor import nvml, probe
 from unstall.doctor.outlook import published_bandwidth
-from unstall.doctor.records import Card, Machine, Trouble
+from unstall.doctor.records import GpuInfo, MachineInfo, Trouble
 
 PROBE_SECONDS = 90  # a first launch compiles C and PTX, after importing torch from a disk that may be cold
 _BY_HAND = "To see more, run: python -m unstall.doctor.probe"
 
 
-def examine_machine(root: Path = Path("/")) -> Machine:
+def examine_machine(root: Path = Path("/")) -> MachineInfo:
     cores, quota, installed = host.usable_cores(root), host.cpu_quota(root), os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else installed
     memory, limit = psutil.virtual_memory().total, host.memory_limit(root)
-    machine = Machine(
+    machine = MachineInfo(
         processor=_processor(),
         instruction_set=native.instruction_set(),
         cores=cores,
@@ -43,18 +43,18 @@ def examine_machine(root: Path = Path("/")) -> Machine:
         torch=_version("torch"),
         triton=_version("triton"),
     )
-    return with_cards(machine)
+    return with_gpus(machine)
 
 
-def with_cards(machine: Machine) -> Machine:
-    driver, listed = nvml.list_cards()
+def with_gpus(machine: MachineInfo) -> MachineInfo:
+    driver, listed = nvml.list_gpus()
     if not (listed or _has_driver() or os.environ.get("TRITON_INTERPRET") == "1"):
         return replace(machine, driver=driver)
     facts = _run_probe()
-    seen = [Card(*card) for card in facts.get("cards", ())]
-    if [card.name for card in seen] == [card.name for card in listed]:  # only NVML can tell what is free
-        seen = [replace(card, free_bytes=other.free_bytes) for card, other in zip(seen, listed, strict=True)]
-    hidden = [replace(card, published_bandwidth=published_bandwidth(card)) for card in listed]
+    seen = [GpuInfo(*gpu) for gpu in facts.get("cards", ())]
+    if [gpu.name for gpu in seen] == [gpu.name for gpu in listed]:  # only NVML can tell what is free
+        seen = [replace(gpu, free_bytes=other.free_bytes) for gpu, other in zip(seen, listed, strict=True)]
+    hidden = [replace(gpu, published_bandwidth=published_bandwidth(gpu)) for gpu in listed]
     if listed and not seen:
         facts.setdefault("card_trouble", _why_hidden())
     cuda = facts.get("cuda") and f"CUDA {facts['cuda']}"
@@ -79,7 +79,7 @@ def _run_probe() -> dict[str, Any]:
         output, ending = done.stdout, done.returncode and f"ended with status {done.returncode}{last and f' ({last})'}"
     except subprocess.TimeoutExpired as timeout:
         output, ending = timeout.stdout or b"", f"had not finished after {PROBE_SECONDS} seconds"
-    facts: dict[str, Any] = {"trying": "card"}
+    facts: dict[str, Any] = {"trying": "gpu"}
     for line in output.decode(errors="replace").splitlines():
         if line.startswith(probe.PREFIX):
             facts |= json.loads(line.removeprefix(probe.PREFIX))

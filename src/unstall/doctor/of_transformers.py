@@ -11,8 +11,8 @@ import torch
 from unstall.core.errors import ArgumentError
 from unstall.doctor import inventory, outlook, profiles, with_torch
 from unstall.doctor.findings import threads_mismatch
-from unstall.doctor.records import Machine, Measurements, Profile, is_card
-from unstall.doctor.runs import DRAFTS_OFF, LEAST_TOKENS, MOST_TOKENS, Clock, Settings, Timing, floor_of
+from unstall.doctor.records import MachineInfo, Measurements, Profile, is_gpu
+from unstall.doctor.runs import DRAFTS_OFF, LEAST_TOKENS, MOST_TOKENS, Clock, RunSettings, Timing, floor_of
 
 _UNDISTURBED = {"eos_token_id": None, "max_time": None, "stop_strings": None, "prompt_lookup_num_tokens": None}
 
@@ -20,7 +20,7 @@ _UNDISTURBED = {"eos_token_id": None, "max_time": None, "stop_strings": None, "p
 class _Generations:
     """All ask for one length and are cut short, as a compiled model would be compiled again for another."""
 
-    def __init__(self, model: Any, given: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, given: Any, settings: RunSettings) -> None:
         self._model, self._keywords = model, dict(settings.keywords)
         config = model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -69,27 +69,27 @@ class _Generations:
         return next((value for value in given if value is not None), None)
 
 
-def measure(model: Any, given: Any, settings: Settings, machine: Machine) -> Measurements:
+def measure(model: Any, given: Any, settings: RunSettings, machine: MachineInfo) -> Measurements:
     weights = inventory.list_weights(model)
     places = {part.device for part in weights if part.read_bytes}
     fetched_to = inventory.fetched_to(model)
-    cards = sorted(filter(is_card, {fetched_to or "cpu", *(part.device for part in weights)}))
-    on_cpu = not cards or ("cpu" in places and not fetched_to)  # some of the arithmetic is
-    offloaded = "disk" in places or (bool(cards) and "cpu" in places)
+    gpus = sorted(filter(is_gpu, {fetched_to or "cpu", *(part.device for part in weights)}))
+    on_cpu = not gpus or ("cpu" in places and not fetched_to)  # some of the arithmetic is
+    offloaded = "disk" in places or (bool(gpus) and "cpu" in places)
     runs = _Generations(model, given, settings)
     rows = runs.sequences * max(runs.setting("num_beams") or 1, runs.setting("num_return_sequences") or 1)
 
     def mark() -> None:
-        for card in cards:  # so that a step's kernels lie between its marks
-            torch.cuda.synchronize(card)
+        for gpu in gpus:  # so that a step's kernels lie between its marks
+            torch.cuda.synchronize(gpu)
         with_torch.mark_step()
 
     def profiled(timing: Timing, short: bool = False) -> tuple[Profile, tuple[str, ...]]:
-        return with_torch.profile(lambda n: runs.run(n, mark, short), timing, bool(cards), offloaded, utilization)
+        return with_torch.profile(lambda n: runs.run(n, mark, short), timing, bool(gpus), offloaded, utilization)
 
-    with _left_as_found(model), with_torch.sparing_the_rng(cards):
+    with _left_as_found(model), with_torch.sparing_the_rng(gpus):
         warm = runs.run(3)
-        with with_torch.sampling_utilization(cards) as samples:
+        with with_torch.sampling_utilization(gpus) as samples:
             timing = runs.run(settings.length(runs.room, min(warm.step_seconds)))
         utilization = mean(samples) if samples else None
         with with_torch.tracing(shapes=True) as events:

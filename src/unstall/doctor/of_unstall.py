@@ -8,13 +8,12 @@ from statistics import mean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from unstall import speed
-from unstall.core.backend import Backend
+from unstall.backends.protocol import Backend
 from unstall.core.errors import ArgumentError
-from unstall.core.step import Drawn, Step
-from unstall.doctor import outlook, profiles
-from unstall.doctor.records import Interface, Machine, Measurements, Trouble, Weights
-from unstall.doctor.runs import DRAFTS_OFF, Clock, Settings, Timing, affordable, any_prompt, floor_of
+from unstall.doctor import outlook, profiles, speed
+from unstall.doctor.records import Interface, MachineInfo, Measurements, Trouble, WeightGroup
+from unstall.doctor.runs import DRAFTS_OFF, Clock, RunSettings, Timing, affordable, any_prompt, floor_of
+from unstall.ir.step import Drawn, Step
 from unstall.model import Model, parts_of
 
 Generate = Callable[[int], Any]  # makes that many tokens
@@ -51,18 +50,18 @@ class _Run(NamedTuple):
 
 
 def measure(
-    held: Any, interface: Interface, given: Any, settings: Settings, machine: Machine
+    held: Any, interface: Interface, given: Any, settings: RunSettings, machine: MachineInfo
 ) -> tuple[Measurements, list[Any]]:
     """`held` is what the user holds. Also returns the traced steps, where the back end has them."""
     with ExitStack() as stack:
         placement = _inside(held).placement
         here = placement.backend != "ranks"
-        cards = sorted({part.device for part in placement.parts} - {"cpu"}) if here else []
-        in_torch = bool(cards) or placement.backend == "torch"
+        gpus = sorted({part.device for part in placement.parts} - {"cpu"}) if here else []
+        in_torch = bool(gpus) or placement.backend == "torch"
         if in_torch or not isinstance(held, Model):
             from unstall.doctor import with_torch
 
-            stack.enter_context(with_torch.sparing_the_rng(cards))
+            stack.enter_context(with_torch.sparing_the_rng(gpus))
         call, lengths = (_own_call if isinstance(held, Model) else _transformers_call)(held, given, settings)
         # A batch's first prompts are answered while the last are still being read, and must not end before those.
         lead = sum(lengths[1:]) // _backend(_inside(held)).limits.step_tokens + 1 if len(lengths) > 1 else 0
@@ -76,10 +75,10 @@ def measure(
         model = _inside(held)
         drafted = stack.enter_context(_without_drafts(model))
         tokens = settings.length(room, min(_timed(model, generate, 4).timing.step_seconds))
-        with with_torch.sampling_utilization(cards) if cards else nullcontext([]) as samples:
+        with with_torch.sampling_utilization(gpus) if gpus else nullcontext([]) as samples:
             run = _timed(model, generate, tokens)
         description, backend = parts_of(model)[0], _backend(model)
-        weights = tuple(Weights(p.name, p.device, p.encoding, p.bytes, read) for p, read in speed.bytes_read(model))
+        weights = tuple(WeightGroup(p.name, p.device, p.encoding, p.bytes, read) for p, read in speed.bytes_read(model))
         # Only the back end knows of kernels that failed after loading.
         notes = tuple(dict.fromkeys(model.placement.notes + backend.placement.notes))
         m = Measurements(
@@ -115,8 +114,8 @@ def _profiled(m: Measurements, model: Model, generate: Generate, timing: Timing)
         with _watching(model, lambda step, _: with_torch.mark_step() if _decodes(step) else None):
             generate(count)
 
-    backend, on_card = _backend(model), m.on_card
-    profile, notes = with_torch.profile(marked, timing, on_card, on_card and "cpu" in m.devices, m.card_utilization)
+    backend, on_gpu = _backend(model), m.on_gpu
+    profile, notes = with_torch.profile(marked, timing, on_gpu, on_gpu and "cpu" in m.devices, m.card_utilization)
     plain = hasattr(backend, "state") and any(part.kernels == _PLAIN_OPS for part in backend.placement.parts)
     failures = [note.removeprefix(FELL_BACK) for note in m.notes if note.startswith(FELL_BACK)]
     return replace(
@@ -183,7 +182,7 @@ def _inside(held: Any) -> Model:
     return held if isinstance(held, Model) else held.unstall_model
 
 
-def _own_call(model: Model, given: Any, settings: Settings) -> tuple[Generate, list[int]]:
+def _own_call(model: Model, given: Any, settings: RunSettings) -> tuple[Generate, list[int]]:
     options = {name: value for name, value in settings.keywords.items() if name != "attention_mask"}
     if "json_schema" in options:
         raise ArgumentError("diagnose needs a text of a set length, which json_schema would end. Leave it out.")
@@ -202,7 +201,7 @@ def _own_call(model: Model, given: Any, settings: Settings) -> tuple[Generate, l
     return generate, [len(prompt) for prompt in prompts]
 
 
-def _transformers_call(held: Any, given: Any, settings: Settings) -> tuple[Generate, list[int]]:
+def _transformers_call(held: Any, given: Any, settings: RunSettings) -> tuple[Generate, list[int]]:
     from unstall.doctor import with_torch
 
     model, keywords = _inside(held), dict(settings.keywords)

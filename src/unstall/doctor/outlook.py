@@ -4,24 +4,24 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from unstall.core.backend import BackendSettings
-from unstall.core.encoding import Blocks, FloatName, Quantize
 from unstall.core.errors import UnstallError
-from unstall.description import Description, describe_loaded
-from unstall.doctor.records import Card, Machine, Outlook
+from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
+from unstall.formats.description import Description, describe_loaded
+from unstall.ir.encodings import Blocks, FloatName, Quantize
 from unstall.placement import hardware
-from unstall.placement.catalogue import find_card
-from unstall.placement.planner import find_plan
+from unstall.placement.catalogue import find_gpu
+from unstall.placement.planner import find_layout
+from unstall.placement.settings import BackendSettings
 
 
-def published_bandwidth(card: Card) -> float | None:
+def published_bandwidth(gpu: GpuInfo) -> float | None:
     try:
-        return find_card(card.name).gigabytes_a_second * 1e9
+        return find_gpu(gpu.name).gigabytes_a_second * 1e9
     except UnstallError:
         return None
 
 
-def from_config(config: Mapping[str, Any], machine: Machine) -> tuple[Outlook, ...] | None:
+def from_config(config: Mapping[str, Any], machine: MachineInfo) -> tuple[Outlook, ...] | None:
     """For a transformers model, however it is quantised. None if unstall cannot run it."""
     kept = {key: value for key, value in config.items() if key != "quantization_config" and "_token_id" not in key}
     try:
@@ -32,14 +32,14 @@ def from_config(config: Mapping[str, Any], machine: Machine) -> tuple[Outlook, .
         return None
 
 
-def from_description(description: Description, machine: Machine) -> tuple[Outlook, ...]:
+def from_description(description: Description, machine: MachineInfo) -> tuple[Outlook, ...]:
     """For each precision that fits, once this process has given up what it holds now."""
     memory = machine.memory_limit or machine.memory_bytes
     cpu = hardware.Device("cpu", "native", memory, machine.bandwidth, measured=True, threads=machine.cores)
-    cards = tuple(
-        hardware.card(index, card.name, card.memory_bytes, card.published_bandwidth, _capability(card))
-        for index, card in enumerate(machine.cards)
-        if card.published_bandwidth
+    gpus = tuple(
+        hardware.gpu(index, gpu.name, gpu.memory_bytes, gpu.published_bandwidth, _capability(gpu))
+        for index, gpu in enumerate(machine.cards)
+        if gpu.published_bandwidth
     )
     floats: FloatName = "float16" if description.stored_dtype == "float16" else "bfloat16"
     quantized = any(isinstance(encoding, Blocks) for encoding in description.stored.values())
@@ -47,12 +47,12 @@ def from_description(description: Description, machine: Machine) -> tuple[Outloo
     outlooks = []
     for quantize in choices:
         settings = BackendSettings(floats, description.spec.context, quantize, stored=description.stored)
-        if plan := find_plan(description.spec, settings, hardware.Hardware(cpu, cards)):
-            device = max((share.device for share in plan.shares), key=lambda device: device.is_card)
-            outlooks.append(Outlook(quantize or floats, device.name, *plan.expected_seconds))
+        if layout := find_layout(description.spec, settings, hardware.Hardware(cpu, gpus)):
+            device = max((partition.device for partition in layout.partitions), key=lambda device: device.is_gpu)
+            outlooks.append(Outlook(quantize or floats, device.name, *layout.expected_seconds))
     return tuple(outlooks)
 
 
-def _capability(card: Card) -> tuple[int, int]:
-    major, _, minor = card.capability.partition(".")
+def _capability(gpu: GpuInfo) -> tuple[int, int]:
+    major, _, minor = gpu.capability.partition(".")
     return int(major), int(minor)

@@ -37,7 +37,7 @@ def render(case: Case) -> str:
         m=m,
         summary=summary,
         colours=_COLOURS,
-        is_card=records.is_card,
+        is_gpu=records.is_gpu,
         chart=m and _chart(m, case.beside),
         style=(folder / "page.css").read_text(encoding="utf-8"),
     )

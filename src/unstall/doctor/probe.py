@@ -10,7 +10,7 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
-from unstall.backends.cards import choose_device, find_driver
+from unstall.backends.gpus import choose_device, find_driver
 from unstall.core.errors import UnstallError
 
 PREFIX = "unstall probe: "
@@ -18,7 +18,7 @@ PREFIX = "unstall probe: "
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    device = _try_the_card()
+    device = _try_the_gpu()
     if device is None and os.environ.get("TRITON_INTERPRET") == "1" and find_spec("torch"):
         device = "cpu"
     if device is None:
@@ -34,16 +34,16 @@ def main() -> None:
         _say(triton_launched_on=device)
 
 
-def _try_the_card() -> str | None:
-    _say(trying="card")
+def _try_the_gpu() -> str | None:
+    _say(trying="gpu")
     driver = find_driver()
     if driver is None or not driver.capabilities:
         return None
-    cards = [
-        (card.label, card.memory, None, "{}.{}".format(*capability), card.bandwidth)
-        for card, capability in zip(driver.cards, driver.capabilities, strict=True)
+    gpus = [
+        (gpu.label, gpu.memory, None, "{}.{}".format(*capability), gpu.bandwidth)
+        for gpu, capability in zip(driver.gpus, driver.capabilities, strict=True)
     ]
-    _say(cards=cards, cuda="{}.{}".format(*driver.cuda))
+    _say(cards=gpus, cuda="{}.{}".format(*driver.cuda))
     try:
         device = choose_device("cuda")
     except UnstallError as error:

@@ -89,8 +89,8 @@ def from_cpu_trace(events: Sequence[Event], step_seconds: float, offloaded: bool
     return Profile({kind: spent for kind, spent in seconds.items() if spent}, usual)
 
 
-def from_card_trace(events: Sequence[Event], step_seconds: float, offloaded: bool = False) -> Profile | None:
-    """Whatever part of a step no kernel fills, the card spends waiting. None if the trace has no kernels."""
+def from_gpu_trace(events: Sequence[Event], step_seconds: float, offloaded: bool = False) -> Profile | None:
+    """Whatever part of a step no kernel fills, the GPU spends waiting. None if the trace has no kernels."""
     marks = _marks(events)
     inside = [event for event in events if event.get("ph") == "X" and marks[0] <= event["ts"] < marks[-1]]
     seconds: dict[str, float] = defaultdict(float)
@@ -107,7 +107,7 @@ def from_card_trace(events: Sequence[Event], step_seconds: float, offloaded: boo
 
 
 def from_utilization(utilization: float, step_seconds: float, calls: int, offloaded: bool) -> Profile:
-    """For a card whose kernels the profiler cannot see, by the share of the time that NVML saw one running."""
+    """For a GPU whose kernels the profiler cannot see, by the share of the time that NVML saw one running."""
     busy = utilization * step_seconds
     return Profile({KERNELS: busy, ELSEWHERE if offloaded else HOST: step_seconds - busy}, calls)
 

@@ -23,7 +23,7 @@ _DISTURBED = 1.5  # a typical step over an undisturbed one. On a quiet machine i
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     memory_bytes: int
     free_bytes: int | None = None
@@ -38,7 +38,7 @@ class Trouble:
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineInfo:
     processor: str
     instruction_set: str
     cores: int  # physical ones that this process may use
@@ -49,17 +49,17 @@ class Machine:
     bandwidth: float  # bytes a second, read by all usable cores
     cpu_quota: float | None = None  # a container's limits
     memory_limit: int | None = None
-    cards: tuple[Card, ...] = ()
+    cards: tuple[GpuInfo, ...] = ()
     driver: str | None = None
     torch: str | None = None
     triton: str | None = None
-    card_trouble: Trouble | None = None  # why PyTorch cannot use the first card
+    card_trouble: Trouble | None = None  # why PyTorch cannot use the first GPU
     triton_launched_on: str | None = None
     triton_trouble: Trouble | None = None
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightGroup:
     """One part of a model on one device."""
 
     name: str
@@ -104,7 +104,7 @@ class Outlook:
 class Measurements:
     name: str
     interface: Interface
-    weights: tuple[Weights, ...]
+    weights: tuple[WeightGroup, ...]
     sequences: int
     prompt_tokens: int
     step_seconds: tuple[float, ...]  # of each step after the prompt's
@@ -149,8 +149,8 @@ class Measurements:
         return self.typical_step / self.slowdown
 
     @property
-    def on_card(self) -> bool:
-        return is_card(self.fetched_to or "cpu") or any(is_card(part.device) for part in self.weights)
+    def on_gpu(self) -> bool:
+        return is_gpu(self.fetched_to or "cpu") or any(is_gpu(part.device) for part in self.weights)
 
     @property
     def encoding(self) -> str:
@@ -182,5 +182,5 @@ class Measurements:
         return {key: size for key, size in read.most_common() if size}
 
 
-def is_card(device: str) -> bool:
+def is_gpu(device: str) -> bool:
     return device not in ("cpu", "disk")

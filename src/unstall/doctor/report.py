@@ -9,13 +9,15 @@ from typing import Any
 from unstall.core.errors import ArgumentError
 from unstall.doctor import screen, summary
 from unstall.doctor.findings import judge
-from unstall.doctor.records import Machine, Measurements
+from unstall.doctor.records import MachineInfo, Measurements
 
 
 class Report:
     """Prints as one screen of text. `findings` has the costliest first."""
 
-    def __init__(self, machine: Machine, model: Measurements | None = None, beside: Measurements | None = None) -> None:
+    def __init__(
+        self, machine: MachineInfo, model: Measurements | None = None, beside: Measurements | None = None
+    ) -> None:
         self.findings = judge(machine, model)
         self._case = summary.Case(machine, model, self.findings, beside)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from unstall import speed
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.doctor.records import Machine, Weights, is_card
+from unstall.doctor import speed
+from unstall.doctor.records import MachineInfo, WeightGroup, is_gpu
 
 LEAST_TOKENS = 6
 MOST_TOKENS = 4096
@@ -29,7 +29,7 @@ DRAFTS_OFF = "Drafts were off while measuring, so that each step made one token.
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     keywords: dict[str, Any]  # the caller's, that are passed on
     tokens: int | None
     drafted: bool
@@ -67,9 +67,9 @@ class Clock:
         return Timing(steps, (used - used_before) / (stop - start))
 
 
-def read_settings(keywords: Mapping[str, Any]) -> Settings:
+def read_settings(keywords: Mapping[str, Any]) -> RunSettings:
     tokens, longest = keywords.get("max_new_tokens"), keywords.get("max_length")
-    return Settings(
+    return RunSettings(
         {name: value for name, value in keywords.items() if name not in ("max_new_tokens", *_ENDINGS, *_DRAFTS)},
         None if tokens is None else checks.whole_number("max_new_tokens", tokens, 1, MOST_TOKENS),
         any(keywords.get(name) is not None for name in _DRAFTS),
@@ -88,10 +88,10 @@ def any_prompt(vocabulary: int, context: int) -> list[int]:
     return random.Random(0).choices(ids, k=max(1, min(_PROMPT_TOKENS, context // 4)))
 
 
-def floor_of(weights: Sequence[Weights], machine: Machine, together: bool = False, here: bool = True) -> float:
+def floor_of(weights: Sequence[WeightGroup], machine: MachineInfo, together: bool = False, here: bool = True) -> float:
     """Weights on disk count as in memory, where the system's file cache may have them.
 
-    Cards that other processes use, and so are not `here`, count with their published bandwidth: there may be no room
+    GPUs that other processes use, and so are not `here`, count with their published bandwidth: there may be no room
     on them for this process too.
     """
     read: Counter[str] = Counter()
@@ -99,7 +99,7 @@ def floor_of(weights: Sequence[Weights], machine: Machine, together: bool = Fals
         read[part.device] += part.read_bytes
 
     def bandwidth(device: str) -> float:
-        if not is_card(device):
+        if not is_gpu(device):
             return machine.bandwidth
         if not here and machine.cards and machine.cards[0].published_bandwidth:
             return machine.cards[0].published_bandwidth

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import format_bytes
 from unstall.doctor.findings import HEALTHY, Finding, ms
-from unstall.doctor.records import Card, Machine, Measurements, Weights, is_card
+from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, WeightGroup, is_gpu
 
 
 @dataclass(frozen=True)
 class Case:
-    machine: Machine
+    machine: MachineInfo
     model: Measurements | None
     findings: list[Finding]
     beside: Measurements | None = None  # the same checkpoint in unstall
@@ -21,7 +21,7 @@ class Case:
         return [finding for finding in self.findings if finding.id != HEALTHY]
 
 
-class Speed(NamedTuple):
+class SpeedRow(NamedTuple):
     label: str
     low: float  # tokens a second, for each sequence
     high: float
@@ -39,7 +39,7 @@ def verdict(case: Case) -> tuple[str, str]:
         if case.faults:
             return "Not ready:", "models will run slower than this machine allows."
         cores = f"{machine.cores} core{'s' * (machine.cores != 1)} at {gigabytes(machine.bandwidth)}"
-        return "Ready:", f"{cores}, and {f'the {machine.cards[0].name}' if machine.cards else 'no NVIDIA card'}."
+        return "Ready:", f"{cores}, and {f'the {machine.cards[0].name}' if machine.cards else 'no NVIDIA GPU'}."
     speed = f"{ms(m.typical_step)} a token" + (f" ({ms(m.step)} at best)" if m.slowdown > 1 else "")
     if case.faults or not case.findings:
         return "Slow:" if case.faults else "No fault:", f"{speed}, where memory allows {ms(m.floor_seconds)}."
@@ -59,17 +59,17 @@ def time_spent(m: Measurements) -> list[tuple[str, float]]:
     return sorted(((kind, seconds) for kind, seconds in spent if seconds >= 0.005 * m.step), key=lambda row: -row[1])
 
 
-def speeds(case: Case) -> list[Speed]:
+def speeds(case: Case) -> list[SpeedRow]:
     m = case.model
     assert m is not None
-    rows = [Speed(f"{m.engine} {m.encoding}" + ", at best" * (m.slowdown > 1), 1 / m.step, 1 / m.step, "model")]
+    rows = [SpeedRow(f"{m.engine} {m.encoding}" + ", at best" * (m.slowdown > 1), 1 / m.step, 1 / m.step, "model")]
     if (ours := case.beside) is not None:
-        rows.append(Speed(f"unstall {ours.encoding}", 1 / ours.step, 1 / ours.step, "beside"))
-    rows.append(Speed(f"limit for {m.encoding}", 1 / m.floor_seconds, 1 / m.floor_seconds, "limit"))
+        rows.append(SpeedRow(f"unstall {ours.encoding}", 1 / ours.step, 1 / ours.step, "beside"))
+    rows.append(SpeedRow(f"limit for {m.encoding}", 1 / m.floor_seconds, 1 / m.floor_seconds, "limit"))
     for outlook in (m.outlook or ()) if m.sequences == 1 else ():  # the planner's figures are for one sequence
-        label = f"unstall {outlook.precision}" + ("" if is_card(outlook.device) == m.on_card else f", {outlook.device}")
+        label = f"unstall {outlook.precision}" + ("" if is_gpu(outlook.device) == m.on_gpu else f", {outlook.device}")
         if label not in [row.label.removesuffix(", at best") for row in rows]:
-            rows.append(Speed(label, 1 / outlook.high_seconds, 1 / outlook.low_seconds, "estimate"))
+            rows.append(SpeedRow(label, 1 / outlook.high_seconds, 1 / outlook.low_seconds, "estimate"))
     return rows
 
 
@@ -86,26 +86,26 @@ def notes(case: Case) -> list[str]:
     return [*said, *m.notes]
 
 
-def machine_facts(machine: Machine) -> list[tuple[str, str]]:
+def machine_facts(machine: MachineInfo) -> list[tuple[str, str]]:
     quota = f"; the container allows {machine.cpu_quota:g} CPUs" if machine.cpu_quota else ""
     limit = f"; the container allows {format_bytes(machine.memory_limit)}" if machine.memory_limit else ""
-    cards = [(name, len(list(same))) for name, same in groupby(map(_card, machine.cards))]
+    gpus = [(name, len(list(same))) for name, same in groupby(map(_gpu, machine.cards))]
     return [
         ("processor", f"{machine.processor}, with the {machine.instruction_set} kernels"),
         ("cores", f"{machine.cores} usable, of {machine.installed_cpus} logical{quota}"),
         ("memory", f"{format_bytes(machine.available_bytes)} free of {format_bytes(machine.memory_bytes)}{limit}"),
         ("bandwidth", f"{gigabytes(machine.bandwidth)}, measured"),
-        *([("card", f"{count} x {name}" if count > 1 else name) for name, count in cards] or [("card", "none")]),
+        *([("gpu", f"{count} x {name}" if count > 1 else name) for name, count in gpus] or [("gpu", "none")]),
         *([("driver", machine.driver)] if machine.driver else []),
-        ("PyTorch", machine.torch or "not installed; only cards and unstall.hf need it"),
+        ("PyTorch", machine.torch or "not installed; only GPUs and unstall.hf need it"),
         ("Triton", _triton(machine)),
     ]
 
 
-def placement(weights: tuple[Weights, ...]) -> list[tuple[str, str, str, int]]:
+def placement(weights: tuple[WeightGroup, ...]) -> list[tuple[str, str, str, int]]:
     """Runs of layers that are alike: their name, device, encoding and bytes."""
 
-    def alike(numbered: tuple[int, Weights]) -> tuple[str, str, str, int]:
+    def alike(numbered: tuple[int, WeightGroup]) -> tuple[str, str, str, int]:
         index, part = numbered
         kind, _, layer = part.name.partition(".")
         return kind, part.device, part.encoding, int(layer or index) - index
@@ -133,17 +133,17 @@ def _rate(tokens: float) -> str:
     return f"{tokens:,.{0 if tokens >= 10 else 1 if tokens >= 1 else 2}f}"
 
 
-def _card(card: Card) -> str:
-    published = f", {gigabytes(card.published_bandwidth)} published" if card.published_bandwidth else ""
-    free = "" if card.free_bytes is None else f" ({card.free_bytes / card.memory_bytes:.0%} free)"
-    return f"{card.name}, {format_bytes(card.memory_bytes)}{free}{published}"
+def _gpu(gpu: GpuInfo) -> str:
+    published = f", {gigabytes(gpu.published_bandwidth)} published" if gpu.published_bandwidth else ""
+    free = "" if gpu.free_bytes is None else f" ({gpu.free_bytes / gpu.memory_bytes:.0%} free)"
+    return f"{gpu.name}, {format_bytes(gpu.memory_bytes)}{free}{published}"
 
 
-def _triton(machine: Machine) -> str:
+def _triton(machine: MachineInfo) -> str:
     if machine.triton_launched_on == "cpu":
         return f"{machine.triton}; a kernel ran in its interpreter"
     if machine.triton_launched_on:
         return f"{machine.triton}; a kernel was built and ran on {machine.triton_launched_on}"
     if machine.triton is None:
-        return "not installed" + "; only cards need it" * (not machine.cards)
-    return f"{machine.triton}; " + ("a launch failed" if machine.triton_trouble else "not tried, with no card to use")
+        return "not installed" + "; only GPUs need it" * (not machine.cards)
+    return f"{machine.triton}; " + ("a launch failed" if machine.triton_trouble else "not tried, with no GPU to use")

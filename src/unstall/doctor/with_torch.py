@@ -1,4 +1,4 @@
-"""Measuring that needs PyTorch: its profiler, its cards, and races between layers."""
+"""Measuring that needs PyTorch: its profiler, its GPUs, and races between layers."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from unstall.doctor.runs import Timing, affordable, any_prompt
 _PROFILED_STEPS, _PROFILED_SECONDS = 6, 2.0
 _RACED_BYTES = 2**28  # in 16 bits: enough that no cache holds them
 _RACES = 5
-NO_KERNELS = "torch.profiler saw no kernels on the card, so its busy time is NVML's coarser figure."
+NO_KERNELS = "torch.profiler saw no kernels on the GPU, so its busy time is NVML's coarser figure."
 
 
 class Layer(NamedTuple):
@@ -57,12 +57,12 @@ def prompt_tensor(given: Any, keywords: dict[str, Any], vocabulary: int, context
     return ids.long()
 
 
-def sparing_the_rng(cards: Iterable[str]) -> AbstractContextManager[None]:
-    return torch.random.fork_rng(devices=[torch.device(card).index for card in cards])
+def sparing_the_rng(gpus: Iterable[str]) -> AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=[torch.device(gpu).index for gpu in gpus])
 
 
-def sampling_utilization(cards: Iterable[str]) -> AbstractContextManager[list[float]]:
-    return nvml.sampling_utilization([str(torch.cuda.get_device_properties(card).uuid) for card in cards])
+def sampling_utilization(gpus: Iterable[str]) -> AbstractContextManager[list[float]]:
+    return nvml.sampling_utilization([str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus])
 
 
 def mark_step() -> None:
@@ -71,13 +71,13 @@ def mark_step() -> None:
 
 
 @contextmanager
-def tracing(on_card: bool = False, shapes: bool = False) -> Iterator[list[profiles.Event]]:
+def tracing(on_gpu: bool = False, shapes: bool = False) -> Iterator[list[profiles.Event]]:
     """Once the block ends, the list has its events. Reading them as JSON is many times quicker than as objects."""
     if torch.autograd._profiler_enabled():
         raise ArgumentError("diagnose uses torch.profiler, which is already running. Call it outside that block.")
     kinds = torch.profiler.ProfilerActivity
     events: list[profiles.Event] = []
-    activities = [kinds.CPU, *[kinds.CUDA] * on_card]
+    activities = [kinds.CPU, *[kinds.CUDA] * on_gpu]
     with _quiet_profiler(), torch.profiler.profile(activities=activities, record_shapes=shapes) as profiler:
         yield events
     with tempfile.TemporaryDirectory() as folder:
@@ -101,20 +101,20 @@ def _quiet_profiler() -> Iterator[None]:
 
 
 def profile(
-    run: Callable[[int], Any], timing: Timing, on_card: bool, offloaded: bool, utilization: float | None
+    run: Callable[[int], Any], timing: Timing, on_gpu: bool, offloaded: bool, utilization: float | None
 ) -> tuple[Profile, tuple[str, ...]]:
     """`run` generates that many tokens, and marks the end of each step. Returns notes too."""
     quickest = min(timing.step_seconds)
-    with tracing(on_card) as events:
+    with tracing(on_gpu) as events:
         run(2 + max(2, min(affordable(_PROFILED_STEPS, _PROFILED_SECONDS, quickest), len(timing.step_seconds) - 1)))
-    if on_card and (found := profiles.from_card_trace(events, quickest, offloaded)):
+    if on_gpu and (found := profiles.from_gpu_trace(events, quickest, offloaded)):
         return found, ()
     on_host = profiles.from_cpu_trace(events, quickest, offloaded)
-    if not on_card:
+    if not on_gpu:
         return on_host, ()
     if utilization is None:
         raise ArgumentError(
-            "torch.profiler saw no kernels on the card, and NVML gave no figure. Stop any other profiler, and run: "
+            "torch.profiler saw no kernels on the GPU, and NVML gave no figure. Stop any other profiler, and run: "
             "pip install nvidia-ml-py"
         )
     return profiles.from_utilization(utilization, quickest, on_host.calls, offloaded), (NO_KERNELS,)
@@ -157,7 +157,7 @@ def race(layers: Sequence[Layer], rows: int) -> Race | None:
 
 
 def _time(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
-    """Each call on a CPU. On a card all of them together, as the host runs ahead there."""
+    """Each call on a CPU. On a GPU all of them together, as the host runs ahead there."""
     seconds = []
     for group in [calls] if device.type == "cuda" else [[call] for call in calls]:
         start = time.perf_counter()

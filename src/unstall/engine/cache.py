@@ -1,8 +1,8 @@
 """Each sequence's pages: reserving, sharing, copying before a write, and reusing a known prefix."""
 
-from unstall.core.backend import Limits
-from unstall.core.sequence import Sequence
 from unstall.engine.pages import ROOT, Pages
+from unstall.engine.sequence import Sequence
+from unstall.ir.step import Limits
 
 
 class Cache:

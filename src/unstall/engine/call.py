@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from unstall.core.sequence import Event, Request, Sequence
+from unstall.engine.sequence import Event, Request, Sequence
 
 # Wakes a sleeping thread. Unlike a `threading.Event`, it holds no lock that Ctrl-C or a finalizer could catch it in.
-Bell = SimpleQueue[None]
+WakeQueue = SimpleQueue[None]
 
 
 class Call:
@@ -20,8 +20,8 @@ class Call:
         """
         self.sequences: dict[Sequence, None] = {}
         self.has_news = False
-        self.bell: Bell = SimpleQueue()
-        self.notify: Callable[[], None] = partial(self.bell.put, None)
+        self.wake_queue: WakeQueue = SimpleQueue()
+        self.notify: Callable[[], None] = partial(self.wake_queue.put, None)
         self._every_token = every_token
         self._pace = pace
         self._span = 0.0

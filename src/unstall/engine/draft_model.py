@@ -4,10 +4,10 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-from unstall.core.backend import Backend
+from unstall.backends.protocol import Backend
 from unstall.core.errors import warn
-from unstall.core.sequence import Event, Sequence
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Event, Sequence
 from unstall.engine.speculation import MAX_DRAFTS, Draft
 
 _CONFIDENCE_GRADES = 8

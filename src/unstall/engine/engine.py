@@ -16,9 +16,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from unstall.core.errors import ClosedError, UnstallError
-from unstall.core.sequence import Event, Request, Sequence
-from unstall.engine.call import Bell, Call
+from unstall.engine.call import Call, WakeQueue
 from unstall.engine.loop import Loop
+from unstall.engine.sequence import Event, Request, Sequence
 from unstall.engine.speculation import Speculation
 
 
@@ -35,7 +35,7 @@ class Engine:
         # Holds the driver's claim. A lock would not do: Ctrl-C just after `acquire` would leave it held for ever.
         self._turn: dict[str, list[int]] = {}
         self._orders: deque[Callable[[], None]] = deque()
-        self._sleepers: dict[Bell, None] = {}
+        self._sleepers: dict[WakeQueue, None] = {}
         self._awaited: set[Call] = set()  # by coroutines
         self._helper = threading.Lock()  # held while the helper thread lives
         self._pid = os.getpid()
@@ -79,7 +79,7 @@ class Engine:
         self._follow_fork()
         if self._is_driving():
             raise UnstallError("A model cannot be used from a signal handler or finalizer that interrupts its step.")
-        self._wait(lambda: call.has_news, call.bell)
+        self._wait(lambda: call.has_news, call.wake_queue)
         if not call.has_news:
             self.check_usable()
         return call.take()
@@ -119,16 +119,16 @@ class Engine:
         if self._pid == os.getpid() and not self._is_driving():
             self._wait(lambda: self._closed, SimpleQueue(), closing=True)
 
-    def _wait(self, until: Callable[[], bool], bell: Bell, closing: bool = False) -> None:
+    def _wait(self, until: Callable[[], bool], wake_queue: WakeQueue, closing: bool = False) -> None:
         try:
             while not until() and (closing or not self._closing):
                 if not self._drive(until):
-                    self._sleepers[bell] = None
+                    self._sleepers[wake_queue] = None
                     if self._turn and not until():
-                        bell.get()
-                    del self._sleepers[bell]
+                        wake_queue.get()
+                    del self._sleepers[wake_queue]
         finally:
-            self._sleepers.pop(bell, None)
+            self._sleepers.pop(wake_queue, None)
             self._hand_over()
 
     def _drive(self, until: Callable[[], bool]) -> bool:
@@ -177,17 +177,17 @@ class Engine:
 
     def _hand_over(self) -> None:
         if self._sleepers and not self._turn:
-            for bell in list(self._sleepers)[: None if self._closing else 1]:
-                bell.put(None)
+            for wake_queue in list(self._sleepers)[: None if self._closing else 1]:
+                wake_queue.put(None)
 
     def _help(self) -> None:
         def idle() -> bool:
             return all(sequence.ended for call in list(self._awaited) for sequence in list(call.sequences))
 
-        bell: Bell = SimpleQueue()
+        wake_queue: WakeQueue = SimpleQueue()
         while True:
             try:
-                self._wait(idle, bell)
+                self._wait(idle, wake_queue)
             except Exception as error:  # no caller is on this thread to receive it
                 for call in list(self._awaited):
                     for sequence in list(call.sequences):

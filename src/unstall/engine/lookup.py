@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from unstall.core.sequence import Sequence
+from unstall.engine.sequence import Sequence
 from unstall.engine.speculation import Draft
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)

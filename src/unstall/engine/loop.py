@@ -5,11 +5,11 @@ from collections import deque
 from contextlib import suppress
 from weakref import WeakSet
 
-from unstall.core.backend import Backend, Handle
+from unstall.backends.protocol import Backend, Handle
 from unstall.core.errors import UnstallError
-from unstall.core.sequence import Sequence
-from unstall.engine.plan import Plan
+from unstall.engine.batch import Batch
 from unstall.engine.scheduler import Scheduler
+from unstall.engine.sequence import Sequence
 from unstall.engine.speculation import Speculation
 
 
@@ -20,7 +20,7 @@ class Loop:
         self.steps = 0
         self.speculation: Speculation | None = None
         self._ever_used: WeakSet[Speculation] = WeakSet()
-        self._in_flight: deque[tuple[Plan, Handle]] = deque()
+        self._in_flight: deque[tuple[Batch, Handle]] = deque()
         self.speculate(speculation)
 
     def speculate(self, speculation: Speculation | None) -> None:
@@ -37,33 +37,33 @@ class Loop:
 
     def step(self) -> bool:
         """Advance by one step. False if there was nothing to run."""
-        plan = None
+        batch = None
         try:
-            plan = self.scheduler.plan(self.speculation.propose if self.speculation else None)
+            batch = self.scheduler.batch(self.speculation.propose if self.speculation else None)
             started = time.perf_counter()
-            if plan is not None:
-                self._in_flight.append((plan, self.backend.submit(plan.step)))
+            if batch is not None:
+                self._in_flight.append((batch, self.backend.submit(batch.step)))
                 self.steps += 1
                 if len(self._in_flight) < self._depth:
                     return True
             if not self._in_flight:
                 return False
-            plan, handle = self._in_flight.popleft()
+            batch, handle = self._in_flight.popleft()
             drawn = handle.result()
         except Exception as error:
-            self._isolate(plan, error)
+            self._isolate(batch, error)
             return True
         except BaseException:
             self.restart()
             raise
         try:
-            self.scheduler.commit(plan, drawn)
+            self.scheduler.commit(batch, drawn)
             if self.speculation:
-                self.speculation.observe(plan, drawn, time.perf_counter() - started)
+                self.speculation.observe(batch, drawn, time.perf_counter() - started)
         except BaseException:
             # Ctrl-C can land between any two lines, and then a caller may have missed a token.
             self.restart()
-            for sequence in _sequences(plan):
+            for sequence in _sequences(batch):
                 self.scheduler.fail(sequence, UnstallError("Another caller's thread was interrupted. Try again."))
             raise
         return True
@@ -83,14 +83,14 @@ class Loop:
             speculation.close()
         self.backend.close()
 
-    def _isolate(self, plan: Plan | None, error: Exception) -> None:
+    def _isolate(self, batch: Batch | None, error: Exception) -> None:
         """Find whose error it was by running each sequence alone, so that it touches no other."""
-        suspects = _sequences(plan) if plan else list(self.scheduler.sequences)
+        suspects = _sequences(batch) if batch else list(self.scheduler.sequences)
         self.restart(suspects)
-        if plan is None or len(suspects) == 1:
+        if batch is None or len(suspects) == 1:
             for sequence in suspects:
                 self.scheduler.fail(sequence, error)
 
 
-def _sequences(plan: Plan) -> list[Sequence]:
-    return [entry.share.sequence for entry in plan.entries]
+def _sequences(batch: Batch) -> list[Sequence]:
+    return [entry.segment.sequence for entry in batch.entries]

@@ -8,13 +8,13 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from unstall.core.backend import Limits
 from unstall.core.errors import UnstallError
-from unstall.core.sampling import NO_TOKEN
-from unstall.core.sequence import Event, FinishReason, Sequence
-from unstall.core.step import Drawn
+from unstall.core.results import FinishReason
+from unstall.engine.batch import Batch, Segment, make_batch
 from unstall.engine.cache import Cache
-from unstall.engine.plan import Plan, Share, make_plan
+from unstall.engine.sequence import Event, Sequence
+from unstall.ir.sampling import NO_TOKEN
+from unstall.ir.step import Drawn, Limits
 
 # Given the sequences that are decoding and the rows to spare, returns each one's drafts.
 Propose = Callable[[list[Sequence], int], list[list[int]]]
@@ -59,30 +59,30 @@ class Scheduler:
         self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
         self._suspects = {sequence: None for sequence in (*self._suspects, *suspects) if not sequence.ended}
 
-    def plan(self, propose: Propose | None = None) -> Plan | None:
+    def batch(self, propose: Propose | None = None) -> Batch | None:
         """The next step. At most one earlier plan may still await its `commit`, and none if there are drafts."""
         chosen = list(self._choose())
         decoding = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored <= 1]
-        shares = [Share(sequence, sequence.stored, sequence.stored + 1) for sequence in decoding]
+        segments = [Segment(sequence, sequence.stored, sequence.stored + 1) for sequence in decoding]
         if len(decoding) < len(chosen):
             reading = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored > 1]
-            shares += self._share_prompts(reading, len(decoding))
-        elif propose and shares:
-            self._add_drafts(shares, propose)
-        for share in shares:
+            segments += self._chunk_prompts(reading, len(decoding))
+        elif propose and segments:
+            self._add_drafts(segments, propose)
+        for segment in segments:
             try:
-                share.apply_rule()
+                segment.apply_rule()
             except Exception as error:
-                self.fail(share.sequence, error)
-        running = [share for share in shares if not share.sequence.ended]
+                self.fail(segment.sequence, error)
+        running = [segment for segment in segments if not segment.sequence.ended]
         if running:
-            return make_plan(running, self.cache.take_copies())
-        return self.plan(propose) if shares else None
+            return make_batch(running, self.cache.take_copies())
+        return self.batch(propose) if segments else None
 
-    def commit(self, plan: Plan, drawn: list[Drawn]) -> None:
+    def commit(self, batch: Batch, drawn: list[Drawn]) -> None:
         now = time.perf_counter()
-        for share, scored, draws in plan.entries:
-            sequence = share.sequence
+        for segment, scored, draws in batch.entries:
+            sequence = segment.sequence
             if sequence.ended:
                 continue
             for index in scored:
@@ -90,9 +90,9 @@ class Scheduler:
                 sequence.scored += 1
             if draws:
                 self._suspects.pop(sequence, None)
-                self._advance(share, drawn[draws.start : draws.stop], now)
+                self._advance(segment, drawn[draws.start : draws.stop], now)
             else:
-                self.cache.remember(sequence, share.stop)
+                self.cache.remember(sequence, segment.stop)
 
     def _choose(self) -> Iterator[Sequence]:
         """The sequences that can run now, with pages reserved for all their known tokens."""
@@ -161,7 +161,7 @@ class Scheduler:
         others = [other for other in self.cache.holders - {sequence} if other.paused or numbers[other] > own]
         return sorted(others, key=lambda other: (other.paused, numbers[other]), reverse=True)
 
-    def _share_prompts(self, reading: list[Sequence], decoding: int) -> list[Share]:
+    def _chunk_prompts(self, reading: list[Sequence], decoding: int) -> list[Segment]:
         limits = self._limits
         # Streams that are flowing wait for the whole step, so beside them prompts go in smaller chunks.
         tokens = min(limits.step_tokens - decoding, max(1, limits.step_tokens // 2) if decoding else limits.step_tokens)
@@ -172,29 +172,29 @@ class Scheduler:
             if (unread := len(sequence.tokens) - sequence.stored) <= spare and not sequence.request.score_prompt:
                 short.append(sequence)
                 spare -= unread
-        shares = []
+        segments = []
         for sequence in dict.fromkeys((*short, *reading)):
             count = min(len(sequence.tokens) - sequence.stored, tokens)
             if sequence.request.score_prompt:
                 count = min(count, draws)
             if count <= 0 or draws <= 0:
                 break
-            shares.append(Share(sequence, sequence.stored, sequence.stored + count))
+            segments.append(Segment(sequence, sequence.stored, sequence.stored + count))
             tokens -= count
             draws -= count if sequence.request.score_prompt else 1
-        return shares
+        return segments
 
-    def _add_drafts(self, shares: list[Share], propose: Propose) -> None:
-        spare = min(self._limits.step_draws, self._limits.step_tokens) - len(shares)
-        for share, drafts in zip(shares, propose([share.sequence for share in shares], spare), strict=True):
-            if drafts and self.cache.shortfall(share.sequence, share.stop + len(drafts)) <= 0:
-                self.cache.reserve(share.sequence, share.stop + len(drafts))
-                share.drafts = drafts
+    def _add_drafts(self, segments: list[Segment], propose: Propose) -> None:
+        spare = min(self._limits.step_draws, self._limits.step_tokens) - len(segments)
+        for segment, drafts in zip(segments, propose([segment.sequence for segment in segments], spare), strict=True):
+            if drafts and self.cache.shortfall(segment.sequence, segment.stop + len(drafts)) <= 0:
+                self.cache.reserve(segment.sequence, segment.stop + len(drafts))
+                segment.drafts = drafts
 
-    def _advance(self, share: Share, draws: list[Drawn], now: float) -> None:
+    def _advance(self, segment: Segment, draws: list[Drawn], now: float) -> None:
         """Take the first draw, and one more for each draft that equals the draw before it."""
-        sequence = share.sequence
-        sequence.drafted_tokens += len(share.drafts)
+        sequence = segment.sequence
+        sequence.drafted_tokens += len(segment.drafts)
         reason = None
         for accepted, drawn in enumerate(draws):
             if drawn.token == NO_TOKEN:
@@ -207,11 +207,11 @@ class Scheduler:
                 sequence.accepted_tokens += accepted > 0
                 reason = _finish_reason(sequence)
             sequence.listener(Event(sequence, drawn, now, reason))
-            if reason or share.drafts[accepted : accepted + 1] != [drawn.token]:
+            if reason or segment.drafts[accepted : accepted + 1] != [drawn.token]:
                 break
-        if share.drafts:
-            self.cache.truncate(sequence, share.stop + accepted)
-        self.cache.remember(sequence, share.stop + accepted)
+        if segment.drafts:
+            self.cache.truncate(sequence, segment.stop + accepted)
+        self.cache.remember(sequence, segment.stop + accepted)
         if reason:
             self.release(sequence)
 

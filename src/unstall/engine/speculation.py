@@ -10,9 +10,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from unstall.core.sequence import Sequence
-from unstall.core.step import Drawn
-from unstall.engine.plan import Plan
+from unstall.engine.batch import Batch
+from unstall.engine.sequence import Sequence
+from unstall.ir.step import Drawn
 
 MAX_DRAFTS = 15
 _PLAIN_STEP_EVERY = 48  # costs are relative to a step with no drafts, which drifts as the text grows
@@ -95,21 +95,21 @@ class Speculation:
             self._grow(drafts, costs, spare_rows)
         return [draft.tokens[: draft.worth_checking] for draft in drafts]
 
-    def observe(self, plan: Plan, drawn: list[Drawn], seconds: float) -> None:
+    def observe(self, batch: Batch, drawn: list[Drawn], seconds: float) -> None:
         drafts, self._drafts = self._drafts, {}
         # A proposal that never became a step says nothing about this one.
-        if any(entry.share.sequence not in drafts for entry in plan.entries):
+        if any(entry.segment.sequence not in drafts for entry in batch.entries):
             return
-        for share, _, draws in plan.entries:
+        for segment, _, draws in batch.entries:
             # The last draw also judges a guess that was not worth a row, so learning goes on while drafting does not.
-            draft = drafts[share.sequence]
+            draft = drafts[segment.sequence]
             for token, grade, index in zip(draft.tokens, draft.grades, draws, strict=False):
                 held = token == drawn[index].token
                 self._holds[grade].add(held)
                 self._any_holds.add(held)
                 if not held:
                     break
-        self._learn_cost(len(plan.entries), len(plan.step.tokens) - len(plan.entries), seconds)
+        self._learn_cost(len(batch.entries), len(batch.step.tokens) - len(batch.entries), seconds)
 
     def restart(self) -> None:
         self._drafts = {}
@@ -133,11 +133,11 @@ class Speculation:
                 return
             started = time.perf_counter()
             guesses = self._drafter.guess(growing)
-            share = (time.perf_counter() - started) / costs.plain_seconds.value
+            segment = (time.perf_counter() - started) / costs.plain_seconds.value
             if depth or costs.since_guess <= 2:
-                costs.guess.add(min(share, 2 * costs.guess.value + 0.1))
+                costs.guess.add(min(segment, 2 * costs.guess.value + 0.1))
             else:  # the time went on catching up with the text
-                costs.probe_after = max(_PROBE_EVERY, share / _PROBE_SHARE)
+                costs.probe_after = max(_PROBE_EVERY, segment / _PROBE_SHARE)
             costs.since_guess = 0
             spent += costs.guess.value
             for draft, guess in zip(growing, guesses, strict=True):

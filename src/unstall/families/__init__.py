@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unstall.checkpoint.recognise import USE_ORIGINAL
 from unstall.core.errors import UnsupportedError
 from unstall.families import falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, starcoder2
 from unstall.families.config import Config
 from unstall.families.layout import Architecture
+from unstall.files.recognise import USE_ORIGINAL
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "falcon": falcon.falcon,

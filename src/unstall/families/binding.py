@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from unstall.checkpoint.lora import Lora
-from unstall.checkpoint.recognise import USE_ORIGINAL
-from unstall.checkpoint.views import Transposed, same_values
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
-from unstall.core.weights import Source
 from unstall.families.config import MAX_SIZE
 from unstall.families.layout import Architecture, Shape
-from unstall.lowering import weight_shapes
+from unstall.files.lora import Lora
+from unstall.files.recognise import USE_ORIGINAL
+from unstall.ir.views import Transposed, same_values
+from unstall.ir.weights import Source
+from unstall.passes.lower import weight_shapes
 
 # Which of these a name begins with depends on the class that saved it, and says nothing about the tensor.
 _WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|decoder)\.)+")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from unstall.core.errors import CheckpointError, UnsupportedError
-from unstall.core.spec import MAX_HEAD_SIZE, Activation
+from unstall.ir.spec import MAX_HEAD_SIZE, Activation
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024

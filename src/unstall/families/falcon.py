@@ -1,9 +1,9 @@
 """Falcon: the 7B's decoder with one norm a layer, the 40B's with two, and the sequential ALiBi one."""
 
-from unstall.core.spec import Alibi, Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Rotary, Wiring
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config
 from unstall.families.layout import Architecture, Entry, grouped_qkv
 from unstall.families.positions import alibi, rotary
+from unstall.ir.spec import Alibi, Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Rotary, Wiring
 
 
 def falcon(config: Config) -> Architecture:

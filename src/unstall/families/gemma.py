@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from unstall.core.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Rotary, Wiring
 from unstall.families.config import MAX_CONTEXT, Config
 from unstall.families.layout import Adjusted, Architecture, separate_qkv
 from unstall.families.llama import WEIGHTS
 from unstall.families.positions import rotary, scaled_rotary, windows
+from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Rotary, Wiring
 
 # Multimodal checkpoints leave out every setting that has its default value.
 _DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}

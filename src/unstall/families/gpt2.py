@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, Conv1D, grouped_qkv
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _WEIGHTS = {
     "embedding": "wte",

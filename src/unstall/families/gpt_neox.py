@@ -1,9 +1,9 @@
 """GPT-NeoX, which is also Pythia, Dolly 2 and RedPajama-INCITE."""
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, Entry, grouped_qkv
 from unstall.families.positions import rotary
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
 def gpt_neox(config: Config) -> Architecture:

@@ -1,6 +1,6 @@
 """Weight maps: how the program's weights are made from a checkpoint's modules.
 
-A map's keys are the names in `unstall.lowering`, without `.bias`, with `layers.N.` shortened to `N.`. Its values name
+A map's keys are the names in `passes.lower`, without `.bias`, with `layers.N.` shortened to `N.`. Its values name
 modules, without `.weight` or `.bias` and without wrappers such as `model.`; there `N` stands for the layer's number.
 A bias follows its weight's entry, and an entry that the spec does not need is ignored.
 """
@@ -11,9 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
-from unstall.checkpoint.views import Joined, Rescaled
-from unstall.core.spec import Attention, ModelSpec
-from unstall.core.weights import ArraySource, Source
+from unstall.ir.spec import Attention, ModelSpec
+from unstall.ir.views import Joined, Rescaled
+from unstall.ir.weights import ArraySource, Source
 
 Shape = tuple[int, ...]
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from unstall.core.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, Entry, Rows, separate_qkv
 from unstall.families.positions import rotary, windows
+from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Wiring
 
 WEIGHTS: dict[str, Entry] = {
     "embedding": "embed_tokens",

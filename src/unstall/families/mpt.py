@@ -1,9 +1,9 @@
 """MPT and Replit. The settings are those of MosaicML's own code; transformers acts on only a few of them."""
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config
 from unstall.families.layout import Adjusted, Architecture, Entry
 from unstall.families.positions import alibi
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _NORMS = {"layernorm": "layer", "low_precision_layernorm": "layer", "rmsnorm": "rms", "low_precision_rmsnorm": "rms"}
 _EARLY_NAMES = {

@@ -1,8 +1,8 @@
 """OPT, including the 350m with its narrow embedding and its norms after each branch."""
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, Entry, Ones, Rows, separate_qkv
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _POSITION_OFFSET = 2  # the table's first rows once stood for padding
 

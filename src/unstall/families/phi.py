@@ -1,9 +1,9 @@
 """Phi-1, Phi-1.5 and Phi-2: one norm feeds both branches, and the head has a bias."""
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, Entry, separate_qkv
 from unstall.families.positions import rotary
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
 def phi(config: Config) -> Architecture:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unstall.core.spec import Alibi, Rotary
 from unstall.families.config import MAX_CONTEXT, Config, is_number
+from unstall.ir.spec import Alibi, Rotary
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from unstall.core.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 from unstall.families.config import Config
 from unstall.families.layout import Architecture, separate_qkv
 from unstall.families.llama import WEIGHTS
 from unstall.families.positions import rotary, windows
+from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
 def starcoder2(config: Config) -> Architecture:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
-from unstall.core.sequence import Sequence
 from unstall.engine.call import Call
 from unstall.engine.engine import Engine
+from unstall.engine.sequence import Sequence
 from unstall.hf.criteria import Criteria, Scores
-from unstall.hf.job import Job
+from unstall.hf.job import GenerateCall
 from unstall.hf.processors import Processors
 from unstall.hf.requests import steered_requests
 from unstall.hf.rows import draw
@@ -47,7 +47,9 @@ class _Finished:
             self.best = sorted([*self.best, hypothesis], key=lambda one: -one.score)[: self.size]
 
 
-def search_beams(engine: Engine, job: Job, processors: Processors, criteria: Criteria) -> GenerateBeamDecoderOnlyOutput:
+def search_beams(
+    engine: Engine, job: GenerateCall, processors: Processors, criteria: Criteria
+) -> GenerateBeamDecoderOnlyOutput:
     settings, batch, size = job.settings, job.batch, job.settings.num_beams
     penalty = 1.0 if settings.length_penalty is None else settings.length_penalty
     eager = settings.early_stopping is True
@@ -109,7 +111,7 @@ def search_beams(engine: Engine, job: Job, processors: Processors, criteria: Cri
     )
 
 
-def _candidates(totals: torch.Tensor, job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _candidates(totals: torch.Tensor, job: GenerateCall) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each prompt's best continuations, best first: their scores, the rows that they continue, and their tokens."""
     size = job.settings.num_beams
     totals = totals.reshape(-1, size * job.vocabulary)
@@ -135,7 +137,7 @@ def _filled(rows: list[np.ndarray], filler: int, dtype: type) -> np.ndarray:
 class _Beams:
     """The paused sequence behind each row. At the start, one serves all of a prompt's rows."""
 
-    def __init__(self, engine: Engine, call: Call, job: Job) -> None:
+    def __init__(self, engine: Engine, call: Call, job: GenerateCall) -> None:
         self._engine = engine
         self._call = call
         size, requests = job.settings.num_beams, steered_requests(job)

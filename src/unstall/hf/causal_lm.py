@@ -9,19 +9,19 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from unstall.core.encoding import FloatName
+from unstall.api.keywords import check_keywords
 from unstall.core.errors import ArgumentError
-from unstall.core.placement import Placement
-from unstall.description import Description
+from unstall.formats.description import Description
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
 from unstall.hf.keywords import device_name, take, usable_device
 from unstall.hf.pretrained import Pretrained, read_pretrained
 from unstall.hf.rejections import unsupported
 from unstall.hf.runner import Runner
-from unstall.keywords import check_keywords
-from unstall.lowering import weight_shapes
+from unstall.ir.encodings import FloatName
 from unstall.model import Model
+from unstall.passes.lower import weight_shapes
+from unstall.placement.report import Placement
 
 # A merged adapter has no device or type of its own.
 _LIKE_THE_BASE_MODEL = ("dtype", "torch_dtype", "device_map", "torch_device", "offload_folder", "low_cpu_mem_usage")
@@ -239,7 +239,7 @@ def _subclass(name: str) -> type[CausalLM]:
 
 
 def _device_map(placement: Placement) -> dict[str, int | str]:
-    """A layer that several devices share goes by the last of them, which is a card."""
+    """A layer that several devices share goes by the last of them, which is a GPU."""
     places: dict[str, int | str] = {
         part.name: "cpu" if part.device == "cpu" else torch.device(part.device).index for part in placement.parts
     }

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from unstall.description import read_config
+from unstall.formats.description import read_config
 from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub, take_source
 
 

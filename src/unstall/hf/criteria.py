@@ -9,14 +9,14 @@ import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
 
 from unstall.core.errors import ArgumentError
-from unstall.hf.job import Job
+from unstall.hf.job import GenerateCall
 from unstall.hf.rejections import checked_by_transformers
 
 Scores = tuple[torch.Tensor, ...] | None
 
 
 class Criteria:
-    def __init__(self, job: Job, custom: list[Any], tokenizer: Any) -> None:
+    def __init__(self, job: GenerateCall, custom: list[Any], tokenizer: Any) -> None:
         settings = job.settings
         self._batch = job.batch
         self._custom = [one for one in custom if type(one) not in (MaxLengthCriteria, EosTokenCriteria)]
@@ -35,7 +35,7 @@ class Criteria:
         return bool(self._built_in or self._custom)
 
     def __call__(self, ids: np.ndarray, scores: Callable[[], Scores]) -> np.ndarray:
-        """Which rows stop here. The built-in criteria stay on the host, so that they never make a card wait."""
+        """Which rows stop here. The built-in criteria stay on the host, so that they never make a GPU wait."""
         verdicts = [criterion(torch.from_numpy(ids), None) for criterion in self._built_in]
         if self._custom:
             arguments = self._batch.tensor(ids), scores()

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import CausalLMOutput
 
+from unstall.api.client import Client
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.core.sequence import Request
-from unstall.engine.client import Client
+from unstall.engine.sequence import Request
 from unstall.hf.batch import read_batch
 from unstall.hf.rejections import unsupported
 from unstall.hf.settings import check_inputs

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from unstall import description
-from unstall.checkpoint.lora import Update
-from unstall.checkpoint.views import Transposed
 from unstall.core import checks
-from unstall.core.weights import Source
+from unstall.files.lora import Update
+from unstall.formats import description
 from unstall.hf.rejections import unsupported
+from unstall.ir.views import Transposed
+from unstall.ir.weights import Source
 
 _MERGE_IN_PEFT = "Call merge_and_unload() on it first."
 

@@ -1,4 +1,4 @@
-"""`Job`: one call of `generate`, with its input, special tokens and lengths settled."""
+"""`GenerateCall`: one call of `generate`, with its input, special tokens and lengths settled."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 
+from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
-from unstall.engine.prompts import Prompter
 from unstall.hf.batch import Batch, read_batch
 from unstall.hf.settings import DEFAULT_NEW_TOKENS
 
@@ -17,7 +17,7 @@ MAX_ROWS = 65536
 
 
 @dataclass(frozen=True)
-class Job:
+class GenerateCall:
     settings: GenerationConfig
     batch: Batch  # a row for each beam or returned sequence
     vocabulary: int
@@ -42,7 +42,7 @@ class Job:
 
 def make_job(
     settings: GenerationConfig, prompter: Prompter, input_ids: Any, mask: Any, criteria: list[Any], device: torch.device
-) -> Job:
+) -> GenerateCall:
     """`device` is the model's. A length or end-token criterion takes the place of that setting."""
     given = {type(criterion): criterion for criterion in criteria}
     ends = given[EosTokenCriteria].eos_token_id if EosTokenCriteria in given else settings.eos_token_id
@@ -73,7 +73,9 @@ def make_job(
         least = checks.whole_number("min_new_tokens", settings.min_new_tokens)
     else:
         least = checks.whole_number("min_length", settings.min_length or 0) - batch.width
-    return Job(settings, batch.repeated(copies), prompter.vocabulary, end_tokens, pad, max(least, 0), wanted, room)
+    return GenerateCall(
+        settings, batch.repeated(copies), prompter.vocabulary, end_tokens, pad, max(least, 0), wanted, room
+    )
 
 
 def token_list(name: str, value: Any) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from unstall.backends.cards import choose_device
+from unstall.backends.gpus import choose_device
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
 from unstall.core.sizes import parse_bytes
@@ -107,10 +107,10 @@ def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
         raise ArgumentError(f"device and device_map disagree: {' and '.join(sorted(named))}. Give one of them.")
     device = named.pop() if named else "auto"
     if limits and device == "auto":
-        cards = [name for name, limit in limits.items() if name != "cpu" and limit]
-        # One script serves machines with and without a card, and transformers skips the cards that are absent.
-        usable = cards and running.get("backend") != "native" and choose_device("auto") != "cpu"
-        device = max(cards, key=limits.__getitem__) if usable else "cpu"
+        gpus = [name for name, limit in limits.items() if name != "cpu" and limit]
+        # One script serves machines with and without a GPU, and transformers skips the GPUs that are absent.
+        usable = gpus and running.get("backend") != "native" and choose_device("auto") != "cpu"
+        device = max(gpus, key=limits.__getitem__) if usable else "cpu"
     return {**running, "device": device, "allowances": limits}, limits.get("cpu") if device == "cpu" else None
 
 
@@ -124,7 +124,7 @@ def device_name(device: Any) -> str:
 
 
 def _mapped_devices(device_map: Any) -> list[str]:
-    """Cards come first."""
+    """GPUs come first."""
     places = set(map(device_name, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
     if "disk" in places:
         raise unsupported("a device_map that puts layers on disk", "Use load_in_8bit or load_in_4bit to make it fit.")

@@ -8,16 +8,16 @@ from typing import Any, get_args
 
 from transformers import GenerationConfig, PreTrainedConfig
 
+from unstall.api.keywords import Keywords, check_keywords
 from unstall.core import checks
-from unstall.core.encoding import Quantize
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
-from unstall.description import Description, describe, read_config
+from unstall.formats.description import Description, describe, read_config
 from unstall.hf.configs import make_config, take_overrides, with_scaling
 from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
-from unstall.keywords import Keywords, check_keywords
-from unstall.lowering import lower
+from unstall.ir.encodings import Quantize
+from unstall.passes.lower import lower
 from unstall.placement.precision import native_precision
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from unstall.core.options import COLDEST
-from unstall.core.sampling import Sampling, derive_key
-from unstall.core.sequence import Request
-from unstall.core.step import Bias
-from unstall.hf.job import Job, token_list
+from unstall.api.options import COLDEST
+from unstall.engine.sequence import Request
+from unstall.hf.job import GenerateCall, token_list
 from unstall.hf.processors import sequence_biases
+from unstall.ir.sampling import Sampling, derive_key
+from unstall.ir.step import Bias
 
 _IN_ENGINE = {
     "temperature",
@@ -30,13 +30,13 @@ _IN_ENGINE = {
 }
 
 
-def beyond_engine(job: Job, options: list[str]) -> list[str]:
+def beyond_engine(job: GenerateCall, options: list[str]) -> list[str]:
     """Those of the options in use that need transformers' processors between one step and the next."""
     plain_bias = all(len(tokens) == 1 or bias == -math.inf for tokens, bias in sequence_biases(job).items())
     return [name for name in options if name not in _IN_ENGINE and not (name == "sequence_bias" and plain_bias)]
 
 
-def make_requests(job: Job) -> list[Request]:
+def make_requests(job: GenerateCall) -> list[Request]:
     settings = job.settings
     # Drawn from torch's generator, so that `torch.manual_seed` decides it.
     seed = int(torch.randint(2**63 - 1, (), device="cpu")) if settings.do_sample else 0
@@ -67,7 +67,7 @@ def make_requests(job: Job) -> list[Request]:
     ]
 
 
-def steered_requests(job: Job) -> list[Request]:
+def steered_requests(job: GenerateCall) -> list[Request]:
     """For rows whose tokens the caller chooses from their logits."""
     return [Request(prompt, job.new_tokens, keep_logits=True, steered=True) for prompt in job.batch.prompts()]
 
@@ -76,7 +76,7 @@ class Bans:
     """The `Rule` for bans that depend on the text so far. Like transformers' own, it reads the padded row."""
 
     def __init__(
-        self, job: Job, row: int, phrases: dict[tuple[int, ...], list[int]], ngram: int, at_first: list[int]
+        self, job: GenerateCall, row: int, phrases: dict[tuple[int, ...], list[int]], ngram: int, at_first: list[int]
     ) -> None:
         self._padded = job.batch.ids[row].tolist()
         self._prompt_length = int(job.batch.real[row].sum())
@@ -109,19 +109,19 @@ def _repeats(text: np.ndarray, size: int) -> list[int]:
     return text[ends].tolist()
 
 
-def _biases(job: Job) -> dict[tuple[int, ...], float]:
+def _biases(job: GenerateCall) -> dict[tuple[int, ...], float]:
     words = [tuple(word) for word in job.settings.bad_words_ids or ()]
     banned = [word for word in words if len(word) > 1 or (word and word[0] not in job.end_tokens)]
     banned += [(token,) for token in _known(token_list("suppress_tokens", job.settings.suppress_tokens), job)]
     return sequence_biases(job) | dict.fromkeys(banned, -math.inf)
 
 
-def _known(tokens: Iterable[int], job: Job) -> list[int]:
+def _known(tokens: Iterable[int], job: GenerateCall) -> list[int]:
     """Scripts switch an end token off with -1, and class defaults lie outside small vocabularies."""
     return [token for token in tokens if 0 <= token < job.vocabulary]
 
 
-def _sampling(job: Job) -> Sampling:
+def _sampling(job: GenerateCall) -> Sampling:
     settings = job.settings
     penalty = float(settings.repetition_penalty or 1)
     if not settings.do_sample:

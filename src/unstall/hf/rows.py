@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from unstall.core.sequence import Request, Sequence
-from unstall.core.step import Drawn
 from unstall.engine.call import Call
 from unstall.engine.engine import Engine
+from unstall.engine.sequence import Request, Sequence
 from unstall.hf.criteria import Criteria, Scores
-from unstall.hf.job import Job
+from unstall.hf.job import GenerateCall
 from unstall.hf.processors import Processors
 from unstall.hf.rejections import rejection
 from unstall.hf.requests import make_requests, steered_requests
+from unstall.ir.step import Drawn
 
 
 def generate_rows(
-    engine: Engine, job: Job, processors: Processors | None, criteria: Criteria, streamer: Any
+    engine: Engine, job: GenerateCall, processors: Processors | None, criteria: Criteria, streamer: Any
 ) -> GenerateDecoderOnlyOutput:
     """With `processors`, they choose each token here. Without, the engine does, and runs ahead of this loop."""
     batch, ends = job.batch, set(job.end_tokens)
@@ -32,7 +32,7 @@ def generate_rows(
     finished: set[int] = set()
     padded: set[int] = finished if ends else set()  # with no end token, a stopped row goes on until all have stopped
     with engine.call(every_token=shows_finished or bool(criteria) or streamer is not None) as call:
-        rows = Rows(engine, call, steered_requests(job) if processors else make_requests(job))
+        rows = RowDecoder(engine, call, steered_requests(job) if processors else make_requests(job))
         for length in range(batch.width + 1, ids.shape[1] + 1):
             draws = rows.read()
             logits.add_rows([drawn.logits for drawn in draws.values()])
@@ -65,7 +65,7 @@ def generate_rows(
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores.tensors(), logits=logits.tensors())
 
 
-class Rows:
+class RowDecoder:
     """The sequence of each row that is still running, and the draws that have come but are not yet read."""
 
     def __init__(self, engine: Engine, call: Call, requests: list[Request]) -> None:
@@ -115,7 +115,7 @@ class Rows:
 class _Kept:
     """A (rows, vocabulary) tensor for each step. The engine's rows become tensors only once they are asked for."""
 
-    def __init__(self, job: Job, wanted: bool, normalise: bool = False) -> None:
+    def __init__(self, job: GenerateCall, wanted: bool, normalise: bool = False) -> None:
         self._batch = job.batch
         self._wanted = wanted
         self._normalise = normalise
@@ -137,7 +137,7 @@ class _Kept:
         return tuple(self._tensors) if self._wanted else None
 
 
-def _choose(scores: torch.Tensor, job: Job) -> list[int]:
+def _choose(scores: torch.Tensor, job: GenerateCall) -> list[int]:
     if not job.settings.do_sample:
         return scores.argmax(-1).tolist()
     return draw(scores, 1)[:, 0].tolist()
@@ -146,6 +146,6 @@ def _choose(scores: torch.Tensor, job: Job) -> list[int]:
 def draw(scores: torch.Tensor, count: int) -> torch.Tensor:
     """From torch's own generator, as transformers draws."""
     probabilities = scores.softmax(-1)
-    if probabilities.isnan().any():  # on a card, multinomial would trip an assertion that no process recovers from
+    if probabilities.isnan().any():  # on a GPU, multinomial would trip an assertion that no process recovers from
         raise rejection(RuntimeError, "No token could be drawn: the logits processors left a row with no finite score.")
     return torch.multinomial(probabilities, count)

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from unstall import loading
-from unstall.description import Description
+from unstall.api import loading
 from unstall.engine.speculation import Speculation
+from unstall.formats.description import Description
 from unstall.hf.in_memory import describe_loaded
 from unstall.model import parts_of
 
@@ -23,9 +23,9 @@ class Runner:
         self.keywords = keywords
         self.model = loading.start(description, **keywords)
         self.description, self.client = parts_of(self.model)
-        cards = sorted({part.device for part in self.model.placement.parts} - {"cpu"})
-        current = f"cuda:{torch.cuda.current_device()}" if len(cards) > 1 else None  # under torchrun, this rank's
-        self.device = torch.device(current if current in cards else next(iter(cards), "cpu"))
+        gpus = sorted({part.device for part in self.model.placement.parts} - {"cpu"})
+        current = f"cuda:{torch.cuda.current_device()}" if len(gpus) > 1 else None  # under torchrun, this rank's
+        self.device = torch.device(current if current in gpus else next(iter(gpus), "cpu"))
         self._own_draft = self._draft = self.client.engine.loop.speculation
         self._lookup: Speculation | None = None
         self._assistants: WeakKeyDictionary[torch.nn.Module, Speculation] = WeakKeyDictionary()

@@ -8,10 +8,10 @@ from typing import Any
 import tokenizers
 import transformers
 
-from unstall.checkpoint.files import Files
 from unstall.core.errors import CheckpointError
-from unstall.description import read_config, read_tokenizer, tokenizer_folder
 from unstall.families import FAMILIES
+from unstall.files.folder import Files
+from unstall.formats.description import read_config, read_tokenizer, tokenizer_folder
 from unstall.hf.configs import make_config
 from unstall.hf.keywords import take, take_hub, take_source
 from unstall.hf.rejections import checked_by_transformers

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterable
 
-from unstall.core.backend import BackendSettings, Limits
-from unstall.core.encoding import Blocks
-from unstall.core.program import (
+from unstall.ir.encodings import Blocks
+from unstall.ir.program import (
     Attend,
     Buffer,
+    Matmul,
     Matrix,
     Normalize,
     Op,
     Pick,
-    Product,
     Program,
     Vector,
     Weight,
     weights_of,
 )
-from unstall.core.spec import Rotary
+from unstall.ir.spec import Rotary
+from unstall.ir.step import Limits
 from unstall.placement.hardware import Device
 from unstall.placement.precision import arithmetic
+from unstall.placement.settings import BackendSettings
 
 NATIVE_LIMITS = Limits(
     page_size=32,  # kPageSize in csrc/kernels.h
@@ -31,7 +32,7 @@ TORCH_LIMITS = Limits(page_size=16, pages=0, step_tokens=512, step_draws=64)
 
 _MIB = 2**20
 _NATIVE_ROW_PADDING = 48
-_CARD_RESERVE = 384 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
+_GPU_RESERVE = 384 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
 _KERNEL_PARTIALS, _KERNEL_DECODED_VALUES = 32 * _MIB, 2**25
 
 
@@ -52,8 +53,8 @@ def weights_bytes(ops: Iterable[Op], device: Device) -> int:
 
 
 def rounding_bytes(ops: Iterable[Op], device: Device) -> int:
-    """torch gives a card's large tensors a multiple of 2 MiB."""
-    if not device.is_card:
+    """torch gives a GPU's large tensors a multiple of 2 MiB."""
+    if not device.is_gpu:
         return 0
     return _MIB * len({weight.name for op in ops for weight in weights_of(op) if isinstance(weight, Matrix)})
 
@@ -69,7 +70,7 @@ def token_bytes(ops: Iterable[Op], device: Device, settings: BackendSettings) ->
 
 
 def working_bytes(program: Program, device: Device, settings: BackendSettings, limits: Limits) -> int:
-    """Activations, the sampler's rows, and on a card all that the driver and the kernels keep."""
+    """Activations, the sampler's rows, and on a GPU all that the driver and the kernels keep."""
     rows = {"tokens": limits.step_tokens, "outputs": limits.step_draws}
     widths = buffer_widths(program).items()
     if device.kernels == "native":
@@ -80,15 +81,15 @@ def working_bytes(program: Program, device: Device, settings: BackendSettings, l
     rotations = {op.attention.position for op in program.ops if isinstance(op, Attend)}
     angles = sum(8 * len(kind.frequencies) for kind in rotations if isinstance(kind, Rotary))
     total += 2 * scores + angles * settings.context
-    if not device.is_card:
+    if not device.is_gpu:
         return total
-    products = [op for op in program.ops if isinstance(op, Product) and op.out.rows == "tokens"]
+    products = [op for op in program.ops if isinstance(op, Matmul) and op.out.rows == "tokens"]
     operands = max((op.source.width for op in products), default=0)
     results = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in products), default=0)
     coded = [op.weight.rows * op.weight.columns for op in products if isinstance(op.weight.encoding, Blocks)]
     scratch = limits.step_tokens * (operands + results) + min(_KERNEL_DECODED_VALUES, max(coded, default=0))
     total += 4 * limits.step_draws * program.spec.vocabulary * bool(program.collectives)  # every rank's logits
-    return total + scores + narrow * scratch + _KERNEL_PARTIALS + _CARD_RESERVE + device.context_bytes
+    return total + scores + narrow * scratch + _KERNEL_PARTIALS + _GPU_RESERVE + device.context_bytes
 
 
 def buffer_widths(program: Program) -> dict[tuple[str, str], int]:

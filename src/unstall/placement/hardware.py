@@ -13,14 +13,14 @@ class Device:
     memory: int  # all that the model may take there, the CUDA context included
     bandwidth: float  # bytes a second
     label: str = "the CPU"
-    capability: tuple[int, int] | None = None  # a card's
+    capability: tuple[int, int] | None = None  # a GPU's
     context_bytes: int = 0
     measured: bool = False  # the bandwidth was; otherwise it is published or assumed
     threads: int | None = None
-    stands_in: bool = False  # the torch back end on the CPU, in the place of a card
+    stands_in: bool = False  # the torch back end on the CPU, in the place of a GPU
 
     @property
-    def is_card(self) -> bool:
+    def is_gpu(self) -> bool:
         return self.capability is not None
 
     @property
@@ -35,7 +35,7 @@ class Device:
 @dataclass(frozen=True)
 class Hardware:
     cpu: Device
-    cards: tuple[Device, ...] = ()  # or their stand-ins
+    gpus: tuple[Device, ...] = ()  # or their stand-ins
 
 
 def stand_in(cpu: Device, memory: int) -> Device:
@@ -43,6 +43,6 @@ def stand_in(cpu: Device, memory: int) -> Device:
     return Device("cpu", "torch", memory, 10 * cpu.bandwidth, "the torch back end", threads=cpu.threads, stands_in=True)
 
 
-def card(index: int, label: str, total: int, bandwidth: float, capability: tuple[int, int]) -> Device:
-    """An idle card. The driver's own share is an estimate: it grows with the number of multiprocessors."""
+def gpu(index: int, label: str, total: int, bandwidth: float, capability: tuple[int, int]) -> Device:
+    """An idle GPU. The driver's own share is an estimate: it grows with the number of multiprocessors."""
     return Device(f"cuda:{index}", "torch", total, bandwidth, label, capability, 256 * _MIB + total // 256)

@@ -1,4 +1,4 @@
-"""Divides a predicted MLP's neurons: the hot ones run on the card while the cold ones run on the CPU."""
+"""Divides a predicted MLP's neurons: the hot ones run on the GPU while the cold ones run on the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unstall.core.encoding import Precision
-from unstall.core.program import Buffer, Linear, Op, SparseDown, SparseUp
-from unstall.core.spec import ModelSpec
-from unstall.lowering import lower_layer
+from unstall.ir.encodings import Precision
+from unstall.ir.program import Buffer, Linear, Op, SparseDown, SparseUp
+from unstall.ir.spec import ModelSpec
+from unstall.passes.lower import lower_layer
 from unstall.placement.costs import ACTIVE
 
 BY_NEURON = ("predictor_out", "gate", "gate.bias", "up", "up.bias", "down_t")  # the weights with a row for each
@@ -21,30 +21,30 @@ Counts = Sequence[np.ndarray]  # for each layer, how often each neuron fired
 
 
 class Divided(NamedTuple):
-    """A layer's ops. The whole predictor stays on the card, as every token reads all of it."""
+    """A layer's ops. The whole predictor stays on the GPU, as every token reads all of it."""
 
-    before: list[Op]  # on the card; the last gives the cold neurons' scores
+    before: list[Op]  # on the GPU; the last gives the cold neurons' scores
     hot: list[Op]
     cold: list[Op]  # reads the stream and those scores, and leaves its part of the sum in the last op's buffer
-    total: Buffer  # where the two parts meet, on the card
-    adds: bool  # otherwise the card has no part of its own
+    total: Buffer  # where the two parts meet, on the GPU
+    adds: bool  # otherwise the GPU has no part of its own
     after: list[Op]
 
 
 def hot_counts(width: int, ranked: bool) -> list[int]:
     """With no statistics no neuron is hotter than another, so an MLP stays in one place."""
-    unit = 16 if width >= 16 * _STEPS else 1  # keeps a card's loads wide
+    unit = 16 if width >= 16 * _STEPS else 1  # keeps a GPU's loads wide
     return sorted({width * step // _STEPS // unit * unit for step in range(_STEPS)} if ranked else {0})
 
 
-def divide(spec: ModelSpec, index: int, hot: int, card: Precision, cpu: Precision) -> Divided:
+def divide(spec: ModelSpec, index: int, hot: int, gpu: Precision, cpu: Precision) -> Divided:
     width = spec.layers[index].mlp.width
 
     def lowered(count: int, precision: Precision) -> list[Op]:
         layer = replace(spec.layers[index], mlp=replace(spec.layers[index].mlp, width=count))
         return lower_layer(replace(spec, layers=(layer,) * (index + 1)), index, precision)
 
-    ops = lowered(hot, card)
+    ops = lowered(hot, gpu)
     first = next(at for at, op in enumerate(ops) if isinstance(op, SparseUp)) - 1  # the predictor's second product
     last = next(at for at, op in enumerate(ops) if isinstance(op, SparseDown))
     predictor, down = ops[first], ops[last]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from unstall.core.backend import BackendSettings
-from unstall.core.encoding import INT4, INT6, INT8, Blocks, Encoding, FloatName, Floats, Precision
+from unstall.ir.encodings import INT4, INT6, INT8, Blocks, Encoding, FloatName, Floats, Precision
 from unstall.placement.hardware import Device
+from unstall.placement.settings import BackendSettings
 
 
 def native_precision(settings: BackendSettings) -> Precision:
@@ -29,7 +29,7 @@ def precision_for(device: Device, settings: BackendSettings) -> Precision:
 def arithmetic(settings: BackendSettings, device: Device) -> FloatName:
     """The type of a product's operands on the torch back end."""
     name = settings.dtype or settings.stored_dtype
-    if not device.is_card or settings.dtype == "float32":
+    if not device.is_gpu or settings.dtype == "float32":
         return name
     return "float16" if device.best_effort else "bfloat16" if name == "float32" else name
 

@@ -1,4 +1,4 @@
-"""Finds the quickest way to split a model that no one card holds.
+"""Finds the quickest way to split a model that no one GPU holds.
 
 The candidates, and the time of each, do not depend on the devices' memory. More memory can only admit more of them, so
 a larger budget is never planned to be slower.
@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unstall.core.backend import BackendSettings
-from unstall.core.program import Op, Program
-from unstall.core.spec import ModelSpec
-from unstall.lowering import lower_embedding, lower_head, lower_layers
+from unstall.ir.program import Op, Program
+from unstall.ir.spec import ModelSpec
+from unstall.passes.lower import lower_embedding, lower_head, lower_layers
 from unstall.placement import costs, neurons
 from unstall.placement.footprint import TORCH_LIMITS, rounding_bytes, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
 from unstall.placement.precision import precision_for
+from unstall.placement.settings import BackendSettings
 from unstall.placement.splitting import CPU, Assignment, split_limits
 
-FIRST_CARD = 1
+FIRST_GPU = 1
 
 
 class Candidate(NamedTuple):
@@ -36,16 +36,16 @@ class _Cost(NamedTuple):
 
 
 class _Rung(NamedTuple):
-    """One way to hold a layer whose attention is on the card."""
+    """One way to hold a layer whose attention is on the GPU."""
 
     hot: int | None  # None: all of its neurons
-    card_bytes: int
+    gpu_bytes: int
     cpu_bytes: int
     seconds: float
 
 
 class Search:
-    """`devices` has the CPU, then the cards from the fastest down."""
+    """`devices` has the CPU, then the GPUs from the fastest down."""
 
     def __init__(
         self,
@@ -62,12 +62,12 @@ class Search:
             [self._cost(ops, at, index) for index, ops in enumerate(lower_layers(spec, precision))]
             for at, precision in enumerate(self._precisions)
         ]
-        self._hand_over = costs.hand_over_seconds(devices[FIRST_CARD])
+        self._hand_over = costs.hand_over_seconds(devices[FIRST_GPU])
 
     def best(self, most_layers: Sequence[int] | None = None) -> Candidate | None:
-        """Of those with a layer on a card. `most_layers` limits each device."""
+        """Of those with a layer on a GPU. `most_layers` limits each device."""
         # The embedding is never read whole, so the CPU keeps it, unless it is the head's matrix or the CPU is idle.
-        places = [(FIRST_CARD, FIRST_CARD), *[(CPU, FIRST_CARD)] * (not self._spec.head.tied), (CPU, CPU)]
+        places = [(FIRST_GPU, FIRST_GPU), *[(CPU, FIRST_GPU)] * (not self._spec.head.tied), (CPU, CPU)]
         indices = range(len(self._spec.layers))
         ladders = list(map(self._ladder, indices)) if self._bare_layers and most_layers is None else []
         candidates: list[Candidate] = []
@@ -76,18 +76,18 @@ class Search:
             candidates += self._divided_layers(ends, ladders) if ladders else ()
         return min(candidates, key=lambda candidate: candidate.seconds, default=None)
 
-    def least_card_bytes(self) -> int:
-        """What the first card needs to take any part."""
+    def least_gpu_bytes(self) -> int:
+        """What the first GPU needs to take any part."""
         last = len(self._spec.layers) - 1
-        layer = self._rung(last, 0).card_bytes if self._bare_layers else self._layers[FIRST_CARD][last].bytes
-        ops = self._bare_layers[FIRST_CARD] if self._bare_layers else self._ops(FIRST_CARD)
-        return self._devices[FIRST_CARD].memory - self._room(Assignment(CPU, (), CPU), FIRST_CARD, ops) + layer
+        layer = self._rung(last, 0).gpu_bytes if self._bare_layers else self._layers[FIRST_GPU][last].bytes
+        ops = self._bare_layers[FIRST_GPU] if self._bare_layers else self._ops(FIRST_GPU)
+        return self._devices[FIRST_GPU].memory - self._room(Assignment(CPU, (), CPU), FIRST_GPU, ops) + layer
 
     def _whole_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
-        """The last layers go to the fastest card, and those before them to the next."""
+        """The last layers go to the fastest GPU, and those before them to the next."""
         rooms = [self._room(ends, at, self._ops(at)) for at in range(len(self._devices))]
-        places, at, fixed = [CPU] * len(self._spec.layers), FIRST_CARD, self._end_seconds(ends)
-        if rooms[FIRST_CARD] < 0 and ends.head == FIRST_CARD:
+        places, at, fixed = [CPU] * len(self._spec.layers), FIRST_GPU, self._end_seconds(ends)
+        if rooms[FIRST_GPU] < 0 and ends.head == FIRST_GPU:
             return
         rooms[CPU] -= sum(cost.bytes for cost in self._layers[CPU])
         seconds = fixed + sum(cost.seconds for cost in self._layers[CPU])
@@ -103,12 +103,10 @@ class Search:
                 yield self._candidate(replace(ends, layers=tuple(places)), seconds)
 
     def _divided_layers(self, ends: Assignment, ladders: list[list[_Rung]]) -> Iterator[Candidate]:
-        """The last layers' attention goes to the first card, then the neurons that save most time for their bytes."""
-        cpu_room, card_room = (
-            self._room(ends, at, [*self._ops(at), *self._bare_layers[at]]) for at in (CPU, FIRST_CARD)
-        )
-        # The card's buffers grow with the most neurons that any layer has there.
-        spared = self._room(ends, FIRST_CARD, self._bare_layers[FIRST_CARD]) - card_room
+        """The last layers' attention goes to the first GPU, then the neurons that save most time for their bytes."""
+        cpu_room, gpu_room = (self._room(ends, at, [*self._ops(at), *self._bare_layers[at]]) for at in (CPU, FIRST_GPU))
+        # The GPU's buffers grow with the most neurons that any layer has there.
+        spared = self._room(ends, FIRST_GPU, self._bare_layers[FIRST_GPU]) - gpu_room
         widest = max(layer.mlp.width for layer in self._spec.layers)
         climbs = [
             (index, (upper.hot or widest) / widest, *np.subtract(upper[1:], lower[1:]))
@@ -120,13 +118,13 @@ class Search:
             steps = table[table[:, 0] >= first]
             start = np.sum([ladder[0][1:] for ladder in ladders[first:]], 0)
             start += np.sum([(0, *cost) for cost in self._layers[CPU][:first]], 0)
-            card, cpu, seconds = np.cumsum([start, *steps[:, 2:]], 0).T
-            room = card_room + spared * (1 - np.maximum.accumulate([0, *steps[:, 1]]))
-            if (fitting := np.flatnonzero((card <= room) & (cpu <= cpu_room))).size:
+            gpu, cpu, seconds = np.cumsum([start, *steps[:, 2:]], 0).T
+            room = gpu_room + spared * (1 - np.maximum.accumulate([0, *steps[:, 1]]))
+            if (fitting := np.flatnonzero((gpu <= room) & (cpu <= cpu_room))).size:
                 heights = np.bincount(steps[: fitting[-1], 0].astype(int), minlength=len(ladders))
                 rungs = {index: ladders[index][heights[index]] for index in range(first, len(ladders))}
                 hot = {index: rung.hot for index, rung in rungs.items() if rung.hot is not None}
-                places = (CPU,) * first + (FIRST_CARD,) * len(rungs)
+                places = (CPU,) * first + (FIRST_GPU,) * len(rungs)
                 yield self._candidate(replace(ends, layers=places, hot=hot), fixed + seconds[fitting[-1]])
 
     def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
@@ -137,11 +135,11 @@ class Search:
         )
 
     def _end_seconds(self, ends: Assignment) -> float:
-        return sum(self._cost(ops, at).seconds for at in (CPU, FIRST_CARD) for ops in self._ends(ends, at))
+        return sum(self._cost(ops, at).seconds for at in (CPU, FIRST_GPU) for ops in self._ends(ends, at))
 
     def _ladder(self, index: int) -> list[_Rung]:
         """Each rung saves less time for its bytes than the one below, so that the best climbs can be taken first."""
-        whole = self._layers[FIRST_CARD][index]
+        whole = self._layers[FIRST_GPU][index]
         counts = neurons.hot_counts(self._spec.layers[index].mlp.width, self._chances is not None)
         ladder: list[_Rung] = []
         for rung in (*(self._rung(index, hot) for hot in counts), _Rung(None, whole.bytes, 0, whole.seconds)):
@@ -152,26 +150,26 @@ class Search:
 
     def _rung(self, index: int, hot: int) -> _Rung:
         layer = self._divide(index, hot)
-        alone = self._cost([*layer.before, *layer.after], FIRST_CARD)
+        alone = self._cost([*layer.before, *layer.after], FIRST_GPU)
         beside, cold = (
-            self._cost(layer.hot, FIRST_CARD, index, slice(hot)),
+            self._cost(layer.hot, FIRST_GPU, index, slice(hot)),
             self._cost(layer.cold, CPU, index, slice(hot, None)),
         )
         seconds = alone.seconds + max(beside.seconds, cold.seconds + 2 * self._hand_over)
-        # The little that the CPU could add to a card's speed is not counted on.
-        return _Rung(hot, alone.bytes + beside.bytes, cold.bytes, max(seconds, self._layers[FIRST_CARD][index].seconds))
+        # The little that the CPU could add to a GPU's speed is not counted on.
+        return _Rung(hot, alone.bytes + beside.bytes, cold.bytes, max(seconds, self._layers[FIRST_GPU][index].seconds))
 
     @cached_property
     def _bare_layers(self) -> list[list[Op]]:
-        """The CPU's and the first card's ops when every neuron is cold. Empty unless all layers have a predictor."""
+        """The CPU's and the first GPU's ops when every neuron is cold. Empty unless all layers have a predictor."""
         if not all(layer.mlp.predictor for layer in self._spec.layers):
             return []
         layers = [self._divide(index, 0) for index in range(len(self._spec.layers))]
-        on_card = [op for layer in layers for op in (*layer.before, *layer.hot, *layer.after)]
-        return [[op for layer in layers for op in layer.cold], on_card]
+        on_gpu = [op for layer in layers for op in (*layer.before, *layer.hot, *layer.after)]
+        return [[op for layer in layers for op in layer.cold], on_gpu]
 
     def _divide(self, index: int, hot: int) -> neurons.Divided:
-        return neurons.divide(self._spec, index, hot, self._precisions[FIRST_CARD], self._precisions[CPU])
+        return neurons.divide(self._spec, index, hot, self._precisions[FIRST_GPU], self._precisions[CPU])
 
     def _ops(self, at: int) -> list[Op]:
         return [op for layer in lower_layers(self._spec, self._precisions[at]) for op in layer]
@@ -199,4 +197,4 @@ class Search:
 
 
 def _slope(lower: _Rung, upper: _Rung) -> float:
-    return (upper.seconds - lower.seconds) / (upper.card_bytes - lower.card_bytes)
+    return (upper.seconds - lower.seconds) / (upper.gpu_bytes - lower.gpu_bytes)

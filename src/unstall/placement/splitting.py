@@ -7,17 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from unstall.checkpoint.views import Picked
-from unstall.core.backend import BackendSettings, Limits
-from unstall.core.program import Buffer, Op, Program, SparseUp
-from unstall.core.spec import ModelSpec
-from unstall.core.weights import Weights
-from unstall.lowering import lower_embedding, lower_head, lower_layers, stream_of
+from unstall.ir.program import Buffer, Op, Program, SparseUp
+from unstall.ir.spec import ModelSpec
+from unstall.ir.step import Limits
+from unstall.ir.views import Picked
+from unstall.ir.weights import Weights
+from unstall.passes.lower import lower_embedding, lower_head, lower_layers, stream_of
 from unstall.placement import neurons
 from unstall.placement.footprint import NATIVE_LIMITS, TORCH_LIMITS
 from unstall.placement.hardware import Device
-from unstall.placement.plan import Receive, Route, Run, Send, Share
+from unstall.placement.layout import Partition, Receive, Route, Run, Send
 from unstall.placement.precision import precision_for
+from unstall.placement.settings import BackendSettings
 
 CPU = 0  # its index among the devices
 
@@ -31,11 +32,11 @@ class Assignment:
     head: int
     hot: Mapping[int, int] = field(
         default_factory=dict
-    )  # for a layer on a card that leaves its other neurons to the CPU
+    )  # for a layer on a GPU that leaves its other neurons to the CPU
 
 
 def split_limits(device: Device) -> Limits:
-    """A card needs no room for longer steps than the CPU takes."""
+    """A GPU needs no room for longer steps than the CPU takes."""
     return NATIVE_LIMITS if device.kernels == "native" else replace(TORCH_LIMITS, step_tokens=NATIVE_LIMITS.step_tokens)
 
 
@@ -45,7 +46,7 @@ def split(
     devices: Sequence[Device],
     assignment: Assignment,
     counts: neurons.Counts | None,
-) -> tuple[list[Share], Route]:
+) -> tuple[list[Partition], Route]:
     """A share for each device that is used, with no KV cache yet."""
     precisions = [precision_for(device, settings) for device in devices]
     layers = [lower_layers(spec, precision) for precision in precisions]
@@ -73,8 +74,8 @@ def split(
     router.run(assignment.head, lower_head(spec, precisions[assignment.head]))
 
     used = sorted(router.ops)
-    shares = [
-        Share(
+    partitions = [
+        Partition(
             devices[at],
             Program(spec, tuple(router.ops[at]), whole=False),
             settings,
@@ -86,7 +87,7 @@ def split(
         )
         for at in used
     ]
-    return shares, tuple(leg._replace(share=used.index(leg.share)) for leg in router.route)
+    return partitions, tuple(leg._replace(partition=used.index(leg.partition)) for leg in router.route)
 
 
 def _pick_rows(picks: Mapping[str, tuple[str, np.ndarray]], weights: Weights) -> Weights:
@@ -107,23 +108,23 @@ class _Router:
             self._holder = at
         self._append(at, ops)
 
-    def run_divided(self, card: int, layer: neurons.Divided) -> None:
+    def run_divided(self, gpu: int, layer: neurons.Divided) -> None:
         first = layer.cold[0]
         assert isinstance(first, SparseUp)
-        self.run(card, layer.before)
-        self.route += [Send(card, self._stream), Send(card, layer.before[-1].out)]
-        self._append(card, layer.hot)  # queued before the host waits for what was sent, so both work at once
+        self.run(gpu, layer.before)
+        self.route += [Send(gpu, self._stream), Send(gpu, layer.before[-1].out)]
+        self._append(gpu, layer.hot)  # queued before the host waits for what was sent, so both work at once
         self.route += [Receive(CPU, self._stream), Receive(CPU, first.selector)]
         self._append(CPU, layer.cold)
-        self.route += [Send(CPU, layer.cold[-1].out), Receive(card, layer.total, layer.adds)]
-        self._append(card, layer.after)
+        self.route += [Send(CPU, layer.cold[-1].out), Receive(gpu, layer.total, layer.adds)]
+        self._append(gpu, layer.after)
 
     def _append(self, at: int, ops: Sequence[Op]) -> None:
         if not ops:
             return
         held = self.ops.setdefault(at, [])
         first, last = len(held), self.route[-1] if self.route else None
-        if isinstance(last, Run) and last.share == at:
+        if isinstance(last, Run) and last.partition == at:
             first = last.first
             self.route.pop()
         held += ops

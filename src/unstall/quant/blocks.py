@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unstall.core.encoding import Blocks
+from unstall.ir.encodings import Blocks
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from unstall.core.errors import ArgumentError
-from unstall.core.sampling import derive_key
-from unstall.core.spec import ModelSpec
+from unstall.ir.sampling import derive_key
+from unstall.ir.spec import ModelSpec
 from unstall.text import Tokenizer
 
 MAX_LENGTH = 256  # of a sequence; any KV cache that a model is allowed to load with holds this many

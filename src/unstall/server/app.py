@@ -34,7 +34,7 @@ def create_app(
         raise checks.refuse("model", model, "a model from unstall.load or unstall.hf")
     max_queue = MAX_QUEUE if max_queue is None else checks.whole_number("max_queue", max_queue, 1)
     service = Service(model, str(name or parts_of(model)[0].name), max_queue)
-    card = {
+    gpu = {
         "id": service.name,
         "object": "model",
         "created": int(time.time()),
@@ -43,12 +43,12 @@ def create_app(
     }
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [gpu]})
 
     async def show_model(request: Request) -> Response:
         if request.path_params["name"] != service.name:
             raise HttpError(404, f"The only model here is {service.name!r}.", "model", "model_not_found")
-        return JSONResponse(card)
+        return JSONResponse(gpu)
 
     async def health(request: Request) -> Response:
         service.check_open()

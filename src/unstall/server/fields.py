@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError
 from unstall.core.json_text import parse_json
-from unstall.core.sequence import Request
-from unstall.engine.prompts import Prompter
+from unstall.engine.sequence import Request
 from unstall.server.errors import HttpError
 
 MAX_DEPTH = 100  # leaves room for the deepest schema

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from unstall.checkpoint.files import Files, read_bytes, read_json, read_text
 from unstall.core.errors import CheckpointError, UnstallError
+from unstall.files.folder import Files, read_bytes, read_json, read_text
 from unstall.text.chat import ChatTemplates
 from unstall.text.pipeline import PipelineCodec, apply_byte_level_rules, apply_metaspace_rules, is_byte_level
 from unstall.text.settings import chat_templates, extra_tokens, named_tokens, numbered_tokens, read_settings

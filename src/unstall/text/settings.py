@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from unstall.checkpoint.files import Files, read_json, read_text
 from unstall.core.errors import ArgumentError
+from unstall.files.folder import Files, read_json, read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates/"

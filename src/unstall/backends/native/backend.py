@@ -14,20 +14,21 @@ import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
-from unstall.backends.native.plan import Plan
 from unstall.backends.native.preparing import prepare_weights
-from unstall.core.backend import Backend, BackendSettings, Finished, Group
+from unstall.backends.native.serialize import SerializedProgram
+from unstall.backends.protocol import Backend, Finished, Group
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
-from unstall.core.placement import Placement, parts_for
-from unstall.core.program import Buffer, Program
-from unstall.core.step import Step
-from unstall.core.weights import Weights
-from unstall.lowering.sources import sources_for
+from unstall.ir.program import Buffer, Program
+from unstall.ir.step import Step
+from unstall.ir.weights import Weights
+from unstall.passes.sources import sources_for
 from unstall.placement.footprint import NATIVE_LIMITS
-from unstall.placement.plan import Share
+from unstall.placement.layout import Partition
+from unstall.placement.report import Placement, parts_for
+from unstall.placement.settings import BackendSettings
 
 
-class Crew(NamedTuple):
+class ThreadPool(NamedTuple):
     """Running threads and their kernels. They stop when the last back end that has them closes."""
 
     machine: _native.Machine
@@ -45,17 +46,17 @@ class TracedStep(NamedTuple):
 class NativeBackend:
     def __init__(
         self,
-        crew: Crew,
+        pool: ThreadPool,
         program: Program,
         packed: Mapping[str, np.ndarray],
         settings: BackendSettings,
         pages: int,
         group: Group | None = None,
     ) -> None:
-        plan = Plan(program, packed)
-        self._program, self._group, self._starts, self._indices = program, group, plan.starts, plan.indices
-        self._labels = [*plan.labels, "sample"]
-        self._names = [*map(_full_name, plan.parts, plan.labels), "sample"]
+        layout = SerializedProgram(program, packed)
+        self._program, self._group, self._starts, self._indices = program, group, layout.starts, layout.indices
+        self._labels = [*layout.labels, "sample"]
+        self._names = [*map(_full_name, layout.parts, layout.labels), "sample"]
         self._trace: list[TracedStep] | None = None
         sizes = {
             "vocabulary": program.spec.vocabulary,
@@ -64,19 +65,19 @@ class NativeBackend:
             "step_tokens": NATIVE_LIMITS.step_tokens,
             "step_draws": NATIVE_LIMITS.step_draws,
             "wide_cache": float(settings.dtype == "float32"),
-            **({"logits": plan.indices[program.logits]} if program.samples else {}),
+            **({"logits": layout.indices[program.logits]} if program.samples else {}),
         }
         try:
-            executor = _native.Executor(crew.machine, sizes, plan.buffers, plan.weights, plan.ops)
+            executor = _native.Executor(pool.machine, sizes, layout.buffers, layout.weights, layout.ops)
         except ValueError as error:
             raise UnsupportedError(f"The CPU kernels cannot run this model: {error}. Check its config.") from None
         self._executor: _native.Executor | None = executor
-        self.crew: Crew | None = crew
+        self.pool: ThreadPool | None = pool
         self.limits = replace(NATIVE_LIMITS, pages=pages)
         sizes_of = {name: values.size for name, values in packed.items()}
-        parts = parts_for(program, sizes_of, "cpu", crew.kernels)
+        parts = parts_for(program, sizes_of, "cpu", pool.kernels)
         self.placement = Placement(
-            "native", parts, pages * NATIVE_LIMITS.page_size, executor.cache_bytes(), crew.threads, _notes(crew)
+            "native", parts, pages * NATIVE_LIMITS.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
         )
 
     def submit(self, step: Step) -> Finished:
@@ -157,7 +158,7 @@ class NativeBackend:
             recorded[:] = executor.record_inputs(False)
 
     def close(self) -> None:
-        self._executor = self.crew = None
+        self._executor = self.pool = None
 
     def _open_executor(self) -> _native.Executor:
         if self._executor is None:
@@ -165,8 +166,8 @@ class NativeBackend:
         return self._executor
 
 
-def open_share(
-    share: Share,
+def open_partition(
+    partition: Partition,
     weights: Weights,
     settings: BackendSettings,
     beside: Backend | None = None,
@@ -174,17 +175,17 @@ def open_share(
     importance: Mapping[str, np.ndarray] | None = None,
 ) -> NativeBackend:
     """A back end that is opened `beside` another takes turns on that one's threads."""
-    crew = beside.crew if isinstance(beside, NativeBackend) else None
-    if crew is None:
-        kernels, threads = instruction_set(), share.device.threads or usable_cores()
-        crew = Crew(start_machine(kernels, threads), kernels, threads)
-        for note in _notes(crew):
+    pool = beside.pool if isinstance(beside, NativeBackend) else None
+    if pool is None:
+        kernels, threads = instruction_set(), partition.device.threads or usable_cores()
+        pool = ThreadPool(start_machine(kernels, threads), kernels, threads)
+        for note in _notes(pool):
             warn(note)
     try:
-        open_with = partial(NativeBackend, crew, share.program, group=group)
-        sources = sources_for(share.program, weights)
-        packed = prepare_weights(crew, share.program, sources, settings, open_with, importance)
-        return open_with(packed, settings, share.limits.pages)
+        open_with = partial(NativeBackend, pool, partition.program, group=group)
+        sources = sources_for(partition.program, weights)
+        packed = prepare_weights(pool, partition.program, sources, settings, open_with, importance)
+        return open_with(packed, settings, partition.limits.pages)
     except MemoryError:
         raise CapacityError(
             "The system would not reserve memory for this model and its KV cache. "
@@ -192,8 +193,8 @@ def open_share(
         ) from None
 
 
-def _notes(crew: Crew) -> tuple[str, ...]:
-    if crew.kernels != "portable":
+def _notes(pool: ThreadPool) -> tuple[str, ...]:
+    if pool.kernels != "portable":
         return ()
     cure = (
         "Unset UNSTALL_ISA to use the vector ones."

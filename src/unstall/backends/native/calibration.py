@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.backends.native.plan import pick_early
+from unstall.backends.native.serialize import pick_early
 from unstall.core.errors import warn
-from unstall.core.program import Linear, Program, SparseUp
 from unstall.core.progress import progress
-from unstall.core.sampling import Sampling
-from unstall.core.step import Draw, Step
+from unstall.ir.program import Linear, Program, SparseUp
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Draw, Step
 
 if TYPE_CHECKING:
     from unstall.backends.native.backend import NativeBackend

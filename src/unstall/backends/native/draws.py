@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unstall.core.step import Draw, Drawn, Logprobs
+from unstall.ir.step import Draw, Drawn, Logprobs
 
 _RECORD = struct.Struct("=Q4i7f7i")
 _NOTHING = (-1, 0, -1, -1, 0, -1, -1)

@@ -15,11 +15,11 @@ import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.host import reserve
-from unstall.core.encoding import INT8, Blocks
 from unstall.core.errors import CheckpointError
-from unstall.core.program import Matrix, Program, Weight
 from unstall.core.progress import progress
-from unstall.core.weights import BlockSource, Source, Weights
+from unstall.ir.encodings import INT8, Blocks
+from unstall.ir.program import Matrix, Program, Weight
+from unstall.ir.weights import BlockSource, Source, Weights
 
 LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
 _PANEL_ROWS = 16
@@ -32,9 +32,9 @@ def _code_digest() -> int:
     """Of the code that decides the packed bytes, so that no release or local build reads what another has packed."""
     package, parts = (
         Path(__file__).parents[2],
-        ("checkpoint", "families", "gguf", "lowering", "placement", "backends/native"),
+        ("ir", "files", "families", "formats", "passes", "quant", "placement", "backends/native"),
     )
-    paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).glob("*.py")))]
+    paths = [Path(_native.__file__), *(path for part in parts for path in sorted((package / part).rglob("*.py")))]
     return zlib.crc32(b"".join(path.read_bytes() for path in paths))
 
 

@@ -11,14 +11,14 @@ import numpy as np
 from unstall.backends.native.calibration import measure_importance
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
-from unstall.checkpoint.packed_cache import cached, limit
-from unstall.core.backend import BackendSettings
-from unstall.core.program import Matrix, Program
-from unstall.core.weights import Weights
+from unstall.ir.program import Matrix, Program
+from unstall.ir.weights import Weights
 from unstall.placement.footprint import NATIVE_LIMITS
+from unstall.placement.settings import BackendSettings
+from unstall.quant.packed_cache import cached, limit
 
 if TYPE_CHECKING:
-    from unstall.backends.native.backend import Crew, NativeBackend
+    from unstall.backends.native.backend import NativeBackend, ThreadPool
 
 Opener = Callable[[Mapping[str, np.ndarray], BackendSettings, int], "NativeBackend"]  # the last is the pages
 
@@ -26,7 +26,7 @@ _LEAST_FLOAT_BYTES = 2**26
 
 
 def prepare_weights(
-    crew: "Crew",
+    pool: "ThreadPool",
     program: Program,
     weights: Weights,
     settings: BackendSettings,
@@ -38,23 +38,23 @@ def prepare_weights(
 
     def build() -> np.ndarray:
         memory = reserve(size)
-        packed = pack_weights(crew.machine, program, weights, importance, memory)
+        packed = pack_weights(pool.machine, program, weights, importance, memory)
         if settings.calibration and importance is None:
             # A first, plain quantisation is good enough to measure on, and needs no more memory than the result.
             longest = max(map(len, settings.calibration))
             trial = replace(settings, context=longest, dtype=None)
             with closing(open_with(packed, trial, -(-longest // NATIVE_LIMITS.page_size))) as backend:
                 measured = measure_importance(backend, program, settings.calibration)
-            pack_weights(crew.machine, program, weights, measured, memory)
+            pack_weights(pool.machine, program, weights, measured, memory)
         return memory
 
     if settings.identity is None or not (settings.quantize or _worth_copying(size)):
         return divide(program, build())
     # Instruction sets round differently, which can tip a code one way or the other.
-    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, crew.kernels, CODE)
+    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, pool.kernels, CODE)
     encodings = Counter(weight.encoding.name for weight in program.weights if isinstance(weight, Matrix))
-    title = f"{settings.name}, {encodings.most_common(1)[0][0]}, {crew.kernels}"
-    return divide(program, cached(key, title, size, crew.threads, build))
+    title = f"{settings.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
+    return divide(program, cached(key, title, size, pool.threads, build))
 
 
 def _worth_copying(size: int) -> bool:

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unstall.backends.planning import local_rank
-from unstall.backends.ranks.job import STEP_SECONDS, Job
+from unstall.backends.devices import local_rank
+from unstall.backends.protocol import Handle
+from unstall.backends.ranks.config import STEP_SECONDS, RankConfig
 from unstall.backends.ranks.rank import Rank, on_host
-from unstall.core.backend import Handle
 from unstall.core.errors import UnstallError
-from unstall.core.step import Drawn, Step
+from unstall.ir.step import Drawn, Step
 
 _WATCH_SECONDS = 5
 
 
 class LaunchedRank:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, config: RankConfig) -> None:
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        self._rank = Rank(job, local_rank()[1])
+        self._rank = Rank(config, local_rank()[1])
         self.limits, self.placement = self._rank.backend.limits, self._rank.placement
         self._failure: str | None = None
         self._busy_since: float | None = None

@@ -8,47 +8,47 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unstall.backends.opening import open_share
-from unstall.backends.planning import rank_device
-from unstall.backends.ranks.job import LOAD_SECONDS, STEP_SECONDS, Job
+from unstall.backends.devices import rank_device
+from unstall.backends.opening import open_partition
+from unstall.backends.protocol import Backend
+from unstall.backends.ranks.config import LOAD_SECONDS, STEP_SECONDS, RankConfig
 from unstall.backends.torch import free_bytes
-from unstall.core.backend import Backend
 from unstall.core.errors import CapacityError
-from unstall.core.placement import Placement, joined
-from unstall.core.program import Buffer, Collective
 from unstall.core.sizes import format_bytes
-from unstall.core.step import Drawn
+from unstall.ir.program import Buffer, Collective
+from unstall.ir.step import Drawn
+from unstall.passes.shard import head_rows
 from unstall.placement.planner import plan_shards
-from unstall.placement.sharding import head_rows
+from unstall.placement.report import Placement, joined
 
 
 class Rank:
     """The default process group must exist, and every rank must make its `Rank` at the same time."""
 
-    def __init__(self, job: Job, local_ranks: int) -> None:
+    def __init__(self, config: RankConfig, local_ranks: int) -> None:
         self.index, self._count = dist.get_rank(), dist.get_world_size()
         self._loading = dist.new_group(backend="gloo", timeout=timedelta(seconds=LOAD_SECONDS))
         self.hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=STEP_SECONDS))
-        self._cards: Any = None
-        overhead = self._connect(job.request.device) if job.request.device != "cpu" else 0
-        self._group = self._cards or self._loading  # calibration's collectives wait for the slowest disk
+        self._gpus: Any = None
+        overhead = self._connect(config.allowed.device) if config.allowed.device != "cpu" else 0
+        self._group = self._gpus or self._loading  # calibration's collectives wait for the slowest disk
 
-        devices = self._everyones(rank_device(job.settings, job.request, local_ranks, overhead))
-        plan = plan_shards(job.spec, job.settings, devices)
-        if plan is None:
+        devices = self._everyones(rank_device(config.settings, config.allowed, local_ranks, overhead))
+        layout = plan_shards(config.spec, config.settings, devices)
+        if layout is None:
             least = min(devices, key=lambda device: device.memory)
             raise CapacityError(
                 f"A rank's shard does not fit in the {format_bytes(least.memory)} that is free on {least.name}. "
                 "Free some memory, or set quantize or a smaller cache_tokens."
             )
-        share = plan.shares[self.index]
-        self.backend: Backend = open_share(share, job.open_weights(), job.settings, group=self)
+        partition = layout.partitions[self.index]
+        self.backend: Backend = open_partition(partition, config.open_weights(), config.settings, group=self)
         own = self.backend.placement
         parts = tuple(replace(part, detail=f"rank {self.index}") for part in own.parts)
         self.placement: Placement = joined(
-            "ranks", self._everyones(replace(own, parts=parts, devices=(share.footprint,)))
+            "ranks", self._everyones(replace(own, parts=parts, devices=(partition.footprint,)))
         )
-        self._group = self._cards or self.hosts
+        self._group = self._gpus or self.hosts
 
     def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None:
         given = collective.source or collective.out
@@ -73,29 +73,29 @@ class Rank:
             mine.copy_(packed)
 
     def abort(self) -> None:
-        """Frees a card that waits in a collective. NCCL's own timeout does not reach into a graph."""
-        if self._cards is not None:
-            cards, self._cards = self._cards, None
-            cards.abort()
+        """Frees a GPU that waits in a collective. NCCL's own timeout does not reach into a graph."""
+        if self._gpus is not None:
+            gpus, self._gpus = self._gpus, None
+            gpus.abort()
 
     def close(self) -> None:
         self.backend.close()  # first, as NCCL waits for ever on a group that a graph still uses
-        for group in filter(None, (self._cards, self.hosts, self._loading)):
+        for group in filter(None, (self._gpus, self.hosts, self._loading)):
             dist.destroy_process_group(group)
 
-    def _connect(self, card: str) -> int:
+    def _connect(self, gpu: str) -> int:
         """Returns the bytes that NCCL has taken, which it does at the first use of each kind of collective."""
-        torch.cuda.set_device(card)
-        before = free_bytes(card)
-        self._cards = dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS))
+        torch.cuda.set_device(gpu)
+        before = free_bytes(gpu)
+        self._gpus = dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS))
         for size in (2**10, 2**21):  # small and large messages take different routes
-            rows = torch.zeros(self._count, size, device=card)
-            dist.all_reduce(rows, group=self._cards)
-            dist.broadcast(rows, 0, group=self._cards)
-            dist.all_gather_into_tensor(rows, rows[:1].clone(), group=self._cards)
-        torch.cuda.synchronize(card)
+            rows = torch.zeros(self._count, size, device=gpu)
+            dist.all_reduce(rows, group=self._gpus)
+            dist.broadcast(rows, 0, group=self._gpus)
+            dist.all_gather_into_tensor(rows, rows[:1].clone(), group=self._gpus)
+        torch.cuda.synchronize(gpu)
         del rows
-        return max(0, before - free_bytes(card))
+        return max(0, before - free_bytes(gpu))
 
     def _everyones(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self._count

@@ -11,10 +11,10 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
-from unstall.backends.planning import card_index
+from unstall.backends.devices import gpu_index
+from unstall.backends.protocol import Handle
 from unstall.backends.ranks.channel import Channel
-from unstall.backends.ranks.job import LOAD_SECONDS
-from unstall.core.backend import Handle
+from unstall.backends.ranks.config import LOAD_SECONDS
 from unstall.core.errors import UnstallError, UnstallWarning
 
 
@@ -50,19 +50,21 @@ def _listen(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
 
 
 def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
-    _, job, index, store = orders.get()
+    _, config, index, store = orders.get()
     import torch.distributed as dist
 
     from unstall.backends.ranks.rank import Rank, on_host
 
     if index:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115  # one progress bar is enough
-    count = job.request.ranks
+    count = config.allowed.ranks
     wait = timedelta(seconds=LOAD_SECONDS)
     dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=index, world_size=count, timeout=wait)
-    if job.request.device != "cpu":
-        job = replace(job, request=replace(job.request, device=f"cuda:{card_index(job.request.device) + index}"))
-    rank = Rank(job, count)
+    if config.allowed.device != "cpu":
+        config = replace(
+            config, allowed=replace(config.allowed, device=f"cuda:{gpu_index(config.allowed.device) + index}")
+        )
+    rank = Rank(config, count)
     if index == 0:
         channel.send("answer", (rank.backend.limits, rank.placement))
     handles: dict[int, Handle] = {}

@@ -21,11 +21,11 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from unstall.backends.ranks import job as limits
+from unstall.backends.ranks import config as limits
 from unstall.backends.ranks.channel import Channel
-from unstall.backends.ranks.job import Job
+from unstall.backends.ranks.config import RankConfig
 from unstall.core.errors import UnstallError, UnsupportedError, warn
-from unstall.core.step import Drawn, Step
+from unstall.ir.step import Drawn, Step
 
 # With the user's import path, and so without the working directory, which may be a checkpoint's.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from unstall.backends.ranks.worker import main; main()"
@@ -39,9 +39,9 @@ class _Later:
 
 
 class Workers:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, config: RankConfig) -> None:
         if sys.platform == "win32":
-            raise UnsupportedError("tensor_parallel needs Linux or WSL. Leave it out to split layers across the cards.")
+            raise UnsupportedError("tensor_parallel needs Linux or WSL. Leave it out to split layers across the GPUs.")
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
         self._selector = selectors.DefaultSelector()
@@ -54,9 +54,9 @@ class Workers:
         self._talker.start()
         self._folder = tempfile.mkdtemp(prefix="unstall-")  # where the ranks meet. NCCL goes on looking there
         try:
-            for rank in range(job.request.ranks):
+            for rank in range(config.allowed.ranks):
                 self._start(rank)
-            self.limits, self.placement = self._ask(partial(self._load, job, os.path.join(self._folder, "store")))
+            self.limits, self.placement = self._ask(partial(self._load, config, os.path.join(self._folder, "store")))
         except BaseException:
             self.close()
             raise
@@ -117,9 +117,9 @@ class Workers:
         for channel in self._channels:
             channel.socket.close()
 
-    def _load(self, job: Job, store: str) -> Any:
+    def _load(self, config: RankConfig, store: str) -> Any:
         for rank in range(len(self._channels)):
-            self._tell(rank, "load", job, rank, store)
+            self._tell(rank, "load", config, rank, store)
         return self._await_answer(limits.LOAD_SECONDS)
 
     def _draws(self, number: int) -> list[Drawn]:

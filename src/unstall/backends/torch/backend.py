@@ -1,4 +1,4 @@
-"""Running steps: stage the inputs, run the ops and the sampler (as one graph on a card), and queue the results."""
+"""Running steps: stage the inputs, run the ops and the sampler (as one graph on a GPU), and queue the results."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from unstall.backends.protocol import Finished, Group, Handle, StartAgain
 from unstall.backends.torch import toolchain
-from unstall.backends.torch.budget import PAGE_SIZE, Budget
+from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
 from unstall.backends.torch.faults import has_fallback, is_out_of_memory
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
@@ -16,54 +17,53 @@ from unstall.backends.torch.outputs import Pending, mark, to_host
 from unstall.backends.torch.placing import Sequences, place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.core.backend import Finished, Group, Handle, Limits, StartAgain
 from unstall.core.errors import CapacityError, warn
-from unstall.core.placement import Placement, parts_for
-from unstall.core.program import Buffer
 from unstall.core.sizes import format_bytes
-from unstall.core.step import Step, first_step
-from unstall.core.weights import Weights
+from unstall.ir.program import Buffer
+from unstall.ir.step import Limits, Step, first_step
+from unstall.ir.weights import Weights
+from unstall.placement.report import Placement, parts_for
 
 
 class TorchBackend:
     def __init__(
         self,
-        budget: Budget,
+        config: TorchConfig,
         weights: Weights,
         calibration: Sequences = (),
         capture: Capture | None = None,
         group: Group | None = None,
         importance: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self._budget, self._samples = budget, budget.program.samples
+        self._config, self._samples = config, config.program.samples
         self._group: Group | None = None
-        self._collectives = {collective.after: collective for collective in budget.program.collectives}
+        self._collectives = {collective.after: collective for collective in config.program.collectives}
         self._notes: list[str] = []
-        on_card = budget.device.type == "cuda"
+        on_gpu = config.device.type == "cuda"
         with self._on_device("loading the model", "Free some memory, or set quantize or a smaller cache_tokens."):
-            self.state = State(budget, place_weights(budget, weights, calibration, group, importance))
+            self.state = State(config, place_weights(config, weights, calibration, group, importance))
             self._stager = Stager(self.state)
-            if on_card:
+            if on_gpu:
                 with CAPTURING:
                     torch.cuda.empty_cache()  # what quantising needed would otherwise count against the budget
             self.ops = PlainOps(self.state)
-            capture = capture or (CudaCapture(budget.device) if on_card else None)
+            capture = capture or (CudaCapture(config.device) if on_gpu else None)
             self._graphs = capture and Graphs(capture, self._capture_failed)
-            if toolchain.wants_kernels(budget.device):
+            if toolchain.wants_kernels(config.device):
                 try:
                     self.ops = toolchain.open_kernels(self.state)
                 except Exception as error:
                     if not has_fallback(error):
                         raise
                     self._kernels_failed(error)
-        if on_card and group is not None:  # alone at first, while it can still change to the plain ops
+        if on_gpu and group is not None:  # alone at first, while it can still change to the plain ops
             self.submit(first_step(self.limits.pages)).result()
             assert self._graphs is not None
             self._graphs.clear()
         self._group = group
-        if on_card and (budget.program.whole or group is not None):
+        if on_gpu and (config.program.whole or group is not None):
             self._warm_up()
-        if on_card and budget.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if on_gpu and config.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
             self._note(
                 "This program lets PyTorch round float32 products to TF32, so dtype='float32' is less exact than it "
                 "could be. For parity, call torch.set_float32_matmul_precision('highest') before loading."
@@ -71,14 +71,14 @@ class TorchBackend:
 
     @property
     def limits(self) -> Limits:
-        return self._budget.limits
+        return self._config.limits
 
     @property
     def placement(self) -> Placement:
         sizes = {name: stored.nbytes for name, stored in (self.state.matrices | self.state.vectors).items()}
-        device = str(self._budget.device)
-        parts = parts_for(self._budget.program, sizes, device, self.ops.name)
-        threads = (self._budget.threads or torch.get_num_threads()) if device == "cpu" else None
+        device = str(self._config.device)
+        parts = parts_for(self._config.program, sizes, device, self.ops.name)
+        threads = (self._config.threads or torch.get_num_threads()) if device == "cpu" else None
         tokens = self.limits.pages * PAGE_SIZE
         return Placement("torch", parts, tokens, self.state.cache_bytes, threads, tuple(self._notes))
 
@@ -86,10 +86,10 @@ class TorchBackend:
         with self._stepping(step):
             self._begin(step)
             try:
-                self._advance(0, len(self._budget.program.ops))
+                self._advance(0, len(self._config.program.ops))
             except StartAgain:
                 self._begin(step._replace(copies=()))
-                self._advance(0, len(self._budget.program.ops))
+                self._advance(0, len(self._config.program.ops))
             return self._finish()
 
     def begin(self, step: Step) -> None:
@@ -98,14 +98,14 @@ class TorchBackend:
 
     def advance(self, first: int, stop: int) -> None:
         # Without draws a stretch of the head alone has nothing to run, and its graph would be empty.
-        if first == 0 or self._step.draws or self._budget.program.ops[first].out.rows == "tokens":
+        if first == 0 or self._step.draws or self._config.program.ops[first].out.rows == "tokens":
             with self._stepping(self._step):
                 self._advance(first, stop)
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         with self._stepping(self._step):
             rows = to_host(self.state.buffers[buffer][: len(self._step.tokens)].float())
-            wait = mark(self._budget.device)
+            wait = mark(self._config.device)
 
         def arrived() -> np.ndarray:
             wait()
@@ -117,7 +117,7 @@ class TorchBackend:
         with self._stepping(self._step):
             padded = self.ops.rows(buffer, self._inputs)
             # From ordinary memory, the driver has taken its copy by the time that this returns.
-            arrived = torch.from_numpy(rows).to(self._budget.device, non_blocking=True)
+            arrived = torch.from_numpy(rows).to(self._config.device, non_blocking=True)
             if add:
                 padded[: len(rows)] += arrived
                 return
@@ -132,18 +132,18 @@ class TorchBackend:
     def close(self) -> None:
         if not hasattr(self, "state"):
             return
-        on_card = self._budget.device.type == "cuda"
+        on_gpu = self._config.device.type == "cuda"
         with CAPTURING:  # freeing would spoil another model's capture
-            if on_card:
-                torch.cuda.default_stream(self._budget.device).synchronize()
+            if on_gpu:
+                torch.cuda.default_stream(self._config.device).synchronize()
             del self._graphs, self.ops, self._stager, self.state
             vars(self).pop("_inputs", None)
-            if on_card:
+            if on_gpu:
                 torch.cuda.empty_cache()
 
     def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None) -> None:
         """All of a step that runs on the device. It neither reads a value on the host nor depends on one."""
-        program = self._budget.program
+        program = self._config.program
         stop = len(program.ops) if stop is None else stop
         if first == 0:
             self.ops.begin(inputs)
@@ -195,11 +195,11 @@ class TorchBackend:
     @contextmanager
     def _on_device(self, doing: str, cure: str) -> Iterator[None]:
         """Shields the work from the calling thread's own torch settings."""
-        device = self._budget.device
-        card = _default_stream(device) if device.type == "cuda" else nullcontext()
+        device = self._config.device
+        gpu = _default_stream(device) if device.type == "cuda" else nullcontext()
         exact = torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
         try:
-            with card, _thread_count(self._budget.threads), exact, torch.inference_mode(False), torch.no_grad():
+            with gpu, _thread_count(self._config.threads), exact, torch.inference_mode(False), torch.no_grad():
                 yield
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -222,7 +222,7 @@ class TorchBackend:
         cause = str(error).strip().partition("\n")[0]
         self._note(
             f"A step could not be captured in a CUDA graph ({cause}), so steps are launched op by op, which is slower. "
-            "Load the model again, and keep other threads from synchronising the card during its first calls."
+            "Load the model again, and keep other threads from synchronising the GPU during its first calls."
         )
 
     def _note(self, message: str) -> None:

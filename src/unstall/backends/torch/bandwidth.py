@@ -7,8 +7,8 @@ import torch
 
 def measure_bandwidth(device: str) -> float:
     """Bytes a second of a large copy within the device, counting those read and those written."""
-    on_card = torch.device(device).type == "cuda"
-    size = min(2**31, torch.cuda.mem_get_info(device)[0] // 3) if on_card else 2**27
+    on_gpu = torch.device(device).type == "cuda"
+    size = min(2**31, torch.cuda.mem_get_info(device)[0] // 3) if on_gpu else 2**27
     source = torch.empty(size // 4, device=device).uniform_()
     target = torch.empty_like(source)
 
@@ -16,9 +16,9 @@ def measure_bandwidth(device: str) -> float:
         start = time.perf_counter()
         for _ in range(copies):
             target.copy_(source)
-        if on_card:
+        if on_gpu:
             torch.cuda.synchronize(device)
         return (time.perf_counter() - start) / copies
 
     seconds(1)
-    return 2 * source.nbytes / min(seconds(20 if on_card else 1) for _ in range(3))
+    return 2 * source.nbytes / min(seconds(20 if on_gpu else 1) for _ in range(3))

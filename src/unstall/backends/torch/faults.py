@@ -1,4 +1,4 @@
-"""Telling apart the errors that a card raises, as each kind has another cure."""
+"""Telling apart the errors that a GPU raises, as each kind has another cure."""
 
 import torch
 
@@ -10,8 +10,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def spoils_the_card(error: BaseException) -> bool:
-    """After these, nothing more can run on the card in this process, so no fallback would help."""
+def spoils_the_gpu(error: BaseException) -> bool:
+    """After these, nothing more can run on the GPU in this process, so no fallback would help."""
     signs = (
         "illegal memory access",
         "illegal instruction",
@@ -23,4 +23,4 @@ def spoils_the_card(error: BaseException) -> bool:
 
 
 def has_fallback(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not is_out_of_memory(error) and not spoils_the_card(error)
+    return isinstance(error, Exception) and not is_out_of_memory(error) and not spoils_the_gpu(error)

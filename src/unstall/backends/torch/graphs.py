@@ -47,7 +47,7 @@ class Graphs:
 
 
 class CudaCapture:
-    """Unlike `torch.cuda.graph`, this neither waits for the card nor empties torch's cache, so steps keep flowing."""
+    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties torch's cache, so steps keep flowing."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.state import State
-from unstall.core.sampling import Sampling
-from unstall.core.step import Draw, Step
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Draw, Step
 
 _TOKEN_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-MOST_GRAPHED_TOKENS = _TOKEN_BUCKETS[-1]  # a longer step keeps the card busy for longer than it takes to launch
+MOST_GRAPHED_TOKENS = _TOKEN_BUCKETS[-1]  # a longer step keeps the GPU busy for longer than it takes to launch
 _HOST_BUFFERS = 3  # two steps may be in flight while a third is written
 
 
@@ -75,15 +75,15 @@ class Inputs(NamedTuple):
 class Stager:
     def __init__(self, state: State) -> None:
         self._state = state
-        limits = state.budget.limits
-        pages = -(-state.budget.context // PAGE_SIZE)
+        limits = state.config.limits
+        pages = -(-state.config.context // PAGE_SIZE)
         size = 3 * limits.step_tokens + limits.step_draws * (pages + 16) + 8 * (limits.step_tokens + limits.step_draws)
-        self._on_card = state.device.type == "cuda"
+        self._on_gpu = state.device.type == "cuda"
         self._device = state.zeros(size, dtype=torch.int32)
         self._hosts = [
-            torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_card) for _ in range(_HOST_BUFFERS)
+            torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu) for _ in range(_HOST_BUFFERS)
         ]
-        self._copied = [torch.cuda.Event() for _ in self._hosts] if self._on_card else []
+        self._copied = [torch.cuda.Event() for _ in self._hosts] if self._on_gpu else []
         self._turn = 0
         self._views: dict[Shape, Inputs] = {}
         self._offsets_of: list[bytes | None] = []
@@ -91,13 +91,13 @@ class Stager:
     def stage(self, step: Step, static_lengths: bool) -> Inputs:
         shape = self._shape(step, static_lengths)
         self._turn = (self._turn + 1) % _HOST_BUFFERS
-        if self._on_card:
+        if self._on_gpu:
             self._copied[self._turn].synchronize()  # long done, unless a step was abandoned
         host = self._hosts[self._turn]
         views = _carve(shape, host.numpy())
         used = len(host) - len(views.tables) + self._fill(views, step)
         self._device[:used].copy_(host[:used], non_blocking=True)
-        if self._on_card:
+        if self._on_gpu:
             self._copied[self._turn].record()
         if Stage.OFFSETS in shape.stages and len(self._state.offsets):
             self._stage_offsets(step.draws, shape.draws)
@@ -132,7 +132,7 @@ class Stager:
         for view, values, padding in (
             (host.tokens, step.tokens, 0),
             (host.positions, step.positions, 0),
-            (host.slots, tables[sequences, page] * PAGE_SIZE + slot, self._state.budget.limits.pages * PAGE_SIZE),
+            (host.slots, tables[sequences, page] * PAGE_SIZE + slot, self._state.config.limits.pages * PAGE_SIZE),
         ):
             view[:count], view[count:] = values, padding
 
@@ -187,7 +187,7 @@ class Stager:
 
     def _send(self, array: np.ndarray) -> torch.Tensor:
         host = torch.from_numpy(array)
-        return (host.pin_memory() if self._on_card else host).to(self._state.device, non_blocking=True)
+        return (host.pin_memory() if self._on_gpu else host).to(self._state.device, non_blocking=True)
 
 
 def _carve(shape: Shape, buffer: Any) -> Inputs:

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 
 from unstall.backends.torch import repack
 from unstall.backends.torch.quantize import GROUP, MINIMUM_RATIO, quantize_int4, quantize_int8
-from unstall.core.encoding import INT4, INT8, Blocks, Floats
 from unstall.core.errors import UnsupportedError
-from unstall.core.program import Matrix, Vector
-from unstall.core.weights import BlockSource, Source
+from unstall.ir.encodings import INT4, INT8, Blocks, Floats
+from unstall.ir.program import Matrix, Vector
+from unstall.ir.weights import BlockSource, Source
 
 RUN = 32
 _COLUMN_MULTIPLE = 256  # keeps each row of scales on a 16-byte boundary

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from unstall.backends.torch.state import State
-from unstall.core.step import Draw, Drawn, Logprobs
+from unstall.ir.step import Draw, Drawn, Logprobs
 
 
 class Pending:
@@ -57,5 +57,5 @@ def mark(device: torch.device) -> Callable[[], None]:
 
 
 def to_host(values: torch.Tensor) -> torch.Tensor:
-    """From a card, this lands in pinned memory that torch keeps and reuses."""
+    """From a GPU, this lands in pinned memory that torch keeps and reuses."""
     return values.to("cpu", non_blocking=True) if values.is_cuda else values.clone()

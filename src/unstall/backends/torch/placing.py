@@ -12,37 +12,38 @@ from math import prod
 import numpy as np
 import torch
 
-from unstall.backends.torch.budget import PAGE_SIZE, Budget, budget_for
+from unstall.backends.protocol import Group
+from unstall.backends.torch.config import PAGE_SIZE, TorchConfig, config_for
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Stager
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.core.backend import BackendSettings, Group, Limits
-from unstall.core.encoding import INT4
 from unstall.core.errors import CapacityError, warn
-from unstall.core.program import Attend, Linear, Matrix, Op, Program, SparseUp, Vector, weights_of
 from unstall.core.progress import progress
-from unstall.core.spec import ModelSpec
-from unstall.core.step import Step
-from unstall.core.weights import Weights
-from unstall.lowering.sources import sources_for
+from unstall.ir.encodings import INT4
+from unstall.ir.program import Attend, Linear, Matrix, Op, Program, SparseUp, Vector, weights_of
+from unstall.ir.spec import ModelSpec
+from unstall.ir.step import Limits, Step
+from unstall.ir.weights import Weights
+from unstall.passes.sources import sources_for
 from unstall.placement.hardware import Device
-from unstall.placement.sizing import whole_share
+from unstall.placement.settings import BackendSettings
+from unstall.placement.sizing import whole_partition
 
 Sequences = tuple[tuple[int, ...], ...]
 
 
 def place_weights(
-    budget: Budget,
+    config: TorchConfig,
     sources: Weights,
     calibration: Sequences,
     group: Group | None = None,
     known: Mapping[str, np.ndarray] | None = None,
 ) -> DeviceWeights:
     """A share of a split cannot run alone, so the importance of its matrices' columns is `known` beforehand."""
-    placed, device, wanted = DeviceWeights({}, {}), budget.device, budget.program.weights
+    placed, device, wanted = DeviceWeights({}, {}), config.device, config.program.weights
     fitted = any(isinstance(weight, Matrix) and weight.encoding == INT4 for weight in wanted)
-    trial = _Trial(budget, placed, calibration, group) if fitted and calibration and known is None else None
+    trial = _Trial(config, placed, calibration, group) if fitted and calibration and known is None else None
 
     def importance(op: Op) -> torch.Tensor | None:
         if not isinstance(op, Linear | SparseUp) or op.weight.encoding != INT4:
@@ -52,7 +53,7 @@ def place_weights(
         return trial.importance(op) if trial else None
 
     with progress(f"Loading onto {device}", sum(prod(weight.shape) for weight in wanted)) as advance:
-        for op in budget.program.ops:
+        for op in config.program.ops:
             _upload(op, placed, sources, device, advance, importance)
             if trial:
                 trial.run(op)
@@ -65,20 +66,20 @@ def measure_importance(
     spec: ModelSpec, device: Device, weights: Weights, settings: BackendSettings
 ) -> dict[str, np.ndarray]:
     """For a model that is about to be split. It passes through the device in int8, one op at a time."""
-    share = whole_share(spec, device, replace(settings, quantize="int8"))
-    ops = tuple(op for op in share.program.ops if op.out.rows == "tokens")
-    budget, placed = budget_for(replace(share, program=Program(spec, ops))), DeviceWeights({}, {})
-    sources, trial, measured = sources_for(budget.program, weights), _Trial(budget, placed, settings.calibration), {}
+    partition = whole_partition(spec, device, replace(settings, quantize="int8"))
+    ops = tuple(op for op in partition.program.ops if op.out.rows == "tokens")
+    config, placed = config_for(replace(partition, program=Program(spec, ops))), DeviceWeights({}, {})
+    sources, trial, measured = sources_for(config.program, weights), _Trial(config, placed, settings.calibration), {}
 
     def note(op: Op) -> None:
         if isinstance(op, Linear | SparseUp) and (squares := trial.importance(op)) is not None:
             for matrix in weights_of(op):
                 measured[matrix.name] = squares.cpu().numpy()
 
-    with progress("Calibrating", sum(prod(weight.shape) for weight in budget.program.weights)) as advance:
+    with progress("Calibrating", sum(prod(weight.shape) for weight in config.program.weights)) as advance:
         for op in ops:
             try:
-                _upload(op, placed, sources, budget.device, advance, note)
+                _upload(op, placed, sources, config.device, advance, note)
                 trial.run(op)
             except torch.OutOfMemoryError as error:
                 raise CapacityError(
@@ -108,14 +109,16 @@ def _upload(
 class _Trial:
     """One step that holds all of the calibration text, with buffers and a cache of its own."""
 
-    def __init__(self, budget: Budget, placed: DeviceWeights, sequences: Sequences, group: Group | None = None) -> None:
+    def __init__(
+        self, config: TorchConfig, placed: DeviceWeights, sequences: Sequences, group: Group | None = None
+    ) -> None:
         lengths = [len(ids) for ids in sequences]
         self._tokens, each = sum(lengths), -(-max(lengths) // PAGE_SIZE)
         limits = Limits(PAGE_SIZE, each * len(lengths), max(self._tokens, MOST_GRAPHED_TOKENS), len(lengths))
         # There is no second step, so layers of one kind can use the same KV cache.
-        self._kinds = {op.attention: op for op in budget.program.ops if isinstance(op, Attend)}
-        program = replace(budget.program, ops=tuple(map(self._sharing_cache, budget.program.ops)))
-        self._ops = PlainOps(State(replace(budget, program=program, context=max(lengths), limits=limits), placed))
+        self._kinds = {op.attention: op for op in config.program.ops if isinstance(op, Attend)}
+        program = replace(config.program, ops=tuple(map(self._sharing_cache, config.program.ops)))
+        self._ops = PlainOps(State(replace(config, program=program, context=max(lengths), limits=limits), placed))
         step = Step(
             np.concatenate(sequences).astype(np.int32),
             np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
@@ -151,6 +154,6 @@ class _Trial:
         return replace(op, layer=self._kinds[op.attention].layer) if isinstance(op, Attend) else op
 
     def _collect(self) -> None:
-        for collective in self._ops.state.budget.program.collectives:
+        for collective in self._ops.state.config.program.collectives:
             if self._group is not None and collective.after == self._done:
                 self._group.collect(collective, partial(self._ops.rows, inputs=self._inputs))

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from unstall.backends.torch import plain_sampler
-from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.state import State
-from unstall.core.program import (
+from unstall.ir.program import (
     Attend,
     Buffer,
     Embed,
@@ -26,7 +26,7 @@ from unstall.core.program import (
     Vector,
     WeightedNorm,
 )
-from unstall.core.spec import Alibi, Rotary
+from unstall.ir.spec import Alibi, Rotary
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -100,18 +100,18 @@ class PlainOps:
         return x if bias is None else x + bias
 
     def _linear(self, op: Linear, x: torch.Tensor) -> torch.Tensor:
-        x = self.normalize(x, op.norm).to(self.state.budget.dtype)
+        x = self.normalize(x, op.norm).to(self.state.config.dtype)
         y, activate = self._product(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
         y = activate(self._product(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
         return _soft_cap(y, op.soft_cap)
 
     def _sparse_up(self, op: SparseUp, x: torch.Tensor, selector: torch.Tensor) -> torch.Tensor:
-        y = self._product(self.normalize(x, op.norm).to(self.state.budget.dtype), op.weight, op.bias)
+        y = self._product(self.normalize(x, op.norm).to(self.state.config.dtype), op.weight, op.bias)
         y = F.relu(y) if op.relu else y
         return (selector * y).where(selector != 0, 0) if op.threshold is None else y.where(selector >= op.threshold, 0)
 
     def _sparse_down(self, op: SparseDown, x: torch.Tensor) -> torch.Tensor:
-        x, y = x.to(self.state.budget.dtype), self.state.zeros(len(x), op.out.width)
+        x, y = x.to(self.state.config.dtype), self.state.zeros(len(x), op.out.width)
         for part, floats in self._decoded_runs(op.weight, x.dtype):
             y += x[:, part] @ floats
         return y if op.bias is None else y + self.state.vectors[op.bias.name]
@@ -136,8 +136,8 @@ class PlainOps:
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         q, k = self.normalize(q, op.query_norm), self.normalize(k, op.key_norm)
         if isinstance(spec.position, Rotary):
-            turns = self.state.position_tables[op.layer][inputs.positions][:, None]
-            q, k = _rotate(q, turns), _rotate(k, turns)
+            rope_table = self.state.position_tables[op.layer][inputs.positions][:, None]
+            q, k = _rotate(q, rope_table), _rotate(k, rope_table)
         cache = self.state.cache[op.layer]
         cache[:, inputs.slots] = torch.stack([k, v]).to(cache.dtype)
 
@@ -164,8 +164,8 @@ class PlainOps:
         return out[:-1]
 
 
-def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
-    cos, sin = turns.chunk(2, -1)
+def _rotate(heads: torch.Tensor, rope_table: torch.Tensor) -> torch.Tensor:
+    cos, sin = rope_table.chunk(2, -1)
     pairs = cos.shape[-1]
     first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

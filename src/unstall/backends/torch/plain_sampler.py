@@ -2,10 +2,10 @@
 
 import torch
 
-from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.inputs import Inputs, Setting, Stage
 from unstall.backends.torch.state import State
-from unstall.core.sampling import NO_TOKEN
+from unstall.ir.sampling import NO_TOKEN
 
 _WORD = 0xFFFFFFFF
 

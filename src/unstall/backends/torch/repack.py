@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from unstall.core.encoding import Blocks
+from unstall.ir.encodings import Blocks
 
 GROUP, SPAN = 32, 256
 

@@ -12,7 +12,7 @@ from unstall.backends.torch.state import State
 FELL_BACK = "The fast GPU kernels cannot run, so slower plain PyTorch ops are used: "
 
 
-class CardTooOld(RuntimeError):
+class GpuTooOld(RuntimeError):
     pass
 
 
@@ -53,8 +53,8 @@ def cause_and_cure(error: BaseException) -> tuple[str, str]:
         "Set TRITON_LIBCUDA_PATH to the folder of the driver's own libcuda.so.1, not a stub's "
         f"(`ldconfig -p | grep libcuda` shows it), and delete {cache}."
     )
-    if isinstance(error, CardTooOld):
-        cause, cure = str(error), "They need a card of 7.0 (V100) or later."
+    if isinstance(error, GpuTooOld):
+        cause, cure = str(error), "They need a GPU of 7.0 (V100) or later."
     elif isinstance(error, ModuleNotFoundError) and error.name == "triton":
         cause, cure = "Triton is not installed", "Run: pip install triton (it needs Linux or WSL)."
     elif "C compiler" in str(error):
@@ -76,7 +76,7 @@ def cause_and_cure(error: BaseException) -> tuple[str, str]:
 
 def _check_age(device: torch.device) -> None:
     if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (7, 0):
-        raise CardTooOld(f"the card has compute capability {capability[0]}.{capability[1]}")
+        raise GpuTooOld(f"the GPU has compute capability {capability[0]}.{capability[1]}")
 
 
 def _has_python_headers() -> bool:

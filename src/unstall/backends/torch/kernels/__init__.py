@@ -6,13 +6,13 @@ from triton import cdiv, next_power_of_2
 from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
-from unstall.backends.torch.kernels.multiplying import ProductOps
+from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.state import State
-from unstall.core.program import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
-from unstall.core.spec import Alibi, Rotary
+from unstall.ir.program import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.spec import Alibi, Rotary
 
 
-class TritonOps(ProductOps):
+class TritonOps(MatmulOps):
     name = "Triton"
     static_lengths = False
 
@@ -84,27 +84,27 @@ class TritonOps(ProductOps):
         spec, shape, qkv = op.attention, inputs.shape, self.state.buffers[op.source]
         keys, values = self.state.cache[op.layer]
         table = self.state.position_tables.get(op.layer)
-        turns = table if isinstance(spec.position, Rotary) else None
+        rope_table = table if isinstance(spec.position, Rotary) else None
         query_gain, query_bias, epsilon, centre = self._norm_arguments(op.query_norm)
         key_norm = self._norm_arguments(op.key_norm)[:2]
         block = max(16, next_power_of_2(spec.head_size))
         heads = {
             "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK_D": block,
-            "PAIRS": 0 if turns is None else turns.shape[1] // 2,
+            "PAIRS": 0 if rope_table is None else rope_table.shape[1] // 2,
             "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre,
         }  # fmt: skip
         if shape.tile_tokens > 1:
             at_once = min(8, next_power_of_2(spec.kv_heads))
             self._launch(
                 attention.store_keys, (shape.tokens, cdiv(spec.kv_heads, at_once)),
-                qkv, keys, values, inputs.slots, inputs.positions, turns, *key_norm, BLOCK_H=at_once, **heads,
+                qkv, keys, values, inputs.slots, inputs.positions, rope_table, *key_norm, BLOCK_H=at_once, **heads,
             )  # fmt: skip
         pairs = min(shape.tile_tokens, shape.tokens) * (spec.heads // spec.kv_heads)
-        tiling = tilings.tile_attention(self.card, shape.tiles, pairs, spec.kv_heads, spec.head_size, keys.itemsize)
+        tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, keys.itemsize)
         row_blocks = cdiv(pairs, tiling.pairs)
         self._launch(
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),
-            out, qkv, keys, values, inputs.tiles, inputs.tables, inputs.slots, turns,
+            out, qkv, keys, values, inputs.tiles, inputs.tables, inputs.slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
             SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=shape.tile_tokens == 1,

@@ -8,7 +8,7 @@ their loads. When that makes too few programs, the keys are split among several,
 import triton
 import triton.language as tl
 
-from unstall.backends.torch.budget import PAGE_SIZE
+from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.kernels.common import arrives_last, dot, prefetch, soft_cap, wait_for_inputs
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -18,7 +18,7 @@ FLOOR = tl.constexpr(-1e30)  # a running maximum that is finite, so that a block
 
 @triton.jit
 def store_keys(
-    qkv, keys, values, slots, positions, turns, key_gain, key_bias,
+    qkv, keys, values, slots, positions, rope_table, key_gain, key_bias,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -27,7 +27,7 @@ def store_keys(
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     inside = (head < KV_HEADS) & (d < SIZE)
     at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * SIZE + d
-    cos, sin = _load_turns(turns, tl.load(positions + row), d, PAIRS)
+    cos, sin = _load_turns(rope_table, tl.load(positions + row), d, PAIRS)
     wait_for_inputs(OVERLAP)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + head) * SIZE
     key = _load_heads(source, d, inside, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
@@ -37,7 +37,7 @@ def store_keys(
 
 @triton.jit(do_not_specialize=["row_blocks", "least_keys"])
 def attend(
-    out, qkv, keys, values, tiles, tables, slots, turns, slopes, query_gain, query_bias, key_gain, key_bias,
+    out, qkv, keys, values, tiles, tables, slots, rope_table, slopes, query_gain, query_bias, key_gain, key_bias,
     partials, counters, row_blocks, least_keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
@@ -65,7 +65,7 @@ def attend(
     token, head = tl.minimum(pair // GROUP, count - 1), kv_head * GROUP + pair % GROUP
     position = first_position + token
     inside = (pair < count * GROUP)[:, None] & (d < SIZE)
-    cos, sin = _load_turns(turns, first_position if SINGLE else position[:, None], d, PAIRS)
+    cos, sin = _load_turns(rope_table, first_position if SINGLE else position[:, None], d, PAIRS)
     slope = None if slopes is None else tl.load(slopes + head)[:, None]
     if SINGLE:
         new_at = (tl.load(slots + first_row).to(tl.int64) * KV_HEADS + kv_head) * SIZE + d
@@ -152,12 +152,12 @@ def _locate(table, positions, end, kv_head, KV_HEADS: tl.constexpr, SIZE: tl.con
 
 
 @triton.jit
-def _load_turns(turns, position, d, PAIRS: tl.constexpr):
+def _load_turns(rope_table, position, d, PAIRS: tl.constexpr):
     """The factors of each element and of its partner in the rotation."""
-    if turns is None:
+    if rope_table is None:
         return 1.0, 0.0
     else:
-        at = turns + position * (2 * PAIRS) + d % PAIRS
+        at = rope_table + position * (2 * PAIRS) + d % PAIRS
         sin = tl.load(at + PAIRS, d < 2 * PAIRS, 0.0)
         return tl.load(at, d < 2 * PAIRS, 1.0), tl.where(d < PAIRS, -sin, sin)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from unstall.backends.torch.inputs import Setting
 from unstall.backends.torch.kernels.attention import PAGE
 from unstall.backends.torch.kernels.common import arrives_last, wait_for_inputs
-from unstall.core import sampling
+from unstall.ir import sampling
 
 CHUNK = tl.constexpr(1024)  # of the vocabulary, for each program
 WAYS = tl.constexpr(16)

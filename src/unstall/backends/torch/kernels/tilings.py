@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton import cdiv, next_power_of_2
 
 
-class Card(NamedTuple):
+class GpuLimits(NamedTuple):
     capability: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # the most that one program may have
@@ -88,12 +88,12 @@ _BANDED = {
 
 @lru_cache(maxsize=4096)
 def tile_product(
-    card: Card, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int,
+    gpu: GpuLimits, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int,
     repacked: bool = False, listed: bool = False,
 ) -> ProductTiling:  # fmt: skip
     block_rows, bands = min(128, next_power_of_2(rows)), 1
     kind = 2 if gated else int(outputs > _NARROW)
-    cores = itemsize == 2 and card.capability >= 80  # otherwise Triton uses no tensor cores
+    cores = itemsize == 2 and gpu.capability >= 80  # otherwise Triton uses no tensor cores
     if repacked and rows <= 4 and not cores:
         block_rows, block = 1, _Block(16, 512, 1, 4, 2, 4)
     elif not cores:
@@ -105,49 +105,51 @@ def tile_product(
         block_rows, bands = min(64, block_rows), block.warps
     else:
         block = next(blocks for most, blocks in _BLOCKS[bits if bits >= 8 else 4].items() if rows <= most)[kind]
-    while _shared_bytes(block, block_rows, bits + repacked, gated) > card.shared_bytes and block.stages > 2:
+    while _shared_bytes(block, block_rows, bits + repacked, gated) > gpu.shared_bytes and block.stages > 2:
         block = block._replace(stages=block.stages - 1)
     programs = cdiv(rows, block_rows) * cdiv(outputs, block.outputs)
-    splits = max(1, min(round(block.crowd * card.processors / programs), columns // (2 * block.columns)))
+    splits = max(1, min(round(block.crowd * gpu.processors / programs), columns // (2 * block.columns)))
     ahead = _AHEAD_BYTES // (outputs * (1 + gated) * splits) // 128 * 128 if rows <= block_rows else 0
     registers = (168 if cores and rows <= 16 else 255) if repacked else None
     return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, ahead, bands, registers)
 
 
 @lru_cache(maxsize=4096)
-def tile_down(card: Card, rows: int, neurons: int, columns: int, bits: int, itemsize: int) -> ProductTiling:
+def tile_down(gpu: GpuLimits, rows: int, neurons: int, columns: int, bits: int, itemsize: int) -> ProductTiling:
     """`outputs` counts rows of the matrix, as for the other products, though here they are the inputs. Not timed."""
-    if itemsize == 4 or card.capability < 80:
+    if itemsize == 4 or gpu.capability < 80:
         block_rows, block = min(8, next_power_of_2(rows)), _Block(16, 128, 1, 4, 2, 4)
     elif rows <= 16:
         block_rows, block = next_power_of_2(rows), _Block(32, 128 if bits == 16 else 256, 1, 4, 4, 4)
     else:
         block_rows, block = min(128, next_power_of_2(rows)), _Block(64, 128, 1, 8, 3, 1)
     programs = cdiv(rows, block_rows) * cdiv(columns, block.columns)
-    splits = max(1, min(16, round(block.crowd * card.processors / programs), neurons // (2 * block.outputs)))
+    splits = max(1, min(16, round(block.crowd * gpu.processors / programs), neurons // (2 * block.outputs)))
     return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, registers=255)
 
 
-def prefers_cublas(card: Card, rows: int, quantized: bool, repacked: bool = False) -> bool:
+def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, repacked: bool = False) -> bool:
     """Codes must first be written out as floats, which only a long step pays back."""
-    if card.capability < 80:
+    if gpu.capability < 80:
         return rows > 8 or not quantized
     return rows > (256 if repacked else 768 if quantized else 64)
 
 
 @lru_cache(maxsize=4096)
-def tile_attention(card: Card, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int) -> AttentionTiling:
+def tile_attention(
+    gpu: GpuLimits, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int
+) -> AttentionTiling:
     wide = next_power_of_2(head_size) * itemsize > 256
     keys = 32 if wide else 64
-    if card.capability < 80 or itemsize == 4:
+    if gpu.capability < 80 or itemsize == 4:
         block, keys, stages = 16, keys // 2, 1
-    elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= card.processors:
-        return AttentionTiling(64, keys, 1, keys, 4, 5 if card.shared_bytes > 2**17 else 3)
+    elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= gpu.processors:
+        return AttentionTiling(64, keys, 1, keys, 4, 5 if gpu.shared_bytes > 2**17 else 3)
     else:
         # Many small programs hide the memory's latency better than a pipeline in each.
         block, stages = min(16, next_power_of_2(pairs)), 1
     programs = tiles * cdiv(pairs, block) * kv_heads
-    return AttentionTiling(block, keys, max(1, min(32, 4 * card.processors // programs)), keys, 4, stages)
+    return AttentionTiling(block, keys, max(1, min(32, 4 * gpu.processors // programs)), keys, 4, stages)
 
 
 def _shared_bytes(block: _Block, rows: int, bits: int, gated: bool) -> int:

@@ -1,0 +1,201 @@
+// One task of a matrix product, for any format: a few panels times a block of rows, and all that is fused after it.
+#pragma once
+
+constexpr int kMaxStreams = 4;
+
+// The ways to read for few rows that measured best on processors of each kind.
+#ifdef UNSTALL_AVX2
+constexpr int kStreamsForOneRow = 4, kMostGroupedPanels = 1;
+#else
+constexpr int kStreamsForOneRow = 2, kMostGroupedPanels = 2;
+#endif
+
+constexpr int streams_for(int rows) { return rows == 1 ? kStreamsForOneRow : rows <= kFewRows ? 2 : kMaxStreams; }
+
+// A stream that has run out repeats the last panel, and its sums are dropped.
+INLINE const uint8_t* panel_of(const MatmulTask& task, int stream, int streams) {
+    const Linear& linear = *task.linear;
+    const bool gate = linear.gate.bytes && stream >= streams / 2;
+    const int panel = task.first_panel + (gate ? stream - streams / 2 : stream) * task.panel_stride;
+    return (gate ? linear.gate : linear.weight).bytes +
+           size_t(least(panel, (linear.weight.rows - 1) / kLanes)) * linear.weight.panel_bytes;
+}
+
+void warm_up(const MatmulTask& task) {
+    constexpr int kWarmBytes = kWidth == 16 ? 2 * lead_for(2) : 2048;
+    const int streams = task.streams;
+    for (int stream = 0; stream < streams; ++stream) {
+        const uint8_t* panel = panel_of(task, stream, streams);
+        for (int line = 0; line < kWarmBytes / streams; line += kCacheLine) prefetch_stream(panel, size_t(line));
+    }
+}
+
+// Only even heights and a single row are compiled, which halves the build's time.
+template <class Unpacked, int P, int kRows, class Chunk>
+INLINE void unpacked_tiles(const Slice* slices, int blocks, const Chunk* inputs, int rows, float* sums) {
+    if (rows > 1) {
+        with_count<kRows / 2>(rows / 2, [&](auto pairs) {
+            Unpacked::template tile<P, 2 * decltype(pairs)::value, false>(slices, blocks, inputs, sums);
+        });
+    }
+    if (rows % 2) Unpacked::template tile<P, 1, false>(slices, blocks, inputs + rows - 1, sums + (rows - 1) * kLanes);
+}
+
+template <class Format>
+struct Product {
+    using Chunk = typename Format::Chunk;
+    using Unpacked = typename Format::Unpacked;
+    static constexpr int kChunkBlocks = Chunk::kColumns / kBlock;
+
+    const MatmulTask& task;
+    const uint8_t* panels[kMaxStreams];
+    int blocks, outputs;  // the streams that are not the gate's
+    float* sums;
+
+    Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block); }
+
+    // Another core usually read these lines last, and they take long to come.
+    void fetch_outputs(int stream, int first, int stop) const {
+        const size_t column = size_t(task.first_panel + stream * task.panel_stride) * kLanes;
+        for (int row = first; row < stop; ++row)
+            prefetch(task.out, (size_t(task.first_row + row) * task.out_stride + column) * sizeof(float));
+    }
+
+    const Chunk* inputs(int block) const {
+        return (const Chunk*)task.inputs + size_t(block / kChunkBlocks) * size_t(task.input_rows) + task.first_row;
+    }
+
+    // Memory sets the pace, so the weights are decoded in registers as they arrive.
+    template <int kStreams, int kMostRows>
+    void multiply_few() const {
+        static constexpr int kRegisters = most(1, kAccumulators * 5 / 6);
+        static constexpr int kRows = least(Format::kGrouped ? kAccumulators : kRegisters, kMostRows);
+        for (int stream = 0; stream < outputs; ++stream) fetch_outputs(stream, 0, task.rows);
+        const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
+        for (int block = 0; block < blocks; block += kChunkBlocks) {
+            const int count = least(kChunkBlocks, blocks - block);
+            Slice slices[kStreams];
+            for (int p = 0; p < kStreams; ++p) slices[p] = slice(p, block);
+            for (int row = 0; row < task.rows; row += even_rows) {
+                with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
+                    constexpr int R = decltype(rows)::value, P = kStreams * R <= kRegisters ? kStreams : 1;
+                    if constexpr (Format::kGrouped) {
+                        grouped_tile<Format, least(P, kMostGroupedPanels), R, kStreams>(
+                            slices, count, inputs(block) + row, sums + row * kLanes);
+                    } else {
+                        for (int p = 0; p < kStreams; p += P) {
+                            Format::template tile<P, R, true>(slices + p, count, inputs(block) + row,
+                                                              sums + p * kPanelSums + row * kLanes);
+                        }
+                    }
+                });
+            }
+        }
+    }
+
+    // Arithmetic sets the pace, so a chunk of the weights is decoded once, into L1, for all rows.
+    void multiply_many() const {
+        static constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
+        static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes,
+                             kPackedBytes = kChunkBlocks * Format::kBlockBytes;
+        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
+        uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
+        const int share = round_up(divide_up(kPackedBytes, divide_up(task.rows, kRows)), kCacheLine);
+        for (int block = 0; block < blocks; block += kChunkBlocks) {
+            const int count = least(kChunkBlocks, blocks - block);
+            for (int stream = 0; stream < kMaxStreams; stream += P) {
+                Slice slices[P];
+                for (int p = 0; p < P; ++p) {
+                    const Slice packed = slice(stream + p, block);
+                    uint8_t* out = unpacked + p * kUnpackedBytes;
+                    for (int b = 0; b < count; ++b) {
+                        Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes,
+                                       out + b * Unpacked::kBlockBytes);
+                    }
+                    slices[p] = {packed.header, out};
+                }
+                const bool wraps = stream + P == kMaxStreams;
+                for (int row = 0, fetched = 0; row < task.rows; row += kRows) {
+                    // Each tile fetches its share of the weights that are unpacked next.
+                    for (const int stop = least(fetched + share, kPackedBytes); fetched < stop; fetched += kCacheLine) {
+                        for (int p = 0; p < P; ++p) {
+                            prefetch_stream((wraps ? slice(p, block + count) : slice(stream + P + p, block)).blocks,
+                                            size_t(fetched));
+                        }
+                    }
+                    for (int p = stream; block == 0 && p < least(stream + P, outputs); ++p)
+                        fetch_outputs(p, row, least(row + kRows, task.rows));
+                    unpacked_tiles<Unpacked, P, kRows>(slices, count, inputs(block) + row,
+                                                       least(kRows, task.rows - row),
+                                                       sums + stream * kPanelSums + row * kLanes);
+                }
+            }
+        }
+    }
+};
+
+NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, const float* gate_sums) {
+    const Linear& linear = *task.linear;
+    const F bias = linear.bias ? load(linear.bias + panel * kLanes) : zero();
+    const F gate_bias = linear.gate_bias ? load(linear.gate_bias + panel * kLanes) : zero();
+    for (int row = 0; row < task.rows; ++row) {
+        F y = load(sums + row * kLanes) + bias;
+        if (gate_sums) y = y * activate(load(gate_sums + row * kLanes) + gate_bias, linear.activation);
+        else y = activate(y, linear.activation);
+        if (linear.soft_cap != 0) y = soft_cap(y, linear.soft_cap);
+        float* out = task.out + size_t(task.first_row + row) * task.out_stride + panel * kLanes;
+        store(out, linear.accumulate ? load(out) + y : y);
+    }
+}
+
+template <class Format>
+void multiply(const MatmulTask& task) {
+    const Linear& linear = *task.linear;
+    const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
+    const int panels = divide_up(linear.weight.rows, kLanes);
+    Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
+    float* sums = product.sums;
+    for (int stream = 0; stream < streams; ++stream) {
+        product.panels[stream] = panel_of(task, stream, streams);
+        for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
+    }
+    if (task.input_rows == 1 && streams == streams_for(1)) product.template multiply_few<streams_for(1), 1>();
+    else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
+    else product.multiply_many();
+    for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {
+        for (float *sum = sums + stream * kPanelSums, *stop = sum + task.rows * kLanes; sum < stop; sum += kLanes) {
+            store(sum, Format::finish(product.panels[stream], load(sum)));
+        }
+    }
+    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels;
+         ++stream, panel += task.panel_stride) {
+        write_panel(task, panel, sums + stream * kPanelSums,
+                    linear.gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr);
+    }
+}
+
+template <class Format>
+void decode_row(const Matrix& matrix, int row, float* values) {
+    const uint8_t* panel = matrix.bytes + size_t(row / kLanes) * matrix.panel_bytes;
+    for (int first = 0; first < matrix.columns; first += kBlock) {
+        const auto [header, block] = slice_of<Format>(panel, first / kBlock);
+        for (int k = 0; k < kBlock; ++k) values[first + k] = lane(Format::value(header, block, k), row % kLanes);
+    }
+}
+
+// Reads as a product does, without the arithmetic.
+uint32_t read_memory(const uint8_t* bytes, size_t count, int streams, int prefetch_distance) {
+    I seen = splat_int(0);
+    with_count<8>(streams, [&](auto constant) {
+        constexpr size_t kStreams = decltype(constant)::value;
+        const size_t length = count / kStreams / kVectorBytes * kVectorBytes;
+        for (size_t offset = 0; offset < length; offset += kVectorBytes) {
+            UNROLL
+            for (size_t stream = 0; stream < kStreams; ++stream) {
+                if (prefetch_distance) prefetch_stream(bytes + stream * length + offset, size_t(prefetch_distance));
+                seen = seen | load_int(bytes + stream * length + offset);
+            }
+        }
+    });
+    return at_least(to_float(seen), zero());
+}

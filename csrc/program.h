@@ -1,0 +1,70 @@
+// A program as the executor holds it: checked once, with every name turned into a pointer.
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "machine.h"
+#include "os.h"
+
+namespace unstall {
+
+// Named numbers, as backends/native/serialize.py writes them. Buffers and weights go by their index.
+using Fields = std::map<std::string, double>;
+
+struct WeightDescription {
+    std::string encoding;  // or "vector": one row of plain float32
+    int rows, columns;
+    Span<const uint8_t> bytes;  // a matrix's must outlive the program
+};
+
+struct Description {
+    Fields limits;
+    std::vector<Fields> buffers;
+    std::vector<WeightDescription> weights;
+    std::vector<std::pair<std::string, Fields>> ops;
+};
+
+struct Buffer {
+    float* values;
+    int width;
+    size_t stride;
+    bool outputs;  // a row for each draw, not for each token
+
+    float* row(int index) const { return values + size_t(index) * stride; }
+};
+
+struct Op {
+    enum Kind { embed, normalize, matmul, sparse_up, sparse_down, angles, attend, pick } kind;
+    const Buffer *out, *source;
+    Norm norm;
+    Linear linear;  // an embedding's table too, and whether any op accumulates
+    int first_column;
+    Sparse sparse;
+    const Buffer* selector;
+    float scale;
+    bool by_position;
+    const float* frequencies;
+    Attention attention;
+    const Buffer* rotation;  // or null
+
+    // Its source is normalised and rounded for a product with each row of a matrix.
+    bool prepares_inputs() const { return kind == matmul || kind == sparse_up; }
+};
+
+struct Program {
+    explicit Program(const Description&);
+
+    int vocabulary, context, pages, step_tokens, step_draws;
+    bool wide_cache;                 // float32, not float16
+    const Buffer* logits = nullptr;  // null in a share of a model that leaves the draws to another
+    size_t page_bytes = 0;
+    std::vector<Buffer> buffers;
+    std::vector<os::Memory> memories;         // by buffer index; empty for one that shares an earlier buffer's
+    std::vector<std::vector<float>> vectors;  // by weight index
+    std::vector<Op> ops;
+};
+
+}  // namespace unstall

@@ -1,0 +1,75 @@
+"""Turns one sequence's events into text. It runs on the caller's thread, outside the loop."""
+
+from unstall.core.results import Chunk, Completion, FinishReason, Timings, TokenLogprobs
+from unstall.engine.sequence import Event, Sequence
+from unstall.text import TextStream
+
+
+class Reader:
+    def __init__(self, sequence: Sequence, text: TextStream | None) -> None:
+        self.sequence = sequence
+        self.finish_reason: FinishReason | None = None
+        self.prompt_logprobs: list[TokenLogprobs] = []  # with `score_prompt`, for each token but the first
+        self._unscored = len(sequence.request.prompt) - 1 if sequence.request.score_prompt else 0
+        self._text = text
+        self._pieces: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._sent = 0  # tokens that have gone out in chunks
+        self._first_time = self._last_time = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a new token yet."""
+        return bool(self._token_ids)
+
+    def read(self, event: Event) -> None:
+        assert event.drawn
+        token, logprobs = event.drawn.token, event.drawn.logprobs
+        if self._unscored:
+            assert logprobs
+            self.prompt_logprobs.append(TokenLogprobs(token, *logprobs))
+            self._unscored -= 1
+            return
+        self._first_time, self._last_time = self._first_time or event.time, event.time
+        self._token_ids.append(token)
+        if logprobs:
+            self._logprobs.append(TokenLogprobs(token, *logprobs))
+        self.finish_reason = event.finish_reason
+        piece = ""
+        if self._text:
+            if event.finish_reason != "stop":
+                piece = self._text.push(token)
+            if event.finish_reason and not self._text.stopped:
+                piece += self._text.finish()
+            if self._text.stopped:
+                self.finish_reason = "stop"
+        self._pieces.append(piece)
+
+    def chunk(self) -> Chunk:
+        """What has been read since the last chunk."""
+        start, self._sent = self._sent, len(self._token_ids)
+        return Chunk(
+            "".join(self._pieces[start:]),
+            self._token_ids[start:],
+            self._logprobs[start:] or None,
+            self.finish_reason,
+            self._timings() if self.finish_reason else None,
+        )
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        text = "".join(self._pieces)
+        return Completion(text, self._token_ids, self.finish_reason, self._logprobs or None, self._timings())
+
+    def _timings(self) -> Timings:
+        sequence = self.sequence
+        return Timings(
+            len(sequence.request.prompt),
+            sequence.cached_tokens,
+            len(self._token_ids),
+            self._first_time - sequence.arrived,
+            self._last_time - sequence.arrived,
+            sequence.drafted_tokens,
+            sequence.accepted_tokens,
+        )

@@ -1,0 +1,64 @@
+"""What the scheduler needs from a back end."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from unstall.ir.program import Buffer, Collective
+from unstall.ir.step import Drawn, Limits, Step
+from unstall.placement.report import Placement
+
+
+class Handle(Protocol):
+    def result(self) -> list[Drawn]:
+        """Wait for the step, with the GIL released. Called once for each step, in the order of submission."""
+
+
+class Finished(NamedTuple):
+    drawn: list[Drawn]
+
+    def result(self) -> list[Drawn]:
+        return self.drawn
+
+
+class StartAgain(Exception):
+    """A share has changed to other kernels in mid-step, so the step must run again from its first op."""
+
+
+class Backend(Protocol):
+    """Used by one thread at a time, though not always the same one."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def placement(self) -> Placement: ...
+
+    def submit(self, step: Step) -> Handle:
+        """After an error here or in `result`, the pages that the step would have left alone are still valid."""
+
+    def close(self) -> None: ...
+
+
+class PartitionBackend(Backend, Protocol):
+    """Runs one device's share of a model, a stretch at a time. A step is `begin`, `advance` to the end, `finish`."""
+
+    def begin(self, step: Step) -> None: ...
+
+    def advance(self, first: int, stop: int) -> None:
+        """Run these ops of the program, and sample after its last. On a GPU this only queues the work."""
+
+    def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        """Start to copy the step's rows to the host. The function waits for them."""
+
+    def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None: ...
+
+    def finish(self) -> Handle: ...
+
+
+class Group(Protocol):
+    """The ranks that a model is sharded over."""
+
+    def collect(self, collective: Collective, rows: Callable[[Buffer], Any]) -> None:
+        """`rows` gives the step's rows of a buffer, as a NumPy array or a torch tensor."""

@@ -1,0 +1,21 @@
+"""What a rank is told, and how long it is waited for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from unstall.backends.devices import AllowedDevices
+from unstall.ir.spec import ModelSpec
+from unstall.ir.weights import Weights
+from unstall.placement.settings import BackendSettings
+
+SILENT_SECONDS = 30  # a process that answers nothing for this long is frozen
+STEP_SECONDS = 300  # a step that takes this long is stuck, though its processes answer. A first one compiles kernels
+LOAD_SECONDS = 3600  # for which a rank waits for the slowest to read its shard
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    spec: ModelSpec
+    settings: BackendSettings
+    allowed: AllowedDevices
+    open_weights: Callable[[], Weights]  # can be pickled, and opens the files again in the rank's process

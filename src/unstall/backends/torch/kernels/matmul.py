@@ -1,0 +1,224 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
+"""The matrix product, for floats and codes alike, with everything that follows it in `Linear` or `SparseUp`.
+
+The weights are the left operand of the tensor-core instruction, which is at least 16 rows tall, and the step's rows
+are the right one, which can be as narrow as 8. So a few rows cost what one does.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from unstall.backends.torch.kernels.blocks import GROUP, deal_groups
+from unstall.backends.torch.kernels.common import (
+    arrives_last,
+    dot,
+    is_chosen,
+    prefetch,
+    settled,
+    soft_cap,
+    wait_for_inputs,
+)
+from unstall.backends.torch.kernels.tiles import is_repacked, load_weights, per_row
+
+MOST_SPLITS = tl.constexpr(8)
+
+
+@triton.jit(do_not_specialize=["rows", "turns", "ahead"])
+def product(
+    out, x, rows, outputs, columns,
+    weight, factors, scales, high, spans, bias,
+    gate, gate_factors, gate_scales, gate_high, gate_spans, gate_bias,
+    stride, rope_table, ahead, partials, counters, pitch, selector, listed,
+    BITS: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
+    PACKED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out (rows, outputs) from x (rows, columns). A row of `weight` or `gate` is `stride` words or floats long.
+
+    The columns are shared out twice, so that a small matrix still fills the GPU: among programs, `rope_table` blocks
+    each, which meet in `partials`; and within a block among `SLICES` warps. With `BANDS`, warps share out the
+    outputs instead. The rows of `out` are `pitch` apart, if that is given. With `listed`, only those outputs are made.
+    """
+    WIDTH: tl.constexpr = BLOCK_K * BITS // 16
+    row_blocks = tl.cdiv(rows, BLOCK_M)
+    m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.program_id(0) // row_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
+    read_n = tl.minimum(n, outputs - 1)
+    first = tl.program_id(1) * rope_table
+
+    if listed is not None:
+        if OVERLAP:
+            gdc_wait()
+        count = tl.load(listed)
+        if tl.program_id(0) // row_blocks * BLOCK_N >= count:
+            return
+        read_n = tl.load(listed + 1 + tl.minimum(n, count - 1))
+        n = tl.where(n < count, read_n, outputs)
+    elif OVERLAP and is_repacked(weight.dtype):
+        start, length = first * BLOCK_K, rope_table * BLOCK_K
+        _prefetch_planes(weight, scales, high, read_n, stride, start, length, ahead, BITS)
+        if gate is not None:
+            _prefetch_planes(gate, gate_scales, gate_high, read_n, stride, start, length, ahead, BITS)
+    elif OVERLAP:
+        starts = read_n.to(tl.int64) * stride + first * WIDTH
+        size = tl.minimum(ahead, 2 * tl.minimum(rope_table * WIDTH, stride - first * WIDTH))
+        prefetch(weight + starts, size)
+        if gate is not None:
+            prefetch(gate + starts, size)
+        if BITS == 4:
+            prefetch(scales + starts // 64 * 8, size // 128 * 16)
+            if gate is not None:
+                prefetch(gate_scales + starts // 64 * 8, size // 128 * 16)
+    factor, offset = per_row(factors, read_n, 1.0), per_row(bias, read_n, 0.0)
+    gate_factor, gate_offset = per_row(gate_factors, read_n, 1.0), per_row(gate_bias, read_n, 0.0)
+    if OVERLAP and listed is None:
+        gdc_wait()
+
+    if BANDS > 1:
+        y = tl.zeros((BANDS, BLOCK_N // BANDS, BLOCK_M), tl.float32)
+    else:
+        y = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    g = tl.zeros_like(y)
+    for block in range(first, tl.minimum(first + rope_table, tl.cdiv(columns, BLOCK_K))):
+        k = tl.arange(0, BLOCK_K) + block * BLOCK_K
+        inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
+        y = _add_product(y, inputs, weight, scales, high, spans, read_n, block, stride, BITS, PACKED)
+        if gate is not None:
+            g = _add_product(g, inputs, gate, gate_scales, gate_high, gate_spans, read_n, block, stride, BITS, PACKED)
+    if OVERLAP:
+        gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
+    if SLICES > 1:
+        y, g = tl.sum(y, 0), tl.sum(g, 0)
+    elif BANDS > 1:
+        y, g = tl.reshape(y, (BLOCK_N, BLOCK_M)), tl.reshape(g, (BLOCK_N, BLOCK_M))
+
+    at, inside = m[None, :] * outputs + n[:, None], (m[None, :] < rows) & (n[:, None] < outputs)
+    complete = True
+    if partials is not None:
+        area, splits = rows * outputs, tl.num_programs(1)
+        tl.store(partials + tl.program_id(1) * area + at, y, inside)
+        if gate is not None:
+            tl.store(partials + (splits + tl.program_id(1)) * area + at, g, inside)
+        complete = arrives_last(counters + tl.program_id(0), splits)
+        if complete:
+            y = _sum_splits(partials + at, area, inside)
+            if gate is not None:
+                g = _sum_splits(partials + splits * area + at, area, inside)
+    if complete:
+        y, g = y * factor + offset, g * gate_factor + gate_offset
+        if pitch is not None:
+            at = m[None, :] * pitch + n[:, None]
+        _finish(out, selector, at, inside, y, g, gate is not None, ACTIVATION, CAP, ACCUMULATE, THRESHOLD)
+
+
+@triton.jit
+def finish_product(
+    out, y, g, bias, gate_bias, outputs, pitch, selector,
+    ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The rest of an op, after cuBLAS has made the bare products `y` and `g`."""
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = (tl.program_id(0) * outputs + n)[:, None], (n < outputs)[:, None]
+    read_n = tl.minimum(n, outputs - 1)
+    wait_for_inputs(OVERLAP)
+    value = tl.load(y + at, inside, 0.0).to(tl.float32) + per_row(bias, read_n, 0.0)
+    gate = value if g is None else tl.load(g + at, inside, 0.0).to(tl.float32) + per_row(gate_bias, read_n, 0.0)
+    if pitch is not None:
+        at = (tl.program_id(0) * pitch + n)[:, None]
+    _finish(out, selector, at, inside, value, gate, g is not None, ACTIVATION, None, ACCUMULATE, THRESHOLD)
+
+
+@triton.jit
+def decode_rows(
+    out, weight, factors, scales, high, spans, outputs, columns, stride,
+    BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Write codes out as floats, for cuBLAS."""
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)
+    read_n = tl.minimum(n, outputs - 1)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    tile = load_weights(weight, scales, high, spans, read_n, stride, tl.program_id(0), BLOCK_K, BITS, DTYPE, PACKED)
+    values = tile.to(tl.float32) * per_row(factors, read_n, 1.0)
+    wait_for_inputs(OVERLAP)
+    tl.store(out + n[:, None] * columns + k[None, :], values, (n[:, None] < outputs) & (k[None, :] < columns))
+
+
+@triton.jit
+def _prefetch_planes(weight, scales, high, n, stride, first, columns, ahead, BITS: tl.constexpr):
+    """Up to `columns` columns from `first` on, in whole spans, which keep every plane's addresses aligned."""
+    LOW: tl.constexpr = 8 if BITS == 8 else 4
+    groups, start = stride // LOW, first // (8 * GROUP) * 8
+    count = tl.minimum(tl.minimum(ahead // (4 * LOW), columns // GROUP), groups - start) // 8 * 8
+    starts = n.to(tl.int64) * groups + start
+    prefetch(weight + starts * LOW, count * 4 * LOW)
+    prefetch(scales + starts, count * 2)
+    if high is not None:
+        prefetch(high + starts * (BITS - LOW), count * 4 * (BITS - LOW))
+
+
+@triton.jit
+def _add_product(
+    total, inputs, weight, scales, high, spans, n, block, stride, BITS: tl.constexpr, PACKED: tl.constexpr
+):
+    BLOCK_M: tl.constexpr = inputs.shape[0]
+    BLOCK_K: tl.constexpr = inputs.shape[1]
+    BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and is_repacked(weight.dtype) and len(total.shape) == 2
+    DTYPE: tl.constexpr = tl.float32 if BY_HAND else inputs.dtype
+    tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
+    if PACKED and is_repacked(weight.dtype):
+        tile, inputs = deal_groups(tile), deal_groups(inputs)
+    if BY_HAND:  # with no tensor cores, `dot` would take every weight through shared memory
+        return total + tl.sum(tile * inputs.to(tl.float32), 1)[:, None]
+    elif len(total.shape) == 2:
+        total = dot(tile, tl.trans(inputs), total)
+        if PACKED and BITS < 16:
+            total = settled(total)
+        return total
+    elif total.shape[1] < tile.shape[0]:
+        BANDS: tl.constexpr = total.shape[0]
+        shared = tl.broadcast_to(tl.trans(inputs)[None, :, :], (BANDS, BLOCK_K, BLOCK_M))
+        return dot(tl.reshape(tile, (BANDS, total.shape[1], BLOCK_K)), shared, total)
+    else:
+        SLICES: tl.constexpr = total.shape[0]
+        tile = tl.permute(tl.reshape(tile, (tile.shape[0], SLICES, BLOCK_K // SLICES)), (1, 0, 2))
+        return dot(tile, tl.permute(tl.reshape(inputs, (BLOCK_M, SLICES, BLOCK_K // SLICES)), (1, 2, 0)), total)
+
+
+@triton.jit
+def _sum_splits(pointers, area, inside):
+    total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
+    for split in tl.static_range(1, MOST_SPLITS):
+        total += tl.load(pointers + split * area, inside & (split < tl.num_programs(1)), 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _finish(
+    out, selector, at, inside, y, g,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+):  # fmt: skip
+    out += at
+    y = _activate(g, ACTIVATION) * y if GATED else _activate(y, ACTIVATION)
+    y = soft_cap(y, CAP)
+    if selector is not None:
+        chooser = tl.load(selector + at, inside, 0.0).to(tl.float32)
+        y = tl.where(is_chosen(chooser, THRESHOLD), y * chooser if THRESHOLD is None else y, 0.0)
+    if ACCUMULATE:
+        y += tl.load(out, inside, 0.0)
+    tl.store(out, y, inside)
+
+
+@triton.jit
+def _activate(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        x = x * tl.sigmoid(x)
+    elif KIND == "relu":
+        x = tl.maximum(x, 0.0)
+    elif KIND == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x

@@ -1,0 +1,233 @@
+"""Launching the products: `Linear`, `SparseUp` and `SparseDown`, with the norm that comes before them."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+import triton
+from triton import cdiv, next_power_of_2
+
+from unstall.backends.torch.inputs import Inputs
+from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, tilings
+from unstall.backends.torch.matrices import DeviceMatrix
+from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.state import State
+from unstall.ir.program import Linear, Matmul, Matrix, Op, SparseDown, SparseUp, Vector, WeightedNorm
+
+_PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
+_COUNTERS = 2**14
+_OVERLAP = True  # tests turn it off, to show that it changes no bit
+_DECODED_VALUES = 2**25
+
+_PLAIN_ENDING: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None}
+
+
+class MatmulOps(PlainOps):
+    """The part of `TritonOps` that multiplies."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._compiled = not triton.knobs.runtime.interpret
+        if not self._compiled:
+            interpreter.repair()
+        self.gpu = _current_gpu() if self._compiled else tilings.GpuLimits(80, 4, 2**17)
+        self.overlap = _OVERLAP and self.gpu.capability >= 90
+        ops, dtype, limits = state.config.program.ops, state.config.dtype, state.config.limits
+        self._packed = self._compiled and dtype.itemsize == 2
+        self._partials = state.empty(_PARTIAL_VALUES)
+        self._counters = state.zeros(_COUNTERS, dtype=torch.int32)
+
+        products = [op for op in ops if isinstance(op, Matmul)]
+        widest = max((op.source.width for op in products if self._needs_operand(op)), default=0)
+        self._operand = state.empty(max(limits.step_tokens, limits.step_draws) * widest, dtype=dtype)
+        self._operand_ready = set(_with_operand_ready(ops))
+        in_layers = [op for op in products if op.out.rows == "tokens"]
+        widest = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in in_layers), default=0)
+        self._bare = state.empty(limits.step_tokens * widest, dtype=dtype)
+        coded = [op.weight.rows * op.weight.columns for op in in_layers if state.matrices[op.weight.name].bits]
+        self._decoded = state.empty(min(_DECODED_VALUES, max(coded, default=0)), dtype=dtype)
+        neurons = max((op.weight.rows for op in products if not isinstance(op, Linear)), default=0)
+        self._listed = state.empty(1 + neurons, dtype=torch.int32)
+        self._gathered = state.empty(tilings.LISTED_ROWS, cdiv(neurons, 16) * 16, dtype=dtype)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap)
+
+    def _copy_rows(
+        self,
+        out: torch.Tensor,
+        source: torch.Tensor,
+        weighted: WeightedNorm | None,
+        index: torch.Tensor | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        gain, bias, epsilon, centre = self._norm_arguments(weighted)
+        block = next_power_of_2(out.shape[1])
+        self._launch(
+            rows.normalize, (len(out),), out, source, index, gain, bias, out.shape[1], epsilon,
+            CENTRE=centre, ACCUMULATE=accumulate, BLOCK=block, num_warps=min(16, max(1, block // 512)),
+        )  # fmt: skip
+
+    def _norm_arguments(self, weighted: WeightedNorm | None) -> tuple[Any, Any, float, bool]:
+        if weighted is None:
+            return None, None, 0.0, False
+        gain, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
+        return gain, bias, float(weighted.norm.epsilon), weighted.norm.kind == "layer"
+
+    def _needs_operand(self, op: Matmul) -> bool:
+        return _norm(op) is not None or self.state.buffers[op.source].dtype != self.state.config.dtype
+
+    def _operand_of(self, op: Matmul, inputs: Inputs) -> torch.Tensor:
+        source = self.rows(op.source, inputs)
+        if not self._needs_operand(op):
+            return source
+        x = self._operand[: source.numel()].view(source.shape)
+        if op.weight.name not in self._operand_ready:
+            self._copy_rows(x, source, _norm(op))
+        return x
+
+    def _multiply(self, op: Linear | SparseUp, out: torch.Tensor, inputs: Inputs) -> None:
+        x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
+        (count, columns), outputs = x.shape, op.weight.rows
+        epilogue = _PLAIN_ENDING | {"pitch": None if outputs == op.out.width else op.out.width}
+        listed = None
+        if isinstance(op, SparseUp):
+            selector = self.rows(op.selector, inputs)
+            epilogue |= {"selector": selector, "THRESHOLD": op.threshold}
+            if count <= tilings.LISTED_ROWS:
+                listed = self._list_neurons(selector, op.threshold, zeroed=out)
+            op = Linear(op.out, op.source, op.weight, op.bias, activation="relu" if op.relu else None)
+        # Never for the logits, which cuBLAS would round to 16 bits.
+        if listed is None and op.out.rows == "tokens" and self._prefers_cublas(count, stored):
+            self._multiply_with_cublas(op, out, x, epilogue)
+            return
+        bits, stride = stored.bits or 16, stored.values.shape[1]
+        kind = (bits, op.gate is not None, x.itemsize, stored.repacked, listed is not None)
+        tiling = tilings.tile_product(self.gpu, count, outputs, columns, *kind)
+        programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
+        room = _PARTIAL_VALUES // (2 * count * outputs) if programs <= _COUNTERS else 1
+        rope_table = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
+        splits = cdiv(blocks, rope_table)
+        self._launch(
+            matmul.product, (programs, splits), out, x, count, outputs, columns,
+            *self._matrix_arguments(op.weight, op.bias), *self._matrix_arguments(op.gate, op.gate_bias),
+            stride, rope_table, tiling.ahead if stride % 8 == 0 else 0,
+            self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
+            BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
+            BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
+            SLICES=tiling.slices, BANDS=tiling.bands,
+            PACKED=self._packs(stored), num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+        )  # fmt: skip
+
+    def _multiply_down(self, op: SparseDown, out: torch.Tensor, inputs: Inputs) -> None:
+        x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
+        (count, neurons), columns, listed = x.shape, op.out.width, None
+        if count <= tilings.LISTED_ROWS:
+            listed, x = self._list_neurons(x, None, gathered=self._gathered), self._gathered
+        elif self._prefers_cublas(count, stored):
+            y = self._bare[: out.numel()].view(out.shape)
+            for index, (part, floats) in enumerate(self._as_floats(stored)):
+                torch.mm(x[:, part], floats, out=y)
+                self._finish(out, y, None, None if index else op.bias, None, None, op.accumulate or index > 0)
+            return
+        tiling = tilings.tile_down(self.gpu, count, neurons, columns, stored.bits or 16, x.itemsize)
+        programs = cdiv(count, tiling.rows) * cdiv(columns, tiling.columns)
+        room = _PARTIAL_VALUES // (count * columns) if programs <= _COUNTERS else 1
+        splits = max(1, min(tiling.splits, room))
+        self._launch(
+            sparse.product_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
+            *self._matrix_arguments(op.weight, op.bias), stored.values.shape[1],
+            self._partials if splits > 1 else None, self._counters, BITS=stored.bits or 16, ACCUMULATE=op.accumulate,
+            BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
+            PACKED=self._packs(stored), num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+        )  # fmt: skip
+
+    def _list_neurons(
+        self,
+        selector: torch.Tensor,
+        threshold: float | None,
+        zeroed: torch.Tensor | None = None,
+        gathered: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        self._launch(
+            sparse.list_neurons, (1,), self._listed, selector, zeroed, gathered, selector.shape[1],
+            self._gathered.shape[1], ROWS=len(selector), THRESHOLD=threshold, BLOCK=4096, num_warps=16,
+        )  # fmt: skip
+        return self._listed
+
+    def _prefers_cublas(self, count: int, stored: DeviceMatrix) -> bool:
+        return tilings.prefers_cublas(self.gpu, count, stored.bits > 0, stored.repacked)
+
+    def _packs(self, stored: DeviceMatrix) -> bool:
+        """Older GPUs cannot round two floats into one register, which GGUF's encodings need."""
+        return self._packed and (self.gpu.capability >= 80 or not stored.repacked)
+
+    def _matrix_arguments(self, matrix: Matrix | None, bias: Vector | None) -> tuple[torch.Tensor | None, ...]:
+        return (None,) * 6 if matrix is None else (*self.state.matrices[matrix.name].parts, self.state.vector(bias))
+
+    def _multiply_with_cublas(self, op: Linear, out: torch.Tensor, x: torch.Tensor, epilogue: dict[str, Any]) -> None:
+        def bare(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
+            for part, floats in self._as_floats(self.state.matrices[matrix.name]):
+                torch.mm(x, floats.T, out=target.view(out.shape)[:, part])
+            return target
+
+        fused = op.bias or op.activation or op.gate or op.accumulate or epilogue["selector"] is not None
+        if not fused and out.dtype == x.dtype:
+            bare(op.weight, out)
+            return
+        size = out.numel()
+        y, g = bare(op.weight, self._bare[:size]), bare(op.gate, self._bare[size : 2 * size]) if op.gate else None
+        self._finish(out, y, g, op.bias, op.gate_bias, op.activation, op.accumulate, epilogue)
+
+    def _finish(
+        self, out: torch.Tensor, y: torch.Tensor, g: torch.Tensor | None, bias: Vector | None, gate_bias: Vector | None,
+        activation: str | None, accumulate: bool, epilogue: dict[str, Any] = _PLAIN_ENDING,
+    ) -> None:  # fmt: skip
+        self._launch(
+            matmul.finish_product, (len(out), cdiv(out.shape[1], 1024)),
+            out, y, g, self.state.vector(bias), self.state.vector(gate_bias), out.shape[1], **epilogue,
+            ACTIVATION=activation, ACCUMULATE=accumulate, BLOCK=1024,
+        )  # fmt: skip
+
+    def _as_floats(self, stored: DeviceMatrix) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Runs of a matrix's rows. Each overwrites the last."""
+        if stored.factors is None:
+            yield slice(None), stored.values
+            return
+        (outputs, stride), columns = stored.values.shape, stored.columns
+        most = outputs if outputs * columns <= len(self._decoded) else len(self._decoded) // columns // 64 * 64
+        for start in range(0, outputs, most):
+            part = slice(start, min(start + most, outputs))
+            floats = self._decoded[: (part.stop - start) * columns].view(-1, columns)
+            self._launch(
+                matmul.decode_rows, (cdiv(columns, 512), cdiv(len(floats), 16)), floats, *stored.parts_of(part),
+                len(floats), columns, stride, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packs(stored),
+            )  # fmt: skip
+            yield part, floats
+
+
+def _norm(op: Matmul) -> WeightedNorm | None:
+    return None if isinstance(op, SparseDown) else op.norm
+
+
+def _with_operand_ready(ops: tuple[Op, ...]) -> Iterator[str]:
+    """The weights of the ops that find their input normalised by the op before: later parts of QKV, and sparse ups."""
+    for pair in pairwise(ops):
+        match pair:
+            case (Linear() as first, Linear() as second) if second.first_column and second.out == first.out:
+                pass
+            case (SparseUp() as first, SparseUp() as second) if second.selector == first.out:
+                pass
+            case _:
+                continue
+        if (first.source, first.norm) == (second.source, second.norm):
+            yield second.weight.name
+
+
+def _current_gpu() -> tilings.GpuLimits:
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return tilings.GpuLimits(
+        driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"]
+    )

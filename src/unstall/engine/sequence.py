@@ -1,0 +1,87 @@
+"""`Sequence`: one generation's state. Only the scheduler changes it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from unstall.core.results import FinishReason
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Bias, Drawn
+
+
+class Rule(Protocol):
+    """A constraint on the next token, such as a grammar. It runs on whichever thread drives the steps."""
+
+    def mask(self, tokens: list[int]) -> np.ndarray | None:
+        """The tokens that may follow, as `Draw.mask`; None allows all.
+
+        `tokens` starts with the prompt. Its end may be a draft that a later call takes back, but it never holds a
+        token that an earlier mask forbade.
+        """
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a sequence is asked to do, already checked against the model."""
+
+    prompt: list[int]
+    max_new_tokens: int  # at least 1, and within the context
+    sampling: Sampling = field(default_factory=Sampling)
+    key: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    min_new_tokens: int = 0  # the end tokens are banned until there are this many
+    bias: Bias | None = None
+    rule: Rule | None = None
+    logprobs: int | None = None
+    keep_logits: bool = False
+    keep_scores: bool = False
+    score_prompt: bool = False  # first report the logits or logprobs that follow each prompt token but the last
+    steered: bool = False  # pause after each draw, for the caller to say which token comes next
+
+
+class Event(NamedTuple):
+    """News of a sequence: a draw, which may be its last, or the error that ended it."""
+
+    sequence: "Sequence"
+    drawn: Drawn | None
+    time: float  # time.perf_counter()
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    listener: Callable[[Event], None]
+    tokens: list[int]
+    parent: "Sequence | None" = None  # starts with all our tokens but perhaps the last, so its pages can be shared
+
+    pages: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)  # the prefix cache's id for each full page so far
+    stored: int = 0  # positions whose keys and values are in the pages, or on their way
+    scored: int = 0  # prompt rows reported so far
+    last_draw: int = 0  # our index among the draws of the step in flight
+    paused: bool = False
+    ended: bool = False
+
+    arrived: float = field(default_factory=time.perf_counter)
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_new_tokens - self.new_tokens
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from other sequences' pages: those whose logits we do not need."""
+        scoring = self.request.score_prompt and self.scored < len(self.request.prompt) - 1
+        return self.scored if scoring else len(self.tokens) - 1

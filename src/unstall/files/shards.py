@@ -1,0 +1,67 @@
+"""Which files hold a checkpoint's tensors, and opening them."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from unstall.core.errors import CheckpointError
+from unstall.files.folder import Files
+from unstall.files.mapped import MappedFile, MappedTensor
+from unstall.files.safetensors import read_safetensors
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
+
+
+def shard_names(files: Files) -> list[str]:
+    """Downloads the index at most."""
+    name = files.first(WEIGHT_FILES)
+    if name is None:
+        raise _no_weights(files)
+    if not name.endswith(".json"):
+        return [name]
+    index = (files.json(name) or {}).get("weight_map")
+    if not isinstance(index, dict) or not index or not all(isinstance(shard, str) for shard in index.values()):
+        raise CheckpointError(f"{name} of {files.name} has no valid weight_map. Download it again.")
+    shards = sorted(set(index.values()))
+    for shard in shards:
+        if PurePosixPath(shard).is_absolute() or ".." in shard or re.search(r"[\\:\0]", shard):
+            raise CheckpointError(f"{name} of {files.name} names {shard!r}, which is outside the checkpoint.")
+    return shards
+
+
+def open_shards(paths: Sequence[Path]) -> dict[str, MappedTensor]:
+    tensors = {}
+    for path in paths:
+        file = MappedFile(path)
+        if path.suffix == ".safetensors":
+            tensors.update(read_safetensors(file))
+        else:
+            from unstall.files.pickles import read_pickle
+
+            tensors.update(read_pickle(file))
+    return tensors
+
+
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Changes whenever a file does. In the hub's cache, the real path is itself a digest of the content."""
+    stats = [(os.path.realpath(path), path.stat()) for path in paths]
+    return json.dumps([(real, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for real, s in stats])
+
+
+def _no_weights(files: Files) -> Exception:
+    names = sorted(files.names())
+    if shards := [name for name in names if _SHARD.fullmatch(name)]:
+        index = WEIGHT_FILES[1] if shards[0].endswith(".safetensors") else WEIGHT_FILES[3]
+        return CheckpointError(f"{files.name} has shards but not their index, {index}. Download or copy it too.")
+    return CheckpointError(
+        f"{files.name} has no weights: none of {', '.join(WEIGHT_FILES)} is there. "
+        "Download them, or save the model with save_pretrained."
+    )

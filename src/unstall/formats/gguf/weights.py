@@ -1,0 +1,114 @@
+"""A GGUF model's weights: the encoding that each matrix keeps, and sources that read them from the mapped file."""
+
+from collections import Counter
+
+import numpy as np
+
+from unstall.core.errors import UnsupportedError, warn
+from unstall.core.sizes import format_bytes
+from unstall.files.mapped import MappedFile
+from unstall.formats.gguf.header import Extent
+from unstall.formats.gguf.kinds import common_encoding, widen
+from unstall.formats.gguf.layout import RowRun
+from unstall.formats.gguf.parts import Gguf
+from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats
+from unstall.ir.views import Joined
+from unstall.ir.weights import Source, Weights
+
+_OTHER_FILE = "choose a file of the model in Q8_0, Q6_K or Q4_K_M"
+
+
+class GgufWeights:
+    def __init__(self, model: Gguf, layout: dict[str, list[RowRun]]) -> None:
+        self._model, self._layout = model, layout
+        self._matrices = {
+            name.replace("qkv", letter): run
+            for name, runs in layout.items()
+            for letter, run in zip("qkv", runs, strict=False)
+            if len(model.tensors[run.tensor].shape) == 2
+        }
+        kept = {name: model.tensors[run.tensor].kind.encoding for name, run in self._matrices.items()}
+        for gate in [name for name in kept if name.endswith(".gate")]:
+            up = gate.replace("gate", "up")
+            kept[gate] = kept[up] = common_encoding(kept[gate], kept[up])
+        if isinstance(kept.get("positions"), Blocks):
+            kept["positions"] = FLOAT32
+        self._decoded = [name for name, encoding in kept.items() if encoding is None]
+        self.stored: dict[str, Encoding] = {name: encoding or FLOAT16 for name, encoding in kept.items()}
+        self._refuse_undecodable()
+
+    def float_name(self) -> FloatName:
+        """That of most layer matrices. For a quantised file, the 16-bit type that cannot overflow."""
+        layers = [name for name in self.stored if name.startswith("layers.") and name not in self._decoded]
+        commonest = Counter(self.stored[name] for name in layers).most_common(1)
+        return commonest[0][0].name if commonest and isinstance(commonest[0][0], Floats) else "bfloat16"
+
+    def open(self) -> Weights:
+        model = self._model
+        model.download()
+        self._warn_of_decoding()
+        wanted = {run: self.stored[name] for name, run in self._matrices.items()}
+
+        def source(run: RowRun) -> Source:
+            return _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run, wanted.get(run))
+
+        return {
+            name: source(runs[0]) if len(runs) == 1 else Joined([(source(run), range(len(run.rows))) for run in runs])
+            for name, runs in self._layout.items()
+        }
+
+    def _refuse_undecodable(self) -> None:
+        extents = self._model.tensors
+        for kind, tensor in {extent.kind: name for name, extent in extents.items() if not extent.kind.encoding}.items():
+            try:
+                kind.decode(np.empty((0, 0), np.uint8))
+            except NotImplementedError:
+                raise UnsupportedError(
+                    f"In {self._model.name}, {tensor!r:.80} has type {kind.name}, which the gguf package cannot "
+                    f"decode. Upgrade that package, or {_OTHER_FILE}."
+                ) from None
+
+    def _warn_of_decoding(self) -> None:
+        runs = [self._matrices[name] for name in self._decoded]
+        if not runs:
+            return
+        extents = [self._model.tensors[run.tensor] for run in runs]
+        kinds = sorted({extent.kind.name for extent in extents if extent.kind.encoding is None})
+        cause = f"has no kernels for {', '.join(kinds)}" if kinds else "cannot fuse a gate and an up of these two types"
+        sizes = [(len(run.rows) * extent.shape[1], extent.kind) for run, extent in zip(runs, extents, strict=True)]
+        before, after = sum(kind.row_bytes(count) for count, kind in sizes), sum(2 * count for count, _ in sizes)
+        warn(
+            f"unstall {cause}, so {len(runs)} of the matrices of {self._model.name} are decoded as they load. "
+            f"As 16-bit floats they take {format_bytes(after)} instead of {format_bytes(before)}, and time in "
+            f"proportion. quantize= makes them small again, at some loss; better, {_OTHER_FILE}."
+        )
+
+
+class _Rows:
+    """A `BlockSource` over one run."""
+
+    def __init__(self, file: MappedFile, extent: Extent, run: RowRun, encoding: Encoding | None) -> None:
+        self._file, self._kind, self._paired = file, extent.kind, run.paired
+        self._widens = isinstance(encoding, Blocks) and encoding != extent.kind.encoding
+        self.shape = (len(run.rows), *extent.shape[1:])
+        row_bytes = (extent.stop - extent.start) // extent.shape[0]
+        self._span = (extent.start + run.rows.start * row_bytes, extent.start + run.rows.stop * row_bytes)
+        self._bytes = np.ndarray((len(run.rows), row_bytes), np.uint8, file.memory, self._span[0])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = self._stored(start, stop)
+        return self._kind.decode(rows).reshape(len(rows), *self.shape[1:])
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        rows = self._stored(start, stop)
+        return widen(rows, self._kind) if self._widens else rows
+
+    def release(self) -> None:
+        self._file.release(*self._span)
+
+    def _stored(self, start: int, stop: int) -> np.ndarray:
+        if not self._paired:
+            return self._bytes[start:stop]
+        head, within = np.divmod(np.arange(start, min(stop, self.shape[0])), self._paired)
+        half, pair = np.divmod(within, self._paired // 2)
+        return self._bytes[head * self._paired + 2 * pair + half]

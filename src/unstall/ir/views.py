@@ -1,0 +1,145 @@
+"""Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+
+from unstall.ir.weights import BlockSource, Source
+
+
+class Joined:
+    """Runs of rows from one or more sources, end to end."""
+
+    def __init__(self, runs: Sequence[tuple[Source, range]]) -> None:
+        self._runs = runs
+        self._starts = [0, *accumulate(len(rows) for _, rows in runs)]
+        self.shape = (self._starts[-1], *runs[0][0].shape[1:])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        blocks = [source.read(rows.start, rows.stop) for source, rows in self._within(start, stop)]
+        if len({block.dtype for block in blocks}) > 1:
+            return np.concatenate([block.astype(np.float32) for block in blocks])
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        """For rows whose sources share an encoding."""
+        runs = self._within(start, stop)
+        return np.concatenate([cast(BlockSource, source).read_blocks(rows.start, rows.stop) for source, rows in runs])
+
+    def release(self) -> None:
+        for source in {id(source): source for source, _ in self._runs}.values():
+            source.release()
+
+    def _within(self, start: int, stop: int) -> Iterator[tuple[Source, range]]:
+        for index in range(min(bisect_right(self._starts, start), len(self._runs)) - 1, len(self._runs)):
+            source, rows = self._runs[index]
+            yield source, rows[max(0, start - self._starts[index]) : stop - self._starts[index]]
+            if self._starts[index + 1] >= stop:
+                break
+
+
+class Picked:
+    """Some rows of a source, given in ascending order."""
+
+    def __init__(self, stored: Source, rows: np.ndarray) -> None:
+        self._stored, self._rows = stored, rows
+        self.shape = (len(rows), *stored.shape[1:])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._pick(self._stored.read, start, stop)
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        return self._pick(cast(BlockSource, self._stored).read_blocks, start, stop)
+
+    def release(self) -> None:
+        self._stored.release()
+
+    def _pick(self, read: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
+        rows = self._rows[start:stop]
+        return read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]] if len(rows) else read(0, 0)
+
+
+class Columns:
+    """A run of a matrix's columns. `read_blocks` needs it to begin and end between blocks."""
+
+    def __init__(self, stored: Source, columns: range) -> None:
+        self._stored, self._columns = stored, columns
+        self.shape = (stored.shape[0], len(columns))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._cut(self._stored.read(start, stop))
+
+    def read_blocks(self, start: int, stop: int) -> np.ndarray:
+        return self._cut(cast(BlockSource, self._stored).read_blocks(start, stop))
+
+    def release(self) -> None:
+        self._stored.release()
+
+    def _cut(self, rows: np.ndarray) -> np.ndarray:
+        first, stop = (at * rows.shape[1] // self._stored.shape[1] for at in (self._columns.start, self._columns.stop))
+        cut = rows[:, first:stop]
+        return np.ascontiguousarray(cut) if isinstance(cut, np.ndarray) else cut
+
+
+class Transposed:
+    """Every block of rows touches every page of the stored matrix.
+
+    Dropping those pages after each block would fault them all in again for the next, so the pages stay until a whole
+    matrix's worth of rows has been read.
+    """
+
+    def __init__(self, stored: Source) -> None:
+        self._stored = stored
+        self.shape = stored.shape[::-1]
+        self._whole: np.ndarray | None = None
+        self._rows_read = 0
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:  # a question about the type, which must not make the whole matrix resident
+            return self._stored.read(0, 0).reshape(0, self.shape[1])
+        whole = self._whole
+        if whole is None:
+            whole = self._whole = self._stored.read(0, self.shape[1])
+        columns = whole[:, start:stop]
+        rows = np.empty(columns.shape[::-1], columns.dtype)
+        for first in range(0, len(columns), 64):  # in strips that stay in the processor's cache
+            rows[:, first : first + 64] = columns[first : first + 64].T
+        self._rows_read += len(rows)
+        return rows
+
+    def release(self) -> None:
+        if self._rows_read >= self.shape[0]:
+            self._whole, self._rows_read = None, 0
+            self._stored.release()
+
+
+class Rescaled:
+    """scale x value + offset, in float32."""
+
+    def __init__(self, stored: Source, scale: float, offset: float) -> None:
+        self._stored, self._scale, self._offset = stored, np.float32(scale), np.float32(offset)
+        self.shape = stored.shape
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._stored.read(start, stop).astype(np.float32) * self._scale + self._offset
+
+    def release(self) -> None:
+        self._stored.release()
+
+
+def same_values(first: Source, second: Source) -> bool:
+    if first is second:
+        return True
+    for start in range(0, first.shape[0], 1024):
+        one, other = (source.read(start, min(start + 1024, first.shape[0])) for source in (first, second))
+        if one.dtype != other.dtype:
+            one, other = one.astype(np.float32), other.astype(np.float32)
+        equal = np.array_equal(one.view(np.uint16), other.view(np.uint16))
+        first.release()
+        second.release()
+        if not equal:
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Functions that make a `Program` from a `ModelSpec`, or rewrite one."""

@@ -1,0 +1,118 @@
+"""The report of where a loaded model lives. Back ends fill it from what they really allocated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from unstall.core.sizes import format_bytes
+from unstall.ir.program import Linear, Matrix, Program
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # "embedding", "layers.N" or "head"
+    device: str  # "cpu" or "cuda:N"
+    bytes: int
+    encoding: str
+    kernels: str
+    detail: str = ""  # which piece of the part this is, where devices share it
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that were planned for one device."""
+
+    device: str
+    weights: int
+    cache: int
+    working: int  # buffers, and on a GPU the CUDA context
+    budget: int
+    read: float = 0  # of the weights, for each token
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working
+
+    def __str__(self) -> str:
+        weights, cache, working, total, budget = map(
+            format_bytes, (self.weights, self.cache, self.working, self.total, self.budget)
+        )
+        return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}, working {working})"
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: str
+    parts: tuple[Part, ...]
+    cache_tokens: int
+    cache_bytes: int  # when full
+    threads: int | None = None
+    notes: tuple[str, ...] = ()  # each slower path in use, and why
+    devices: tuple[Footprint, ...] = ()
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
+
+    def __str__(self) -> str:
+        rows = [("part", "device", "size", "encoding", "kernels")]
+        alike: dict[Part, list[Part]] = {}
+        for part in self.parts:
+            alike.setdefault(replace(part, name=part.name.partition(".")[0], bytes=0), []).append(part)
+        for kind, parts in alike.items():
+            layers = _runs([int(part.name.partition(".")[2]) for part in parts if "." in part.name])
+            name = kind.name + f".{layers}" * bool(layers) + f" ({kind.detail})" * bool(kind.detail)
+            rows.append((name, kind.device, format_bytes(sum(p.bytes for p in parts)), kind.encoding, kind.kernels))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        threads = f", {self.threads} thread{'s' * (self.threads != 1)}" if self.threads else ""
+        summary = (
+            f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}; "
+            f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes)})"
+        )
+        devices = self.devices if self.backend != "native" else ()
+        return "\n".join([*table, summary, *map(str, devices), *self.notes])
+
+
+def _runs(numbers: list[int]) -> str:
+    """Such as "0-3,7"."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: str) -> tuple[Part, ...]:
+    """From the bytes that each weight was given."""
+    totals: dict[str, int] = {}
+    encodings: dict[str, dict[str, None]] = {}
+    for weight in program.weights:
+        part = part_of(weight.name)
+        totals[part] = totals.get(part, 0) + sizes[weight.name]
+        if isinstance(weight, Matrix) and weight.name != "positions":
+            encodings.setdefault(part, {})[weight.encoding.name] = None
+    if isinstance(last := program.ops[-1], Linear) and last.out.rows == "outputs":
+        encodings.setdefault("head", {last.weight.encoding.name: None})  # a tied one has only its norm to itself
+    return tuple(
+        Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels)
+        for part, size in totals.items()
+    )
+
+
+def part_of(weight_name: str) -> str:
+    """The part that a weight is reported under. A tied head's matrix counts as the embedding."""
+    if weight_name.startswith("layers."):
+        return ".".join(weight_name.split(".")[:2])
+    return "embedding" if weight_name in ("embedding", "positions", "project_in") else "head"
+
+
+def joined(backend: str, placements: Sequence[Placement]) -> Placement:
+    """Of a model that several back ends share."""
+    threads = [placement.threads or 0 for placement in placements]
+    return Placement(
+        backend,
+        tuple(part for placement in placements for part in placement.parts),
+        min(placement.cache_tokens for placement in placements),
+        sum(placement.cache_bytes for placement in placements),
+        (sum(threads) if backend == "ranks" else threads[0]) or None,
+        tuple(dict.fromkeys(note for placement in placements for note in placement.notes)),
+        tuple(device for placement in placements for device in placement.devices),
+    )

@@ -1,0 +1,25 @@
+"""What the planner and the back ends are told of a load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from unstall.ir.encodings import Encoding, FloatName, Quantize
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    stored_dtype: FloatName  # the checkpoint's own
+    context: int  # no sequence is longer
+    quantize: Quantize | None = None
+    dtype: FloatName | None = None  # None: the back end's choice. "float32" is the parity mode
+    device: str = "cpu"  # or "cuda:N"
+    threads: int | None = None
+    cache_tokens: int | None = None  # None: a bounded share of what the weights leave
+    calibration: tuple[tuple[int, ...], ...] = ()  # sequences of token ids, whose activations guide the choice of codes
+    name: str = ""  # of the checkpoint
+    identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
+    # What the file has for each matrix, named as in `Precision.own`. Empty where `stored_dtype` says it all.
+    stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
+    context_asked: bool = False  # the user set it, so a split leaves room for all of it

@@ -1,0 +1,107 @@
+"""A stand-in for Triton's driver: kernels compile for a chosen GPU as on it, and launches are only noted."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from tempfile import NamedTemporaryFile
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+# By compute capability: a typical GPU's multiprocessors, and the KiB of shared memory that one program may have.
+GPUS = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 90: (132, 227), 120: (170, 99)}
+
+
+class HostTensor(AssertionError):
+    pass
+
+
+@dataclass(eq=False)
+class Compiled:
+    name: str
+    binary: bytes
+    constants: dict | None = None
+    threads: int = 0
+
+    @cached_property
+    def spilled_bytes(self):
+        return int(re.search(r"STACK:(\d+)", self._dump("-res-usage"))[1])
+
+    @cached_property
+    def loop(self):
+        """The instructions of the loop that multiplies on tensor cores."""
+        code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self._dump("-sass"))]
+        jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
+        loops = [[text for at, text in code if start <= at <= end] for start, end in jumps if start < end]
+        return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)
+
+    @cached_property
+    def loop_loads(self):
+        """The bytes that a thread reads from global memory with each instruction of that loop."""
+        loads = re.findall(r"\bLDG(?:STS)?\.[.\w]+", " ".join(self.loop))
+        return [int(bits[1]) // 8 if (bits := re.search(r"\.[US]?(8|16|64|128)\b", load)) else 4 for load in loads]
+
+    def _dump(self, what):
+        with NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.binary)
+            file.flush()
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, file.name], text=True)
+
+
+class Driver:
+    def __init__(self, capability):
+        self.capability = capability
+        self.utils = self
+        self.launches = []
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps compiled kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        processors, kibibytes = GPUS[device]
+        return {"multiprocessor_count": processors, "max_shared_mem": kibibytes * 1024}
+
+    def load_binary(self, name, binary, shared, device):
+        return object(), Compiled(name, binary), 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        constants = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
+        return partial(_launch, constants, 32 * metadata.num_warps)
+
+
+def _launch(constants, threads, x, y, z, stream, compiled, *arguments):
+    if not all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor)):
+        raise HostTensor(f"passed to {compiled.name}")
+    compiled.constants, compiled.threads = constants, threads
+    triton.runtime.driver.active.launches.append(compiled)
+
+
+@contextmanager
+def pretend(capability):
+    driver = Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield driver
+    finally:
+        triton.runtime.driver.set_active(None)
+
+
+class DeviceOnly(TorchDispatchMode):
+    """Refuses any host tensor, in a step that runs on the meta device."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if not all(x.is_meta for x in tree_leaves((arguments, keywords, result)) if isinstance(x, torch.Tensor)):
+            raise HostTensor(f"in {function}")
+        return result
