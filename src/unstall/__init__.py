@@ -22,7 +22,7 @@ _HOMES = {
     "Chunk": "core.results",
     "Completion": "core.results",
     "Model": "model",
-    "load": "loading",
+    "load": "api.loading",
     "diagnose": "doctor",
 }
 

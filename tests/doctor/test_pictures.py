@@ -20,7 +20,7 @@ from tests.doctor.test_findings import BROKEN, PLANTED
 from unstall.doctor.records import HOST, MATRICES, Race, Trouble
 from unstall.doctor.report import Report
 from unstall.doctor.trace import chrome_trace
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 HOSTILE = '\x1b[2J\x9b\u202e[bold]{{7*7}}"></title><img src=x onerror=alert(1)>' + "模型" * 60
 EVERYTHING = Report(
@@ -125,7 +125,7 @@ def test_the_page_in_a_browser(tmp_path):
 def test_the_trace_has_each_op_inside_its_layer_and_step_and_the_host_between_steps(folder):
     with (
         unstall.load(folder, device="cpu", draft=None) as model,
-        parts_of(model)[1].engine.loop.backend.tracing() as steps,
+        runtime_of(model).backend.tracing() as steps,
     ):
         model.generate([5, 6, 7], max_new_tokens=3, ignore_eos=True)
     spans = [event for event in json.loads(chrome_trace("a", steps))["traceEvents"] if event["ph"] == "X"]

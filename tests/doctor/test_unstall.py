@@ -13,7 +13,7 @@ from tests.doctor.cases import faults, finding, ids
 from tests.support.checkpoints import random_model
 from unstall.doctor import speed
 from unstall.hf import AutoModelForCausalLM
-from unstall.model import parts_of
+from unstall.model import runtime_of
 from unstall.placement.report import Part, Placement
 
 pytestmark = [pytest.mark.usefixtures("machine"), pytest.mark.filterwarnings("ignore::unstall.UnstallWarning")]
@@ -24,7 +24,7 @@ ONE_THREAD = {"device": "cpu", "threads": 1}
 def test_a_healthy_model_gets_a_clean_bill_and_is_left_as_it_was(folder, machine, precision):
     machine(bandwidth=1e6)  # so slow that even a toy is held back by it
     with unstall.load(folder, **ONE_THREAD, **precision) as model:
-        loop, expected = parts_of(model)[1].engine.loop, model.generate("Hello", max_new_tokens=9).token_ids
+        loop, expected = runtime_of(model).loop, model.generate("Hello", max_new_tokens=9).token_ids
         before = loop.backend, loop.speculation
         report = unstall.diagnose(model)
         assert model.generate("Hello", max_new_tokens=9).token_ids == expected
@@ -84,7 +84,7 @@ def test_without_its_kernels_the_torch_back_end_is_slowed_by_quantisation(tmp_pa
 
 def test_bad_input_is_refused_and_the_model_stays_usable(folder):
     with unstall.load(folder, **ONE_THREAD) as model:
-        backend = parts_of(model)[1].engine.loop.backend
+        backend = runtime_of(model).backend
         for arguments, message in [
             ({"temprature": 1}, "Did you mean 'temperature'"),
             ({"input_ids": [5] * 253}, "room for 3 tokens"),
@@ -93,7 +93,7 @@ def test_bad_input_is_refused_and_the_model_stays_usable(folder):
         ]:
             with pytest.raises(unstall.UnstallError, match=message):
                 unstall.diagnose(model, **arguments)
-        assert parts_of(model)[1].engine.loop.backend is backend
+        assert runtime_of(model).backend is backend
         assert len(model.generate([5], max_new_tokens=3, ignore_eos=True).token_ids) == 3
     with pytest.raises(unstall.UnstallError, match="closed"):
         unstall.diagnose(model)

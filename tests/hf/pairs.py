@@ -8,7 +8,7 @@ import transformers
 
 import unstall.hf
 from tests.support.checkpoints import tiny
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 BACKENDS = ["native", "torch"]
 QUIET = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -41,7 +41,7 @@ def assert_same_output(ours, theirs):
 
 
 def loop_of(model):
-    return parts_of(model.unstall_model)[1].engine.loop
+    return runtime_of(model.unstall_model).loop
 
 
 def record_steps(model, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 import unstall
 from tests.support.reference import log_softmax
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 CHAT = [{"role": "user", "content": "Hello"}]
 
@@ -18,7 +18,7 @@ def script(model, monkeypatch):
     """Makes the model draw these tokens in turn, for ever."""
 
     def use(*tokens):
-        loop = parts_of(model)[1].engine.loop
+        loop = runtime_of(model).loop
         commit, turns = loop.scheduler.commit, itertools.cycle(tokens)
         monkeypatch.setattr(loop, "speculation", None)
         monkeypatch.setattr(
@@ -135,7 +135,7 @@ def test_a_filter_without_a_temperature_is_pointed_out(model):
 
 
 def test_closing_a_stream_frees_its_pages(model):
-    pages = parts_of(model)[1].engine.loop.scheduler.cache.pages
+    pages = runtime_of(model).loop.scheduler.cache.pages
     stream = model.stream("Hello", ignore_eos=True)
     next(stream)
     assert pages.available < pages.total

@@ -93,7 +93,7 @@ def test_a_child_of_a_torch_model_gets_a_clear_error(folder, monkeypatch):
 def test_ctrl_c_at_any_moment_leaves_the_model_usable(folder):
     body = """
     import signal
-    from unstall.model import parts_of
+    from unstall.model import runtime_of
     options = dict(max_new_tokens=30, ignore_eos=True)
     expected = model.generate([5] * 40, **options).token_ids
     signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -105,7 +105,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(folder):
         except KeyboardInterrupt:
             pass
     assert model.generate([5] * 40, **options).token_ids == expected
-    pages = parts_of(model)[1].engine.loop.scheduler.cache.pages
+    pages = runtime_of(model).loop.scheduler.cache.pages
     print(pages.total - pages.available)
     """
     assert run_script(folder, body) == "0\n"

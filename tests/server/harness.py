@@ -11,7 +11,7 @@ import numpy as np
 import uvicorn
 
 from tests.server.tiny import ROWS
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "the llama ran"}]
@@ -83,7 +83,7 @@ def wait_until(condition):
 
 
 def loop_of(model):
-    return parts_of(model)[1].engine.loop
+    return runtime_of(model).loop
 
 
 def is_idle(model):

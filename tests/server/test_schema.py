@@ -11,7 +11,7 @@ import pytest
 import unstall
 from tests.server.tiny import END, write_tiny_model
 from unstall.api import schema
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -63,9 +63,9 @@ def test_the_text_fits_and_is_the_same_with_any_drafts(load, folder, backend, re
 
 
 def test_a_mask_is_the_same_after_drafts_are_taken_back(model):
-    prompter = parts_of(model)[1].prompter
+    prompter = runtime_of(model).prompter
     options = prompter.options({"json_schema": PETS})
-    straight, wandering = (prompter.request([5], options).rule for _ in range(2))
+    straight, wandering = (prompter.prepare([5], options)[0].request.rule for _ in range(2))
     tokens = [5, *model.generate([5], json_schema=PETS, temperature=1, seed=0).token_ids]
     for length in range(1, len(tokens)):
         wanted = straight.mask(tokens[:length])

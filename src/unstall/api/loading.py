@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from typing import Any
 from warnings import catch_warnings, simplefilter
 
-from unstall.api.client import Client
 from unstall.api.keywords import Keywords, ModelName, check_keywords
 from unstall.api.options import checkpoint_defaults
 from unstall.api.prompts import Prompter
+from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, plan_here, under_torchrun
 from unstall.backends.opening import open_partition, open_split
 from unstall.backends.protocol import Backend
@@ -25,7 +25,7 @@ from unstall.formats.description import Description, describe
 from unstall.ir.encodings import INT4
 from unstall.ir.program import Matrix
 from unstall.ir.weights import Weights
-from unstall.model import Model, parts_of
+from unstall.model import Model, runtime_of
 from unstall.placement.layout import Layout
 from unstall.placement.report import Placement
 from unstall.placement.settings import BackendSettings
@@ -112,14 +112,15 @@ def start(description: Description, **keywords: Any) -> Model:
 
 def open_draft(model: Model, draft: ModelName | Description, **keywords: Any) -> Speculation:
     """For `Engine.speculate`, on a model that was started with these keywords. It takes what memory that left."""
-    target, client = parts_of(model)
+    runtime = runtime_of(model)
+    target = runtime.checkpoint
     checked = check_keywords(**keywords, draft=draft)
     small = _describe_draft(checked.draft, target)
     if small is None:
         return Speculation(LookupDrafter())
-    like = replace(checked.settings(target), context=client.prompter.context)
+    like = replace(checked.settings(target), context=runtime.prompter.context)
     allowed = _after(checked.allowed, model.placement)
-    return Speculation(_open_draft(small, target, checked, like, allowed, client.engine.loop.backend)[2])
+    return Speculation(_open_draft(small, target, checked, like, allowed, runtime.backend)[2])
 
 
 def _assemble(description: Description, keywords: Keywords) -> Model:
@@ -146,7 +147,7 @@ def _assemble(description: Description, keywords: Keywords) -> Model:
         retained = _retained_tokens(backend, keywords, prompter.context)
         loop = Loop(backend, retained, Speculation(drafter) if drafter else None)
         unless_loaded.pop_all()
-    return Model(description, Client(Engine(loop, survives_fork=native), prompter), placement)
+    return Model(Runtime(description, Engine(loop, survives_fork=native), prompter, placement))
 
 
 def _check_request(description: Description, keywords: Keywords) -> tuple[str, ...]:

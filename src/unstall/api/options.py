@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unstall.core import checks
-from unstall.core.errors import ArgumentError, warn
+from unstall.core.errors import ArgumentError, blaming, warn
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Bias
 
@@ -34,6 +34,7 @@ class Options:
     logprobs: int | None = None
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | str | None = None  # checked when it is compiled
+    strict_schema: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
@@ -41,16 +42,21 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     """Check a caller's options and lay them over the defaults. None means unset."""
     checks.known_names("option", given, (*_CHECKS, "logit_bias"))
     given = {name: value for name, value in given.items() if value is not None}
-    values: dict[str, Any] = {
-        name: _bias(value, vocabulary) if name == "logit_bias" else _CHECKS[name](name, value)
-        for name, value in given.items()
-    }
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        with blaming(name):
+            values[name] = _bias(value, vocabulary) if name == "logit_bias" else _CHECKS[name](name, value)
     if values.get("min_new_tokens", 0) > values.get("max_new_tokens", math.inf):
-        raise ArgumentError("min_new_tokens is larger than max_new_tokens. Lower the one or raise the other.")
+        raise ArgumentError(
+            "min_new_tokens is larger than max_new_tokens. Lower the one or raise the other.",
+            parameter="min_new_tokens",
+        )
     if "json_schema" in values:
         for name in ("min_new_tokens", "ignore_eos"):
             if values.get(name):
-                raise ArgumentError(f"{name} cannot go with json_schema, whose text ends with the JSON. Leave it out.")
+                raise ArgumentError(
+                    f"{name} cannot go with json_schema, whose text ends with the JSON. Leave it out.", parameter=name
+                )
         values["min_new_tokens"] = 0  # nor the checkpoint's
     values = {**defaults, **values}
     if values.get("temperature", 0.0) < COLDEST:

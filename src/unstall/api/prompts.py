@@ -8,7 +8,7 @@ from typing import Any
 from unstall.api.options import Options, resolve_options
 from unstall.api.schema import SchemaRule, Schemas
 from unstall.core import checks
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError, blaming
 from unstall.engine.sequence import Request
 from unstall.ir.sampling import derive_key
 from unstall.text import Tokenizer
@@ -17,6 +17,15 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 # Text is refused before it is tokenized when even tokens of this many characters could not bring it into the context.
 MAX_CHARACTERS_PER_TOKEN = 128
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One completion to make: what the engine is asked, and how its tokens are read back."""
+
+    request: Request
+    stop: tuple[str, ...]
+    tokenizer: Tokenizer | None
 
 
 @dataclass(frozen=True)
@@ -29,22 +38,23 @@ class Prompter:
     defaults: Mapping[str, Any]
     schemas: Schemas = field(default_factory=Schemas)
 
-    def options(self, given: Mapping[str, Any]) -> Options:
-        options = resolve_options(given, self.defaults, self.vocabulary)
+    def options(self, given: Mapping[str, Any], strict_schema: bool = False) -> Options:
+        """With `strict_schema`, a keyword of `json_schema` that cannot be enforced is an error, not a warning."""
+        options = replace(resolve_options(given, self.defaults, self.vocabulary), strict_schema=strict_schema)
         if options.stop:
-            self.need_tokenizer("stop strings")
+            with blaming("stop"):
+                self.need_tokenizer("stop strings")
         return options
 
-    def request(self, prompt: Prompt, options: Options) -> Request:
-        return self.completions(prompt, options, 1)[0]
-
-    def completions(self, prompt: Prompt, options: Options, count: int) -> list[Request]:
+    def prepare(self, prompt: Prompt, options: Options, count: int = 1) -> list[Generation]:
         """Several of one prompt, each with its own random numbers. The first is the same whatever the count."""
-        _check_characters(prompt, self.context)
-        ids = self.tokenize(prompt, options.chat_template_kwargs)
-        room = self.room_after(ids)
+        with blaming("prompt"):
+            _check_characters(prompt, self.context)
+            ids = self.tokenize(prompt, options)
+            room = self.room_after(ids)
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        rule = self._rule(options, len(ids))
+        with blaming("json_schema"):
+            rule = self._rule(options, len(ids))
         first = Request(
             ids,
             min(options.max_new_tokens or room, room),
@@ -56,14 +66,16 @@ class Prompter:
             rule,
             options.logprobs,
         )
-        return [first, *(replace(first, key=derive_key(seed, n), rule=rule and rule.copy()) for n in range(1, count))]
+        others = (replace(first, key=derive_key(seed, n), rule=rule and rule.copy()) for n in range(1, count))
+        return [Generation(request, options.stop, self.tokenizer) for request in (first, *others)]
 
-    def tokenize(self, prompt: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+    @blaming("prompt")
+    def tokenize(self, prompt: Any, options: Options) -> list[int]:
         ids: Any
         if isinstance(prompt, str):
             ids = self.need_tokenizer("text").encode(prompt)
         elif _is_chat(prompt):
-            ids = self.need_tokenizer("chat messages").encode_chat(prompt, **(template_kwargs or {}))
+            ids = self.need_tokenizer("chat messages").encode_chat(prompt, **(options.chat_template_kwargs or {}))
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
             raise ArgumentError("The prompt is a list of texts. Pass one text, or give the list to generate_batch.")
         elif isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__iter__"):
@@ -79,7 +91,8 @@ class Prompter:
         if len(ids) + least > self.context:
             raise ArgumentError(
                 f"The prompt has {len(ids)} tokens, which leaves no room in the context of {self.context} tokens. "
-                f"Shorten it{self.context_cure}."
+                f"Shorten it{self.context_cure}.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         return self.context - len(ids)
 
@@ -107,5 +120,6 @@ def _check_characters(prompt: Any, context: int) -> None:
     characters = sum(len(text) for text in (prompt, *texts) if isinstance(text, str))
     if characters > MAX_CHARACTERS_PER_TOKEN * context:
         raise ArgumentError(
-            f"The prompt has {characters} characters, far past the context of {context} tokens. Shorten it."
+            f"The prompt has {characters} characters, far past the context of {context} tokens. Shorten it.",
+            code=CONTEXT_LENGTH_EXCEEDED,
         )

@@ -1,40 +1,45 @@
 """Turns one sequence's events into text. It runs on the caller's thread, outside the loop."""
 
+from unstall.api.prompts import Generation
 from unstall.core.results import Chunk, Completion, FinishReason, Timings, TokenLogprobs
 from unstall.engine.sequence import Event, Sequence
 from unstall.text import TextStream
 
 
 class Reader:
-    def __init__(self, sequence: Sequence, text: TextStream | None) -> None:
+    def __init__(self, sequence: Sequence, generation: Generation) -> None:
         self.sequence = sequence
         self.finish_reason: FinishReason | None = None
         self.prompt_logprobs: list[TokenLogprobs] = []  # with `score_prompt`, for each token but the first
+        self.reasoning_tokens = 0
+        self.stop_string: str | None = None  # the one that ended the text
         self._unscored = len(sequence.request.prompt) - 1 if sequence.request.score_prompt else 0
-        self._text = text
+        tokenizer = generation.tokenizer
+        self._text = TextStream(tokenizer, sequence.request.prompt, generation.stop) if tokenizer else None
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
-        self._sent = 0  # tokens that have gone out in chunks
+        self._new_tokens = 0
         self._first_time = self._last_time = 0.0
 
     @property
     def has_begun(self) -> bool:
         """Whether there is a new token yet."""
-        return bool(self._token_ids)
+        return self._new_tokens > 0
 
     def read(self, event: Event) -> None:
         assert event.drawn
         token, logprobs = event.drawn.token, event.drawn.logprobs
         if self._unscored:
             assert logprobs
-            self.prompt_logprobs.append(TokenLogprobs(token, *logprobs))
+            self.prompt_logprobs.append(TokenLogprobs.packed(token, *logprobs))
             self._unscored -= 1
             return
         self._first_time, self._last_time = self._first_time or event.time, event.time
         self._token_ids.append(token)
+        self._new_tokens += 1
         if logprobs:
-            self._logprobs.append(TokenLogprobs(token, *logprobs))
+            self._logprobs.append(TokenLogprobs.packed(token, *logprobs))
         self.finish_reason = event.finish_reason
         piece = ""
         if self._text:
@@ -47,15 +52,11 @@ class Reader:
         self._pieces.append(piece)
 
     def chunk(self) -> Chunk:
-        """What has been read since the last chunk."""
-        start, self._sent = self._sent, len(self._token_ids)
-        return Chunk(
-            "".join(self._pieces[start:]),
-            self._token_ids[start:],
-            self._logprobs[start:] or None,
-            self.finish_reason,
-            self._timings() if self.finish_reason else None,
-        )
+        """What has been read since the last chunk, which the reader then forgets."""
+        timings = self._timings() if self.finish_reason else None
+        chunk = Chunk("".join(self._pieces), self._token_ids, self._logprobs or None, self.finish_reason, timings)
+        self._pieces, self._token_ids, self._logprobs = [], [], []
+        return chunk
 
     def completion(self) -> Completion:
         assert self.finish_reason
@@ -67,7 +68,7 @@ class Reader:
         return Timings(
             len(sequence.request.prompt),
             sequence.cached_tokens,
-            len(self._token_ids),
+            self._new_tokens,
             self._first_time - sequence.arrived,
             self._last_time - sequence.arrived,
             sequence.drafted_tokens,

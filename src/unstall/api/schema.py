@@ -54,7 +54,8 @@ class SchemaRule:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         if self._matcher.is_error():
             raise ArgumentError(
-                f"json_schema is too complex, or needs text that this model has no tokens for: {_cause(self._matcher)}"
+                f"json_schema is too complex, or needs text that this model has no tokens for: {_cause(self._matcher)}",
+                parameter="json_schema",
             )
         return mask
 

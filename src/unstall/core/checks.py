@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import UNKNOWN_PARAMETER, ArgumentError
 
 Choice = TypeVar("Choice", bound=str)
 
@@ -69,7 +69,7 @@ def known_names(kind: str, given: Iterable[str], known: Collection[str]) -> None
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]!r}?" if near else f"The {kind}s are {', '.join(known)}."
-            raise ArgumentError(f"Unknown {kind} {reprlib.repr(name)}. {hint}")
+            raise ArgumentError(f"Unknown {kind} {reprlib.repr(name)}. {hint}", parameter=name, code=UNKNOWN_PARAMETER)
 
 
 def _range(low: float, high: float) -> str:

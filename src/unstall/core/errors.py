@@ -3,14 +3,28 @@
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")  # to drop
 
+# The values of `UnstallError.code`, in OpenAI's spelling, which clients look for.
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+UNKNOWN_PARAMETER = "unknown_parameter"
+
 
 class UnstallError(Exception):
-    """The base of every error that a user can cause."""
+    """The base of every error that a user can cause.
+
+    Where they are known, `parameter` is the option at fault, or "prompt", and `code` is the kind of fault.
+    """
+
+    def __init__(self, *args: object, parameter: str | None = None, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.parameter = parameter
+        self.code = code
 
 
 class ArgumentError(UnstallError, ValueError):
@@ -35,6 +49,16 @@ class ClosedError(UnstallError):
 
 class UnstallWarning(UserWarning):
     """Something was repaired, or a slower path was taken."""
+
+
+@contextmanager
+def blaming(parameter: str) -> Iterator[None]:
+    """An error raised inside is about this parameter, unless it already names one."""
+    try:
+        yield
+    except UnstallError as error:
+        error.parameter = error.parameter or parameter
+        raise
 
 
 def warn(message: str) -> None:

@@ -1,9 +1,14 @@
 """What a generation returns."""
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from itertools import starmap
+from typing import TYPE_CHECKING, Literal
 
 FinishReason = Literal["stop", "length"]
+
+_TOP_ENTRY = struct.Struct("if")  # a token id and its log-probability, which back ends work out in float32
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,27 @@ class TokenLogprobs:
     token_id: int
     logprob: float
     top: dict[int, float]  # by token id, likeliest first
+
+    @classmethod
+    def packed(cls, token_id: int, logprob: float, top: dict[int, float]) -> "TokenLogprobs":
+        """Holds `top` as bytes until it is first read, in a tenth of a dict's memory."""
+        entry = object.__new__(cls)
+        object.__setattr__(entry, "token_id", token_id)
+        object.__setattr__(entry, "logprob", logprob)
+        object.__setattr__(entry, "_packed_top", b"".join(starmap(_TOP_ENTRY.pack, top.items())))
+        return entry
+
+    def top_items(self) -> Iterable[tuple[int, float]]:
+        """`top.items()`, without making a dict to keep."""
+        held = vars(self)
+        return held["top"].items() if "top" in held else _TOP_ENTRY.iter_unpack(held["_packed_top"])
+
+    if not TYPE_CHECKING:  # or any misspelt attribute would pass
+
+        def __getattr__(self, name: str) -> dict[int, float]:
+            if name != "top":
+                raise AttributeError(f"'TokenLogprobs' object has no attribute {name!r}")
+            return vars(self).setdefault("top", dict(self.top_items()))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from unstall.doctor import outlook, profiles, speed
 from unstall.doctor.records import Interface, MachineInfo, Measurements, Trouble, WeightGroup
 from unstall.doctor.runs import DRAFTS_OFF, Clock, RunSettings, Timing, affordable, any_prompt, floor_of
 from unstall.ir.step import Drawn, Step
-from unstall.model import Model, parts_of
+from unstall.model import Model, runtime_of
 
 Generate = Callable[[int], Any]  # makes that many tokens
 AfterStep = Callable[[Step, float], None]  # with its seconds in the back end
@@ -77,7 +77,7 @@ def measure(
         tokens = settings.length(room, min(_timed(model, generate, 4).timing.step_seconds))
         with with_torch.sampling_utilization(gpus) if gpus else nullcontext([]) as samples:
             run = _timed(model, generate, tokens)
-        description, backend = parts_of(model)[0], _backend(model)
+        description, backend = runtime_of(model).checkpoint, _backend(model)
         weights = tuple(WeightGroup(p.name, p.device, p.encoding, p.bytes, read) for p, read in speed.bytes_read(model))
         # Only the back end knows of kernels that failed after loading.
         notes = tuple(dict.fromkeys(model.placement.notes + backend.placement.notes))
@@ -152,12 +152,12 @@ def _decodes(step: Step) -> bool:
 
 
 def _backend(model: Model) -> Any:
-    return parts_of(model)[1].engine.loop.backend
+    return runtime_of(model).backend
 
 
 @contextmanager
 def _watching(model: Model, after_step: AfterStep) -> Iterator[None]:
-    loop = parts_of(model)[1].engine.loop
+    loop = runtime_of(model).loop
     backend = loop.backend
     loop.backend = _Watched(backend, after_step)
     try:
@@ -169,7 +169,7 @@ def _watching(model: Model, after_step: AfterStep) -> Iterator[None]:
 @contextmanager
 def _without_drafts(model: Model) -> Iterator[bool]:
     """Text that follows an arbitrary prompt repeats itself, which would flatter them. Yields whether they were on."""
-    engine = parts_of(model)[1].engine
+    engine = runtime_of(model).engine
     speculation = engine.loop.speculation
     engine.speculate(None)
     try:
@@ -190,7 +190,7 @@ def _own_call(model: Model, given: Any, settings: RunSettings) -> tuple[Generate
         given = given["input_ids"]
     given = given.tolist() if hasattr(given, "tolist") else given
     if given is None:
-        given = any_prompt(parts_of(model)[0].spec.vocabulary, model.context)
+        given = any_prompt(runtime_of(model).checkpoint.spec.vocabulary, model.context)
     is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple | str)
     template = options.get("chat_template_kwargs")
     prompts = [model.tokenize(prompt, chat_template_kwargs=template) for prompt in (given if is_batch else [given])]
@@ -205,6 +205,6 @@ def _transformers_call(held: Any, given: Any, settings: RunSettings) -> tuple[Ge
     from unstall.doctor import with_torch
 
     model, keywords = _inside(held), dict(settings.keywords)
-    ids = with_torch.prompt_tensor(given, keywords, parts_of(model)[0].spec.vocabulary, model.context)
+    ids = with_torch.prompt_tensor(given, keywords, runtime_of(model).checkpoint.spec.vocabulary, model.context)
     keywords |= dict.fromkeys(("eos_token_id", "max_time", "stop_strings", "prompt_lookup_num_tokens"))
     return lambda tokens: held.generate(ids, **keywords, max_new_tokens=tokens), [ids.shape[1]] * len(ids)

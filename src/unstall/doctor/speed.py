@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from unstall.core.progress import progress
-from unstall.model import Model, parts_of
+from unstall.model import Model, runtime_of
 from unstall.placement.report import Part, Placement
 
 
@@ -32,7 +32,7 @@ class Speed:
 
 def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int) -> Speed:
     """Medians over the turns, each of which also measures the bandwidth, as a machine's speed drifts."""
-    spec = parts_of(model)[0].spec
+    spec = runtime_of(model).checkpoint.spec
     prompt_tokens, new_tokens = min(prompt_tokens, model.context - 1), min(new_tokens, model.context - 1)
     read: Counter[str] = Counter()
     for part, size in bytes_read(model):
@@ -58,7 +58,7 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int)
 
 def bytes_read(model: Model) -> list[tuple[Part, int]]:
     """What a step reads of each part. The plan has each device's total, which for sparse MLPs is an estimate."""
-    placement, tied = model.placement, parts_of(model)[0].spec.head.tied
+    placement, tied = model.placement, runtime_of(model).checkpoint.spec.head.tied
     # A step reads one row of the embedding, unless the head is the same matrix.
     sizes = [(part, part.bytes if tied or part.name != "embedding" else 0) for part in placement.parts]
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
-from unstall.engine.call import Call
-from unstall.engine.engine import Engine
+from unstall.api.runtime import Runtime
+from unstall.api.submission import Submission
 from unstall.engine.sequence import Sequence
 from unstall.hf.criteria import Criteria, Scores
 from unstall.hf.job import GenerateCall
@@ -48,7 +48,7 @@ class _Finished:
 
 
 def search_beams(
-    engine: Engine, job: GenerateCall, processors: Processors, criteria: Criteria
+    runtime: Runtime, job: GenerateCall, processors: Processors, criteria: Criteria
 ) -> GenerateBeamDecoderOnlyOutput:
     settings, batch, size = job.settings, job.batch, job.settings.num_beams
     penalty = 1.0 if settings.length_penalty is None else settings.length_penalty
@@ -63,8 +63,8 @@ def search_beams(
     def scores_so_far() -> Scores:
         return tuple(kept_scores) if job.keeps_scores else None
 
-    with engine.call(every_token=True) as call:
-        beams = _Beams(engine, call, job)
+    with runtime.submission(every_token=True) as submission:
+        beams = _Beams(submission, job)
         for step in range(1, job.new_tokens + 1):
             logits = batch.stack(beams.read())
             scores = processors(batch.tensor(ids), logits.log_softmax(-1))
@@ -137,29 +137,26 @@ def _filled(rows: list[np.ndarray], filler: int, dtype: type) -> np.ndarray:
 class _Beams:
     """The paused sequence behind each row. At the start, one serves all of a prompt's rows."""
 
-    def __init__(self, engine: Engine, call: Call, job: GenerateCall) -> None:
-        self._engine = engine
-        self._call = call
+    def __init__(self, submission: Submission, job: GenerateCall) -> None:
+        self._submission = submission
         size, requests = job.settings.num_beams, steered_requests(job)
-        firsts = [engine.submit(call, request) for request in requests[::size]]
+        firsts = submission.start(requests[::size])
         self._sequences = [firsts[row // size] for row in range(len(requests))]
         self._texts = [request.prompt for request in requests]
 
     def read(self) -> list[Any]:
-        logits: dict[Sequence, Any] = {}
-        while len(logits) < len(self._call.sequences):
-            logits |= {event.sequence: event.drawn.logits for event in self._engine.wait(self._call) if event.drawn}
-        return [logits[sequence] for sequence in self._sequences]
+        draws = {sequence: self._submission.next_draw(sequence) for sequence in dict.fromkeys(self._sequences)}
+        return [draws[sequence].logits for sequence in self._sequences]
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """A parent's first child takes its place, and the others fork from it while it is still paused."""
-        engine, call, old = self._engine, self._call, self._sequences
+        submission, old = self._submission, self._sequences
         self._texts = [[*self._texts[parent], token] for parent, token in zip(parents, tokens, strict=True)]
         self._sequences = []
         heirs: dict[Sequence, int] = {}
         for parent, text in zip((old[row] for row in parents), self._texts, strict=True):
-            self._sequences.append(engine.submit(call, parent.request, parent, text) if parent in heirs else parent)
+            self._sequences.append(submission.fork(parent, parent.request, text) if parent in heirs else parent)
             heirs.setdefault(parent, text[-1])
         for sequence, token in heirs.items():
-            engine.steer(sequence, token)
-        engine.cancel(call, *(sequence for sequence in dict.fromkeys(old) if sequence not in heirs))
+            submission.steer(sequence, token)
+        submission.cancel(*(sequence for sequence in dict.fromkeys(old) if sequence not in heirs))

@@ -55,7 +55,7 @@ class CausalLM(torch.nn.Module):
     @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         asked = {name: getattr(self.config, name) for name in ("output_attentions", "output_hidden_states")}
-        return forward(self._runner.client, *arguments, **{**asked, **keywords})
+        return forward(self._runner.runtime, *arguments, **{**asked, **keywords})
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         """As transformers' `generate`. Any number of threads may call it at once, and they share steps."""

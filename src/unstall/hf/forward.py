@@ -1,14 +1,14 @@
 """Calling the model: the logits at every position, and the loss."""
 
+from contextlib import closing
 from typing import Any
 
 import torch
 from transformers.modeling_outputs import CausalLMOutput
 
-from unstall.api.client import Client
+from unstall.api.runtime import Runtime
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.engine.sequence import Request
 from unstall.hf.batch import read_batch
 from unstall.hf.rejections import unsupported
 from unstall.hf.settings import check_inputs
@@ -17,7 +17,7 @@ IGNORED_LABEL = -100
 
 
 def forward(
-    client: Client,
+    runtime: Runtime,
     input_ids: torch.Tensor | None = None,
     attention_mask: torch.Tensor | None = None,
     *,
@@ -39,19 +39,16 @@ def forward(
     check_inputs(others)
     if input_ids is None:
         raise ArgumentError("The model needs input_ids.")
-    batch = read_batch(input_ids, attention_mask, client.prompter.vocabulary)
+    batch = read_batch(input_ids, attention_mask, runtime.prompter.vocabulary)
     kept = min(checks.whole_number("logits_to_keep", logits_to_keep, 0) or batch.width, batch.width)
     prompts = batch.prompts()
-    client.prompter.room_after(max(prompts, key=len), least=0)
-    with client.engine.call(every_token=False) as call:
-        requests = [Request(prompt, 1, keep_logits=True, score_prompt=kept > 1) for prompt in prompts]
-        rows: dict[Any, list[Any]] = {client.engine.submit(call, request): [] for request in requests}
-        while call.sequences:
-            for event in client.engine.wait(call):
-                assert event.drawn
-                rows[event.sequence].append(event.drawn.logits)
-    logits = torch.zeros(batch.rows, kept, client.prompter.vocabulary, dtype=torch.float32, device=batch.device)
-    for target, real, row in zip(logits, batch.real[:, -kept:], rows.values(), strict=True):
+    runtime.prompter.room_after(max(prompts, key=len), least=0)
+    rows: list[list[Any]] = [[] for _ in prompts]
+    with closing(runtime.logits(prompts, every_position=kept > 1)) as results:
+        for index, result in results:
+            rows[index].append(result)
+    logits = torch.zeros(batch.rows, kept, runtime.prompter.vocabulary, dtype=torch.float32, device=batch.device)
+    for target, real, row in zip(logits, batch.real[:, -kept:], rows, strict=True):
         if real.any():
             target[batch.tensor(real)] = batch.stack(row[-real.sum() :])
     output = CausalLMOutput(loss=None if labels is None else _loss(logits, labels), logits=logits)

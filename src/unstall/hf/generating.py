@@ -52,9 +52,9 @@ def generate(
             raise rejection(TypeError, "prefix_allowed_tokens_fn must be a function of a row's number and its ids.")
         custom_criteria = _callables("stopping_criteria", stopping_criteria)
         runner = find_runner()
-        client = runner.client
+        runtime = runner.runtime
         job = make_job(
-            settings, client.prompter, input_ids if inputs is None else inputs, mask, custom_criteria, runner.device
+            settings, runtime.prompter, input_ids if inputs is None else inputs, mask, custom_criteria, runner.device
         )
         processors = Processors(job, _callables("logits_processor", logits_processor), prefix_allowed_tokens_fn)
         criteria = Criteria(job, custom_criteria, tokenizer)
@@ -64,14 +64,14 @@ def generate(
             streamer.put(torch.from_numpy(job.batch.ids.copy()))
         with torch.no_grad(), runner.sparing_the_cores():
             if settings.num_beams > 1:
-                output = search_beams(client.engine, job, processors, criteria)
+                output = search_beams(runtime, job, processors, criteria)
             else:
                 if slow := beyond_engine(job, processors.options):
                     warn(
                         f"Because of {' and '.join(slow)}, Python chooses each token and the model waits for it, with "
                         "no drafts. bad_words_ids, suppress_tokens and the usual sampling options cost no such wait."
                     )
-                output = generate_rows(client.engine, job, processors if slow else None, criteria, streamer)
+                output = generate_rows(runtime, job, processors if slow else None, criteria, streamer)
     except BaseException:
         # Or a thread that is reading the streamer would wait for ever.
         with suppress(Exception):
@@ -81,7 +81,7 @@ def generate(
     if streamer is not None:
         streamer.end()
     if output.sequences.shape[1] - job.batch.width == job.room < job.wanted_tokens:
-        context, cure = client.prompter.context, client.prompter.context_cure
+        context, cure = runtime.prompter.context, runtime.prompter.context_cure
         warn(f"Generation stopped at the end of the context, {context} tokens. Ask for fewer tokens{cure}.")
     return output if settings.return_dict_in_generate else output.sequences
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from unstall.engine.call import Call
-from unstall.engine.engine import Engine
-from unstall.engine.sequence import Request, Sequence
+from unstall.api.runtime import Runtime
+from unstall.api.submission import Submission
+from unstall.engine.sequence import Request
 from unstall.hf.criteria import Criteria, Scores
 from unstall.hf.job import GenerateCall
 from unstall.hf.processors import Processors
@@ -20,7 +20,7 @@ from unstall.ir.step import Drawn
 
 
 def generate_rows(
-    engine: Engine, job: GenerateCall, processors: Processors | None, criteria: Criteria, streamer: Any
+    runtime: Runtime, job: GenerateCall, processors: Processors | None, criteria: Criteria, streamer: Any
 ) -> GenerateDecoderOnlyOutput:
     """With `processors`, they choose each token here. Without, the engine does, and runs ahead of this loop."""
     batch, ends = job.batch, set(job.end_tokens)
@@ -31,8 +31,8 @@ def generate_rows(
     shows_finished = processors is not None or ((job.keeps_scores or job.keeps_logits) and batch.rows > 1)
     finished: set[int] = set()
     padded: set[int] = finished if ends else set()  # with no end token, a stopped row goes on until all have stopped
-    with engine.call(every_token=shows_finished or bool(criteria) or streamer is not None) as call:
-        rows = RowDecoder(engine, call, steered_requests(job) if processors else make_requests(job))
+    with runtime.submission(every_token=shows_finished or bool(criteria) or streamer is not None) as submission:
+        rows = RowDecoder(submission, steered_requests(job) if processors else make_requests(job))
         for length in range(batch.width + 1, ids.shape[1] + 1):
             draws = rows.read()
             logits.add_rows([drawn.logits for drawn in draws.values()])
@@ -66,50 +66,31 @@ def generate_rows(
 
 
 class RowDecoder:
-    """The sequence of each row that is still running, and the draws that have come but are not yet read."""
+    """The sequence of each row that is still running."""
 
-    def __init__(self, engine: Engine, call: Call, requests: list[Request]) -> None:
-        self._engine = engine
-        self._call = call
-        self._sequences: dict[int, Sequence] = {}
-        self._unread: dict[Sequence, deque[Drawn]] = {}
-        firsts: dict[tuple[int, ...], Sequence] = {}  # equal prompts are computed once
-        for row, request in enumerate(requests):
-            prompt = tuple(request.prompt)
-            firsts.setdefault(prompt, self._start(row, request, firsts.get(prompt)))
+    def __init__(self, submission: Submission, requests: list[Request]) -> None:
+        self._submission = submission
+        self._sequences = dict(enumerate(submission.start(requests)))
 
     def read(self) -> dict[int, Drawn]:
         """The next draw of each row, in the order of the rows."""
-        for sequence in self._sequences.values():
-            while not self._unread[sequence]:
-                for event in self._engine.wait(self._call):
-                    assert event.drawn
-                    self._unread[event.sequence].append(event.drawn)
-        return {row: self._unread[sequence].popleft() for row, sequence in self._sequences.items()}
+        return {row: self._submission.next_draw(sequence) for row, sequence in self._sequences.items()}
 
     def steer(self, column: list[int]) -> None:
         for row, sequence in self._sequences.items():
             if sequence.request.steered:
-                self._engine.steer(sequence, column[row])
+                self._submission.steer(sequence, column[row])
 
     def take_over(self, row: int, new_tokens: list[int]) -> None:
         """From these tokens on, the row follows `steer`."""
         old = self._sequences[row]
         if not old.request.steered:
-            self._start(row, replace(old.request, steered=True), old, old.request.prompt + new_tokens)
-            self._end(old)
+            steered = replace(old.request, steered=True)
+            self._sequences[row] = self._submission.fork(old, steered, old.request.prompt + new_tokens)
+            self._submission.cancel(old)
 
     def drop(self, row: int) -> None:
-        self._end(self._sequences.pop(row))
-
-    def _start(self, row: int, request: Request, parent: Sequence | None, tokens: list[int] | None = None) -> Sequence:
-        sequence = self._sequences[row] = self._engine.submit(self._call, request, parent, tokens)
-        self._unread[sequence] = deque()
-        return sequence
-
-    def _end(self, sequence: Sequence) -> None:
-        del self._unread[sequence]
-        self._engine.cancel(self._call, sequence)
+        self._submission.cancel(self._sequences.pop(row))
 
 
 class _Kept:

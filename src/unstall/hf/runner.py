@@ -14,7 +14,7 @@ from unstall.api import loading
 from unstall.engine.speculation import Speculation
 from unstall.formats.description import Description
 from unstall.hf.in_memory import describe_loaded
-from unstall.model import parts_of
+from unstall.model import runtime_of
 
 
 class Runner:
@@ -22,11 +22,12 @@ class Runner:
         """The keywords are those of `loading.start`."""
         self.keywords = keywords
         self.model = loading.start(description, **keywords)
-        self.description, self.client = parts_of(self.model)
+        self.runtime = runtime_of(self.model)
+        self.description = self.runtime.checkpoint
         gpus = sorted({part.device for part in self.model.placement.parts} - {"cpu"})
         current = f"cuda:{torch.cuda.current_device()}" if len(gpus) > 1 else None  # under torchrun, this rank's
         self.device = torch.device(current if current in gpus else next(iter(gpus), "cpu"))
-        self._own_draft = self._draft = self.client.engine.loop.speculation
+        self._own_draft = self._draft = self.runtime.loop.speculation
         self._lookup: Speculation | None = None
         self._assistants: WeakKeyDictionary[torch.nn.Module, Speculation] = WeakKeyDictionary()
         self._choosing = threading.Lock()
@@ -44,7 +45,7 @@ class Runner:
                 draft = self._own_draft
             if draft is not self._draft:
                 self._draft = draft
-                self.client.engine.speculate(draft)
+                self.runtime.engine.speculate(draft)
 
     @contextmanager
     def sparing_the_cores(self) -> Iterator[None]:
@@ -66,7 +67,7 @@ class Runner:
     def _assistant(self, assistant: Any) -> Speculation:
         if not isinstance(assistant, torch.nn.Module) or assistant not in self._assistants:
             ours = getattr(assistant, "unstall_model", None)
-            small = parts_of(ours)[0] if ours else describe_loaded(assistant, "assistant_model")
+            small = runtime_of(ours).checkpoint if ours else describe_loaded(assistant, "assistant_model")
             self._assistants[assistant] = loading.open_draft(self.model, small, **self._like())
         return self._assistants[assistant]
 

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from unstall.core import checks
-from unstall.model import Model, parts_of
+from unstall.model import Model, runtime_of
 from unstall.server.errors import HttpError
 from unstall.server.guard import Guard, check_key
 from unstall.server.service import Generate, Service
@@ -33,7 +33,7 @@ def create_app(
     if not isinstance(model, Model):
         raise checks.refuse("model", model, "a model from unstall.load or unstall.hf")
     max_queue = MAX_QUEUE if max_queue is None else checks.whole_number("max_queue", max_queue, 1)
-    service = Service(model, str(name or parts_of(model)[0].name), max_queue)
+    service = Service(model, str(name or runtime_of(model).checkpoint.name), max_queue)
     gpu = {
         "id": service.name,
         "object": "model",

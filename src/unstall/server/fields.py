@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unstall.api.prompts import Prompter
+from unstall.api.prompts import Generation, Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError
 from unstall.core.json_text import parse_json
-from unstall.engine.sequence import Request
 from unstall.server.errors import HttpError
 
 MAX_DEPTH = 100  # leaves room for the deepest schema
@@ -47,7 +46,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 @dataclass(frozen=True)
 class Job:
-    requests: list[Request]  # by the choice's index: `n` for the first prompt, then `n` for the next
+    generations: list[Generation]  # by the choice's index: `n` for the first prompt, then `n` for the next
     n: int
     stop: tuple[str, ...]
     stream: bool
@@ -77,14 +76,14 @@ def read_job(body: bytes, prompter: Prompter, chat: bool) -> Job:
             raise HttpError(400, "Give response_format or json_schema, not both.", "json_schema")
         given["json_schema"] = schema
     with _blaming(*fields.given):
-        options = prompter.options(given)
+        options = prompter.options(given, strict_schema=True)
     with _blaming(prompt_field, "json_schema" if schema is None else "response_format"):
         tokenizer = prompter.need_tokenizer("OpenAI's API, whose replies are text")
-        requests = [request for prompt in prompts for request in prompter.completions(prompt, options, n)]
+        generations = [each for prompt in prompts for each in prompter.prepare(prompt, options, n)]
     if echo and options.logprobs is not None:
-        requests = [replace(request, score_prompt=True) for request in requests]
+        generations = [replace(each, request=replace(each.request, score_prompt=True)) for each in generations]
     echoes = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in prompts] if echo else None
-    return Job(requests, n, options.stop, stream, stream_usage, options.logprobs is not None, echoes, length == 0)
+    return Job(generations, n, options.stop, stream, stream_usage, options.logprobs is not None, echoes, length == 0)
 
 
 class _Fields:

@@ -64,7 +64,7 @@ class Reply(ABC):
         if chunk.timings:
             self._timings[index] = chunk.timings
         entries = chunk.logprobs or []
-        if entries and entries[-1].token_id in self._job.requests[index].end_tokens:
+        if entries and entries[-1].token_id in self._job.generations[index].request.end_tokens:
             entries = entries[:-1]  # it is not in the text
         if self._job.prompt_only:
             return {"index": index, **self._content(piece, "", []), "finish_reason": "length"}
@@ -124,7 +124,7 @@ class CompletionReply(Reply):
         logprobs = self._logprobs[index] if job.logprobs else None
         if logprobs:
             if echo is not None:
-                logprobs.add_prompt(echo, job.requests[index].prompt[0], piece.prompt_logprobs)
+                logprobs.add_prompt(echo, job.generations[index].request.prompt[0], piece.prompt_logprobs)
             logprobs.add(entries)
         return {"text": (echo or "") + text, "logprobs": logprobs and logprobs.take()}
 

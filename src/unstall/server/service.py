@@ -7,7 +7,7 @@ from contextlib import aclosing, contextmanager, suppress
 from starlette.types import Receive, Scope, Send
 
 from unstall.core.errors import UnstallError
-from unstall.model import Model, parts_of
+from unstall.model import Model, runtime_of
 from unstall.server.connection import Connection, Gone, Stalled
 from unstall.server.errors import HttpError
 from unstall.server.fields import Job, read_job
@@ -29,20 +29,19 @@ class Service:
     """What the routes share."""
 
     def __init__(self, model: Model, name: str, max_queue: int) -> None:
-        self._model = model  # which closes when dropped
-        self.client = parts_of(model)[1]
-        self.tokenizer = self.client.prompter.need_tokenizer("OpenAI's API, whose replies are text")
+        self.runtime = runtime_of(model)
+        self.tokenizer = self.runtime.prompter.need_tokenizer("OpenAI's API, whose replies are text")
         self.name = name
         self.max_queue = max_queue
         self._admitted: dict[object, int] = {}
-        self.metrics = Metrics(self.client.engine.loop, self.in_progress)
+        self.metrics = Metrics(self.runtime.loop, self.in_progress)
 
     def in_progress(self) -> int:
         return sum(list(self._admitted.values()))
 
     def check_open(self) -> None:
         try:
-            self.client.engine.check_usable()
+            self.runtime.engine.check_usable()
         except UnstallError as error:
             raise HttpError(503, str(error)) from None
 
@@ -88,11 +87,11 @@ class Generate:
             service.check_room(1)
             body = await connection.read_body()
             with service.admit(1):
-                job = await asyncio.to_thread(read_job, body, service.client.prompter, self._chat)
+                job = await asyncio.to_thread(read_job, body, service.runtime.prompter, self._chat)
             del body
-            if len(job.requests) > service.max_queue:
+            if len(job.generations) > service.max_queue:
                 raise HttpError(400, f"This server takes up to {service.max_queue} completions at once. Lower n.", "n")
-            with service.admit(len(job.requests)):
+            with service.admit(len(job.generations)):
                 ending = await connection.while_open(self._reply(job, connection))
             status = 200
         except (Gone, Stalled):
@@ -128,7 +127,7 @@ class Generate:
     async def _bursts(self, job: Job) -> AsyncGenerator[list[Piece], None]:
         service = self._service
         pace = PACE_SECONDS if job.stream or job.stop else 0.0
-        async with aclosing(service.client.run_in_bursts(job.requests, job.stop, job.stream, pace)) as bursts:
+        async with aclosing(service.runtime.run_in_bursts(job.generations, job.stream, pace)) as bursts:
             async for burst in bursts:
                 pieces = [Piece(index, reader.chunk(), reader.prompt_logprobs) for index, reader in burst]
                 for index, chunk, _ in pieces:
