@@ -22,6 +22,14 @@ class NoRepeats:
         return np.array([0xFFF & ~(1 << tokens[-2 % len(tokens)])], np.uint32)
 
 
+class Forcing:
+    """Of every seven positions, the first four allow one token each."""
+
+    def mask(self, tokens):
+        forced = (tokens[-1] + len(tokens)) % 12
+        return np.array([1 << forced if len(tokens) % 7 < 4 else 0xFFF], np.uint32)
+
+
 class EagerSpeculation(Speculation):
     """Believes that drafts cost nothing, so that these tests do not depend on a clock."""
 
@@ -76,7 +84,7 @@ requests = st.builds(
     sampling=st.sampled_from([Sampling(), Sampling(temperature=1.0)]),
     key=st.integers(0, 3),
     end_tokens=st.sampled_from([frozenset(), frozenset([END])]),
-    rule=st.sampled_from([None, None, NoRepeats()]),
+    rule=st.sampled_from([None, None, NoRepeats(), Forcing()]),
     keep_logits=st.just(True),
     score_prompt=st.sampled_from([False, False, False, True]),
 )
@@ -184,6 +192,42 @@ def test_several_completions_of_one_prompt_compute_it_once_without_the_prefix_ca
         start(loop, first.request, parent=first)
     finish(loop)
     assert loop.backend.tokens_computed == 10 + 4 * 3
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(("new_tokens", "copies"), [(1, 4), (1, 40), (2, 40), (9, 40)])
+def test_equal_prompts_are_computed_once_however_soon_the_first_ends(new_tokens, copies, runs_ahead):
+    loop = Loop(FakeBackend(runs_ahead=runs_ahead), retain_tokens=0)
+    first, _ = start(loop, Request(list(range(41)), new_tokens))
+    others = [start(loop, first.request, parent=first) for _ in range(copies - 1)]
+    finish(loop)
+    assert all(drawn(events) == alone(first.request) for _, events in others)
+    assert loop.backend.tokens_computed == 40 + copies * new_tokens
+    assert_no_page_is_held(loop)
+
+
+def test_equal_prompts_are_computed_once_when_the_first_is_cancelled_half_way():
+    loop = Loop(FakeBackend(), retain_tokens=0)
+    first, _ = start(loop, Request(list(range(41)), 1))
+    for _ in range(5):
+        start(loop, first.request, parent=first)
+    loop.step()
+    loop.scheduler.release(first)
+    finish(loop)
+    assert loop.backend.tokens_computed == 40 + 5
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(("new_tokens", "steps"), [(1, 1), (3, 1), (5, 1), (6, 2), (21, 9)])
+def test_a_run_of_forced_tokens_takes_one_step_and_each_is_reported_as_if_drawn(new_tokens, steps, runs_ahead):
+    loop = Loop(FakeBackend(runs_ahead=runs_ahead), retain_tokens=0)
+    sequence, events = start(loop, Request([1] * 7, new_tokens, rule=Forcing(), logprobs=0, keep_logits=True))
+    finish(loop)
+    assert drawn(events) == alone(sequence.request)
+    for length, event in enumerate(events, 7):
+        assert event.drawn.logprobs and event.drawn.logits == hash(tuple(sequence.tokens[:length])) % 1000
+    assert (loop.steps, loop.backend.tokens_computed) == (steps, 6 + new_tokens)
+    assert (sequence.drafted_tokens, sequence.accepted_tokens) == (0, 0)
 
 
 def test_a_stream_flows_and_a_short_prompt_passes_while_a_long_prompt_is_read():

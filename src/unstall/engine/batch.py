@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unstall.engine.sequence import Request, Sequence
+from unstall.engine.sequence import Request, Rule, Sequence
 from unstall.ir.sampling import Sampling, derive_key
 from unstall.ir.step import Bias, Draw, Step
 
@@ -20,6 +20,7 @@ class Segment:
     start: int
     stop: int
     drafts: list[int] = field(default_factory=list)
+    guessed: int = 0  # how many of the drafts are guesses; the rule forces those that follow
     masks: list[np.ndarray | None] = field(default_factory=list)  # for each draw, when there is a rule
 
     @property
@@ -30,18 +31,42 @@ class Segment:
             return range(0)
         return range(max(self.start, self.sequence.scored), min(self.stop, len(request.prompt) - 1))
 
-    def apply_rule(self) -> None:
-        """Work out each draw's mask, and drop the drafts from the first one that is forbidden."""
-        rule, tokens = self.sequence.request.rule, self.sequence.tokens
-        if rule is None or self.stop < len(tokens):
-            return
-        self.masks = [rule.mask(tokens)]
-        for index, draft in enumerate(self.drafts):
-            mask = self.masks[-1]
-            if mask is not None and not mask[draft // 32] >> draft % 32 & 1:
-                del self.drafts[index:]
+    def apply_rule(self, rule: Rule, spare_rows: int) -> None:
+        """Work out each draw's mask. Drop the guesses from the first that is forbidden, then add what is forced."""
+        sequence = self.sequence
+        self.masks = [rule.mask(sequence.tokens)]
+        guesses, self.drafts = self.drafts, []
+        for token in guesses:
+            if not _allows(self.masks[-1], token):
                 break
-            self.masks.append(rule.mask(tokens + self.drafts[: index + 1]))
+            self._add_draft(rule, token)
+        self.guessed = len(self.drafts)
+        if sequence.request.steered:
+            return
+        # The last draw gives a token too, so a sequence's last token needs no row.
+        most = min(len(guesses) + spare_rows, sequence.tokens_left - 1)
+        while len(self.drafts) < most:
+            forced = _only_token(self.masks[-1])
+            if forced is None or forced in sequence.request.end_tokens:
+                return
+            self._add_draft(rule, forced)
+
+    def _add_draft(self, rule: Rule, token: int) -> None:
+        self.drafts.append(token)
+        self.masks.append(rule.mask(self.sequence.tokens + self.drafts))
+
+
+def _allows(mask: np.ndarray | None, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return mask is None or bool(int(mask[word]) >> bit & 1)
+
+
+def _only_token(mask: np.ndarray | None) -> int | None:
+    if mask is None or np.count_nonzero(mask) != 1:
+        return None
+    word = int(mask.argmax())
+    bits = int(mask[word])
+    return 32 * word + bits.bit_length() - 1 if bits.bit_count() == 1 else None
 
 
 class BatchEntry(NamedTuple):

@@ -4,6 +4,12 @@ There is no engine thread. A caller that is waiting takes the turn and drives th
 news of its own; so a lone caller pays for no hand-over, and an idle model uses no CPU. Coroutines cannot drive, and
 a helper thread waits on their behalf. Only the thread with the turn touches the scheduler: the others leave orders,
 which never blocks, and so is safe from an event loop, a finalizer or a signal handler.
+
+The turn is a lock, with this invariant: `_turn` is empty, or it holds the claim of the one thread that is inside
+`_drive`'s `try` block. A thread takes it by `dict.setdefault`, which both tests and writes in one step, and does so
+inside that block. Its `finally` removes the claim only if it is this call's own, and before any point at which Python
+runs a signal's handler. So wherever Ctrl-C lands, the turn is neither kept nor taken from another thread.
+`threading.Lock` cannot do that: after an interrupted `acquire`, nothing says whether this thread holds it.
 """
 
 import os
@@ -13,13 +19,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from unstall.core.errors import ClosedError, UnstallError
 from unstall.engine.call import Call, WakeQueue
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Request, Sequence
 from unstall.engine.speculation import Speculation
+
+# A sleeper is woken when it has news or the turn is free. It also looks for itself this often, in case Ctrl-C stopped
+# the thread that was about to wake it.
+_LONGEST_SLEEP = 1.0
 
 
 class Engine:
@@ -32,12 +42,11 @@ class Engine:
         self._start_sharing()
 
     def _start_sharing(self) -> None:
-        # Holds the driver's claim. A lock would not do: Ctrl-C just after `acquire` would leave it held for ever.
-        self._turn: dict[str, list[int]] = {}
+        self._turn: dict[str, list[int]] = {}  # a claim is a new list that holds its thread's id
         self._orders: deque[Callable[[], None]] = deque()
         self._sleepers: dict[WakeQueue, None] = {}
         self._awaited: set[Call] = set()  # by coroutines
-        self._helper = threading.Lock()  # held while the helper thread lives
+        self._helper = threading.Lock()  # held by the helper thread, which no signal reaches
         self._pid = os.getpid()
 
     @contextmanager
@@ -98,11 +107,10 @@ class Engine:
         self._awaited.add(call)
         while not call.has_news:
             self.check_usable()
-            if self._helper.acquire(blocking=False):
+            if not self._helper.locked():
                 try:
                     threading.Thread(target=self._help, name="unstall", daemon=True).start()
                 except RuntimeError as error:
-                    self._helper.release()
                     raise UnstallError(f"Coroutines need one more thread to run their steps: {error}.") from None
             await news.wait()
             news.clear()
@@ -125,7 +133,8 @@ class Engine:
                 if not self._drive(until):
                     self._sleepers[wake_queue] = None
                     if self._turn and not until():
-                        wake_queue.get()
+                        with suppress(Empty):
+                            wake_queue.get(timeout=_LONGEST_SLEEP)
                     del self._sleepers[wake_queue]
         finally:
             self._sleepers.pop(wake_queue, None)
@@ -158,13 +167,10 @@ class Engine:
 
     def _obey_orders(self) -> bool:
         """Returns whether the model is still open."""
-        try:
-            while self._orders:
-                self._orders[0]()
-                self._orders.popleft()
-        except BaseException:
-            self.loop.restart()  # the order stays, and is carried out again on a clean slate
-            raise
+        self.loop.recover()
+        while self._orders:
+            self.loop.obey(self._orders[0])
+            self._orders.popleft()  # only now, so that one that is cut short is given again
         if not self._closing:
             return True
         self._fail_all(_closed)  # each time, as a sequence may have been submitted just as the model closed
@@ -185,7 +191,7 @@ class Engine:
             return all(sequence.ended for call in list(self._awaited) for sequence in list(call.sequences))
 
         wake_queue: WakeQueue = SimpleQueue()
-        while True:
+        while self._helper.acquire(blocking=False):
             try:
                 self._wait(idle, wake_queue)
             except Exception as error:  # no caller is on this thread to receive it
@@ -197,12 +203,12 @@ class Engine:
                 self._drive(until=lambda: True)
             self._helper.release()
             # A coroutine that came just now found the helper alive, and started no other.
-            if self._closing or idle() or not self._helper.acquire(blocking=False):
+            if self._closing or idle():
                 return
 
     def _fail_all(self, make_error: Callable[[], Exception]) -> None:
         for sequence in list(self.loop.scheduler.sequences):
-            self.loop.scheduler.fail(sequence, make_error())
+            self.loop.obey(partial(self.loop.scheduler.fail, sequence, make_error()))
 
     def _follow_fork(self) -> None:
         """A child has the parent's locks and sequences but none of its threads, so it starts afresh."""

@@ -1,12 +1,16 @@
-"""The generation loop: plan a step, submit it, commit what it drew. One thread at a time runs it."""
+"""The generation loop: plan a step, submit it, commit what it drew. One thread at a time runs it.
+
+Ctrl-C can land between any two writes, even those of a handler that tidies up after an earlier one. So nothing here
+relies on a handler. A flag is up while the loop's state changes, and whoever next finds it up starts afresh.
+"""
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakSet
 
 from unstall.backends.protocol import Backend, Handle
-from unstall.core.errors import UnstallError
 from unstall.engine.batch import Batch
 from unstall.engine.scheduler import Scheduler
 from unstall.engine.sequence import Sequence
@@ -21,6 +25,7 @@ class Loop:
         self.speculation: Speculation | None = None
         self._ever_used: WeakSet[Speculation] = WeakSet()
         self._in_flight: deque[tuple[Batch, Handle]] = deque()
+        self._half_changed = False
         self.speculate(speculation)
 
     def speculate(self, speculation: Speculation | None) -> None:
@@ -35,8 +40,43 @@ class Loop:
         # Drafts are made from tokens that the host has read, so speculation cannot run ahead.
         self._depth = 2 if self.backend.limits.runs_ahead and speculation is None else 1
 
+    def obey(self, order: Callable[[], None]) -> None:
+        """Make a change between two steps. If it is cut short, it may be given again."""
+        self.recover()
+        self._half_changed = True
+        order()
+        self._half_changed = False
+
     def step(self) -> bool:
         """Advance by one step. False if there was nothing to run."""
+        self.recover()
+        self._half_changed = True
+        advanced = self._step()
+        self._half_changed = False
+        return advanced
+
+    def recover(self) -> None:
+        """Start from a clean slate if the last step or order was cut short."""
+        if self._half_changed:
+            self.restart()
+            self._half_changed = False
+
+    def restart(self, suspects: list[Sequence] | None = None) -> None:
+        """Drop the steps in flight and every page. Sequences keep their tokens and recompute the rest."""
+        self.scheduler.restart(suspects or [])
+        if self.speculation:
+            self.speculation.restart()
+        while self._in_flight:
+            with suppress(Exception):
+                self._in_flight.popleft()[1].result()
+
+    def close(self) -> None:
+        self.restart()
+        for speculation in self._ever_used:
+            speculation.close()
+        self.backend.close()
+
+    def _step(self) -> bool:
         batch = None
         try:
             batch = self.scheduler.batch(self.speculation.propose if self.speculation else None)
@@ -53,35 +93,10 @@ class Loop:
         except Exception as error:
             self._isolate(batch, error)
             return True
-        except BaseException:
-            self.restart()
-            raise
-        try:
-            self.scheduler.commit(batch, drawn)
-            if self.speculation:
-                self.speculation.observe(batch, drawn, time.perf_counter() - started)
-        except BaseException:
-            # Ctrl-C can land between any two lines, and then a caller may have missed a token.
-            self.restart()
-            for sequence in _sequences(batch):
-                self.scheduler.fail(sequence, UnstallError("Another caller's thread was interrupted. Try again."))
-            raise
-        return True
-
-    def restart(self, suspects: list[Sequence] | None = None) -> None:
-        """Drop the steps in flight and every page. Sequences keep their tokens and recompute the rest."""
-        self.scheduler.restart(suspects or [])
+        self.scheduler.commit(batch, drawn)
         if self.speculation:
-            self.speculation.restart()
-        while self._in_flight:
-            with suppress(Exception):
-                self._in_flight.popleft()[1].result()
-
-    def close(self) -> None:
-        self.restart()
-        for speculation in self._ever_used:
-            speculation.close()
-        self.backend.close()
+            self.speculation.observe(batch, drawn, time.perf_counter() - started)
+        return True
 
     def _isolate(self, batch: Batch | None, error: Exception) -> None:
         """Find whose error it was by running each sequence alone, so that it touches no other."""

@@ -28,13 +28,18 @@ class Scheduler:
         self.sequences: dict[Sequence, int] = {}  # oldest first, and numbered so
         self._numbers = itertools.count()
         self._suspects: dict[Sequence, None] = {}  # were in a step that failed, and now run alone
+        self._children: dict[Sequence, list[Sequence]] = {}  # by parent: those that wait to share its pages
+        # Set while a change to a sequence's tokens, events or rule is half made. Computing again cannot mend those.
+        self._changing: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = next(self._numbers)
-        self._inherit(sequence)
+        if sequence.parent and not self._inherit(sequence):
+            self._children.setdefault(sequence.parent, []).append(sequence)
 
     def release(self, sequence: Sequence) -> None:
         sequence.ended = True
+        self._hand_down(sequence)
         self.cache.truncate(sequence, 0)
         self.sequences.pop(sequence, None)
         self._suspects.pop(sequence, None)
@@ -58,9 +63,13 @@ class Scheduler:
             sequence.pages, sequence.prefixes, sequence.stored = [], [], 0
         self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
         self._suspects = {sequence: None for sequence in (*self._suspects, *suspects) if not sequence.ended}
+        self._children = {parent: children for parent, children in self._children.items() if not parent.ended}
+        if self._changing:
+            self.fail(self._changing, UnstallError("Another caller's thread was interrupted. Try again."))
+            self._changing = None
 
     def batch(self, propose: Propose | None = None) -> Batch | None:
-        """The next step. At most one earlier plan may still await its `commit`, and none if there are drafts."""
+        """The next step. One earlier batch may still await its `commit`, unless there is a drafter to `propose`."""
         chosen = list(self._choose())
         decoding = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored <= 1]
         segments = [Segment(sequence, sequence.stored, sequence.stored + 1) for sequence in decoding]
@@ -68,13 +77,12 @@ class Scheduler:
             reading = [sequence for sequence in chosen if len(sequence.tokens) - sequence.stored > 1]
             segments += self._chunk_prompts(reading, len(decoding))
         elif propose and segments:
-            self._add_drafts(segments, propose)
-        for segment in segments:
-            try:
-                segment.apply_rule()
-            except Exception as error:
-                self.fail(segment.sequence, error)
+            self._add_guesses(segments, propose)
+        self._apply_rules(segments)
         running = [segment for segment in segments if not segment.sequence.ended]
+        for segment in running:
+            if segment.drafts:
+                self._reserve_drafts(segment)
         if running:
             return make_batch(running, self.cache.take_copies())
         return self.batch(propose) if segments else None
@@ -85,6 +93,7 @@ class Scheduler:
             sequence = segment.sequence
             if sequence.ended:
                 continue
+            self._changing = sequence
             for index in scored:
                 sequence.listener(Event(sequence, drawn[index], now))
                 sequence.scored += 1
@@ -93,6 +102,7 @@ class Scheduler:
                 self._advance(segment, drawn[draws.start : draws.stop], now)
             else:
                 self.cache.remember(sequence, segment.stop)
+            self._changing = None
 
     def _choose(self) -> Iterator[Sequence]:
         """The sequences that can run now, with pages reserved for all their known tokens."""
@@ -134,6 +144,23 @@ class Scheduler:
         self.cache.fork(sequence, parent)
         sequence.parent = None
         return True
+
+    def _hand_down(self, parent: Sequence) -> None:
+        """Give a parent's pages to the children that still wait, before it lets go of any.
+
+        Only the first of equal children takes them, and becomes the others' parent. So a long queue holds no pages.
+        """
+        waiting = [child for child in self._children.pop(parent, ()) if child.parent is parent and not child.ended]
+        if not waiting:
+            return
+        heir, *others = waiting
+        self._inherit(heir)
+        for child in others:
+            if heir.parent is None and child.tokens == heir.tokens:
+                child.parent = heir
+                self._children.setdefault(heir, []).append(child)
+            else:
+                self._inherit(child)
 
     def _make_room(self, sequence: Sequence, older: int, evicted: set[Sequence]) -> bool:
         length = max(len(sequence.tokens), sequence.stored + 1)
@@ -184,17 +211,49 @@ class Scheduler:
             draws -= count if sequence.request.score_prompt else 1
         return segments
 
-    def _add_drafts(self, segments: list[Segment], propose: Propose) -> None:
+    def _add_guesses(self, segments: list[Segment], propose: Propose) -> None:
         spare = min(self._limits.step_draws, self._limits.step_tokens) - len(segments)
         for segment, drafts in zip(segments, propose([segment.sequence for segment in segments], spare), strict=True):
-            if drafts and self.cache.shortfall(segment.sequence, segment.stop + len(drafts)) <= 0:
-                self.cache.reserve(segment.sequence, segment.stop + len(drafts))
-                segment.drafts = drafts
+            segment.drafts, segment.guessed = drafts, len(drafts)
+
+    def _apply_rules(self, segments: list[Segment]) -> None:
+        spare = None
+        for segment in segments:
+            sequence = segment.sequence
+            rule = sequence.request.rule
+            if rule is None or segment.stop < len(sequence.tokens):
+                continue
+            if spare is None:
+                spare = self._spare_rows(segments)
+            guesses = len(segment.drafts)
+            self._changing = sequence
+            try:
+                segment.apply_rule(rule, spare)
+            except Exception as error:
+                self.fail(sequence, error)
+            self._changing = None
+            spare -= len(segment.drafts) - guesses
+
+    def _spare_rows(self, segments: list[Segment]) -> int:
+        """How many more tokens, each with a draw, the step can take."""
+        tokens = sum(segment.stop - segment.start + len(segment.drafts) for segment in segments)
+        draws = sum(len(segment.scored) + 1 + len(segment.drafts) for segment in segments)
+        return max(0, min(self._limits.step_tokens - tokens, self._limits.step_draws - draws))
+
+    def _reserve_drafts(self, segment: Segment) -> None:
+        """Drafts are never worth another sequence's pages."""
+        length = segment.stop + len(segment.drafts)
+        if self.cache.shortfall(segment.sequence, length) <= 0:
+            self.cache.reserve(segment.sequence, length)
+        else:
+            segment.drafts, segment.guessed = [], 0
 
     def _advance(self, segment: Segment, draws: list[Drawn], now: float) -> None:
         """Take the first draw, and one more for each draft that equals the draw before it."""
         sequence = segment.sequence
-        sequence.drafted_tokens += len(segment.drafts)
+        sequence.drafted_tokens += segment.guessed
+        if sequence in self._children:
+            self._hand_down(sequence)
         reason = None
         for accepted, drawn in enumerate(draws):
             if drawn.token == NO_TOKEN:
@@ -204,7 +263,8 @@ class Scheduler:
                 sequence.paused = True
             else:
                 sequence.tokens.append(drawn.token)
-                sequence.accepted_tokens += accepted > 0
+                if 0 < accepted <= segment.guessed:
+                    sequence.accepted_tokens += 1
                 reason = _finish_reason(sequence)
             sequence.listener(Event(sequence, drawn, now, reason))
             if reason or segment.drafts[accepted : accepted + 1] != [drawn.token]:

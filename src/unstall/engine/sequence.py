@@ -20,6 +20,9 @@ class Rule(Protocol):
 
         `tokens` starts with the prompt. Its end may be a draft that a later call takes back, but it never holds a
         token that an earlier mask forbade.
+
+        A mask that allows one token forces it, and the next mask is asked for at once: a run of forced tokens takes
+        one step. If Ctrl-C lands in this method, its sequence ends with an error and the rule is not used again.
         """
 
 
