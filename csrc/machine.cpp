@@ -20,36 +20,49 @@ struct InstructionSet {
     const Kernels* kernels;
 };
 
-std::vector<InstructionSet> usable_sets() {
-    std::vector<InstructionSet> sets;
-    [[maybe_unused]] const os::Features found = os::features();
-#ifdef UNSTALL_EMULATED  // the tests build these kernels on stand-ins for their instructions
-#define OFFER(name, feature) sets.push_back({#name, &kernels_##name})
-#else
-#define OFFER(name, feature) \
-    if (found.feature) sets.push_back({#name, &kernels_##name})
-#endif
-#ifdef UNSTALL_HAS_avx512bf16
-    OFFER(avx512bf16, avx512_bf16);
-#endif
-#ifdef UNSTALL_HAS_avx512vnni
-    OFFER(avx512vnni, avx512_vnni);
-    if (found.slow_bf16 && sets.size() == 2) std::swap(sets[0], sets[1]);
-#endif
-#ifdef UNSTALL_HAS_avx512
-    OFFER(avx512, avx512);
-#endif
-#ifdef UNSTALL_HAS_avxvnni
-    OFFER(avxvnni, avx_vnni);
+const InstructionSet kBuiltSets[] = {
+#ifdef UNSTALL_HAS_portable
+    {"portable", &kernels_portable},
 #endif
 #ifdef UNSTALL_HAS_avx2
-    OFFER(avx2, avx2);
+    {"avx2", &kernels_avx2},
+#endif
+#ifdef UNSTALL_HAS_avxvnni
+    {"avxvnni", &kernels_avxvnni},
+#endif
+#ifdef UNSTALL_HAS_avx512
+    {"avx512", &kernels_avx512},
+#endif
+#ifdef UNSTALL_HAS_avx512vnni
+    {"avx512vnni", &kernels_avx512vnni},
+#endif
+#ifdef UNSTALL_HAS_avx512bf16
+    {"avx512bf16", &kernels_avx512bf16},
 #endif
 #ifdef UNSTALL_HAS_neon
-    OFFER(neon, neon_dot);
+    {"neon", &kernels_neon},
 #endif
-    sets.push_back({"portable", &kernels_portable});
+};
+
+std::vector<InstructionSet> usable_sets() {
+#ifdef UNSTALL_EMULATED  // the tests build these kernels on stand-ins for their instructions
+    return {std::begin(kBuiltSets), std::end(kBuiltSets)};
+#else
+    std::vector<InstructionSet> sets;
+    for (const std::string& name : os::runnable_sets()) {
+        for (const InstructionSet& set : kBuiltSets) {
+            if (name == set.name) sets.push_back(set);
+        }
+    }
+    require(!sets.empty(), "unstall was built for another processor alone. Build it again on this one");
     return sets;
+#endif
+}
+
+// For the sizes, on which all sets agree. Asking the processor what it runs is slow in a virtual machine.
+const Kernels& any_kernels() {
+    static const Kernels& kernels = *usable_sets().front().kernels;
+    return kernels;
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -82,7 +95,7 @@ Encoding encoding_named(const std::string& name) {
 
 size_t packed_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
-    const MatrixKernels& format = kernels_portable.matrices[int(encoding)];
+    const MatrixKernels& format = any_kernels().matrices[int(encoding)];
     require(columns % format.file_columns == 0, "a matrix's rows are not whole blocks of its encoding");
     return size_t(divide_up(rows, kLanes)) *
            (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
@@ -122,7 +135,7 @@ void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int col
 
 size_t neuron_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
-    const auto row_bytes = kernels_portable.neurons(encoding).row_bytes;
+    const auto row_bytes = any_kernels().neurons(encoding).row_bytes;
     require(row_bytes != nullptr, "the sparse kernels lack a matrix's encoding");
     return size_t(rows) * row_bytes(columns);
 }

@@ -5,7 +5,9 @@
 #include <utility>
 
 #ifdef _WIN32
+#ifndef NOMINMAX  // MinGW's C++ library defines it
 #define NOMINMAX
+#endif
 #include <intrin.h>
 #include <windows.h>
 #else
@@ -19,8 +21,6 @@
 #ifndef _MSC_VER
 #include <cpuid.h>
 #endif
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -132,9 +132,7 @@ FloatMode::~FloatMode() { _mm_setcsr(unsigned(saved_)); }
 Features features() {
     Features found{};
 #if defined(__APPLE__)
-    int present = 0;
-    size_t size = sizeof present;
-    found.neon_dot = sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+    found.neon_dot = true;  // on every Mac, though macOS 11 has no way to ask
 #elif defined(__linux__)
     found.neon_dot = getauxval(AT_HWCAP) >> 20 & 1;
 #elif defined(_WIN32)
@@ -159,5 +157,19 @@ FloatMode::FloatMode() : saved_(0) {}
 FloatMode::~FloatMode() { (void)saved_; }
 
 #endif
+
+std::vector<std::string> runnable_sets() {
+    const Features found = features();
+    std::vector<std::string> names;
+    if (found.avx512_bf16 && !found.slow_bf16) names.push_back("avx512bf16");
+    if (found.avx512_vnni) names.push_back("avx512vnni");
+    if (found.avx512_bf16 && found.slow_bf16) names.push_back("avx512bf16");
+    if (found.avx512) names.push_back("avx512");
+    if (found.avx_vnni) names.push_back("avxvnni");
+    if (found.avx2) names.push_back("avx2");
+    if (found.neon_dot) names.push_back("neon");
+    names.push_back("portable");
+    return names;
+}
 
 }  // namespace unstall::os

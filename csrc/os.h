@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace unstall::os {
 
@@ -34,6 +36,9 @@ struct Features {
     bool streams_into_l1;
 };
 Features features();
+
+// The instruction sets that this processor runs, best first, whether or not a build has their kernels.
+std::vector<std::string> runnable_sets();
 
 long process_id();
 

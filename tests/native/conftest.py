@@ -1,34 +1,56 @@
-"""Each test of the kernels runs on every instruction set of this processor, and if slow tests are on, on every
-other one and under sanitizers, through a stand-alone runner."""
+"""Each test of the kernels runs on every instruction set of this processor. The slow ones, and those under Wine, run it
+through a stand-alone runner too: under sanitizers, from other compilers, and on the sets that this processor lacks."""
+
+from contextlib import ExitStack
 
 import pytest
 
-from tests.native.runner.builds import BUILDS, build
+from tests.native.runner.builds import WINE, build, targets
 from tests.native.runner.remote import Remote
 from unstall import _native
 from unstall.backends.native import backend, machine, packing
 
-TARGETS = [
-    *(pytest.param((None, name), id=name) for name in _native.instruction_sets()),
-    *(
-        pytest.param((kind, name), id=f"{kind}-{name}", marks=[pytest.mark.slow, pytest.mark.timeout(900)])
-        for kind, recipe in BUILDS.items()
-        for name in recipe.sets
-    ),
-]
+
+def pytest_generate_tests(metafunc):
+    if "kernels" not in metafunc.fixturenames:
+        return
+    here = [(None, name) for name in _native.instruction_sets()]
+    elsewhere = targets()
+    if metafunc.definition.get_closest_marker("any_set"):
+        here = here[:1]
+        elsewhere = [("sanitized", "avx2"), (WINE, "avx2")]
+    if metafunc.definition.get_closest_marker("in_process"):
+        elsewhere = []
+    cases = [pytest.param((kind, name), id=name) for kind, name in here]
+    for kind, name in elsewhere:
+        marks = [pytest.mark.wine if kind == WINE else pytest.mark.slow, pytest.mark.timeout(900)]
+        cases.append(pytest.param((kind, name), id=f"{kind}-{name}", marks=marks))
+    metafunc.parametrize("kernels", cases, indirect=True)
 
 
-@pytest.fixture(params=TARGETS)
-def kernels(request, monkeypatch):
+@pytest.fixture(scope="module")
+def runner():
+    """Gives the runner of a kind of build. A module's tests share it, unless one of them kills it."""
+    started = {}
+    with ExitStack() as stack:
+
+        def runner_of(kind):
+            if kind not in started or not started[kind].alive():
+                started[kind] = stack.enter_context(Remote(build(kind)))
+            return started[kind]
+
+        yield runner_of
+
+
+@pytest.fixture
+def kernels(request, monkeypatch, runner):
     """Makes back ends that the test opens use one instruction set, and gives its name."""
     kind, name = request.param
     monkeypatch.setenv("UNSTALL_ISA", name)
-    if kind is None:
-        yield name
-        return
-    with Remote(build(kind)) as remote:
+    if kind is not None:
+        remote = runner(kind)
         if name not in remote.instruction_sets():
             pytest.skip(f"this processor lacks {name}")
         for module in (backend, machine, packing):
             monkeypatch.setattr(module, "_native", remote)
-        yield name
+    return name

@@ -123,6 +123,7 @@ def test_damage_is_neither_hidden_nor_spread(encoding):
     np.testing.assert_array_equal(np.isfinite(product(inputs, weight, [1, 3, 13])), wanted)
 
 
+@pytest.mark.any_set
 def test_wrong_sizes_are_refused(encoding):
     machine, name = start_machine(native.instruction_set(), 1), encoding.name
     matrix, file = Matrix("weight", 20, 512, encoding), FileMatrix.random(encoding, 20, 512)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.native.probes import logits, open_model
-from tests.native.runner.builds import ROOT, build
+from tests.native.runner.builds import BUILDS, ROOT, build
 from tests.support.specs import RMS, SPECS, random_weights
 from unstall import _native
 from unstall.backends import native
@@ -206,9 +206,8 @@ def test_bandwidth_is_plausible(monkeypatch):
 def test_each_instruction_set_exports_only_its_table():
     """Or the linker could choose its copy of an inline function for a processor that cannot run it."""
     build("clang")
-    objects = list((ROOT / "build/runner-clang").rglob("table.cpp.o"))
-    assert len(objects) == 3
-    for path in objects:
+    for name in BUILDS["clang"].sets:
+        (path,) = (ROOT / "build/runner-clang").glob(f"**/kernels_{name}.dir/**/table.cpp.o")
         symbols = subprocess.run(
             ["nm", "-gC", "--defined-only", path], capture_output=True, text=True, check=True
         ).stdout

@@ -122,6 +122,7 @@ def test_rotated_inputs_lose_little_at_any_size_and_beside_an_outlier(size):
     assert not got[0].any() and np.std(got - wanted) < 0.022 * np.std(wanted)
 
 
+@pytest.mark.any_set
 def test_only_the_layers_products_are_rotated():
     matrices = [Matrix(name, 8, 8, INT8) for name in ("layers.0.up", "embedding", "head")]
     matrices += [replace(matrices[0], by_neuron=True), replace(matrices[0], encoding=INT4)]

@@ -48,6 +48,7 @@ def test_same_bits(name, precision):
     assert run(5, [38, 1, 1], [1, 1]) == alone
 
 
+@pytest.mark.any_set
 def test_copies_run_in_order_and_carry_the_history():
     backend, how = open_model(SPEC, random_weights(SPEC), "int8"), Sampling(frequency_penalty=1.0)
     logits(backend, (TOKENS[:40], 0, [0, 1]), (TOKENS[100:130], 0, [5]))
@@ -69,6 +70,7 @@ def test_what_a_page_held_before_does_not_show():
     np.testing.assert_array_equal(logits(backend, ([1, 2, 3], 0, [0])), logits(backend, ([1, 2, 3], 0, [1])))
 
 
+@pytest.mark.any_set
 def test_bad_steps_are_refused_and_change_nothing():
     backend = open_model(SPEC, random_weights(SPEC), cache_tokens=128)
     logits(backend, (TOKENS[:5], 0, [0]))

@@ -202,6 +202,7 @@ def test_buffers_of_one_name_share_memory_and_what_is_left_there_does_no_harm():
         open_ops([ops[0], Linear(narrow, wide, Matrix("w", 21, 200, FLOAT32))], values | {"w": normal(21, 200)})
 
 
+@pytest.mark.any_set
 def test_operands_that_do_not_fit_are_refused():
     source, chooser, out = Buffer("source", 64), Buffer("chooser", 20), Buffer("out", 20)
     good = SparseUp(out, source, chooser, Matrix("weight", 20, 64, FLOAT32, by_neuron=True))
@@ -231,6 +232,7 @@ def test_predicted_models_match_the_reference(name):
     assert error(run_model(open_model(spec, weights)), wanted) < 2e-6
 
 
+@pytest.mark.any_set
 @pytest.mark.parametrize("name", ["predicted-gated", "predicted-plain-parallel"])
 def test_every_neuron_predicted_active_gives_the_dense_model(name):
     def with_predictor(change):
@@ -247,6 +249,7 @@ def test_every_neuron_predicted_active_gives_the_dense_model(name):
     assert error(run_model(open_model(PREDICTED_SPECS[name], weights)), wanted) > 0.05
 
 
+@pytest.mark.any_set
 @pytest.mark.parametrize(
     ("name", "stored", "wanted"),
     [
@@ -262,9 +265,9 @@ def test_relu_models_skip_their_zeros_with_no_predictor(name, stored, wanted):
     assert [name for name in names if name.startswith("layers.0.")] == [f"layers.0.{name}" for name in wanted]
 
 
-def test_calibration_weighs_the_inputs_of_sparse_products(request, monkeypatch):
-    if request.node.get_closest_marker("slow"):
-        pytest.skip("the runner records no inputs")
+@pytest.mark.in_process  # the runner records no inputs
+@pytest.mark.any_set
+def test_calibration_weighs_the_inputs_of_sparse_products(monkeypatch):
     spec, seen = PREDICTED_SPECS["predicted-gated"], {}
     weights = random_weights(spec)
     weights["layers.1.mlp_norm"].array[7] = 30

@@ -2,8 +2,9 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(runner LANGUAGES CXX)
 
 option(UNSTALL_STAND_INS "Build the x86 kernels on plain code in place of the instructions that AVX2 lacks" OFF)
+option(UNSTALL_MODULE "Build the Python module too" OFF)
+option(UNSTALL_PORTABLE "Build the portable kernels too" OFF)
 set(CMAKE_CXX_STANDARD 17)
-set(UNSTALL_MODULE OFF)
 set(UNSTALL_WERROR ON)
 add_subdirectory(../../.. unstall)
 

@@ -1,5 +1,6 @@
 """Builds the runner for another processor, or with another compiler's checks."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -9,8 +10,13 @@ from typing import NamedTuple
 
 import pytest
 
+from unstall import _native
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
+FULL_MATRIX = os.environ.get("UNSTALL_FULL_MATRIX") == "1"
+X86_SETS = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16")
+WINE = "wine"  # the kind of runner that .ci/cross builds for Windows
 
 
 class Recipe(NamedTuple):
@@ -22,11 +28,15 @@ class Recipe(NamedTuple):
 
 
 QUICK = "-O1 -DUNSTALL_QUICK_BUILD"
+SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 BUILDS = {
-    "sanitized": Recipe(
-        ("avx2",), "g++", f"{QUICK} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    "sanitized": Recipe(("avx2", "avx512vnni") if FULL_MATRIX else ("avx2",), "g++", f"{QUICK} {SANITIZERS}"),
+    "emulated": Recipe(
+        tuple(name for name in X86_SETS[1:] if FULL_MATRIX or name not in _native.instruction_sets()),
+        "g++",
+        QUICK,
+        ("-DUNSTALL_STAND_INS=ON",),
     ),
-    "emulated": Recipe(("avxvnni", "avx512", "avx512vnni", "avx512bf16"), "g++", QUICK, ("-DUNSTALL_STAND_INS=ON",)),
     "arm": Recipe(
         ("neon",),
         "aarch64-linux-gnu-g++",
@@ -34,21 +44,37 @@ BUILDS = {
         ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
         ("qemu-aarch64", "-cpu", "max"),
     ),
-    "clang": Recipe(("avx2", "avx512bf16"), "clang++", "-O2"),
+    "clang": Recipe(X86_SETS if FULL_MATRIX else ("avx2",), "clang++", "-O2"),
 }
+
+
+def targets():
+    """Each kind of runner, with each of its instruction sets."""
+    on_linux = [(kind, name) for kind, recipe in BUILDS.items() for name in recipe.sets]
+    return on_linux + [(WINE, name) for name in (*X86_SETS, "portable")]
 
 
 def build(kind):
     """The command that starts the runner."""
-    recipe, folder = BUILDS[kind], ROOT / "build" / f"runner-{kind}"
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the runner is built on x86-64 Linux")
-    for program in ("cmake", "ninja", recipe.compiler, *recipe.launcher[:1]):
-        if not shutil.which(program):
-            pytest.fail(f"{program} is not installed; docs/cpu.md lists what the slow tests need")
+    if kind == WINE:
+        _require("wine")
+        program = ROOT / "build/cross/win-64/runner.exe"
+        if not program.exists():
+            pytest.fail("there is no runner for Windows; `make cross` builds it")
+        return ["env", "WINEDEBUG=-all", f"WINEPREFIX={program.parent / 'wine'}", "wine", str(program)]
+    recipe, folder = BUILDS[kind], ROOT / "build" / f"runner-{kind}"
+    _require("cmake", "ninja", recipe.compiler, *recipe.launcher[:1])
     if complaint := _compile(recipe, folder):
         pytest.fail(complaint, pytrace=False)
     return [*recipe.launcher, str(folder / "runner")]
+
+
+def _require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.fail(f"{program} is not installed; docs/cpu.md lists what the slow tests need")
 
 
 @cache

@@ -35,6 +35,9 @@ class Remote:
         self._process.communicate(timeout=60)
         assert self._process.returncode == 0, "the runner failed; its standard error says why"
 
+    def alive(self):
+        return self._process.poll() is None
+
     def call(self, *arguments, returns=(np.float64,)):
         self._process.stdin.write(_encode(arguments))
         self._process.stdin.flush()

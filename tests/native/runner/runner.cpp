@@ -5,6 +5,10 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "executor.h"
 
@@ -135,6 +139,10 @@ struct Runner {
 }  // namespace
 
 int main() {
+#ifdef _WIN32  // or the streams would translate line ends
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     Runner runner;
     for (std::string call; !(call = text()).empty();) {
         try {
