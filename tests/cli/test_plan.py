@@ -104,3 +104,43 @@ def test_a_mistake_names_its_cure(tmp_path, flags, message):
 )
 def test_names_match_in_any_case_and_spacing(typed, name):
     assert find_gpu(typed).name == name
+
+
+AS_NVIDIA_SMI_WRITES = {
+    "T4": ["Tesla T4"],
+    "V100-16G": ["Tesla V100-SXM2-16GB", "Tesla V100-PCIE-16GB", "Tesla V100-FHHL-16GB"],
+    "V100-32G": ["Tesla V100-SXM3-32GB", "Tesla V100-PCIE-32GB", "Tesla V100-DGXS-32GB"],
+    "A100-40G": ["NVIDIA A100-SXM4-40GB", "A100-PCIE-40GB"],
+    "A100-80G": ["NVIDIA A100-SXM4-80GB", "A100-SXM-80GB"],
+    "A100-80G PCIe": ["NVIDIA A100 80GB PCIe"],
+    "H100": ["NVIDIA H100 80GB HBM3"],
+    "H200": ["NVIDIA H200", "NVIDIA H200 NVL"],
+    "RTX 3060 Laptop": ["NVIDIA GeForce RTX 3060 Laptop GPU"],
+    "RTX 4060 Laptop": ["NVIDIA GeForce RTX 4060 Laptop GPU"],
+    "RTX 4060 Ti 16G": ["NVIDIA GeForce RTX 4060 Ti"],
+    "RTX A6000": ["NVIDIA RTX A6000"],
+    "RTX 6000 Ada": ["NVIDIA RTX 6000 Ada Generation", "NVIDIA RTX 6000 Ada Gene..."],
+}
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
+def test_every_gpu_is_found_as_nvidia_smi_writes_it(gpu):
+    brand = "NVIDIA GeForce" if gpu.name.startswith("RTX") else "NVIDIA"
+    for name in AS_NVIDIA_SMI_WRITES.get(gpu.name, [f"{brand} {gpu.name}"]):
+        assert find_gpu(name) == gpu
+        assert find_gpu(f"GPU 0: {name} (UUID: GPU-5c89852c-d268-c3f3-1b07-005d5ae1dc3f)\r\n") == gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("NVIDIA GeForce RTX 3060 ...", "cut short"),
+        ("NVIDIA A100-SXM...", "cut short"),
+        ("Quadro RTX 6000", "no GPU called"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "no GPU called"),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "no GPU called"),
+    ],
+)
+def test_a_gpu_is_never_taken_for_another(name, message):
+    with pytest.raises(unstall.UnstallError, match=message):
+        find_gpu(name)

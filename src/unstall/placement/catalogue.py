@@ -39,6 +39,7 @@ GPUS = (
     GpuModel("L40S", 48, 864, (8, 9), True),
     GpuModel("H100", 80, 3350, (9, 0)),
     GpuModel("H100 PCIe", 80, 2000, (9, 0)),
+    GpuModel("H100 NVL", 94, 3900, (9, 0)),
     GpuModel("H200", 140, 4800, (9, 0)),
     GpuModel("RTX 2080 Ti", 11, 616, (7, 5)),
     GpuModel("RTX 3060", 12, 360, (8, 6)),
@@ -59,15 +60,20 @@ GPUS = (
 )
 
 _SIZE = re.compile(r"(?<![a-z0-9])(\d{1,3}) *g(?:i?b)?(?![a-z])|(?<=100)[ _-]?([1-9]\d)(?:g(?:i?b)?|$)")
-_NOISE = re.compile(r"nvidia|geforce|tesla|rtx|gpu|desktop|sxm\d?|hbm\de?|[^a-z0-9]")
-_LONGEST_NAME = 100
+_NOISE = re.compile(r"nvidia|geforce|tesla|rtx|gpu|desktop|sxm\d?|dgxs|fhhl|lovelace|hbm\de?|[^a-z0-9]")
+_LISTED = re.compile(r"^\s*gpu \d+:|\(uuid:.*")  # what `nvidia-smi -L` puts round a name
+_GENERATION = re.compile(r"(?<=ada)[ _-]*gen[a-z]*\.*")  # "Ada Generation", which `nvidia-smi` may cut short
+_LONGEST_NAME = 200
 
 
 def find_gpu(name: str) -> GpuModel:
     """In any case and spacing, and as `nvidia-smi` writes it."""
-    model, size = _parse(name[:_LONGEST_NAME])
-    # Only the largest A100 and the H100 are slower in their PCIe form.
-    for wanted in (model, model.replace("pcie", "")):
+    text = _GENERATION.sub("", _LISTED.sub("", name[:_LONGEST_NAME].lower())).strip()
+    if text.endswith("..."):  # "RTX 3060 ..." is a Ti or a laptop's, and "A100-SXM..." has either size
+        raise ArgumentError(f"The GPU's name, {reprlib.repr(name)}, is cut short. `nvidia-smi -L` prints it whole.")
+    model, size = _parse(text)
+    # A GPU whose PCIe or NVL form has other figures has a row for that form.
+    for wanted in (model, model.replace("pcie", "").replace("nvl", "")):
         for gpu in GPUS:
             if _parse(gpu.name)[0] == wanted and _is_about(size, gpu.gibibytes):
                 return gpu
