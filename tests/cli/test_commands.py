@@ -6,8 +6,10 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+from typer.testing import CliRunner
 
 import unstall
+from unstall.cli import app
 from unstall.cli.chat import _read_line
 from unstall.cli.terminal import tell
 from unstall.core.errors import warn
@@ -17,6 +19,12 @@ def command(*arguments, given=b""):
     line = [sys.executable, "-m", "unstall", *map(str, arguments), "--device", "cpu"]
     done = subprocess.run(line, input=given, capture_output=True, timeout=120)
     return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def invoke(*arguments, given=""):
+    """In this process, which is quicker."""
+    line = [*map(str, arguments), "--device", "cpu"]
+    return CliRunner().invoke(app, line, input=given, catch_exceptions=False)
 
 
 def test_run_takes_llama_cpps_flags_and_keeps_standard_output_for_the_text(folder, model):
@@ -42,6 +50,53 @@ def test_chat_remembers_clears_and_survives_a_line_that_is_too_long(folder, mode
     second = [*first, {"role": "assistant", "content": reply}, {"role": "user", "content": "big"}]
     assert (code, out) == (0, f"{reply}\n{model.generate(second, max_new_tokens=4).text}\n{reply}\n")
     assert "no room in the context" in err
+
+
+def test_run_with_chat_answers_through_the_template(folder, model):
+    question = {"role": "user", "content": "Hello"}
+    for flags, messages in [
+        (["--chat"], [question]),
+        (["--system", "big"], [{"role": "system", "content": "big"}, question]),
+    ]:
+        result = json.loads(invoke("run", folder, "-p", "Hello", "-n", 5, "--json", *flags).stdout)
+        assert result["timings"]["prompt_tokens"] == len(model.tokenize(messages))
+        assert result["token_ids"] == model.generate(messages, max_new_tokens=5).token_ids
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "offers_chat"),
+    [
+        (["--logit-bias", '{"2": 100}'], "end token came first", True),
+        (["--logit-bias", '{"2": 100}', "--json"], "end token came first", True),
+        (["--logit-bias", '{"2": 100}', "--chat"], "end token came first", False),
+        (["--logit-bias", '{"1": 100}'], "only blanks or special tokens", False),
+    ],
+)
+def test_an_empty_answer_is_explained(folder, flags, cause, offers_chat):
+    told = invoke("run", folder, "-p", "Why?", "-n", 3, *flags).stderr
+    assert cause in told
+    assert ("add --chat" in told) == offers_chat
+
+
+@pytest.mark.parametrize("name", ["run", "chat"])
+def test_endless_input_is_refused(folder, name):
+    writer = [sys.executable, "-c", "import os\nwhile True: os.write(1, b'y' * 65536)"]
+    with subprocess.Popen(writer, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as endless:
+        line = [sys.executable, "-m", "unstall", name, str(folder), "--device", "cpu"]
+        done = subprocess.run(line, stdin=endless.stdout, capture_output=True, text=True, timeout=120)
+        endless.kill()
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("error: The prompt on standard input is longer than the limit of 64")
+
+
+def test_chat_keeps_its_commands_from_the_model(folder, model):
+    lines = ["/help", "/?", "/hlep", "Hello", "/UNDO", "//help", "/reset", "/etc/hosts", "/quit", "unread"]
+    result = invoke("chat", folder, "-n", 4, given="\r\n".join(lines))
+    sent = ["Hello", "/help", "/etc/hosts"]
+    replies = [model.generate([{"role": "user", "content": text}], max_new_tokens=4).text for text in sent]
+    assert result.stdout_bytes.decode().replace(os.linesep, "\n") == "".join(f"{reply}\n" for reply in replies)
+    assert result.stderr.count("forget the last exchange") == 2
+    assert "There is no command /hlep." in result.stderr
 
 
 def test_bench_reports_speeds_and_the_share_of_bandwidth(folder):

@@ -1,13 +1,27 @@
-"""Printing. Text from a model or a checkpoint must not be able to steer the terminal."""
+"""The standard streams. Text from a model or a checkpoint must not be able to steer the terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from unstall.core.errors import CONTROLS
+from unstall.core.errors import CONTROLS, ArgumentError
 
 if TYPE_CHECKING:  # it brings in NumPy, which `unstall --help` does not need
     from unstall.core.results import Chunk
+
+MAX_PROMPT_MEBIBYTES = 64  # some 16 million tokens: more than any model's context
+
+
+def read_piped(read: Callable[[int], bytes]) -> bytes:
+    """One prompt from standard input, which may never end."""
+    limit = MAX_PROMPT_MEBIBYTES * 2**20
+    content = read(limit + 1)
+    if len(content) > limit:
+        raise ArgumentError(
+            f"The prompt on standard input is longer than the limit of {MAX_PROMPT_MEBIBYTES} MiB. Shorten it, as "
+            "with head -c."
+        )
+    return content
 
 
 def tell(message: object) -> None:
@@ -27,3 +41,12 @@ def show(chunks: Iterable["Chunk"]) -> tuple[str, "Chunk"]:
     finally:
         print(flush=True)
     return "".join(pieces), chunk
+
+
+def explain_silence(finish_reason: str | None, has_stop_strings: bool) -> str:
+    """Why a reply holds nothing to read."""
+    if finish_reason == "length":
+        return "There is no text: the model wrote only blanks or special tokens before -n or the context ran out."
+    if has_stop_strings:
+        return "There is no text: a --stop string or the model's end token came first."
+    return "There is no text: the model's end token came first."
