@@ -34,11 +34,11 @@ with tempfile.TemporaryDirectory() as folder:
     report = json.loads(output(COMMAND, "doctor", MODEL, "--quantize", "int8", "--json", "--html", str(page)))
     assert report["model"]["ms_per_token"] > 0 and MODEL in page.read_text(encoding="utf-8")
 
-for extra, arguments in {
-    "hf": ("doctor", MODEL, "--transformers"),
-    "cuda": ("run", MODEL, "--backend", "torch", "-p", "Hello"),
-    "server": ("serve", MODEL, "--port", "0"),
-}.items():
+for package, arguments in [
+    ("torch", ("doctor", MODEL, "--transformers")),
+    ("torch", ("run", MODEL, "--backend", "torch", "-p", "Hello")),
+    ("fastapi", ("serve", MODEL, "--port", "0")),
+]:
     message = output(COMMAND, *arguments, fails=True)
-    assert f"pip install '.[{extra}]'" in message and "Traceback" not in message
-assert "pip install '.[hf]'" in output(sys.executable, "-c", "import unstall.hf", fails=True)
+    assert f'pip install "{package}>=' in message and "Traceback" not in message
+assert '"transformers>=' in output(sys.executable, "-c", "import unstall.hf", fails=True)

@@ -78,7 +78,7 @@ def test_without_its_kernels_the_torch_back_end_is_slowed_by_quantisation(tmp_pa
     monkeypatch.delitem(sys.modules, "unstall.backends.torch.kernels", raising=False)
     with unstall.load(tmp_path, backend="torch", quantize="int4", **ONE_THREAD) as model:
         report = unstall.diagnose(model, max_new_tokens=6)
-    assert "pip install triton" in finding(report, "toolchain-broken").fix
+    assert 'pip install "triton' in finding(report, "toolchain-broken").fix
     assert "quantize=None" in finding(report, "slow-quantization").fix
 
 

@@ -55,7 +55,7 @@ def no_kernel_image():
 @pytest.mark.parametrize(
     ("driver", "build", "message"),
     [
-        (Driver((13, 0), ((8, 6),)), "missing", r"cannot be imported.*pip install '\.\[cuda\]'"),
+        (Driver((13, 0), ((8, 6),)), "missing", 'cannot be imported.*pip install "torch>='),
         (Driver((13, 0), ((8, 6),)), None, "built without CUDA.*whl/cu130"),
         (Driver((12, 4), ((8, 6),)), "13.0", "driver stops at CUDA 12.4.*whl/cu126"),
         (Driver((13, 0), ((7, 0),)), "13.0", "capability 7.0.*no kernel image.*whl/cu126"),

@@ -48,7 +48,7 @@ def test_other_names_are_transformers_own():
 def test_a_missing_package_says_what_to_install():
     script = "import sys; sys.modules['transformers'] = None; import unstall.hf"
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "unstall.hf needs transformers" in errors and "[hf]" in errors
+    assert "unstall.hf needs transformers" in errors and 'pip install "transformers>=' in errors
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_a_port_in_use_is_reported_before_loading():
 def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['fastapi'] = None; from unstall.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", code, "serve", "./no-such-model"], capture_output=True, text=True)
-    assert re.fullmatch(r"error: The server needs fastapi.*pip install '.\[server\]'\n", result.stderr)
+    assert re.fullmatch(r'error: The server needs fastapi.*pip install "fastapi>=[0-9.]+"\n', result.stderr)
 
 
 def test_a_short_soak_has_no_failures(folder, capsys):

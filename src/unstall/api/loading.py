@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 from warnings import catch_warnings, simplefilter
 
@@ -14,8 +13,8 @@ from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, plan_here, under_torchrun
 from unstall.backends.opening import open_partition, open_split
 from unstall.backends.protocol import Backend
-from unstall.core import checks
-from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
+from unstall.core import checks, extras
+from unstall.core.errors import ArgumentError, UnsupportedError, warn
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
@@ -153,9 +152,9 @@ def _assemble(description: Description, keywords: Keywords) -> Model:
 def _check_request(description: Description, keywords: Keywords) -> tuple[str, ...]:
     """Returns a note for each keyword that can have no effect."""
     allowed = keywords.allowed
-    if (allowed.backend == "torch" or allowed.ranks > 1) and find_spec("torch") is None:
+    if allowed.backend == "torch" or allowed.ranks > 1:
         keyword = "backend='torch'" if allowed.backend == "torch" else "tensor_parallel"
-        raise UnstallError(f"{keyword} needs PyTorch. In unstall's folder, run: pip install '.[cuda]'")
+        extras.require(keyword, [extras.TORCH])
     if allowed.ranks > 1 and description.again is None:
         raise UnsupportedError("Each rank reads its shard from the model's files. Load it by name, not from memory.")
     if allowed.ranks > 1 and under_torchrun(allowed.ranks) and keywords.draft not in ("auto", None):

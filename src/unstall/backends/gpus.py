@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from unstall.core import extras
 from unstall.core.errors import ArgumentError, warn
 from unstall.placement.hardware import Device, gpu
 
@@ -106,7 +107,9 @@ def _obstacle(driver: Driver, index: int, launch: bool = True) -> str | None:
     try:
         import torch
     except (ImportError, OSError) as error:
-        return f"PyTorch cannot be imported ({error}). In unstall's folder, run: pip install '.[cuda]'"
+        return f"PyTorch cannot be imported ({error}). {extras.install_hint(extras.CUDA)}"
+    if too_old := extras.shortfall(extras.TORCH):
+        return f"{too_old}. Run: {reinstall}"
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} is built without CUDA. Run: {reinstall}"
     if int(torch.version.cuda.split(".")[0]) > driver.cuda[0]:

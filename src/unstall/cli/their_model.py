@@ -9,19 +9,22 @@ from typing import Any
 from unstall.api.keywords import check_keywords
 from unstall.backends.native.host import available_memory
 from unstall.cli.flags import LoadFlags
+from unstall.core import extras
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError
+
+_ACCELERATE = extras.Package("accelerate", "accelerate")
+_BITSANDBYTES = extras.Package("bitsandbytes", "bitsandbytes")
+_PEFT = extras.Package("peft", "peft")
 
 
 def check_installed(flags: LoadFlags) -> None:
-    if missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:
-        raise UnstallError(
-            f"--transformers needs {' and '.join(missing)}. In unstall's folder, run: pip install '.[hf]'"
-        )
+    extras.require("--transformers", extras.HF)
     if flags.name.lower().endswith(".gguf"):
         raise ArgumentError("transformers would decode a GGUF file to floats. Leave out --transformers.")
-    wanted = ["accelerate", "bitsandbytes"] * bool(flags.quantize) + ["peft"] * bool(flags.adapter)
-    if missing := [name for name in wanted if find_spec(name) is None]:
-        raise UnstallError(f"transformers needs more for those flags. Run: pip install {' '.join(missing)}")
+    if flags.quantize:
+        extras.require("--transformers with --quantize", (_ACCELERATE, _BITSANDBYTES))
+    if flags.adapter:
+        extras.require("--transformers with --adapter", (_PEFT,))
 
 
 def may_still_run(error: UnstallError) -> bool:
@@ -32,6 +35,8 @@ def may_still_run(error: UnstallError) -> bool:
 def load(flags: LoadFlags) -> Any:
     import torch
     import transformers
+
+    from unstall.hf.keywords import BITSANDBYTES_FLAGS
 
     wishes = check_keywords(
         quantize=flags.quantize,
@@ -45,7 +50,7 @@ def load(flags: LoadFlags) -> Any:
         torch.set_num_threads(wishes.threads)
     keywords: dict[str, Any] = {"dtype": wishes.dtype or "auto", "revision": flags.revision, "trust_remote_code": False}
     if wishes.quantize:
-        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**{f"load_in_{wishes.quantize[3]}bit": True})
+        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**{BITSANDBYTES_FLAGS[wishes.quantize]: True})
     if find_spec("accelerate") and (wishes.quantize or device != "cpu"):
         keywords["device_map"] = (
             "auto" if device != "cpu" and (wishes.request.spills or wishes.request.budget) else device

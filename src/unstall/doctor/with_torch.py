@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from unstall.core import checks
+from unstall.core import checks, extras
 from unstall.core.errors import ArgumentError
 from unstall.doctor import nvml, profiles
 from unstall.doctor.records import Profile, Race
@@ -114,8 +114,8 @@ def profile(
         return on_host, ()
     if utilization is None:
         raise ArgumentError(
-            "torch.profiler saw no kernels on the GPU, and NVML gave no figure. Stop any other profiler, and run: "
-            "pip install nvidia-ml-py"
+            "torch.profiler saw no kernels on the GPU, and NVML gave no figure. Stop any other profiler. "
+            + extras.install_hint([extras.NVML])
         )
     return profiles.from_utilization(utilization, quickest, on_host.calls, offloaded), (NO_KERNELS,)
 

@@ -6,10 +6,9 @@ Names that are not listed here are transformers' own, so `import unstall.hf as t
 """
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-from unstall.core.errors import UnstallError
+from unstall.core import extras
 
 __all__ = [
     "AutoConfig",
@@ -21,13 +20,7 @@ __all__ = [
     "pipeline",
 ]
 
-
-class _NotInstalled(UnstallError, ImportError):
-    pass
-
-
-if _missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:
-    raise _NotInstalled(f"unstall.hf needs {' and '.join(_missing)}. In unstall's folder, run: pip install '.[hf]'")
+extras.require("unstall.hf", extras.HF)
 
 _HOMES = {
     "AutoConfig": "configs",

@@ -11,6 +11,7 @@ from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
 from unstall.core.sizes import parse_bytes
 from unstall.hf.rejections import unsupported
+from unstall.ir.encodings import Quantize
 
 RUNNING = (
     "quantize",
@@ -63,6 +64,8 @@ UNSUPPORTED = (
     "ignore_mismatched_sizes",
     "adapter_kwargs",
 )
+
+BITSANDBYTES_FLAGS: dict[Quantize, str] = {"int8": "load_in_8bit", "int4": "load_in_4bit"}
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _UNLIMITED = 2**62
@@ -141,7 +144,7 @@ def usable_device(name: str) -> str:
 
 
 def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
-    flags = take(keywords, ("load_in_8bit", "load_in_4bit"))
+    flags = take(keywords, tuple(BITSANDBYTES_FLAGS.values()))
     config = keywords.pop("quantization_config", None)
     if config is not None:
         if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
@@ -153,8 +156,10 @@ def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
             raise unsupported(f"{name} quantisation", "Load the unquantised checkpoint with load_in_4bit=True.")
         if set(settings.get("llm_int8_skip_modules") or ()) - {"lm_head"}:
             raise unsupported("llm_int8_skip_modules", "Leave it out: unstall chooses each tensor's width.")
-        flags = {name: flags.get(name) or settings.get(name) for name in ("load_in_8bit", "load_in_4bit")}
-    wanted = {f"int{name[-4]}" for name, on in flags.items() if on} | ({str(ours).lower()} if ours else set())
+        flags = {name: flags.get(name) or settings.get(name) for name in BITSANDBYTES_FLAGS.values()}
+    wanted: set[str] = {width for width, flag in BITSANDBYTES_FLAGS.items() if flags.get(flag)}
+    if ours:
+        wanted.add(str(ours).lower())
     if len(wanted) > 1:
         raise ArgumentError(f"The arguments ask for both {' and '.join(sorted(wanted))} weights. Choose one.")
     return wanted.pop() if wanted else None

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
@@ -14,7 +14,7 @@ from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 from unstall.formats.description import Description, describe, read_config
 from unstall.hf.configs import make_config, take_overrides, with_scaling
-from unstall.hf.keywords import DESCRIBING, take, take_hub, take_running, take_source
+from unstall.hf.keywords import BITSANDBYTES_FLAGS, DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.ir.encodings import Quantize
 from unstall.passes.lower import lower
@@ -85,7 +85,7 @@ def _check_limit(description: Description, keywords: Keywords, limit: int) -> No
         return sum(weight.nbytes for weight in lower(description.spec, precision).weights)
 
     if (needed := weight_bytes(keywords.quantize)) > limit:
-        cures = [f"load_in_{width[-1]}bit=True" for width in get_args(Quantize) if weight_bytes(width) <= limit]
+        cures = [f"{flag}=True" for width, flag in BITSANDBYTES_FLAGS.items() if weight_bytes(width) <= limit]
         raise CapacityError(
             f"The weights take {format_bytes(needed)}, and max_memory allows {format_bytes(limit)} on the CPU. "
             f"Raise the limit{''.join(f', or use {cure}' for cure in cures)}."

@@ -8,6 +8,7 @@ import torch
 
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
+from unstall.core import extras
 
 FELL_BACK = "The fast GPU kernels cannot run, so slower plain PyTorch ops are used: "
 
@@ -56,7 +57,7 @@ def cause_and_cure(error: BaseException) -> tuple[str, str]:
     if isinstance(error, GpuTooOld):
         cause, cure = str(error), "They need a GPU of 7.0 (V100) or later."
     elif isinstance(error, ModuleNotFoundError) and error.name == "triton":
-        cause, cure = "Triton is not installed", "Run: pip install triton (it needs Linux or WSL)."
+        cause, cure = "Triton is not installed", f"{extras.install_hint([extras.TRITON])} (it needs Linux or WSL)."
     elif "C compiler" in str(error):
         cause, cure = "Triton found no C compiler", "Install gcc (apt install gcc), or set CC."
     elif isinstance(error, subprocess.CalledProcessError) and not _has_python_headers():
@@ -67,6 +68,9 @@ def cause_and_cure(error: BaseException) -> tuple[str, str]:
         cause, cure = f"Triton found no libcuda, or the wrong one ({cause})", library
     elif isinstance(error, OSError):
         cure = f"Check that CC, if set, names a compiler, and that {cache} is writable (or set TRITON_CACHE_DIR)."
+    elif too_old := extras.shortfall(extras.TRITON):
+        # Each CUDA build of PyTorch requires one version of Triton, so the two are replaced together.
+        cause, cure = f"{too_old} ({cause})", extras.install_hint(extras.CUDA)
     else:
         cure = (
             f"Install the Triton that matches your PyTorch (pip install --force-reinstall torch), and delete {cache}."
