@@ -13,6 +13,10 @@ from pathlib import Path
 from benchmarks.turns import Unavailable
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+CHECKPOINT_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
+)
 
 LLAMA_VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds llama.cpp
 CTRANSLATE2, ONNX = "ctranslate2==4.9.4", "onnxruntime-genai==0.18.0"
@@ -44,10 +48,10 @@ sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settin
 
 @functools.cache
 def checkpoint(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    files = ["*.json", "model.safetensors", "merges.txt"]
-    return Path(snapshot_download(MODELS[model], allow_patterns=files, ignore_patterns=["onnx/*"]))
+    paths = [hf_hub_download(MODELS[model], file) for file in CHECKPOINT_FILES]
+    return Path(paths[0]).parent
 
 
 class Peers:

@@ -12,10 +12,12 @@ from tests.support.specs import make_step, random_weights
 from unstall.backends.torch.backend import TorchBackend
 from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
+from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.ir.program import Attend
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
+from unstall.quant.supply import WeightSupply
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda:0"
@@ -31,7 +33,8 @@ def open_tiny(
 ):
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
     config = config_for(whole_partition("torch", spec, replace(settings, stored=stored or {})))
-    backend = TorchBackend(config, sources_for(config.program, weights or random_weights(spec)), capture=capture)
+    supply = WeightSupply(sources_for(config.program, weights or random_weights(spec)))
+    backend = TorchBackend(config, place_weights(config, supply), capture=capture)
     for layer in backend.state.cache.values():
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend

@@ -14,7 +14,7 @@ from tests.gpu.no_gpu import DeviceOnly, pretend
 from tests.support.opening import META_GPU
 from tests.support.real_configs import write_config
 from tests.support.specs import make_step
-from unstall.backends.opening import open_partition
+from unstall.backends.partitions import open_partition
 from unstall.backends.torch.inputs import Stager
 from unstall.formats.description import describe
 from unstall.ir.spec import GatedMlp, Predictor
@@ -23,13 +23,14 @@ from unstall.placement.planner import plan_shards
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
 from unstall.placement.splitting import Assignment, split
+from unstall.quant.supply import WeightSupply
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
 
 
 def compiled(capability, spec, partition, new, group=None):
     with pretend(capability) as driver:
-        backend = open_partition(partition, random_weights(spec, "meta"), partition.settings, group=group)
+        backend = open_partition(partition, WeightSupply(random_weights(spec, "meta")), group=group)
         inputs = Stager(backend.state).stage(make_step(([1] * new, 100, range(64)), last_only=True), False)
         with DeviceOnly():
             backend.execute(inputs)

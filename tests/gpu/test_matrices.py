@@ -7,6 +7,7 @@ import torch
 
 from tests.gpu.blocks import GGUF, RandomBlocks
 from tests.support.opening import META_GPU, open_whole
+from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.backends.torch import matrices
 from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
@@ -68,7 +69,7 @@ def test_repacked_sizes_are_those_that_the_planner_counts(encoding):
 
 
 def test_importance_moves_the_error_to_other_columns():
-    importance = torch.ones(512)
+    importance = np.ones(512, np.float32)
     importance[::32] = 1000
     plain, weighted = (
         np.abs(round_trip(VALUES, INT4, given)[1] - VALUES)[:, ::32].mean() for given in (None, importance)
@@ -91,18 +92,13 @@ def test_read_only_bfloat16_is_taken_as_it_is():
 
 def test_calibration_brings_int4_closer_when_some_inputs_are_large():
     spec = SPECS["grouped-rotary"]
-    weights, rng = random_weights(spec), np.random.default_rng(0)
-    for name, source in weights.items():
-        if name.endswith("_norm") and name != "final_norm":
-            source.array[:] = np.where(np.arange(spec.width) % 16 == 3, 4, 0.2)
+    weights, rng = with_large_inputs(random_weights(spec)), np.random.default_rng(0)
     step = make_step((rng.integers(0, 203, 60), 0, range(4)))
 
-    def logits(quantize, calibration=()):
-        settings = BackendSettings("float32", 64, quantize, "float32", cache_tokens=64, calibration=calibration)
-        return torch.stack(
-            [drawn.logits for drawn in open_whole("torch", spec, weights, settings).submit(step).result()]
-        )
+    def opened(quantize, calibration=()):
+        settings = BackendSettings("float32", 64, quantize, "float32", cache_tokens=64)
+        return open_whole("torch", spec, weights, settings, calibration=calibration)
 
     text = tuple(tuple(rng.integers(0, 203, length)) for length in (200, 90))  # longer than the model's own cache
-    exact = logits(None)
-    assert (logits("int4", text) - exact).norm() < 0.8 * (logits("int4") - exact).norm()
+    exact = opened(None)
+    assert relative_error(opened("int4", text), exact, step) < 0.8 * relative_error(opened("int4"), exact, step)

@@ -14,10 +14,11 @@ import pytest
 import torch
 
 from tests.gpu.test_split import assert_matches_unsplit, steps
+from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall import UnstallError
 from unstall.backends.devices import AllowedDevices
-from unstall.backends.opening import open_partition
+from unstall.backends.partitions import open_partition
 from unstall.backends.protocol import Finished
 from unstall.backends.ranks import RankConfig, config, open_ranks
 from unstall.ir.spec import Alibi
@@ -25,6 +26,7 @@ from unstall.passes.shard import head_rows
 from unstall.placement.hardware import Device
 from unstall.placement.planner import plan_shards
 from unstall.placement.settings import BackendSettings
+from unstall.quant.supply import WeightSupply
 
 SETTINGS = BackendSettings("float32", 128, dtype="float32", threads=2, cache_tokens=256)
 COMPILED = pytest.mark.skipif(find_spec("unstall._native") is None, reason="needs the compiled core")
@@ -50,14 +52,15 @@ SHARDABLE = {name: with_four_heads(spec) for name, spec in (SPECS | PREDICTED_SP
 class Threads:
     """A back end whose ranks are threads."""
 
-    def __init__(self, spec, kernels, count, settings=SETTINGS, weights=None):
+    def __init__(self, spec, kernels, count, settings=SETTINGS, weights=None, calibration=()):
         self.layout = plan_shards(spec, settings, [Device("cpu", kernels, 2**32, 1e9, threads=1)] * count)
         self._pool, self._barrier, self._posted = ThreadPoolExecutor(count), threading.Barrier(count), [None] * count
         self.sums = 0
 
         def open_rank(rank):
             group = type("Group", (), {"collect": partial(self._collect, rank)})
-            return open_partition(self.layout.partitions[rank], weights or random_weights(spec), settings, group=group)
+            supply = WeightSupply(weights or random_weights(spec), calibration=calibration)
+            return open_partition(self.layout.partitions[rank], supply, group=group)
 
         self._ranks = list(self._pool.map(open_rank, range(count)))
         self.limits = self._ranks[0].limits
@@ -118,23 +121,25 @@ def test_a_rank_reads_only_its_rows_and_keeps_only_its_shard():
 @pytest.mark.parametrize("kernels", ["torch", pytest.param("native", marks=COMPILED)])
 def test_ranks_calibrate_together(kernels):
     spec = SHARDABLE["grouped-rotary"]
-    settings = replace(SETTINGS, dtype=None, quantize="int4", calibration=(tuple(range(40)), (5, 6)))
-    step = make_step((list(range(12)), 0, [0]))
-    backend = Threads(spec, kernels, 2, settings)
-    assert backend.sums >= 4
-    ours, floats = (
-        [d.logits.tolist() for d in one.submit(step).result()] for one in (backend, Threads(spec, kernels, 2))
-    )
-    assert np.corrcoef(np.ravel(ours), np.ravel(floats))[0, 1] > 0.95
+    weights, settings = with_large_inputs(random_weights(spec)), replace(SETTINGS, dtype=None, quantize="int4")
+    calibrated = Threads(spec, kernels, 2, settings, weights, calibration=(tuple(range(40, 120)), (5, 6)))
+    assert calibrated.sums >= 4
+    plain, floats = Threads(spec, kernels, 2, settings, weights), Threads(spec, kernels, 2, weights=weights)
+    step = make_step((list(range(20)), 0, [0, 1]))
+    error = relative_error(calibrated, floats, step)
+    assert error < 0.18
+    assert error < 0.75 * relative_error(plain, floats, step)
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=COMPILED), pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def workers(allowed):
-    if allowed.param != "cpu" and torch.cuda.device_count() < 2:
+def workers(request):
+    if request.param != "cpu" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     spec, before = SHARDABLE["parallel-partial-rotary"], set(psutil.Process().children())
     backend = open_ranks(
-        RankConfig(spec, SETTINGS, AllowedDevices("torch", allowed.param, ranks=2), partial(random_weights, spec))
+        RankConfig(
+            spec, SETTINGS, AllowedDevices("torch", request.param, ranks=2), partial(WeightSupply, random_weights(spec))
+        )
     )
     started = sorted(set(psutil.Process().children()) - before, key=lambda process: process.pid)
     assert len(started) == 2

@@ -6,10 +6,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall.backends.devices import live_gpu, native_cpu
-from unstall.backends.opening import open_split
+from unstall.backends.partitions import open_split
 from unstall.ir.program import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Predictor
@@ -19,6 +20,7 @@ from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
 from unstall.placement.splitting import Assignment, split
+from unstall.quant.supply import WeightSupply
 
 pytestmark = pytest.mark.skipif(find_spec("unstall._native") is None, reason="a split needs the compiled core")
 ALL_SPECS = SPECS | PREDICTED_SPECS
@@ -26,9 +28,9 @@ CPU, GPU, OTHER = 0, 1, 2
 
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def devices(allowed):
+def devices(request):
     cpu = native_cpu(1)
-    gpu = live_gpu("cuda:0") if allowed.param == "gpu" else stand_in(cpu, 2**32)
+    gpu = live_gpu("cuda:0") if request.param == "gpu" else stand_in(cpu, 2**32)
     return cpu, gpu, gpu
 
 
@@ -39,7 +41,7 @@ def planned(spec, devices, assignment, counts=None, **settings):
 
 
 def opened(spec, layout, settings):
-    return open_split(spec, layout, random_weights(spec), settings)
+    return open_split(layout, WeightSupply(random_weights(spec)))
 
 
 def counts_for(spec):
@@ -124,22 +126,28 @@ def test_the_gpu_gets_the_hottest_neurons_and_starts_on_them_before_the_cpu_is_w
     assert cpu.footprint.cache == 0
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_a_quantised_split_stays_near_the_floats(devices, quantize):
+def quantised_split_error(devices, quantize, calibration=()):
     spec = PREDICTED_SPECS["predicted-gated"]
     # Every neuron is active, as rounding would tip a random predictor's scores over the threshold.
     layer = replace(spec.layers[0], mlp=replace(spec.layers[0].mlp, predictor=Predictor(32, -1000)))
     spec = replace(spec, layers=(layer, layer))
-    calibration = (tuple(range(40)), (5, 6, 7)) if quantize == "int4" else ()
+    weights = with_large_inputs(random_weights(spec))
     assignment = Assignment(GPU, (CPU, GPU), GPU, {1: 64})
-    layout, settings = planned(spec, devices, assignment, counts_for(spec), dtype=None, quantize=quantize)
-    backend = opened(spec, layout, replace(settings, calibration=calibration))
+    layout, _ = planned(spec, devices, assignment, counts_for(spec), dtype=None, quantize=quantize)
+    backend = open_split(layout, WeightSupply(weights, calibration=calibration))
     assert {part.encoding for part in backend.placement.parts if part.name.startswith("layers")} == {quantize}
     step = make_step((list(range(20)), 0, [0]))
-    ours = np.array([drawn.logits.tolist() for drawn in backend.submit(step).result()])
-    reference = ReferenceBackend(spec, random_weights(spec), Limits(32, 8, 64, 64))
-    theirs = np.array([drawn.logits for drawn in reference.submit(step).result()])
-    assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > (0.999 if quantize == "int8" else 0.95)
+    return relative_error(backend, ReferenceBackend(spec, weights, Limits(32, 8, 64, 64)), step)
+
+
+def test_an_int8_split_stays_near_the_floats(devices):
+    assert quantised_split_error(devices, "int8") < 0.04
+
+
+def test_a_split_fits_int4_to_the_calibration(devices):
+    calibrated = quantised_split_error(devices, "int4", calibration=(tuple(range(40, 120)), (5, 6, 7)))
+    assert calibrated < 0.24
+    assert calibrated < 0.85 * quantised_split_error(devices, "int4")
 
 
 def test_each_stretch_of_a_split_step_replays_from_a_graph():

@@ -22,6 +22,7 @@ from unstall.ir.step import Limits
 from unstall.passes.lower import lower
 from unstall.placement.precision import native_precision
 from unstall.placement.settings import BackendSettings
+from unstall.quant.calibration import calibrate
 
 each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
@@ -272,13 +273,9 @@ def test_calibration_weighs_the_inputs_of_sparse_products(monkeypatch):
     weights = random_weights(spec)
     weights["layers.1.mlp_norm"].array[7] = 30
 
-    def note_and_pack(machine, program, weights, importance=None, memory=None):
-        seen.update(importance or {})
-        return pack_weights(machine, program, weights, importance, memory)
-
-    monkeypatch.setattr(preparing, "pack_weights", note_and_pack)
-    settings = BackendSettings("float32", 512, "int4", calibration=(tuple(TOKENS.tolist()),), cache_tokens=64)
-    open_whole("native", spec, weights, settings).close()
+    monkeypatch.setattr(preparing, "calibrate", lambda *given: seen.update(calibrate(*given)))
+    settings = BackendSettings("float32", 512, "int4", cache_tokens=64)
+    open_whole("native", spec, weights, settings, calibration=(tuple(TOKENS.tolist()),)).close()
     for name in ("layers.1.gate", "layers.1.up"):
         assert seen[name][7] > 100 * np.median(seen[name])
     assert [len(seen[f"layers.1.{name}"]) for name in ("predictor_in", "predictor_out")] == [64, 32]

@@ -10,10 +10,11 @@ from benchmarks.gpu.models import llama
 from tests.placement.test_planner import predicted, skewed_counts
 from tests.support.specs import random_weights
 from unstall.backends.devices import native_cpu
-from unstall.backends.opening import open_partition
+from unstall.backends.partitions import open_partition
 from unstall.placement.hardware import Hardware, stand_in
 from unstall.placement.planner import find_layout
 from unstall.placement.settings import BackendSettings
+from unstall.quant.supply import WeightSupply
 
 SPEC = llama(2000, 256, 4, 4, 2, 768, tied=False).spec
 
@@ -43,7 +44,7 @@ def test_planned_bytes_are_within_five_percent_of_allocated(sparse, quantize, me
     layout = find_layout(spec, settings, hardware, counts=skewed_counts(spec) if sparse else None)
     assert layout.kind == "split" and bool(layout.partitions[1].details) == sparse
     weights, before = random_weights(spec), tensor_bytes()
-    host, gpu = (open_partition(partition, weights, settings) for partition in layout.partitions)
+    host, gpu = (open_partition(partition, WeightSupply(weights)) for partition in layout.partitions)
     assert native_bytes(host) == pytest.approx(layout.partitions[0].footprint.total, rel=0.05)
     assert tensor_bytes() - before == pytest.approx(layout.partitions[1].footprint.total, rel=0.05)
     for partition, backend in zip(layout.partitions, (host, gpu), strict=True):
@@ -67,7 +68,7 @@ def test_on_a_gpu_the_kernels_scratch_is_counted_too(name, quantize):
     )
     (partition,) = find_layout(spec, settings, Hardware(native_cpu(1), (replace(device, name="meta"),))).partitions
     with pretend(86):
-        backend = open_partition(partition, models.random_weights(spec, "meta"), settings)
+        backend = open_partition(partition, WeightSupply(models.random_weights(spec, "meta")))
     held = [*vars(backend.state).values(), *vars(backend.ops).values(), *backend.state.position_tables.values()]
     held += backend.state.buffers.values()
     storages = {

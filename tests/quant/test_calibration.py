@@ -5,9 +5,11 @@ import pytest
 
 from tests.support.checkpoints import VARIANTS, copy_of, some_ids, tiny
 from tests.support.opening import open_whole
+from tests.support.quantised import divergence
 from tests.support.tokenizers import write_llama_pieces
 from unstall.api import loading
 from unstall.api.keywords import check_keywords
+from unstall.backends import opening
 from unstall.backends.native import preparing
 from unstall.core.errors import UnstallWarning
 from unstall.formats.description import describe
@@ -23,19 +25,14 @@ def uncached(monkeypatch):
 @pytest.fixture
 def measured(monkeypatch):
     """The importance that each load finds."""
-    found, measure = [], preparing.measure_importance
-    monkeypatch.setattr(preparing, "measure_importance", lambda *given: found.append(measure(*given)) or found[-1])
+    found, measure = [], preparing.calibrate
+    monkeypatch.setattr(preparing, "calibrate", lambda *given: found.append(measure(*given)) or found[-1])
     return found
 
 
 def logits(description, ids=None, **keywords):
     with loading.start(description, device="cpu", **keywords) as model:
         return model.logits(ids or some_ids())
-
-
-def divergence(reference, other):
-    p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (reference, other))
-    return (np.exp(p) * (p - q)).sum(1).mean()
 
 
 def changed(description, name, change):
@@ -67,8 +64,8 @@ def test_importance_is_the_mean_square_that_transformers_sees(measured):
             made.model(torch.tensor([ids]))
     for hook in hooks:
         hook.remove()
-    settings = replace(check_keywords(device="cpu").settings(description), calibration=sequences)
-    open_whole("native", description.spec, description.open_weights(), settings).close()
+    settings = check_keywords(device="cpu").settings(description)
+    open_whole("native", description.spec, description.open_weights(), settings, calibration=sequences).close()
     for name in modules:
         np.testing.assert_allclose(measured[0][name], torch.cat(seen[name]).square().mean(0), rtol=0.03, err_msg=name)
 
@@ -122,5 +119,5 @@ def test_calibration_halves_a_real_models_error(monkeypatch):
         "which the whole valley is visible on a clear day, and the old kitchens have become a small restaurant."
     )
     exact, calibrated = logits(description, ids, dtype="float32"), logits(description, ids, quantize="int4")
-    monkeypatch.setattr(loading, "calibration_ids", lambda spec, tokenizer: ())
+    monkeypatch.setattr(opening, "calibration_ids", lambda spec, tokenizer: ())
     assert divergence(exact, calibrated) < 0.5 * divergence(exact, logits(description, ids, quantize="int4"))

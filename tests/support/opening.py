@@ -1,9 +1,10 @@
 """Back ends for a spec and its weights, with no checkpoint and no engine."""
 
 from unstall.backends.devices import AllowedDevices, plan_here
-from unstall.backends.opening import open_partition
+from unstall.backends.partitions import open_partition
 from unstall.placement.hardware import Device
 from unstall.placement.sizing import fit_whole
+from unstall.quant.supply import WeightSupply
 
 META_GPU = Device("meta", "torch", 80 * 2**30, 2e12, capability=(8, 0))  # holds shapes and no values
 
@@ -15,5 +16,7 @@ def whole_partition(backend, spec, settings):
     return partition
 
 
-def open_whole(backend, spec, weights, settings, beside=None):
-    return open_partition(whole_partition(backend, spec, settings), weights, settings, beside)
+def open_whole(backend, spec, weights, settings, beside=None, calibration=()):
+    return open_partition(
+        whole_partition(backend, spec, settings), WeightSupply(weights, calibration=calibration), beside
+    )

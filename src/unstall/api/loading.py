@@ -2,16 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
-from warnings import catch_warnings, simplefilter
 
 from unstall.api.keywords import Keywords, ModelName, check_keywords
 from unstall.api.options import checkpoint_defaults
 from unstall.api.prompts import Prompter
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, plan_here, under_torchrun
-from unstall.backends.opening import open_partition, open_split
+from unstall.backends.opening import open_layout
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
 from unstall.core.errors import ArgumentError, UnsupportedError, warn
@@ -21,14 +19,10 @@ from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.speculation import Drafter, Speculation
 from unstall.formats.description import Description, describe
-from unstall.ir.encodings import INT4
-from unstall.ir.program import Matrix
-from unstall.ir.weights import Weights
 from unstall.model import Model, runtime_of
 from unstall.placement.layout import Layout
 from unstall.placement.report import Placement
 from unstall.placement.settings import BackendSettings
-from unstall.quant.calibration import calibration_ids
 
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384
@@ -178,36 +172,12 @@ def _download(
 def _open(
     description: Description, settings: BackendSettings, allowed: AllowedDevices, layout: Layout, beside: Backend | None
 ) -> tuple[Backend, Placement]:
-    spec, weights = description.spec, description.open_weights()
     for note in layout.notes:  # before the wait for the weights, so that the user can still change their mind
         warn(note)
-    # A file that is narrow already keeps its own codes.
-    made = {
-        weight.encoding
-        for partition in layout.partitions
-        for weight in partition.program.weights
-        if isinstance(weight, Matrix)
-    }
-    calibration = calibration_ids(spec, description.tokenizer) if INT4 in made else ()
-    settings = replace(settings, calibration=calibration, name=description.name, identity=description.identity())
-    backend: Backend
-    if layout.kind == "ranks":
-        from unstall.backends.ranks import RankConfig, open_ranks
-
-        backend = open_ranks(RankConfig(spec, settings, allowed, partial(_open_again, description.again)))
-    elif layout.kind == "split":
-        backend = open_split(spec, layout, weights, settings, beside)
-    else:
-        backend = open_partition(layout.partitions[0], weights, settings, beside)
+    backend = open_layout(layout, description, allowed, beside)
     own = backend.placement
     devices = own.devices or tuple(partition.footprint for partition in layout.partitions)
     return backend, replace(own, devices=devices, notes=(*layout.notes, *own.notes))
-
-
-def _open_again(describe_again: Any) -> Weights:
-    with catch_warnings():
-        simplefilter("ignore")  # the user has had them once
-        return describe_again().open_weights()
 
 
 def _before(allowed: AllowedDevices, target: Layout) -> AllowedDevices:

@@ -1,59 +1,42 @@
-"""Opens the back ends that a plan calls for."""
+"""From a layout and a checkpoint to a running back end."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
+from warnings import catch_warnings, simplefilter
 
-import numpy as np
-
-from unstall.backends.protocol import Backend, Group, PartitionBackend
-from unstall.backends.split import SplitBackend
-from unstall.ir.spec import ModelSpec
-from unstall.ir.weights import Weights
-from unstall.placement.layout import Layout, Partition
-from unstall.placement.neurons import COLD_PREDICTOR
-from unstall.placement.settings import BackendSettings
+from unstall.backends.devices import AllowedDevices
+from unstall.backends.partitions import open_partition, open_split
+from unstall.backends.protocol import Backend
+from unstall.formats.description import Description
+from unstall.placement.layout import Layout
+from unstall.quant.calibration import Sequences, calibration_ids, needs_calibration
+from unstall.quant.supply import WeightSupply
 
 
-def open_partition(
-    partition: Partition,
-    weights: Weights,
-    settings: BackendSettings,
-    beside: Backend | None = None,
-    group: Group | None = None,
-    importance: Mapping[str, np.ndarray] | None = None,
-) -> PartitionBackend:
-    """`weights` are the whole model's. On the CPU, a back end opened `beside` another takes turns on its threads."""
-    if partition.device.kernels == "torch":
-        from unstall.backends import torch
+def open_layout(
+    layout: Layout, checkpoint: Description, allowed: AllowedDevices, threads_of: Backend | None = None
+) -> Backend:
+    """On the CPU, it takes turns on the threads of the back end `threads_of`, if there is one."""
+    calibration: Sequences = ()
+    if needs_calibration(partition.program for partition in layout.partitions):
+        calibration = calibration_ids(checkpoint.spec, checkpoint.tokenizer)
+    supply = _supply(checkpoint, calibration)  # for ranks too, so that a bad file is reported once, and from here
+    if layout.kind == "ranks":
+        from unstall.backends.ranks import RankConfig, open_ranks
 
-        return torch.open_partition(partition, partition.cut(weights), settings, group, importance)
-    from unstall.backends import native
-
-    # Ranks calibrate together, so one of them must not skip that for having found its weights in the cache.
-    if group is not None and settings.calibration:
-        settings = replace(settings, identity=None)
-    elif settings.identity is not None and partition.cut_name:
-        settings = replace(settings, identity=f"{settings.identity}, {partition.cut_name}")
-    return native.open_partition(partition, partition.cut(weights), settings, beside, group, importance)
+        assert checkpoint.again is not None
+        open_supply = partial(_supply_again, checkpoint.again, calibration)
+        return open_ranks(RankConfig(checkpoint.spec, layout.partitions[0].settings, allowed, open_supply))
+    if layout.kind == "split":
+        return open_split(layout, supply, threads_of)
+    return open_partition(layout.partitions[0], supply, threads_of)
 
 
-def open_split(
-    spec: ModelSpec, layout: Layout, weights: Weights, settings: BackendSettings, beside: Backend | None = None
-) -> SplitBackend:
-    importance = None
-    if settings.calibration:
-        from unstall.backends import torch
+def _supply(checkpoint: Description, calibration: Sequences) -> WeightSupply:
+    return WeightSupply(checkpoint.open_weights(), checkpoint.name, checkpoint.identity(), calibration)
 
-        gpu = next(partition.device for partition in layout.partitions if partition.device.kernels == "torch")
-        importance = torch.measure_importance(spec, gpu, weights, settings)
-        # The cold neurons' rows of a predictor read the same inputs as the hot ones'.
-        importance |= {name.replace("predictor_out", COLD_PREDICTOR): squares for name, squares in importance.items()}
-    with ExitStack() as unless_opened:
-        backends = []
-        for partition in layout.partitions:
-            backends.append(open_partition(partition, weights, settings, beside, importance=importance))
-            unless_opened.callback(backends[-1].close)
-        split = SplitBackend(layout, backends)
-        unless_opened.pop_all()
-    return split
+
+def _supply_again(open_checkpoint: Callable[[], Description], calibration: Sequences) -> WeightSupply:
+    with catch_warnings():
+        simplefilter("ignore")  # the user has had them once
+        return _supply(open_checkpoint(), calibration)

@@ -17,9 +17,6 @@ class BackendSettings:
     device: str = "cpu"  # or "cuda:N"
     threads: int | None = None
     cache_tokens: int | None = None  # None: a bounded share of what the weights leave
-    calibration: tuple[tuple[int, ...], ...] = ()  # sequences of token ids, whose activations guide the choice of codes
-    name: str = ""  # of the checkpoint
-    identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
     # What the file has for each matrix, named as in `Precision.own`. Empty where `stored_dtype` says it all.
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     context_asked: bool = False  # the user set it, so a split leaves room for all of it

@@ -14,16 +14,12 @@ import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
-from unstall.backends.native.preparing import prepare_weights
 from unstall.backends.native.serialize import SerializedProgram
-from unstall.backends.protocol import Backend, Finished, Group
-from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
+from unstall.backends.protocol import Finished, Group
+from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.program import Buffer, Program
 from unstall.ir.step import Step
-from unstall.ir.weights import Weights
-from unstall.passes.sources import sources_for
 from unstall.placement.footprint import NATIVE_LIMITS
-from unstall.placement.layout import Partition
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
 
@@ -166,31 +162,12 @@ class NativeBackend:
         return self._executor
 
 
-def open_partition(
-    partition: Partition,
-    weights: Weights,
-    settings: BackendSettings,
-    beside: Backend | None = None,
-    group: Group | None = None,
-    importance: Mapping[str, np.ndarray] | None = None,
-) -> NativeBackend:
-    """A back end that is opened `beside` another takes turns on that one's threads."""
-    pool = beside.pool if isinstance(beside, NativeBackend) else None
-    if pool is None:
-        kernels, threads = instruction_set(), partition.device.threads or usable_cores()
-        pool = ThreadPool(start_machine(kernels, threads), kernels, threads)
-        for note in _notes(pool):
-            warn(note)
-    try:
-        open_with = partial(NativeBackend, pool, partition.program, group=group)
-        sources = sources_for(partition.program, weights)
-        packed = prepare_weights(pool, partition.program, sources, settings, open_with, importance)
-        return open_with(packed, settings, partition.limits.pages)
-    except MemoryError:
-        raise CapacityError(
-            "The system would not reserve memory for this model and its KV cache. "
-            "Pass a smaller cache_tokens, or quantize='int4'."
-        ) from None
+def start_pool(threads: int | None) -> ThreadPool:
+    kernels, threads = instruction_set(), threads or usable_cores()
+    pool = ThreadPool(start_machine(kernels, threads), kernels, threads)
+    for note in _notes(pool):
+        warn(note)
+    return pool
 
 
 def _notes(pool: ThreadPool) -> tuple[str, ...]:

@@ -86,8 +86,7 @@ def pack_weights(
     `importance` gives, for any matrix, the mean square of each of its inputs. Codes are chosen to suit it.
     """
     packed = divide(program, reserve(total_size(program)) if memory is None else memory)
-    label = "Fitting weights" if importance else "Loading weights"
-    with progress(label, sum(out.size for out in packed.values())) as advance:
+    with progress("Loading weights", sum(out.size for out in packed.values())) as advance:
         for weight in program.weights:
             source, out = weights[weight.name], packed[weight.name]
             if isinstance(weight, Matrix):

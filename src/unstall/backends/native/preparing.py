@@ -1,60 +1,61 @@
-"""Gets a model's packed weights: from the cache, or by packing, calibrating and packing again."""
+"""Gets a model's packed weights, from the cache or by packing and calibrating, and opens the back end on them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.backends.native.calibration import measure_importance
+from unstall.backends.native.backend import NativeBackend, ThreadPool, start_pool
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
-from unstall.ir.program import Matrix, Program
-from unstall.ir.weights import Weights
-from unstall.placement.footprint import NATIVE_LIMITS
-from unstall.placement.settings import BackendSettings
+from unstall.backends.native.trial import NativeTrial
+from unstall.backends.protocol import Backend, Group
+from unstall.core.errors import CapacityError
+from unstall.ir.program import Matrix
+from unstall.placement.layout import Partition
+from unstall.quant.calibration import calibrate
 from unstall.quant.packed_cache import cached, limit
-
-if TYPE_CHECKING:
-    from unstall.backends.native.backend import NativeBackend, ThreadPool
-
-Opener = Callable[[Mapping[str, np.ndarray], BackendSettings, int], "NativeBackend"]  # the last is the pages
+from unstall.quant.supply import WeightSupply
 
 _LEAST_FLOAT_BYTES = 2**26
 
 
-def prepare_weights(
-    pool: "ThreadPool",
-    program: Program,
-    weights: Weights,
-    settings: BackendSettings,
-    open_with: Opener,
-    importance: Mapping[str, np.ndarray] | None = None,
-) -> dict[str, np.ndarray]:
-    """A share of a split cannot run alone, so it is given the `importance` that calibration would measure."""
+def open_partition(
+    partition: Partition, supply: WeightSupply, threads_of: Backend | None = None, group: Group | None = None
+) -> NativeBackend:
+    """It takes turns on the threads of the back end `threads_of`, if that is a native one."""
+    pool = threads_of.pool if isinstance(threads_of, NativeBackend) else None
+    pool = pool or start_pool(partition.device.threads)
+    try:
+        packed = divide(partition.program, _cached_or_packed(pool, partition, supply, group))
+        return NativeBackend(pool, partition.program, packed, partition.settings, partition.limits.pages, group)
+    except MemoryError:
+        raise CapacityError(
+            "The system would not reserve memory for this model and its KV cache. "
+            "Pass a smaller cache_tokens, or quantize='int4'."
+        ) from None
+
+
+def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupply, group: Group | None) -> np.ndarray:
+    program = partition.program
     size = total_size(program)
 
-    def build() -> np.ndarray:
+    def pack() -> np.ndarray:
         memory = reserve(size)
-        packed = pack_weights(pool.machine, program, weights, importance, memory)
-        if settings.calibration and importance is None:
-            # A first, plain quantisation is good enough to measure on, and needs no more memory than the result.
-            longest = max(map(len, settings.calibration))
-            trial = replace(settings, context=longest, dtype=None)
-            with closing(open_with(packed, trial, -(-longest // NATIVE_LIMITS.page_size))) as backend:
-                measured = measure_importance(backend, program, settings.calibration)
-            pack_weights(pool.machine, program, weights, measured, memory)
+        packed = pack_weights(pool.machine, program, supply.weights, supply.importance, memory)
+        if supply.needs_trial:
+            calibrate(NativeTrial(pool, partition, supply.weights, packed, group), supply.calibration)
         return memory
 
-    if settings.identity is None or not (settings.quantize or _worth_copying(size)):
-        return divide(program, build())
-    # Instruction sets round differently, which can tip a code one way or the other.
-    key = (settings.identity, program.spec, program.weights, settings.calibration, LAYOUT, pool.kernels, CODE)
+    # Ranks calibrate together, so one of them must not skip that for having found its weights in the cache.
+    if supply.identity is None or (group is not None and supply.needs_trial):
+        return pack()
+    if not (partition.settings.quantize or _worth_copying(size)):
+        return pack()
+    origin = (supply.identity, partition.cut_name, program.spec, program.weights, supply.calibration)
+    packer = (LAYOUT, CODE, pool.kernels)  # instruction sets round differently, which can tip a code either way
     encodings = Counter(weight.encoding.name for weight in program.weights if isinstance(weight, Matrix))
-    title = f"{settings.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
-    return divide(program, cached(key, title, size, pool.threads, build))
+    title = f"{supply.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
+    return cached((origin, packer), title, size, pool.threads, pack)
 
 
 def _worth_copying(size: int) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from unstall.backends.devices import AllowedDevices
 from unstall.ir.spec import ModelSpec
-from unstall.ir.weights import Weights
 from unstall.placement.settings import BackendSettings
+from unstall.quant.supply import WeightSupply
 
 SILENT_SECONDS = 30  # a process that answers nothing for this long is frozen
 STEP_SECONDS = 300  # a step that takes this long is stuck, though its processes answer. A first one compiles kernels
@@ -18,4 +18,4 @@ class RankConfig:
     spec: ModelSpec
     settings: BackendSettings
     allowed: AllowedDevices
-    open_weights: Callable[[], Weights]  # can be pickled, and opens the files again in the rank's process
+    open_supply: Callable[[], WeightSupply]  # can be pickled, and opens the files again in the rank's process

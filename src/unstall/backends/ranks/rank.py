@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from unstall.backends.devices import rank_device
-from unstall.backends.opening import open_partition
+from unstall.backends.partitions import open_partition
 from unstall.backends.protocol import Backend
 from unstall.backends.ranks.config import LOAD_SECONDS, STEP_SECONDS, RankConfig
 from unstall.backends.torch import free_bytes
@@ -42,7 +42,7 @@ class Rank:
                 "Free some memory, or set quantize or a smaller cache_tokens."
             )
         partition = layout.partitions[self.index]
-        self.backend: Backend = open_partition(partition, config.open_weights(), config.settings, group=self)
+        self.backend: Backend = open_partition(partition, config.open_supply(), group=self)
         own = self.backend.placement
         parts = tuple(replace(part, detail=f"rank {self.index}") for part in own.parts)
         self.placement: Placement = joined(

@@ -1,7 +1,7 @@
 """Running steps: stage the inputs, run the ops and the sampler (as one graph on a GPU), and queue the results."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
@@ -10,38 +10,31 @@ import torch
 from unstall.backends.protocol import Finished, Group, Handle, StartAgain
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
-from unstall.backends.torch.faults import has_fallback, is_out_of_memory
+from unstall.backends.torch.device import LOADING_CURE, on_device
+from unstall.backends.torch.faults import has_fallback
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
+from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.torch.outputs import Pending, mark, to_host
-from unstall.backends.torch.placing import Sequences, place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.core.errors import CapacityError, warn
-from unstall.core.sizes import format_bytes
+from unstall.core.errors import warn
 from unstall.ir.program import Buffer
 from unstall.ir.step import Limits, Step, first_step
-from unstall.ir.weights import Weights
 from unstall.placement.report import Placement, parts_for
 
 
 class TorchBackend:
     def __init__(
-        self,
-        config: TorchConfig,
-        weights: Weights,
-        calibration: Sequences = (),
-        capture: Capture | None = None,
-        group: Group | None = None,
-        importance: Mapping[str, np.ndarray] | None = None,
+        self, config: TorchConfig, weights: DeviceWeights, capture: Capture | None = None, group: Group | None = None
     ) -> None:
         self._config, self._samples = config, config.program.samples
         self._group: Group | None = None
         self._collectives = {collective.after: collective for collective in config.program.collectives}
         self._notes: list[str] = []
         on_gpu = config.device.type == "cuda"
-        with self._on_device("loading the model", "Free some memory, or set quantize or a smaller cache_tokens."):
-            self.state = State(config, place_weights(config, weights, calibration, group, importance))
+        with on_device(config, "loading the model", LOADING_CURE):
+            self.state = State(config, weights)
             self._stager = Stager(self.state)
             if on_gpu:
                 with CAPTURING:
@@ -190,27 +183,8 @@ class TorchBackend:
 
     def _stepping(self, step: Step) -> AbstractContextManager[None]:
         doing = f"running a step of {len(step.tokens):,} tokens"
-        return self._on_device(doing, "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens.")
-
-    @contextmanager
-    def _on_device(self, doing: str, cure: str) -> Iterator[None]:
-        """Shields the work from the calling thread's own torch settings."""
-        device = self._config.device
-        gpu = _default_stream(device) if device.type == "cuda" else nullcontext()
-        exact = torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
-        try:
-            with gpu, _thread_count(self._config.threads), exact, torch.inference_mode(False), torch.no_grad():
-                yield
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            sizes = ""
-            if device.type == "cuda":
-                with CAPTURING:
-                    torch.cuda.empty_cache()
-                free, total = torch.cuda.mem_get_info(device)
-                sizes = f" ({format_bytes(free)} of {format_bytes(total)} is free)"
-            raise CapacityError(f"{device} ran out of memory while {doing}{sizes}. {cure}") from error
+        cure = "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."
+        return on_device(self._config, doing, cure)
 
     def _kernels_failed(self, error: BaseException) -> None:
         self.ops = PlainOps(self.state)
@@ -228,24 +202,3 @@ class TorchBackend:
     def _note(self, message: str) -> None:
         self._notes.append(message)
         warn(message)
-
-
-@contextmanager
-def _default_stream(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, whichever holds the tensors."""
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
-        yield
-
-
-@contextmanager
-def _thread_count(threads: int | None) -> Iterator[None]:
-    """The count belongs to the user's program, so it is only borrowed."""
-    before = torch.get_num_threads()
-    if threads is None or threads == before:
-        yield
-        return
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -97,12 +97,13 @@ def upload_matrix(
     source: Source,
     device: torch.device,
     advance: Callable[[float], None] = lambda values: None,
-    importance: torch.Tensor | None = None,
+    importance: np.ndarray | None = None,
 ) -> DeviceMatrix:
     """Move a matrix to the device a few rows at a time, quantising or repacking it there."""
     stored = allocate(matrix, device)
     if device.type == "meta":
         return stored
+    costs = None if importance is None else _to_device(importance, device)
     chunk = max(1, _CHUNK_VALUES // matrix.columns)
     for start in range(0, matrix.rows, chunk):
         stop = min(start + chunk, matrix.rows)
@@ -113,7 +114,7 @@ def upload_matrix(
                 if target is not None:
                     target.copy_(plane)
         else:
-            _encode(stored, slice(start, stop), _to_device(source.read(start, stop), device), importance)
+            _encode(stored, slice(start, stop), _to_device(source.read(start, stop), device), costs)
         advance((stop - start) * matrix.columns)
     source.release()
     return stored

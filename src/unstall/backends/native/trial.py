@@ -1,0 +1,67 @@
+"""The native back end's side of calibration.
+
+The model is packed with every column counting alike, and run whole. That is good enough to measure on, and needs no
+more memory than the result, as each matrix is then packed again where it lies.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from unstall.backends.native.backend import NativeBackend, ThreadPool
+from unstall.backends.native.packing import pack_matrix
+from unstall.backends.native.serialize import pick_early
+from unstall.backends.protocol import Group
+from unstall.core.progress import progress
+from unstall.ir.program import Matrix
+from unstall.ir.sampling import Sampling
+from unstall.ir.step import Draw, Step
+from unstall.ir.weights import Weights
+from unstall.placement.layout import Partition
+from unstall.quant.calibration import Measurements, Sequences, fitted_matrices
+
+
+@dataclass(frozen=True)
+class NativeTrial:
+    pool: ThreadPool
+    partition: Partition
+    sources: Weights
+    packed: Mapping[str, np.ndarray]
+    group: Group | None = None
+
+    def run(self, sequences: Sequences) -> Measurements:
+        matmuls = [matrices for op in pick_early(self.partition.program.ops) if (matrices := fitted_matrices(op))]
+        recorded = self._record(sequences)
+        sizes = [sum(self.packed[matrix.name].size for matrix in matrices) for matrices in matmuls]
+        with progress("Fitting weights", sum(sizes)) as advance:
+            for matrices, squares, size in zip(matmuls, recorded, sizes, strict=True):
+                yield matrices, np.array(squares)
+                advance(size)
+
+    def fit(self, matrix: Matrix, importance: np.ndarray) -> None:
+        pack_matrix(self.pool.machine, matrix, self.sources[matrix.name], self.packed[matrix.name], importance)
+
+    def _record(self, sequences: Sequences) -> list[list[float]]:
+        partition, longest = self.partition, max(map(len, sequences))
+        pages, rows = -(-longest // partition.limits.page_size), partition.limits.step_draws
+        settings = replace(partition.settings, context=longest, dtype=None)
+        with (
+            closing(NativeBackend(self.pool, partition.program, self.packed, settings, pages, self.group)) as runner,
+            runner.recording_inputs() as recorded,
+            progress("Calibrating", sum(map(len, sequences))) as advance,
+        ):
+            for ids in sequences:
+                for start in range(0, len(ids), rows):
+                    chunk = ids[start : start + rows]
+                    runner.submit(_step(chunk, start, pages))
+                    advance(len(chunk))
+        return recorded
+
+
+def _step(tokens: Sequence[int], start: int, pages: int) -> Step:
+    """Every row is drawn from, as only those rows reach the last layer's MLP and the head."""
+    arrays = (tokens, range(start, start + len(tokens)), (0, len(tokens)), [range(pages)])
+    ids, positions, starts, page_tables = (np.array(values, np.int32) for values in arrays)
+    return Step(ids, positions, starts, page_tables, tuple(Draw(row, 0, Sampling()) for row in range(len(tokens))))

@@ -1,0 +1,93 @@
+"""The torch back end's side of calibration.
+
+The text runs through each op as soon as its weights have arrived. So a matrix's inputs are known before its codes are
+chosen, and no weight is read twice or held in a wider form.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from unstall.backends.protocol import Group
+from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
+from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Stager
+from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
+from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.state import State
+from unstall.ir.program import Attend, Linear, Matrix, Op, SparseUp, Vector, weights_of
+from unstall.ir.step import Limits, Step
+from unstall.ir.weights import Weights
+from unstall.quant.calibration import Measurements, Sequences, fitted_matrices
+
+
+@dataclass(frozen=True)
+class TorchTrial:
+    config: TorchConfig
+    sources: Weights
+    placed: DeviceWeights  # filled as the trial runs
+    advance: Callable[[float], None]  # told of each run of values that arrives
+    group: Group | None = None
+    keeps_matrices: bool = True  # if not, only one op's are on the device at a time
+
+    def run(self, sequences: Sequences) -> Measurements:
+        step = _TextStep(self.config, self.placed, sequences, self.group)
+        for op in self.config.program.ops:
+            for vector in weights_of(op):  # first, as the input is measured after its norm
+                if isinstance(vector, Vector):
+                    stored = upload_vector(vector, self.sources[vector.name], self.config.device)
+                    self.placed.vectors[vector.name] = stored
+            runs = op.out.rows == "tokens"  # the head does not, as its eight bits need no fitting
+            if runs and isinstance(op, Linear | SparseUp):
+                yield fitted_matrices(op), step.input_squares(op)
+            for matrix in weights_of(op):
+                if isinstance(matrix, Matrix) and matrix.name not in self.placed.matrices:
+                    self.fit(matrix, None)
+            if runs:
+                step.run(op)
+            if not self.keeps_matrices:
+                self.placed.matrices.clear()
+
+    def fit(self, matrix: Matrix, importance: np.ndarray | None) -> None:
+        source, device = self.sources[matrix.name], self.config.device
+        self.placed.matrices[matrix.name] = upload_matrix(matrix, source, device, self.advance, importance)
+
+
+class _TextStep:
+    """One step that holds all of the text, with buffers and a cache of its own."""
+
+    def __init__(self, config: TorchConfig, placed: DeviceWeights, sequences: Sequences, group: Group | None) -> None:
+        lengths = [len(ids) for ids in sequences]
+        self._tokens, each = sum(lengths), -(-max(lengths) // PAGE_SIZE)
+        limits = Limits(PAGE_SIZE, each * len(lengths), max(self._tokens, MOST_GRAPHED_TOKENS), len(lengths))
+        # There is no second step, so layers of one kind can use the same KV cache.
+        self._kinds = {op.attention: op for op in config.program.ops if isinstance(op, Attend)}
+        program = replace(config.program, ops=tuple(map(self._sharing_cache, config.program.ops)))
+        self._ops = PlainOps(State(replace(config, program=program, context=max(lengths), limits=limits), placed))
+        step = Step(
+            np.concatenate(sequences).astype(np.int32),
+            np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
+            np.cumsum([0, *lengths], dtype=np.int32),
+            np.arange(limits.pages, dtype=np.int32).reshape(-1, each),
+        )
+        self._inputs = Stager(self._ops.state).stage(step, static_lengths=True)
+        self._group, self._done = group, 0
+        self._collect()
+
+    def input_squares(self, op: Linear | SparseUp) -> np.ndarray:
+        x = self._ops.normalize(self._ops.rows(op.source, self._inputs)[: self._tokens], op.norm)
+        return x.float().square().sum(0).cpu().numpy()
+
+    def run(self, op: Op) -> None:
+        self._ops.run(self._sharing_cache(op), self._inputs)
+        self._done += 1
+        self._collect()
+
+    def _sharing_cache(self, op: Op) -> Op:
+        return replace(op, layer=self._kinds[op.attention].layer) if isinstance(op, Attend) else op
+
+    def _collect(self) -> None:
+        for collective in self._ops.state.config.program.collectives:
+            if self._group is not None and collective.after == self._done:
+                self._group.collect(collective, partial(self._ops.rows, inputs=self._inputs))
