@@ -1,4 +1,5 @@
 import importlib.metadata
+import io
 import json
 import os
 import subprocess
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 import unstall
 from unstall.cli import app
 from unstall.cli.chat import _read_line
-from unstall.cli.terminal import tell
+from unstall.cli.terminal import show, tell, use_utf8_on_windows
 from unstall.core.errors import warn
 
 
@@ -34,6 +35,16 @@ def test_run_takes_llama_cpps_flags_and_keeps_standard_output_for_the_text(folde
     assert (code, out) == (0, expected.text + "\n")
     assert "layers.0-1" in err
     assert f"{len(expected.token_ids)} new" in err
+
+
+def test_text_that_is_piped_on_windows_loses_no_character(monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    with monkeypatch.context() as patch:
+        for name, value in {"platform": "win32", "stdin": None, "stdout": pipe, "stderr": None}.items():
+            patch.setattr(sys, name, value)
+        use_utf8_on_windows()
+        show([Mock(text="空は青い")])
+    assert pipe.buffer.getvalue().decode().strip() == "空は青い"
 
 
 def test_a_prompt_file_saved_on_windows_is_the_same_prompt(folder, model):

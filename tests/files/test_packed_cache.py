@@ -262,6 +262,25 @@ def test_the_command_lists_and_clears_only_its_own_files_even_while_they_are_in_
         command("purge")
 
 
+def test_a_file_that_windows_will_not_delete_stops_no_other_from_being_cleared(cache, monkeypatch):
+    cache.mkdir()
+    paths = [cache / f"{letter * 32}.unstall" for letter in "abc"]
+    for used, path in enumerate(paths):
+        path.touch()
+        os.utime(path, (used, used))
+    unlink = Path.unlink
+
+    def unlink_unless_mapped(path, **options):
+        if path == paths[1]:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", unlink_unless_mapped)
+    with pytest.raises(UnstallError, match=r"1 of its 3 files.*Close any program"):
+        CliRunner().invoke(app, ["cache", "clear"], catch_exceptions=False)
+    assert list(cache.iterdir()) == [paths[1]]
+
+
 def test_the_default_folder_is_the_users_cache(monkeypatch):
     import platformdirs
 

@@ -17,7 +17,7 @@ from unstall.cli.flags import with_flag_groups
 from unstall.cli.plan import plan
 from unstall.cli.run import run
 from unstall.cli.serve import serve
-from unstall.cli.terminal import tell
+from unstall.cli.terminal import tell, use_utf8_on_windows
 from unstall.core.errors import UnstallError
 
 app = typer.Typer(
@@ -44,6 +44,7 @@ def _options(
 
 
 def main() -> None:
+    use_utf8_on_windows()
     warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
     if {"-ngl", "--n-gpu-layers", "--gpu-layers"} & set(sys.argv[2:]):
         sys.exit("error: unstall works out how many layers fit on the GPU. To leave it room, use --vram-budget GIB.")

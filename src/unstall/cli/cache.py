@@ -19,11 +19,15 @@ def cache(
 
     clear = checks.choice("The action", action, ("list", "clear")) == "clear" or clear
     folder = packed_cache.folder()
+    kept = []
     try:
         entries = packed_cache.entries()
         for entry in entries:
             if clear:
-                entry.path.unlink(missing_ok=True)
+                try:
+                    entry.path.unlink(missing_ok=True)
+                except PermissionError:  # Windows deletes no file that is mapped
+                    kept.append(entry)
             else:
                 used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
                 print(f"{format_bytes(entry.size):>10}  {used}  {_printable(entry.title())}")
@@ -34,6 +38,11 @@ def cache(
             f"Cannot {'clear' if clear else 'list'} the cache: {error.filename}: {error.strerror}. "
             "Check that UNSTALL_CACHE names a folder that you may use."
         ) from None
+    if kept:
+        raise UnstallError(
+            f"Cannot clear the cache: {len(kept)} of its {len(entries)} files could not be removed, such as "
+            f"{kept[0].path}. Close any program that has the model loaded, and check that you may write in that folder."
+        )
     total = f"{len(entries)} file{'s' * (len(entries) != 1)} ({format_bytes(sum(entry.size for entry in entries))})"
     if clear:
         print(f"Removed {total} from {folder}")

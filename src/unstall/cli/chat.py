@@ -17,10 +17,11 @@ Messages = list[dict[str, str]]
 # Only a word alone is a command: a path, or Qwen's "/no_think" before a question, is meant for the model.
 _COMMAND = re.compile(r"/(\w+|\?)")
 _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit", "/reset": "/clear", "/new": "/clear"}
-_HELP = """\
+_END_KEY = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+_HELP = f"""\
 /clear   start again
 /undo    forget the last exchange
-/exit    leave; so does Ctrl-D
+/exit    leave; so does {_END_KEY}
 /help    show this list
 //word   send /word to the model
 Ctrl-C   drop the reply that is being written"""
@@ -38,7 +39,7 @@ def chat(
         # A missing template or a bad option is better known before anyone has typed.
         model.stream([*opening, {"role": "user", "content": "Hello"}], **options).close()
         tell(model.placement)
-        tell("Ctrl-C drops a reply, /exit or Ctrl-D leaves, and /help lists the commands.")
+        tell(f"Ctrl-C drops a reply, /exit or {_END_KEY} leaves, and /help lists the commands.")
         history: Messages = []
         while True:
             line = _read_line()
@@ -94,7 +95,7 @@ def _read_line() -> str:
     except KeyboardInterrupt:  # one press too many must not lose the conversation
         if not sys.stdin.isatty():
             raise
-        tell("\n/exit or Ctrl-D leaves.")
+        tell(f"\n/exit or {_END_KEY} leaves.")
         return ""
     except EOFError:
         return "/exit"

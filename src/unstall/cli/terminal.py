@@ -1,5 +1,6 @@
 """The standard streams. Text from a model or a checkpoint must not be able to steer the terminal."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -22,6 +23,14 @@ def read_piped(read: Callable[[int], bytes]) -> bytes:
             "with head -c."
         )
     return content
+
+
+def use_utf8_on_windows() -> None:
+    """There a pipe or a file otherwise gets the old code page, which lacks most of what a model may write."""
+    if sys.platform == "win32":
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def tell(message: object) -> None:
