@@ -8,7 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # pip installs the Python side alone. CMake puts the extension in src/unstall, where every environment finds it, so it
 # is compiled once, and while pip works.
-INSTALL := SKBUILD_WHEEL_CMAKE=false nice $(BIN)/pip install -q --no-compile
+PYTHON_ONLY := SKBUILD_WHEEL_CMAKE=false
+INSTALL := pip install -q --no-compile
 MISSING_TOOLS := $(foreach tool,cmake ninja,$(if $(shell command -v $(tool)),,$(tool)))
 # Without env, the make of macOS would not look in the PATH above.
 CMAKE := env cmake
@@ -41,12 +42,12 @@ test-floors: VERSIONS := "torch==2.6.*" "transformers==4.57.*"
 test-newest: VERSIONS := --upgrade --upgrade-strategy eager torch transformers
 test-floors test-newest: .venv/all-sets-built
 	$(BIN)/python -m venv build/$@
-	SKBUILD_WHEEL_CMAKE=false build/$@/bin/pip install -q --no-compile -e ".[test]" $(VERSIONS)
+	$(PYTHON_ONLY) build/$@/bin/$(INSTALL) -e ".[test]" $(VERSIONS)
 	build/$@/bin/pytest -q -n 2 --dist loadfile tests/hf
 
 # Compiles and links for Windows and macOS, and tests the Windows kernels. Needs micromamba and Wine.
 cross: dev
-	$(BIN)/pip install -q ziglang
+	$(BIN)/$(INSTALL) ziglang
 	.ci/cross win-64
 	.ci/cross osx-arm64
 	.ci/cross osx-64
@@ -61,15 +62,17 @@ check: .venv/dev-installed
 .venv/tools-installed:
 	@echo "Setting up .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install -q --no-compile nanobind $(MISSING_TOOLS)
+	@$(BIN)/$(INSTALL) nanobind $(MISSING_TOOLS)
 	@touch $@
 
 .venv/core-installed: pyproject.toml | .venv/tools-installed
-	$(INSTALL) -e .
+	@echo "Installing the Python packages"
+	@$(PYTHON_ONLY) nice -n 5 $(BIN)/$(INSTALL) -e .
 	@touch $@
 
 .venv/dev-installed: pyproject.toml | .venv/tools-installed
-	$(INSTALL) -e ".[dev]"
+	@echo "Installing the test tools and torch"
+	@$(PYTHON_ONLY) $(BIN)/$(INSTALL) -e ".[dev]"
 	@touch $@ .venv/core-installed
 
 # One long compilation sets the pace. With two jobs, it has a core to itself even where there are only two.
