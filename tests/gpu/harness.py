@@ -44,13 +44,13 @@ def one_layer(spec):
     return replace(spec, layers=spec.layers[:1])
 
 
-def conversation(spec, *rope_table, seed=0, **wanted):
+def conversation(spec, *turns, seed=0, **wanted):
     """Steps in which each sequence adds the given number of tokens. Their pages are interleaved and out of order."""
-    rng, count = np.random.default_rng(seed), len(rope_table[0])
-    lengths = np.sum(rope_table, 0)
+    rng, count = np.random.default_rng(seed), len(turns[0])
+    lengths = np.sum(turns, 0)
     pages = np.split(rng.permutation((-(-lengths // 16)).sum()), np.cumsum(-(-lengths // 16))[:-1])
     done = np.zeros(count, int)
-    for turn in rope_table:
+    for turn in turns:
         parts = [(rng.integers(0, spec.vocabulary, new), done[i], pages[i]) for i, new in enumerate(turn) if new]
         yield make_step(*parts, last_only=max(turn) > 8, **wanted)
         done += turn

@@ -62,8 +62,8 @@ def deal_groups(tile):
 
     Four threads take turns at a row, four columns each. Left so, all four would work out every group's step.
     """
-    rope_table = tl.reshape(tile, (tile.shape[0], tile.shape[1] // (4 * GROUP), 4, GROUP // 4, 4))
-    return tl.reshape(tl.permute(rope_table, (0, 1, 3, 2, 4)), tile.shape)
+    quarters = tl.reshape(tile, (tile.shape[0], tile.shape[1] // (4 * GROUP), 4, GROUP // 4, 4))
+    return tl.reshape(tl.permute(quarters, (0, 1, 3, 2, 4)), tile.shape)
 
 
 @triton.jit

@@ -24,19 +24,19 @@ from unstall.backends.torch.kernels.tiles import is_repacked, load_weights, per_
 MOST_SPLITS = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["rows", "turns", "ahead"])
+@triton.jit(do_not_specialize=["rows", "blocks_each", "ahead"])
 def product(
     out, x, rows, outputs, columns,
     weight, factors, scales, high, spans, bias,
     gate, gate_factors, gate_scales, gate_high, gate_spans, gate_bias,
-    stride, rope_table, ahead, partials, counters, pitch, selector, listed,
+    stride, blocks_each, ahead, partials, counters, pitch, selector, listed,
     BITS: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
     PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out (rows, outputs) from x (rows, columns). A row of `weight` or `gate` is `stride` words or floats long.
 
-    The columns are shared out twice, so that a small matrix still fills the GPU: among programs, `rope_table` blocks
+    The columns are shared out twice, so that a small matrix still fills the GPU: among programs, `blocks_each` blocks
     each, which meet in `partials`; and within a block among `SLICES` warps. With `BANDS`, warps share out the
     outputs instead. The rows of `out` are `pitch` apart, if that is given. With `listed`, only those outputs are made.
     """
@@ -45,7 +45,7 @@ def product(
     m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(0) // row_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     read_n = tl.minimum(n, outputs - 1)
-    first = tl.program_id(1) * rope_table
+    first = tl.program_id(1) * blocks_each
 
     if listed is not None:
         if OVERLAP:
@@ -56,13 +56,13 @@ def product(
         read_n = tl.load(listed + 1 + tl.minimum(n, count - 1))
         n = tl.where(n < count, read_n, outputs)
     elif OVERLAP and is_repacked(weight.dtype):
-        start, length = first * BLOCK_K, rope_table * BLOCK_K
+        start, length = first * BLOCK_K, blocks_each * BLOCK_K
         _prefetch_planes(weight, scales, high, read_n, stride, start, length, ahead, BITS)
         if gate is not None:
             _prefetch_planes(gate, gate_scales, gate_high, read_n, stride, start, length, ahead, BITS)
     elif OVERLAP:
         starts = read_n.to(tl.int64) * stride + first * WIDTH
-        size = tl.minimum(ahead, 2 * tl.minimum(rope_table * WIDTH, stride - first * WIDTH))
+        size = tl.minimum(ahead, 2 * tl.minimum(blocks_each * WIDTH, stride - first * WIDTH))
         prefetch(weight + starts, size)
         if gate is not None:
             prefetch(gate + starts, size)
@@ -80,7 +80,7 @@ def product(
     else:
         y = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
     g = tl.zeros_like(y)
-    for block in range(first, tl.minimum(first + rope_table, tl.cdiv(columns, BLOCK_K))):
+    for block in range(first, tl.minimum(first + blocks_each, tl.cdiv(columns, BLOCK_K))):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
         inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
         y = _add_product(y, inputs, weight, scales, high, spans, read_n, block, stride, BITS, PACKED)

@@ -107,12 +107,12 @@ class MatmulOps(PlainOps):
         tiling = tilings.tile_product(self.gpu, count, outputs, columns, *kind)
         programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
         room = _PARTIAL_VALUES // (2 * count * outputs) if programs <= _COUNTERS else 1
-        rope_table = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
-        splits = cdiv(blocks, rope_table)
+        blocks_each = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
+        splits = cdiv(blocks, blocks_each)
         self._launch(
             matmul.product, (programs, splits), out, x, count, outputs, columns,
             *self._matrix_arguments(op.weight, op.bias), *self._matrix_arguments(op.gate, op.gate_bias),
-            stride, rope_table, tiling.ahead if stride % 8 == 0 else 0,
+            stride, blocks_each, tiling.ahead if stride % 8 == 0 else 0,
             self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
             BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
