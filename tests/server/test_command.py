@@ -6,12 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from benchmarks import soak
-from tests.server.harness import TEXT, Served, wait_until
+from tests.server.harness import CHAT, HELLO, TEXT, Served, wait_until
 
 pytestmark = pytest.mark.timeout(120)
 SERVE = [sys.executable, "-m", "unstall", "serve", "--device", "cpu", "--threads", "1"]
@@ -33,6 +33,25 @@ def test_it_serves_on_loopback_and_drains_on_sigterm(folder, monkeypatch):
                 reply = json.load(pending.getresponse())
             assert (reply["model"], reply["usage"]["completion_tokens"]) == ("tiny", 6400)
             assert (process.wait(20), process.stdout.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on file handles")
+def test_it_outlasts_more_silent_connections_than_it_has_file_handles(folder):
+    command = ["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh", *SERVE, folder, "--port", "0", "--cache-tokens", "512"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as silent:
+        try:
+            announcement = next(line for line in process.stderr if line.startswith("Serving"))
+            server = Served(int(re.search(r":(\d+)/v1", announcement)[1]))
+            for _ in range(130):
+                client = silent.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                client.sendall(b"POST /v1/completions HTTP/1.1\r\n")
+            assert server.ask(CHAT, {"messages": HELLO, "max_tokens": 1})[0] == 200
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(20) == 0
+            (line,) = process.stderr
+            assert "ulimit -n" in line
         finally:
             process.kill()
 

@@ -2,6 +2,7 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import pytest
@@ -109,6 +110,23 @@ def test_fields_that_change_nothing_are_accepted(server):
     assert server.ask(CHAT, saved_on_windows, headers={})[1]["choices"] == server.ask(CHAT, plain)[1]["choices"]
 
 
+def test_only_the_named_origins_may_call_from_a_page(model, server):
+    def allowed(server, origin, method):
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=20)) as connection:
+            connection.request(method, CHAT, headers={"Origin": origin, **asking})
+            response = connection.getresponse()
+            return response.status, response.getheader("access-control-allow-origin")
+
+    app = create_app(model, api_key="key", allow_origin=["HTTP://localhost:3000/", "https://localhost:443"])
+    with serving(app) as open_server:
+        for origin in ("http://localhost:3000", "https://localhost"):
+            assert allowed(open_server, origin, "OPTIONS") == (200, origin)
+            assert allowed(open_server, origin, "POST") == (401, origin)
+        assert allowed(open_server, "http://localhost:3001", "OPTIONS") == (400, None)
+    assert allowed(server, "http://localhost:3000", "OPTIONS") == (405, None)
+
+
 def test_a_large_body_is_refused_whether_or_not_it_says_so(server):
     assert refusal(server.ask(TEXT, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)}))[0] == 413
     assert refusal(server.ask(TEXT, iter([b" " * MAX_BODY_BYTES, b"{}"])))[0] == 413
@@ -160,7 +178,10 @@ def test_the_key_guards_everything_but_health(model):
             client.models.list()
 
 
-@pytest.mark.parametrize("keywords", [{"api_key": ""}, {"api_key": "é"}, {"max_queue": 0}, {"model": "a name"}])
+@pytest.mark.parametrize(
+    "keywords",
+    [{"api_key": ""}, {"api_key": "é"}, {"max_queue": 0}, {"model": "a name"}, {"allow_origin": "localhost:3000"}],
+)
 def test_bad_settings_are_refused(model, keywords):
     with pytest.raises(unstall.UnstallError):
         create_app(**{"model": model, **keywords})

@@ -22,18 +22,18 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name in replies. By default, MODEL.")] = None,
     max_queue: Annotated[int | None, Option(min=1, help="Completions in progress before a 429; 1,024.")] = None,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Let web pages from this origin call it, or * for all. May be repeated.")
+    ] = None,
 ) -> None:
     """Serve OpenAI's HTTP API."""
     from unstall.server import create_app  # first, as it says what to install
-    from unstall.server.guard import check_key
+    from unstall.server.guard import check_key, check_origins
+    from unstall.server.listening import Server
 
-    # isort: split
-    import uvicorn
-
-    api_key = check_key(api_key)
+    api_key, origins = check_key(api_key), check_origins(allow_origin)
     with _bind(host, port) as listener, loading.load() as model:
-        app = create_app(model, api_key=api_key, name=name or loading.name, max_queue=max_queue)
-        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds)
+        app = create_app(model, api_key=api_key, name=name or loading.name, max_queue=max_queue, allow_origin=origins)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn(f"Anyone who can reach {address} can use this model. Set --api-key.")
@@ -43,7 +43,7 @@ def serve(
         listener.listen()
         tell(model.placement)
         tell(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        uvicorn.Server(config).run([listener])
+        Server(app, listener, drain_seconds).run()
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,14 +1,15 @@
-"""OpenAI's error objects."""
+"""What a client is told when its request fails. Each protocol has its own shape for it."""
 
-import json
 import logging
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 from starlette.responses import Response
 
 from unstall.core.errors import ClosedError, UnstallError
+from unstall.server.json_parts import encode
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -30,9 +31,8 @@ class HttpError(Exception):
         logging.getLogger("unstall.server").error("A request failed with %s:\n%s", type(error).__name__, frames)
         return cls(500, f"The server failed with {type(error).__name__}. Its log says where.")
 
-    def json(self) -> str:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
+    def response(self, shape: "ErrorShape") -> Response:
+        return Response(encode(shape(self)), self.status, _HEADERS.get(self.status), "application/json")
 
-    def response(self) -> Response:
-        return Response(self.json(), self.status, _HEADERS.get(self.status), "application/json")
+
+ErrorShape = Callable[[HttpError], dict[str, Any]]

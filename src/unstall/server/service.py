@@ -1,43 +1,68 @@
-"""One request to generate, from its body to the last byte of its reply."""
+"""What the routes share: the model, and the limits on what all requests together may hold."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from starlette.types import Receive, Scope, Send
-
-from unstall.core.errors import UnstallError
+from unstall.core.errors import UnstallError, warn
 from unstall.model import Model, runtime_of
-from unstall.server.connection import Connection, Gone, Stalled
 from unstall.server.errors import HttpError
-from unstall.server.fields import Job, read_job
 from unstall.server.metrics import Metrics
-from unstall.server.replies import ChatReply, CompletionReply, Piece
 
-# Each write costs the steps a tenth of a millisecond or more, and twenty a second still look continuous.
-PACE_SECONDS = 0.05
-_CLIENT_LEFT = 499
-# The last asks a proxy to pass each event on as it comes.
-_EVENTS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+LARGE_BODY_BYTES = 256 * 2**10
+MAX_HELD_BODY_BYTES = 256 * 2**20  # of the large ones, while they arrive and wait to be read
+MAX_WARNINGS = 100
+
+Result = TypeVar("Result")
+
+
+class Budget:
+    """An amount that requests share. One that wants more than is left gets a 429."""
+
+    def __init__(self, limit: int, refusal: str) -> None:
+        self.limit = limit
+        self._refusal = refusal
+        self._shares: dict[object, int] = {}
+
+    def used(self) -> int:
+        return sum(list(self._shares.values()))
+
+    def check_room(self, amount: int) -> None:
+        if self.used() + amount > self.limit:
+            raise HttpError(429, f"{self._refusal} Try again shortly.", code="rate_limit_exceeded")
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that sets the share's size. It is given back when the block ends."""
+
+        def resize(amount: int) -> None:
+            self.check_room(amount - self._shares.get(resize, 0))
+            self._shares[resize] = amount
+
+        try:
+            yield resize
+        finally:
+            self._shares.pop(resize, None)
 
 
 class Service:
-    """What the routes share."""
-
-    def __init__(self, model: Model, name: str, max_queue: int) -> None:
+    def __init__(self, model: Model, name: str, max_queue: int, split_reasoning: bool) -> None:
+        self._model = model  # which closes when dropped
         self.runtime = runtime_of(model)
         self.tokenizer = self.runtime.prompter.need_tokenizer("OpenAI's API, whose replies are text")
         self.name = name
-        self.max_queue = max_queue
-        self._admitted: dict[object, int] = {}
-        self.metrics = Metrics(self.runtime.loop, self.in_progress)
-
-    def in_progress(self) -> int:
-        return sum(list(self._admitted.values()))
+        self.split_reasoning = split_reasoning
+        self.completions = Budget(max_queue, f"The queue is full: it holds {max_queue} completions.")
+        self.large_bodies = Budget(
+            MAX_HELD_BODY_BYTES, f"{MAX_HELD_BODY_BYTES >> 20} MiB of large requests are waiting."
+        )
+        self.metrics = Metrics(self.runtime.loop, self.completions.used)
+        self.replying: set[asyncio.Task[Any]] = set()
+        self.is_stopping = False
+        self._large_reader = ThreadPoolExecutor(1, "unstall-large-requests")
+        self._ignored: set[str] = set()
 
     def check_open(self) -> None:
         try:
@@ -45,99 +70,19 @@ class Service:
         except UnstallError as error:
             raise HttpError(503, str(error)) from None
 
-    def check_room(self, completions: int) -> None:
-        if self.in_progress() + completions > self.max_queue:
-            message = f"The queue is full: it holds {self.max_queue} completions. Try again shortly."
-            raise HttpError(429, message, code="rate_limit_exceeded")
+    async def read(self, reader: Callable[[bytes], Result], body: bytes) -> Result:
+        """Off the event loop. Large bodies take turns, so that they never take every thread, nor much of the GIL."""
+        executor = self._large_reader if len(body) > LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(executor, reader, body)
 
-    @contextmanager
-    def admit(self, completions: int) -> Iterator[None]:
-        self.check_room(completions)
-        self._admitted[ticket := object()] = completions
-        try:
-            yield
-        finally:
-            del self._admitted[ticket]
+    def ignore(self, what: str) -> None:
+        """Warns once. Clients choose the words, so there is a limit."""
+        if what not in self._ignored and len(self._ignored) < MAX_WARNINGS:
+            self._ignored.add(what)
+            warn(f"Ignoring {what} in requests.")
 
-
-class Generate:
-    """A route. It speaks ASGI itself: the event loop shares the GIL with the steps, so each token must cost little."""
-
-    def __init__(self, service: Service, path: str, chat: bool) -> None:
-        self._service, self._path, self._chat = service, path, chat
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, status = Connection(scope, receive, send), _CLIENT_LEFT
-        try:
-            status = await self._serve(connection)
-        except Gone:
-            with suppress(Gone):  # middleware takes a missing reply for a fault
-                if connection.status is None:
-                    await connection.begin(_CLIENT_LEFT, [])
-                    await connection.write(b"", last=True)
-        except Stalled:
-            pass  # the server closes a connection whose reply is left unfinished
-        finally:
-            self._service.metrics.requests.labels(self._path, status).inc()
-
-    async def _serve(self, connection: Connection) -> int:
-        service = self._service
-        try:
-            service.check_open()
-            service.check_room(1)
-            body = await connection.read_body()
-            with service.admit(1):
-                job = await asyncio.to_thread(read_job, body, service.runtime.prompter, self._chat)
-            del body
-            if len(job.generations) > service.max_queue:
-                raise HttpError(400, f"This server takes up to {service.max_queue} completions at once. Lower n.", "n")
-            with service.admit(len(job.generations)):
-                ending = await connection.while_open(self._reply(job, connection))
-            status = 200
-        except (Gone, Stalled):
-            raise
-        except Exception as cause:
-            error = HttpError.of(cause)
-            status = error.status
-            if connection.status is None:
-                response = error.response()
-                await connection.begin(status, response.raw_headers)
-                ending = bytes(response.body)
-            else:
-                ending = f"data: {error.json()}\n\ndata: [DONE]\n\n".encode()
-        await connection.write(ending, last=True)
-        return status
-
-    async def _reply(self, job: Job, connection: Connection) -> bytes:
-        """Sends all but the end, and returns that. A finished reply looks like a disconnect to whoever is watching."""
-        service = self._service
-        reply = (ChatReply if self._chat else CompletionReply)(job, service.name, service.tokenizer)
-        async with aclosing(self._bursts(job)) as bursts:
-            if job.stream:
-                await connection.begin(200, _EVENTS)
-                async for pieces in bursts:
-                    await connection.write(await _render(reply.events, pieces))
-                return reply.last_events()
-            body = await _render(reply.whole, [piece async for pieces in bursts for piece in pieces])
-        await connection.begin(200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
-        ending = min(len(body), 2**14)
-        await connection.write(body[:-ending])
-        return body[-ending:]
-
-    async def _bursts(self, job: Job) -> AsyncGenerator[list[Piece], None]:
-        service = self._service
-        pace = PACE_SECONDS if job.stream or job.stop else 0.0
-        async with aclosing(service.runtime.run_in_bursts(job.generations, job.stream, pace)) as bursts:
-            async for burst in bursts:
-                pieces = [Piece(index, reader.chunk(), reader.prompt_logprobs) for index, reader in burst]
-                for index, chunk, _ in pieces:
-                    if chunk.timings:
-                        service.metrics.finished(chunk.timings, first_of_prompt=index % job.n == 0)
-                yield pieces
-
-
-async def _render(render: Callable[[list[Piece]], bytes], pieces: list[Piece]) -> bytes:
-    """Many log-probabilities take long enough to hold up other streams."""
-    if sum(len(piece.chunk.logprobs) + len(piece.prompt_logprobs) for piece in pieces if piece.chunk.logprobs) > 32:
-        return await asyncio.to_thread(render, pieces)
-    return render(pieces)
+    def cut_replies(self) -> None:
+        """Ends every request in progress with an error that its client can read."""
+        self.is_stopping = True
+        for task in self.replying:
+            task.cancel()

@@ -1,6 +1,8 @@
-"""Log-probabilities in OpenAI's two layouts."""
+"""Log-probabilities in OpenAI's two layouts. They are iterators, which `json_parts` writes a token at a time."""
 
 import codecs
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from unstall.core.results import TokenLogprobs
@@ -15,10 +17,10 @@ def chat_logprobs(tokenizer: Tokenizer, entries: list[TokenLogprobs]) -> dict[st
         data = None if token in tokenizer.special_ids else list(tokenizer.token_bytes(token))
         return {"token": _label(tokenizer, token), "logprob": _finite(logprob), "bytes": data}
 
-    content = [
-        describe(entry.token_id, entry.logprob) | {"top_logprobs": [describe(*pair) for pair in entry.top.items()]}
+    content = (
+        describe(entry.token_id, entry.logprob) | {"top_logprobs": [describe(*pair) for pair in entry.top_items()]}
         for entry in entries
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
@@ -29,12 +31,37 @@ class TextLogprobs:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
-        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
 
-    def add_prompt(self, text: str, first_token: int, entries: list[TokenLogprobs]) -> None:
+    def of(self, entries: list[TokenLogprobs]) -> dict[str, Iterator[Any]]:
+        return self._columns(entries, self._offsets(entries))
+
+    def with_prompt(
+        self, text: str, first_token: int, prompt_entries: list[TokenLogprobs], entries: list[TokenLogprobs]
+    ) -> dict[str, Iterator[Any]]:
         """Nothing comes before the first token, so it has no log-probability."""
-        for token, entry in ((first_token, None), *((entry.token_id, entry) for entry in entries)):
-            self._add_row(token, entry)
+        prompt = chain([first_token], (entry.token_id for entry in prompt_entries))
+        offsets = chain(self._prompt_offsets(text, prompt), self._offsets(entries))
+        columns = self._columns(prompt_entries + entries, offsets)
+        first_row = {"tokens": _label(self._tokenizer, first_token), "token_logprobs": None, "top_logprobs": None}
+        return columns | {name: chain([value], columns[name]) for name, value in first_row.items()}
+
+    def _columns(self, entries: list[TokenLogprobs], offsets: Iterator[int]) -> dict[str, Iterator[Any]]:
+        return {
+            "tokens": (_label(self._tokenizer, entry.token_id) for entry in entries),
+            "token_logprobs": (_finite(entry.logprob) for entry in entries),
+            "top_logprobs": map(self._top, entries),
+            "text_offset": offsets,
+        }
+
+    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top_items(), (entry.token_id, entry.logprob)):  # OpenAI lists the chosen one too
+            top.setdefault(_label(self._tokenizer, token), _finite(logprob))
+        return top
+
+    def _prompt_offsets(self, text: str, tokens: Iterator[int]) -> Iterator[int]:
+        for token in tokens:
+            yield self._offset
             piece = self._decoder.decode(self._tokenizer.token_bytes(token))
             # The tokenizer may have added a start token or a leading space, which are not in the text.
             found = [form for form in (piece, piece.removeprefix(" ")) if text.startswith(form, self._offset)]
@@ -42,25 +69,11 @@ class TextLogprobs:
             self._offset = min(self._offset + len(found[0] if found else missing), len(text))
         self._offset = len(text)
 
-    def add(self, entries: list[TokenLogprobs]) -> None:
+    def _offsets(self, entries: list[TokenLogprobs]) -> Iterator[int]:
         for entry in entries:
-            self._add_row(entry.token_id, entry)
+            yield self._offset
             if entry.token_id not in self._tokenizer.special_ids:
                 self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(entry.token_id)))
-
-    def take(self) -> dict[str, Any]:
-        """What has been added since the last time."""
-        rows, self._rows = self._rows, []
-        columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {name: [row[index] for row in rows] for index, name in enumerate(columns)}
-
-    def _add_row(self, token: int, entry: TokenLogprobs | None) -> None:
-        top: dict[str, float] = {}
-        if entry:
-            for other, logprob in (*entry.top.items(), (token, entry.logprob)):  # OpenAI always lists the chosen one
-                top.setdefault(_label(self._tokenizer, other), _finite(logprob))
-        logprob_or_none = _finite(entry.logprob) if entry else None
-        self._rows.append((_label(self._tokenizer, token), logprob_or_none, top or None, self._offset))
 
 
 def _label(tokenizer: Tokenizer, token: int) -> str:

@@ -1,0 +1,183 @@
+"""From a request's bytes to a pydantic model, with refusals worded as the library's are."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from unstall.core import checks
+from unstall.core.errors import ArgumentError
+from unstall.core.json_text import parse_json
+from unstall.server.errors import HttpError
+
+MAX_DEPTH = 100  # leaves room for the deepest schema
+# The JSON parser holds the GIL from start to end. These are what take its time and memory.
+MAX_CONTAINERS_AND_KEYS = 400_000
+
+Item = TypeVar("Item")
+SomeBody = TypeVar("SomeBody", bound="Body")
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+_WANTED = {
+    "bool_type": "True or False",
+    "dict_type": "an object",
+    "float_type": "a number",
+    "int_type": "a whole number",
+    "list_type": "a list",
+    "literal_error": "{expected}",
+    "model_type": "an object",
+    "string_type": "a string",
+    "string_unicode": "valid Unicode, with no lone surrogate",
+    "must_be": "{wanted}",
+}
+
+
+class Fields(BaseModel):
+    """A JSON object in a request. No value is converted to another type, and null means unset."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Body(Fields):
+    """A whole request."""
+
+    ignored: ClassVar[tuple[str, ...]] = ()  # fields that cannot change the answer
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields that can, unless they have one of these values
+    refuses_unknown: ClassVar[bool] = False
+
+    model: str = ""
+
+    def skipped(self) -> list[str]:
+        """What the request offers and the model is not shown, in words for a warning."""
+        return []
+
+
+def read_body(kind: type[SomeBody], data: bytes, ignore: Callable[[str], None]) -> SomeBody:
+    """`ignore` is told of each part of the request that has no effect here, though its sender may think so."""
+    given = _parse(data)
+    for name, value in given.items():
+        if value is None or name in kind.model_fields or name in kind.ignored:
+            continue
+        if name in kind.unsupported:
+            if value not in kind.unsupported[name]:
+                raise unsupported(name)
+        elif kind.refuses_unknown:
+            _refuse_unknown(name[:100], kind)
+        else:
+            ignore(f"the unknown field {reprlib.repr(name)}")
+    try:
+        body = kind.model_validate(given)
+    except ValidationError as error:
+        raise _refusal(error.errors(include_url=False)[0]) from None
+    for what in body.skipped():
+        ignore(what)
+    return body
+
+
+def unsupported(name: str) -> HttpError:
+    message = f"{name} is not supported, and would change the answer. Leave it out."
+    return HttpError(400, message, name, "unsupported_parameter")
+
+
+def must_be(wanted: str) -> WrapValidator:
+    """Words for the refusal of a value. Refusals of what is inside it keep their own."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            if first["loc"] or first["type"] == "wrong":
+                raise
+            raise wrong_value(wanted) from None
+
+    return WrapValidator(validate)
+
+
+def by_type(kinds: Mapping[str, type[Fields]], default: str | None = None) -> PlainValidator:
+    """Chooses an object's model by its `type`. pydantic's own unions would put the choice in a refusal's path."""
+
+    def validate(value: Any) -> Fields:
+        kind = (value.get("type") or default) if isinstance(value, dict) else None
+        if not isinstance(kind, str):
+            raise wrong_value("an object with a type")
+        if kind not in kinds:
+            known = ", ".join(map(repr, kinds))
+            raise wrong(f"is of type {reprlib.repr(kind)}, which is not supported. The types are {known}.")
+        return kinds[kind].model_validate(value)
+
+    return PlainValidator(validate)
+
+
+def wrong_value(wanted: str) -> PydanticCustomError:
+    """For a validator to raise."""
+    return PydanticCustomError("must_be", "{wanted}", {"wanted": wanted})
+
+
+def wrong(predicate: str) -> PydanticCustomError:
+    """For a validator to raise, with the rest of a sentence that begins with the value's name."""
+    return PydanticCustomError("wrong", "{predicate}", {"predicate": predicate})
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"The body is not valid JSON: {error}.") from None
+    if _has_too_many_values(text):
+        limit = f"{MAX_CONTAINERS_AND_KEYS:,} arrays, objects and keys"
+        raise HttpError(400, f"The body is past the limit of {limit}. Send less.", code="request_too_large")
+    given = parse_json("The body", text, MAX_DEPTH)
+    if not isinstance(given, dict):
+        raise checks.refuse("The body", given, "a JSON object")
+    return given
+
+
+def _has_too_many_values(text: str) -> bool:
+    def count(text: str) -> int:
+        return sum(text.count(mark) for mark in "[{:")
+
+    if count(text) <= MAX_CONTAINERS_AND_KEYS:
+        return False
+    # Those inside strings do not count. The last piece is whatever follows more strings than any request has.
+    pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_CONTAINERS_AND_KEYS)
+    return count("".join(pieces[::2])) > MAX_CONTAINERS_AND_KEYS
+
+
+def _refuse_unknown(name: str, kind: type[Body]) -> None:
+    try:
+        checks.known_names("field", [name], kind.model_fields)
+    except ArgumentError as error:
+        raise HttpError(400, str(error), name, "unknown_parameter") from None
+
+
+def _refusal(error: ErrorDetails) -> HttpError:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]).removeprefix(".")
+    if error["type"] in _WANTED:
+        wanted = _WANTED[error["type"]].format_map(error.get("ctx", {}))
+        message = str(checks.refuse(path, error["input"], wanted))
+    elif error["type"] == "missing":
+        message = f"{path} is missing."
+    elif error["type"] == "wrong":
+        message = f"{path} {error['msg']}"
+    else:
+        message = f"{path} is wrong: {error['msg']}."
+    return HttpError(400, message, str(error["loc"][0]) if error["loc"] else None)
