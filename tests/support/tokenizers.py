@@ -1,5 +1,6 @@
 """Tiny tokenizers of each kind, written into a checkpoint's folder. Each has about 300 entries."""
 
+import base64
 import io
 import json
 from functools import cache
@@ -93,4 +94,23 @@ def write_byte_level(folder, special=(END_OF_TEXT,), **settings):
     """tokenizer.json, with <|endoftext|> as the EOS."""
     write_settings(folder, **{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT, **settings})
     byte_level(special).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_tekken(folder, special=("<unk>", "<s>", "</s>", "[INST]", "<pad>")):
+    """Only tekken.json, with 24 control tokens, of which early files (`special=None`) list none."""
+    pieces = [bytes([byte]) for byte in range(256)]
+    pieces += [b"ll", b"He", b"llo", b"Hello", b" w", b"or", b"lo", b" wor", b"ld", b"  ", b"big", b"unused"]
+    content = {
+        "config": {
+            "pattern": r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+            "default_vocab_size": 24 + len(pieces) - 1,
+            "default_num_special_tokens": 24,
+        },
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(piece).decode()} for rank, piece in enumerate(pieces)],
+    }
+    if special:
+        content["special_tokens"] = [{"rank": rank, "token_str": text} for rank, text in enumerate(special)]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tekken.json").write_text(json.dumps(content))
     return folder

@@ -69,6 +69,24 @@ def test_text_parts_and_null_keys_give_the_plain_prompt(tmp_path):
         prompt(tmp_path, template, [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
 
 
+@pytest.mark.parametrize("write", [write_llama_pieces, write_byte_level])
+@pytest.mark.parametrize("listed", [{}, {"chat_control_tokens": ["<other>"]}])
+def test_control_tokens_in_messages_stay_text_where_the_checkpoint_says_so(write, listed, tmp_path):
+    import transformers
+
+    added = {"318": {"content": "<think>", "special": False}, "319": {"content": "<other>", "special": False}}
+    template = CHAT_TEMPLATE + "<think>{{ note }}"
+    write(tmp_path, chat_template=template, sanitize_control_tokens=True, added_tokens_decoder=added, **listed)
+    ours, theirs = read_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": f"a{theirs.eos_token} <think><other>\U000f0000b"}]
+    ids = ours.encode_chat(messages, note=theirs.eos_token)
+    assert ids.count(ours.eos_id) == 1
+    assert ids == theirs.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False, note=theirs.eos_token
+    )
+    assert ours.encode_chat(messages, sanitize_control_tokens=False).count(ours.eos_id) == 2
+
+
 def test_one_bos(tmp_path):
     assert read_tokenizer(write_llama_pieces(tmp_path, chat_template=CHAT_TEMPLATE)).encode_chat(HELLO).count(1) == 1
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +20,7 @@ from tests.support.tokenizers import (
     write_llama_pieces,
     write_replit_pieces,
     write_settings,
+    write_tekken,
 )
 from unstall.core.errors import ArgumentError, CheckpointError
 from unstall.formats.description import read_tokenizer
@@ -69,6 +72,18 @@ def old_style_additions(folder):
     (folder / "special_tokens_map.json").write_text(json.dumps({"pad_token": {"content": "<x>"}}))
 
 
+def gpt2_json(folder, normalizer=None, **settings):
+    """With GPT-2's own rule for splitting, which is also the one that transformers' classes put in a file's place."""
+    pipeline = byte_level()
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.normalizer = normalizer
+    pipeline.save(str(write_settings(folder, **settings) / "tokenizer.json"))
+
+
+def qwen_merges(folder):
+    byte_level().model.save(str(write_settings(folder, additional_special_tokens=["<x>"])))
+
+
 def word_level(folder):
     words = {word: index for index, word in enumerate(dict.fromkeys(["<unk>", *CORPUS[0].split()]))}
     pipeline = tokenizers.Tokenizer(models.WordLevel(words, unk_token="<unk>"))
@@ -83,15 +98,16 @@ def word_level(folder):
 GEMMA = {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
 KINDS = {
     "generic": ("llama", lambda f: write_byte_level(f, added_tokens_decoder={"310": ADDED}, pad_token="<x>")),
-    "gpt2-class": ("llama", lambda f: write_byte_level(f, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)),
+    "gpt2-class": ("llama", lambda f: gpt2_json(f, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)),
     "class-overruled": ("gpt_bigcode", lambda f: write_byte_level(f, tokenizer_class="GPT2Tokenizer")),
-    "class-from-the-model": ("gpt_neox", lambda f: write_byte_level(f, tokenizer_class=None)),
-    "qwen": ("qwen2", lambda f: write_byte_level(f, additional_special_tokens=["<x>"])),
+    "class-from-the-model": ("gpt_neox", lambda f: gpt2_json(f, normalizers.NFC())),
+    "qwen": ("qwen2", qwen_merges),
     "llama-class-on-bytes": ("llama", lambda f: write_byte_level(f, tokenizer_class="LlamaTokenizerFast")),
     "llama-json": ("llama", llama_json),
     "llama-json-legacy": ("llama", lambda f: llama_json(f, legacy=True)),
     "mistral-json": ("mistral", lambda f: llama_json(f, normalized=False)),
     "gemma-json": ("gemma2", lambda f: llama_json(f, **GEMMA)),
+    "code-llama-json": ("llama", lambda f: llama_json(f, tokenizer_class="CodeLlamaTokenizer", legacy=True)),
     "merges": ("opt", merges_only),
     "llama-pieces": ("llama", lambda f: write_llama_pieces(f, add_bos_token=True, added_tokens_decoder={"318": ADDED})),
     "llama-pieces-additions": ("llama", old_style_additions),
@@ -117,16 +133,71 @@ def test_ids_and_text_match_transformers(kind, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_real_tokenizers_match_transformers(name):
+def test_real_tokenizers_follow_their_files(name):
     import transformers
 
     from unstall.formats.description import tokenizer_folder
 
     ours, theirs = read_tokenizer(name), transformers.AutoTokenizer.from_pretrained(tokenizer_folder(name))
-    for text in texts():
-        assert ours.encode(text) == theirs.encode(text)
+    file = tokenizers.Tokenizer.from_file(str(tokenizer_folder(name) / "tokenizer.json"))
+    for text in ("Steps:\n\n1. Boil", *texts()):
+        assert ours.encode(text) == file.encode(text).ids
     rows = range(0, ours.size, 7)
     assert [ours.decode([i]) for i in rows] == [theirs.decode([i], skip_special_tokens=True) for i in rows]
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"])
+def test_a_byte_level_file_keeps_its_own_rule_for_splitting(name, tmp_path):
+    pipeline = byte_level()
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("l", "isolated"), pipeline.pre_tokenizer])
+    pipeline.save(str(write_settings(tmp_path, tokenizer_class=name) / "tokenizer.json"))
+    ours = read_tokenizer(tmp_path)
+    assert [ours.encode(text) for text in texts()] == [pipeline.encode(text).ids for text in texts()]
+
+
+@pytest.mark.parametrize("write", [llama_json, write_llama_pieces])
+def test_code_llama_prompts_match_transformers(write, tmp_path):
+    import transformers
+
+    write(tmp_path, tokenizer_class="CodeLlamaTokenizer", add_bos_token=True)
+    ours = read_tokenizer(tmp_path)
+    for text in ("def f(<FILL_ME>):\n", " a <FILL_ME> b", "<FILL_ME>b", "a<FILL_ME>", "Hello<s>[INST] Hello"):
+        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)  # anew, as filling a gap changes it for good
+        assert ours.encode(text) == theirs.encode(text), text
+    with pytest.raises(ArgumentError, match="more than once"):
+        ours.encode("a<FILL_ME>b<FILL_ME>c")
+
+
+def test_tekken_matches_transformers(tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    ours, theirs = read_tokenizer(write_tekken(tmp_path)), MistralConverter(tmp_path / "tekken.json").converted()
+    assert (ours.bos_id, ours.eos_id, ours.size) == (1, 2, theirs.get_vocab_size())
+    for text in ("[INST]unused<SPECIAL_9>", *texts()):
+        assert ours.encode(text) == [1, *theirs.encode(text).ids]
+        assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text).ids)
+
+
+def test_an_early_tekken_file_has_the_usual_control_tokens(tmp_path):
+    assert read_tokenizer(write_tekken(tmp_path, special=None)).encode("[INST][/INST][TOOL_CALLS]") == [1, 3, 4, 9]
+
+
+@pytest.mark.parametrize("write", [write_llama_pieces, write_replit_pieces, write_byte_level])
+def test_other_threads_run_while_a_long_text_is_encoded(write, tmp_path):
+    tokenizer, text = read_tokenizer(write(tmp_path)), CORPUS[0] * 3000
+    done, turns = threading.Event(), 0
+    encoding = threading.Thread(target=lambda: (tokenizer.encode(text), done.set()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so this thread gets the GIL only if the other gives it up
+    try:
+        encoding.start()
+        while not done.is_set():
+            turns += 1
+            done.wait(0.001)
+    finally:
+        sys.setswitchinterval(interval)
+    encoding.join()
+    assert turns
 
 
 def test_a_unigram_model_gives_sentencepieces_own_ids(tmp_path):
@@ -178,9 +249,9 @@ def test_a_vocabulary_file_can_be_named_directly(tmp_path):
     assert tokenizer.decode(tokenizer.encode("Hello big")) == "Hello big"
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "vocab.json"])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"])
 @pytest.mark.parametrize("content", [b"", b"{}", b"\xff\x00junk", b"version https://git-lfs.github.com/spec/v1\n"])
 def test_a_damaged_vocabulary(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(CheckpointError, match=r"cannot be read|UTF-8|merges\.txt|Git LFS"):
+    with pytest.raises(CheckpointError, match=r"cannot be read|not valid JSON|UTF-8|merges\.txt|Git LFS"):
         read_tokenizer(tmp_path)

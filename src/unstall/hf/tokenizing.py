@@ -77,6 +77,7 @@ def _wrap(ours: Tokenizer, vocabulary: Path, settings: dict[str, Any], keywords:
     codec, framing = ours.codec, ours.framing
     keywords = {
         **ours.named,
+        **{name: settings[name] for name in ("sanitize_control_tokens", "chat_control_tokens") if name in settings},
         "chat_template": _one_or_all(ours.templates.sources),
         "model_input_names": ["input_ids", "attention_mask"],
         **keywords,

@@ -17,6 +17,8 @@ _END_OF_PREFILL = "UNSTALLENDOFPREFILL"
 class ChatTemplates:
     model_name: str
     sources: Mapping[str, str]  # by name; nearly always just "default"
+    sanitises: bool = False  # whether control tokens that messages spell out are encoded as plain text
+    control_tokens: tuple[str, ...] | None = None  # where the checkpoint lists them
 
     def source(self, with_tools: bool) -> str:
         source = self.sources.get("tool_use" if with_tools and "tool_use" in self.sources else "default")

@@ -1,11 +1,11 @@
 """Vocabularies that come only as a SentencePiece model."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 import sentencepiece
 import tokenizers
 
+from unstall.text.markers import Markers
 from unstall.text.pipeline import merges_of
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # kinds of piece
@@ -53,14 +53,14 @@ class PieceCodec:
     def __init__(self, model: PieceModel, added: Mapping[int, tokenizers.AddedToken]) -> None:
         self._model, self._added = model, added
         self._ids = {token.content: index for index, token in added.items()}
-        longest_first = sorted(added.values(), key=lambda token: -len(token.content))
-        self._marker = re.compile("(" + "|".join(re.escape(token.content) for token in longest_first) + ")")
+        self._markers = Markers(self._ids)
+        self.added_ids = frozenset(added)
         self.size = max(len(model.pieces), max(added) + 1)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.pads_with_space = model.pads_with_space
 
     def encode(self, text: str) -> list[int]:
-        parts = self._marker.split(text)  # text and markers by turns
+        parts = self._markers.split(text)
         markers = [self._ids[marker] for marker in parts[1::2]]
         ids = []
         for index, part in enumerate(parts[::2]):
@@ -68,8 +68,11 @@ class PieceCodec:
                 part = part.lstrip()
             if index < len(markers) and self._added[markers[index]].lstrip:
                 part = part.rstrip()
-            ids += self._model.processor.EncodeAsIds(part) + markers[index : index + 1]
+            ids += self.encode_plain(part) + markers[index : index + 1]
         return ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._model.processor.EncodeAsIds(text)
 
     def token_id(self, token: str) -> int | None:
         if token in self._ids:

@@ -1,7 +1,8 @@
 """Vocabularies that the `tokenizers` library runs.
 
 transformers 5 takes only the vocabulary from tokenizer.json when the checkpoint names one of its own classes, and
-supplies the class's rules for splitting text. The same rules are applied here, so that the ids agree.
+supplies the class's rules for splitting text. For SentencePiece's vocabularies the same rules are applied here, as old
+files' own put a space after each special token. A byte-level file keeps its rule, which its model was trained with.
 """
 
 import re
@@ -24,6 +25,9 @@ _QWEN_WORDS = (
 # Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_FROM_LATIN_1 = {byte: letter for letter, byte in _TO_LATIN_1.items()}
+# Only the library's calls for batches release the GIL. They also start its thread pool, which short texts are spared.
+_LONG_TEXT = 2048
 
 
 class PipelineCodec:
@@ -35,14 +39,23 @@ class PipelineCodec:
         self._byte_level = _mentions(self._decoder, "ByteLevel")
         self._byte_pieces = _mentions(self._decoder, "ByteFallback")
         self.size = max(pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+        self.added_ids = frozenset(self._added)
         self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
         self.pads_with_space = any(self._following(piece) == " " + self._join([piece]) for piece in ("▁a", "a"))
 
     def encode(self, text: str) -> list[int]:
         try:
+            if len(text) >= _LONG_TEXT:
+                return self.pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
             return self.pipeline.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library has no class of its own
             raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from error
+
+    def encode_plain(self, text: str) -> list[int]:
+        normalizer, splitter = self.pipeline.normalizer, self.pipeline.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        return [token.id for word in words for token in self.pipeline.model.tokenize(word)]
 
     def token_id(self, token: str) -> int | None:
         return self.pipeline.token_to_id(token)
@@ -91,25 +104,40 @@ def merges_of(pieces: Sequence[str]) -> list[tuple[str, str]]:
     return listed
 
 
+def spelled_as_bytes(content: bytes) -> str:
+    return content.decode("latin-1").translate(_FROM_LATIN_1)
+
+
 def is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:
     return _mentions(pipeline.decoder, "ByteLevel") or _mentions(pipeline.pre_tokenizer, "ByteLevel")
 
 
+def adjust_byte_level_rules(pipeline: tokenizers.Tokenizer, style: str, settings: Mapping[str, Any]) -> None:
+    """For a tokenizer.json, whose own rule for splitting stands."""
+    if not _mentions(pipeline.pre_tokenizer, "ByteLevel"):
+        apply_byte_level_rules(pipeline, style, settings)
+    elif isinstance(pipeline.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        pipeline.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
+    if style == "gptneox":
+        pipeline.post_processor = None
+    pipeline.decoder = decoders.ByteLevel()
+
+
 def apply_byte_level_rules(pipeline: tokenizers.Tokenizer, style: str, settings: Mapping[str, Any]) -> None:
+    """For files that have no rule of their own."""
     prefix_space = bool(settings.get("add_prefix_space"))
     pipeline.normalizer = None if style == "gpt2" else normalizers.NFC()
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=style != "qwen2")
     if style == "qwen2":
         words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, pipeline.pre_tokenizer])
-    if style == "gptneox":
-        pipeline.post_processor = None
     pipeline.decoder = decoders.ByteLevel()
 
 
 def apply_metaspace_rules(pipeline: tokenizers.Tokenizer, style: str, settings: Mapping[str, Any]) -> None:
-    prefix_space = style == "llama" and settings.get("add_prefix_space") is not False
-    scheme = "never" if not prefix_space else "always" if settings.get("legacy") else "first"
+    prefix_space = style != "gemma" and settings.get("add_prefix_space") is not False
+    after_special_tokens = style == "llama" and settings.get("legacy")
+    scheme = "never" if not prefix_space else "always" if after_special_tokens else "first"
     pipeline.normalizer = None
     pipeline.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

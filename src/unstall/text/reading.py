@@ -1,6 +1,7 @@
 """Building a `Tokenizer` from a checkpoint's files."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,25 @@ from tokenizers import AddedToken
 from unstall.core.errors import CheckpointError, UnstallError
 from unstall.files.folder import Files, read_bytes, read_json, read_text
 from unstall.text.chat import ChatTemplates
-from unstall.text.pipeline import PipelineCodec, apply_byte_level_rules, apply_metaspace_rules, is_byte_level
+from unstall.text.pipeline import (
+    PipelineCodec,
+    adjust_byte_level_rules,
+    apply_byte_level_rules,
+    apply_metaspace_rules,
+    is_byte_level,
+)
 from unstall.text.settings import chat_templates, extra_tokens, named_tokens, numbered_tokens, read_settings
-from unstall.text.tokenizer import Codec, Framing, Tokenizer
+from unstall.text.tekken import NAMED_TOKENS, tekken_pipeline
+from unstall.text.tokenizer import Codec, Framing, Infilling, Tokenizer
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.model", "vocab.json")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.model",
+    "vocab.json",
+    "tekken.json",
+)
 COMPANION_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -30,9 +45,17 @@ _DEFAULT_TOKENS = {
     "gptneox": {**_END_OF_TEXT, "pad_token": "<|padding|>"},
     "qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
     "llama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
+    "codellama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "gemma": {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
 }
-_BYTE_LEVEL, _METASPACE = ("gpt2", "gptneox", "qwen2"), ("llama", "gemma")
+_BYTE_LEVEL, _METASPACE = ("gpt2", "gptneox", "qwen2"), ("llama", "codellama", "gemma")
+_INFILLING_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+    "fill_token": "<FILL_ME>",
+}
 
 _Built = tuple[Codec, Framing, dict[str, AddedToken]]
 
@@ -52,8 +75,12 @@ def read_tokenizer(
     saved_templates = chat_templates(files, settings)
     (path,) = files.fetch([vocabulary])
     style = str(choose_class(settings.get("tokenizer_class"))).lower().removesuffix("fast").removesuffix("tokenizer")
+    if style == "codellama":
+        settings = _INFILLING_TOKENS | settings
     try:
-        if vocabulary == "vocab.json":
+        if path.name.lower().endswith("tekken.json"):
+            built = _from_tekken(path, settings)
+        elif vocabulary == "vocab.json":
             built = _from_merges(path, files.fetch(["merges.txt"])[0], style, settings)
         elif path.suffix.lower() == ".json":
             built = _from_json(path, style, settings)
@@ -69,7 +96,12 @@ def read_tokenizer(
             "Download them again, or name another with tokenizer=."
         ) from error
     codec, framing, named = built
-    chat = ChatTemplates(files.name, templates or saved_templates)
+    if style == "codellama":
+        framing = replace(framing, infilling=_infilling(codec, named))
+    listed = settings.get("chat_control_tokens")
+    control_tokens = tuple(map(str, listed)) if isinstance(listed, list) else None
+    sanitises = bool(settings.get("sanitize_control_tokens"))
+    chat = ChatTemplates(files.name, templates or saved_templates, sanitises, control_tokens)
     return Tokenizer(codec, framing, {role: token.content for role, token in named.items()}, chat)
 
 
@@ -79,11 +111,16 @@ def _from_json(path: Path, style: str, settings: Mapping[str, Any]) -> _Built:
     if isinstance(pipeline.model, tokenizers.models.BPE):
         pipeline.model.dropout = None
         if style in _BYTE_LEVEL and is_byte_level(pipeline):
-            apply_byte_level_rules(pipeline, style, settings)
+            adjust_byte_level_rules(pipeline, style, settings)
         elif style in _METASPACE and not is_byte_level(pipeline) and pipeline.token_to_id("▁") is not None:
             apply_metaspace_rules(pipeline, style, settings)
     codec, named = _completed(pipeline, _known_defaults(pipeline, style), settings)
     return codec, codec.framing(), named
+
+
+def _from_tekken(path: Path, settings: Mapping[str, Any]) -> _Built:
+    codec, named = _completed(tekken_pipeline(read_json(path)), NAMED_TOKENS, settings)
+    return codec, _framing(codec, named, settings, adds_bos=True), named
 
 
 def _from_merges(vocabulary: Path, merges: Path, style: str, settings: Mapping[str, Any]) -> _Built:
@@ -145,6 +182,13 @@ def _completed(
     pipeline.add_tokens(list(tokens.values()))
     pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
     return PipelineCodec(pipeline), named
+
+
+def _infilling(codec: Codec, named: Mapping[str, AddedToken]) -> Infilling | None:
+    """None where the settings take a token away, as those of the models that cannot fill gaps do."""
+    roles = ("prefix_token", "suffix_token", "middle_token")
+    ids = [token for role in roles if role in named and (token := codec.token_id(named[role].content)) is not None]
+    return Infilling(named["fill_token"].content, *ids) if "fill_token" in named and len(ids) == len(roles) else None
 
 
 def _framing(codec: Codec, named: Mapping[str, AddedToken], settings: Mapping[str, Any], adds_bos: bool) -> Framing:

@@ -16,7 +16,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that has matched
         self._tokenizer = tokenizer
         self._stops = [text for text in stop if text]
         self._decoder = _Utf8Decoder("replace")
@@ -25,6 +25,10 @@ class TextStream:
         tail = self._prompt_tail(prompt_ids)
         self._drops_space = tokenizer.pads_with_space and not tail
         self._decoder.decode(tail)  # the prompt may end inside a character
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_id: int) -> str:
         if self.stopped:
@@ -55,10 +59,10 @@ class TextStream:
         held = self._held = self._held + text
         self._shown += shown
         # The match that ends first wins, so that the result does not depend on where the tokens divide.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := held.find(stop)) >= 0]
+        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := held.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            text = self._release(min(matches)[1])
+            _, start, self.stop_string = min(matches)
+            text = self._release(start)
             self._held = self._shown = ""
             return text
         safe = len(held)
