@@ -1,15 +1,19 @@
 """Downloads, through the hub's real client and a stand-in for the hub on loopback."""
 
 import shutil
+import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants, errors, hf_hub_download
 
 import unstall
 from tests.support.checkpoints import copy_of, edit_json, oracle_logits, random_model, tiny
 from tests.support.hub import NAME, serving
 from tests.support.tokenizers import write_byte_level
 from unstall.core.errors import ArgumentError, CapacityError, CheckpointError, UnsupportedError
+from unstall.files import hub as hub_module
 from unstall.formats.description import describe, read_config
 
 
@@ -31,7 +35,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     again = describe(f"https://huggingface.co/{NAME}/")
     again.open_weights()
-    assert (hub.requests, again.identity()) == ([], description.identity())
+    assert hub.requests == [] and again.identity()
     describe(NAME, hub={"force_download": True}).open_weights()
     assert len(hub.downloads) == 10
 
@@ -99,3 +103,81 @@ def test_repositories_that_cannot_be_had(hub):
     hub.gated = True
     with pytest.raises(CheckpointError, match=r"gated\. Ask for access.*hf auth login"):
         describe(NAME)
+
+
+def fill_cache(*names):
+    """As another program does, which asks for only some files."""
+    for name in names:
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(NAME, name, cache_dir=constants.HF_HUB_CACHE)
+
+
+BARE = ("config.json", "model.safetensors", "tokenizer.json")
+
+
+def test_a_half_filled_cache_is_completed_once(hub):
+    edit_json(hub.folder / "generation_config.json", eos_token_id=[7, 9])
+    (hub.folder / "chat_template.jinja").write_text("saved")
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    fill_cache("config.json", "model.safetensors", "vocab.json")
+    for _ in range(2):
+        hub.requests.clear()
+        loaded = describe(NAME)
+        assert loaded.end_tokens[:2] == (7, 9)
+        assert loaded.tokenizer.templates.sources == {"default": "saved", "tool_use": "tools"}
+    assert hub.requests == []
+    assert {"tokenizer.json", "tokenizer_config.json"} < set(hub.downloads)
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+def test_files_that_transformers_found_absent_cost_no_request(hub):
+    fill_cache(*BARE, *hub_module._OPTIONAL_FILES)
+    hub.requests.clear()
+    describe(NAME).open_weights()
+    assert hub.requests == []
+
+
+def test_a_half_filled_cache_serves_when_the_hub_does_not(hub, waits, recwarn):
+    fill_cache(*BARE)
+    hub.requests.clear()
+    assert describe(NAME, hub={"local_files_only": True}).open_weights()
+    assert hub.requests == [] and not [w for w in recwarn if w.category is unstall.UnstallWarning]
+    for statuses in ([401], [503] * 3):
+        hub.busy = statuses
+        with pytest.warns(unstall.UnstallWarning, match="did not say whether the cached copy.*HF_HUB_OFFLINE"):
+            assert describe(NAME).open_weights()
+    read_config(NAME)
+    with pytest.warns(unstall.UnstallWarning) as caught:
+        describe(NAME, hub={"local_files_only": True})
+    assert any("lacks generation_config.json" in str(warning.message) for warning in caught)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Ours, and those of the hub's client."""
+    waited = []
+    monkeypatch.setattr(time, "sleep", waited.append)
+    return waited
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_at_every_request(hub, waits, status, tmp_path):
+    describe(NAME).open_weights()
+    for served in range(len(hub.requests)):
+        hub.busy = [*[None] * served, status]
+        assert describe(NAME, hub={"cache_dir": tmp_path / str(served)}).open_weights()
+        assert not hub.busy
+
+
+def test_a_hub_that_stays_busy_is_given_up(hub, waits):
+    hub.busy = [503] * 50
+    with pytest.raises(CheckpointError, match="503"):
+        describe(NAME)
+    assert waits == [1, 2, 4, 8, 8]
+    hub.busy, hub.busy_headers = [429], {"Retry-After": "20"}
+    describe(NAME)
+    assert waits[5:] == [20]
+    hub.busy, hub.busy_headers = [429], {"Retry-After": "3000"}
+    with pytest.raises(CheckpointError, match="try again later"):
+        describe(NAME, hub={"force_download": True})

@@ -155,6 +155,8 @@ DAMAGE = {
 def test_a_damaged_entry_is_made_again(cache, damage):
     is_built()
     (path,) = cache.iterdir()
+    assert os.name == "nt" or not path.stat().st_mode & 0o222
+    path.chmod(0o600)
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     assert len(titles()) == 1
     assert is_built_with_one_warning("packed again")

@@ -1,9 +1,8 @@
-"""Reading in blocks: the same values, no work repeated, and pages given back."""
+"""Reading in blocks: the same values, no work repeated, and nothing kept."""
 
-import sys
+import tracemalloc
 
 import numpy as np
-import psutil
 import pytest
 from safetensors.numpy import save_file
 
@@ -57,17 +56,14 @@ def test_parts_of_different_types_join():
     assert Joined([(part, range(2)) for part in parts]).read(1, 3).tolist() == [[1.5, 1.5]] * 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the mapping's resident size from /proc")
-def test_release_drops_the_resident_pages(tmp_path):
+def test_a_read_holds_only_its_own_rows(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({"a": np.ones((2048, 1024), np.float32)}, path)
     tensor = open_shards([path])["a"]
-
-    def resident():
-        return sum(area.rss for area in psutil.Process().memory_maps() if area.path == str(path))
-
-    assert tensor.read(0, 2048).sum() == 2**21
-    assert resident() >= 2**23
-    tensor.release()
-    assert resident() == 0
-    assert tensor.read(0, 2048).sum() == 2**21
+    tracemalloc.start()
+    try:
+        assert sum(tensor.read(start, start + 256).sum() for start in range(0, 2048, 256)) == 2**21
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 2**16 and 2**20 <= peak < 2**20 + 2**17

@@ -1,9 +1,5 @@
 """What back ends are given: each matrix's encoding, its own bytes in the program's order, and its values."""
 
-import re
-import sys
-from pathlib import Path
-
 import gguf
 import numpy as np
 import pytest
@@ -110,17 +106,9 @@ def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, 
         assert np.corrcoef(model.logits(some_ids(8)).ravel(), expected.ravel())[0, 1] > 0.95
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_pages_do_not_stay_resident(tmp_path):
-    def resident_kib():
-        maps = Path("/proc/self/smaps").read_text()
-        return sum(map(int, re.findall(rf"{re.escape(str(path))}\n.*?^Rss: +(\d+)", maps, re.DOTALL | re.MULTILINE)))
-
-    path = write_gguf(tmp_path / "model.gguf", relu_llama(width=256, mlp_width=4096, layers=1))
-    weights = describe(path).open_weights()
-    assert resident_kib() == 0
-    for source in weights.values():
-        source.read(0, source.shape[0]).sum()
-        assert resident_kib() > 0
-        source.release()
-    assert resident_kib() == 0
+def test_rows_are_read_on_their_own(tmp_path):
+    weights = describe(write_gguf(tmp_path / "model.gguf", relu_llama())).open_weights()
+    qkv = weights["layers.0.qkv"]
+    whole = qkv.read(0, qkv.shape[0])
+    for start, stop in ((0, 0), (3, 5), (15, 17), (60, 101)):
+        assert np.array_equal(qkv.read(start, stop), whole[start:stop])

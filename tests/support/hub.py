@@ -16,17 +16,20 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, self.path.partition("?")[0]
         hub.requests.append(path)
-        if NAME not in path:
+        if hub.busy and (status := hub.busy.pop(0)):
+            self.reply(status, b"", hub.busy_headers)
+        elif NAME not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif path == f"/api/models/{NAME}/revision/main":
+        elif path in (f"/api/models/{NAME}/revision/main", f"/api/models/{NAME}/revision/{COMMIT}"):
             files = [{"rfilename": str(f.relative_to(hub.folder))} for f in hub.folder.rglob("*") if f.is_file()]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode(), {})
-        elif f"/resolve/{COMMIT}/" not in path:
+        elif not (name := path.partition(f"/resolve/{COMMIT}/")[2] or path.partition("/resolve/main/")[2]):
             self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif hub.gated:
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif not (hub.folder / name).exists():
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         else:
-            name = path.partition(f"{COMMIT}/")[2]
             content = (hub.folder / name).read_bytes()
             if self.command == "GET" and (span := self.headers["Range"]):
                 first, last = map(int, span.removeprefix("bytes=").split("-"))
@@ -52,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
 def serving(folder, cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hub = SimpleNamespace(folder=folder, requests=[], downloads=[], ranged_bytes=0, gated=False)
+        # The status of each of the next requests, with None for one that is served.
+        server.hub.busy, server.hub.busy_headers = [], {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)

@@ -36,22 +36,26 @@ class Files:
         return found
 
     def refresh(self) -> None:
+        """Move to the newest version, where the files have versions."""
+
+    def complete(self) -> None:
         """Make `names` whole, where so far it has only the files that are downloaded."""
 
     def is_local(self, name: str) -> bool:
         return os.path.isfile(self.folder / name)
 
     def first(self, names: Sequence[str]) -> str | None:
-        """The first of these alternatives that exists. One that needs no download wins."""
+        """The first of these alternatives that exists."""
         present = self.names()
-        return min((name for name in names if name in present), key=lambda n: not self.is_local(n), default=None)
+        return next((name for name in names if name in present), None)
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         missing = [name for name in names if not self.is_local(name)]
         if missing:
+            listed = ", ".join(missing if len(missing) <= 3 else [*missing[:3], "..."])
             raise CheckpointError(
                 f"{self.name} is incomplete: {len(missing)} of {len(names)} files are missing "
-                f"({', '.join(missing[:3])}{', ...' * (len(missing) > 3)}). Download or copy them again."
+                f"({listed}). Download or copy them again."
             )
         return [self.folder / name for name in names]
 

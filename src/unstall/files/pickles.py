@@ -1,4 +1,4 @@
-"""PyTorch's `.bin` files, memory-mapped, without PyTorch.
+"""PyTorch's `.bin` files, read without PyTorch.
 
 Such a file is a pickle, which may name any function to call. No name is ever imported here: the few that describe
 tensors are answered with inert stand-ins, and a file with any other is refused.
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unstall.core.errors import CheckpointError, UnstallError
-from unstall.files.mapped import FLOATS, MappedFile, MappedTensor
+from unstall.files.tensor_file import FLOATS, StoredTensor, TensorFile, elements_spanned
 
 _MAX_PICKLE_BYTES = 2**24  # the description of the tensors, without their values
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -51,7 +51,7 @@ class _Tensor(NamedTuple):
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: MappedFile, stream: io.BytesIO) -> None:
+    def __init__(self, file: TensorFile, stream: io.BytesIO) -> None:
         super().__init__(stream)
         self.file = file
         self.storages: dict[str, _Storage] = {}
@@ -75,7 +75,7 @@ class _Reader(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, kind, item_bytes, items))
 
 
-def read_pickle(file: MappedFile) -> dict[str, MappedTensor]:
+def read_pickle(file: TensorFile) -> dict[str, StoredTensor]:
     with _parsing(file) as (state, spans):
         if not isinstance(state, dict):
             raise _not_tensors(file, f"it holds a {type(state).__name__}")
@@ -84,11 +84,11 @@ def read_pickle(file: MappedFile) -> dict[str, MappedTensor]:
             if not isinstance(name, str) or not isinstance(tensor, _Tensor):
                 raise _not_tensors(file, f"{name!r} is a {type(tensor).__name__}")
             span = _span(name, tensor, spans)
-            tensors[name] = MappedTensor(file, name, tensor.storage.kind, tensor.shape, span, tensor.strides)
+            tensors[name] = StoredTensor(file, name, tensor.storage.kind, tensor.shape, span, tensor.strides)
         return tensors
 
 
-def read_vector(file: MappedFile, length: int) -> np.ndarray:
+def read_vector(file: TensorFile, length: int) -> np.ndarray:
     """From a file that holds one tensor, of integers or floats, as float64."""
     with _parsing(file) as (tensor, spans):
         if not isinstance(tensor, _Tensor) or tuple(tensor.shape) != (length,):
@@ -96,38 +96,37 @@ def read_vector(file: MappedFile, length: int) -> np.ndarray:
             raise CheckpointError(f"{file.path} should hold one tensor of {length:,} numbers, but holds {held}.")
         dtype = np.dtype({**FLOATS, **_INTEGERS}[tensor.storage.kind])
         first, last = _span("the tensor", tensor, spans)
-        window = np.frombuffer(file.memory, np.uint8, last - first, first)
+        window = file.read(first, last)
         return np.ndarray((length,), dtype, window, strides=(tensor.strides[0] * dtype.itemsize,)).astype(np.float64)
 
 
 def _span(name: str, tensor: _Tensor, spans: dict[str, tuple[int, int]]) -> tuple[int, int]:
     start, stop = spans[tensor.storage.key]
     first = start + int(tensor.offset) * tensor.storage.item_bytes
-    reach = sum((int(n) - 1) * int(stride) for n, stride in zip(tensor.shape, tensor.strides, strict=True)) + 1
-    last = first + max(reach, 0) * tensor.storage.item_bytes
+    last = first + elements_spanned(tensor.shape, tensor.strides) * tensor.storage.item_bytes
     if first < start or last > stop:
         raise ValueError(f"{name!r} lies outside its storage")
     return first, last
 
 
 @contextmanager
-def _parsing(file: MappedFile) -> Iterator[tuple[Any, dict[str, tuple[int, int]]]]:
+def _parsing(file: TensorFile) -> Iterator[tuple[Any, dict[str, tuple[int, int]]]]:
     try:
-        yield _read_zip(file) if file.memory[:2] == b"PK" else _read_legacy(file)
+        yield _read_zip(file) if file.read_bytes(0, 2) == b"PK" else _read_legacy(file)
     except UnstallError:
         raise
     except Exception as error:  # a damaged pickle or archive can raise nearly anything
         raise file.damaged(f"it is not a whole PyTorch file ({error})") from error
 
 
-def _not_tensors(file: MappedFile, reason: str) -> CheckpointError:
+def _not_tensors(file: TensorFile, reason: str) -> CheckpointError:
     return CheckpointError(
         f"{file.path} is a pickle that holds more than tensors ({reason}), so it was refused and none of it was run. "
         "Use a safetensors copy of the model."
     )
 
 
-def _unpickle(file: MappedFile, stream: io.BytesIO) -> tuple[Any, dict[str, _Storage]]:
+def _unpickle(file: TensorFile, stream: io.BytesIO) -> tuple[Any, dict[str, _Storage]]:
     start = stream.tell()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
         if opcode.name.endswith("PUT") and int(argument or 0) > count:  # the unpickler would allocate that many slots
@@ -139,26 +138,27 @@ def _unpickle(file: MappedFile, stream: io.BytesIO) -> tuple[Any, dict[str, _Sto
     return reader.load(), reader.storages
 
 
-def _read_zip(file: MappedFile) -> tuple[Any, dict[str, tuple[int, int]]]:
+def _read_zip(file: TensorFile) -> tuple[Any, dict[str, tuple[int, int]]]:
     """Since PyTorch 1.6: an uncompressed archive of one pickle and a member for each storage."""
     members = {}
-    with zipfile.ZipFile(file.path) as archive, file.path.open("rb") as raw:
+    with zipfile.ZipFile(file.stream) as archive:
         for member in archive.infolist():
             if member.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("its members are compressed")
-            raw.seek(member.header_offset + 26)  # not through the mapping, which would make pages resident
-            start = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+            # A member's header ends with the lengths of the name and the extra field that come before its bytes.
+            header_end = member.header_offset + 30
+            start = header_end + sum(struct.unpack("<HH", file.read_bytes(header_end - 4, header_end)))
             members[member.filename.partition("/")[2]] = (start, start + member.file_size)
-    if "byteorder" in members and file.memory[slice(*members["byteorder"])] != b"little":
+    if "byteorder" in members and file.read_bytes(*members["byteorder"]) != b"little":
         raise ValueError("it is big-endian")
     start, stop = members["data.pkl"]
-    state, storages = _unpickle(file, io.BytesIO(file.memory[start : min(stop, start + _MAX_PICKLE_BYTES)]))
+    state, storages = _unpickle(file, io.BytesIO(file.read_bytes(start, min(stop, start + _MAX_PICKLE_BYTES))))
     return state, {key: members[f"data/{key}"] for key in storages}
 
 
-def _read_legacy(file: MappedFile) -> tuple[Any, dict[str, tuple[int, int]]]:
+def _read_legacy(file: TensorFile) -> tuple[Any, dict[str, tuple[int, int]]]:
     """Before that: five pickles, then each storage behind an 8-byte count."""
-    stream = io.BytesIO(file.memory[:_MAX_PICKLE_BYTES])
+    stream = io.BytesIO(file.read_bytes(0, _MAX_PICKLE_BYTES))
     if _unpickle(file, stream)[0] != _LEGACY_MAGIC:
         raise _not_tensors(file, "PyTorch did not write it")
     _version, _system, (state, storages), (order, _) = (_unpickle(file, stream) for _ in range(4))

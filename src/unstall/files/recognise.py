@@ -1,10 +1,15 @@
 """Files that are not what the user thinks, known by their first bytes."""
 
 from pathlib import Path
+from typing import NoReturn
 
 from unstall.core.errors import CheckpointError, UnsupportedError
 
 USE_ORIGINAL = "Load the model's original repository, with quantize='int4' or 'int8' to make it small."
+
+
+def refuse_quantised(subject: str, method: str) -> NoReturn:
+    raise UnsupportedError(f"{subject} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")
 
 
 def refuse_foreign(path: Path, head: bytes) -> None:

@@ -1,15 +1,13 @@
 """Which files hold a checkpoint's tensors, and opening them."""
 
-import json
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from unstall.core.errors import CheckpointError
 from unstall.files.folder import Files
-from unstall.files.mapped import MappedFile, MappedTensor
 from unstall.files.safetensors import read_safetensors
+from unstall.files.tensor_file import StoredTensor, TensorFile
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -22,7 +20,8 @@ _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
 
 def shard_names(files: Files) -> list[str]:
     """Downloads the index at most."""
-    name = files.first(WEIGHT_FILES)
+    # Any of them holds the same weights, so one that needs no download wins.
+    name = next(filter(files.is_local, WEIGHT_FILES), None) or files.first(WEIGHT_FILES)
     if name is None:
         raise _no_weights(files)
     if not name.endswith(".json"):
@@ -37,10 +36,10 @@ def shard_names(files: Files) -> list[str]:
     return shards
 
 
-def open_shards(paths: Sequence[Path]) -> dict[str, MappedTensor]:
+def open_shards(paths: Sequence[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in paths:
-        file = MappedFile(path)
+        file = TensorFile(path)
         if path.suffix == ".safetensors":
             tensors.update(read_safetensors(file))
         else:
@@ -50,10 +49,9 @@ def open_shards(paths: Sequence[Path]) -> dict[str, MappedTensor]:
     return tensors
 
 
-def fingerprint(paths: Sequence[Path]) -> str:
-    """Changes whenever a file does. In the hub's cache, the real path is itself a digest of the content."""
-    stats = [(os.path.realpath(path), path.stat()) for path in paths]
-    return json.dumps([(real, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for real, s in stats])
+def versions(tensors: Mapping[str, StoredTensor]) -> list[tuple[object, ...]]:
+    """Of the files that these tensors are read from, whatever has happened at their paths since."""
+    return sorted({tensor.file.version for tensor in tensors.values()})
 
 
 def _no_weights(files: Files) -> Exception:

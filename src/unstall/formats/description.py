@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -23,7 +22,8 @@ from unstall.files.folder import Files
 from unstall.files.locate import Location, locate
 from unstall.files.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Lora, check_settings
 from unstall.files.recognise import USE_ORIGINAL, refuse_foreign_file
-from unstall.files.shards import WEIGHT_FILES, fingerprint, open_shards, shard_names
+from unstall.files.shards import WEIGHT_FILES, open_shards, shard_names, versions
+from unstall.files.tensor_file import FileChanged
 from unstall.formats.gguf import layout
 from unstall.formats.gguf.choice import find, is_gguf
 from unstall.formats.gguf.config import config_of, warn_if_relu, with_activation
@@ -123,7 +123,7 @@ def describe(
                 f"{files.name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}"
             )
 
-    lora, lora_paths = (None, []) if adapter is None else _read_adapter(adapter, elsewhere)
+    lora, lora_versions = (None, []) if adapter is None else _read_adapter(adapter, elsewhere)
     text = read_text(values)
     if not templates and (files.json(_CONFIG) or raw).get("custom_pipelines"):  # a given config has lost that key
         warn(
@@ -131,15 +131,15 @@ def describe(
             "Write prompts in the form that its model card shows, or give that form as chat_template=."
         )
 
-    def identity() -> str | None:
-        return _identity([*paths, *lora_paths], values) if (paths := _local_shards(files)) else None
-
     vocabulary = fit(architecture, {}, lora).spec.vocabulary
     generation = files.json("generation_config.json")
     repaired, settings, ends = resolve_generation(files.name, values, generation, text, vocabulary)
     longest = architecture_of(files.name, values, MAX_CONTEXT).spec.context
 
-    def described(tensors: Mapping[str, Source]) -> Description:
+    def described(tensors: Mapping[str, Any]) -> Description:
+        def identity() -> str | None:
+            return _identity([*versions(tensors), *lora_versions], values) if tensors else None
+
         bare = _with_tensors(files.name, repaired, architecture, tensors, lora)
         return replace(
             bare, tokenizer=text, end_tokens=ends, generation=settings, identity=identity, longest_context=longest
@@ -148,9 +148,13 @@ def describe(
     def download() -> Description:
         return described(open_shards(files.fetch(shard_names(files))))
 
-    with suppress(CheckpointError):  # the config alone is enough here; `download` says what is amiss
+    try:
         if paths := _local_shards(files):
             return described(open_shards(paths))
+    except FileChanged:
+        raise
+    except CheckpointError:
+        pass  # the config alone is enough here; `download` says what is amiss
     return replace(described({}), download=download, open_weights=lambda: download().open_weights())
 
 
@@ -179,7 +183,7 @@ def _describe_gguf(
         end_tokens=ends,
         generation=settings,
         config={"dtype": weights.float_name(), **repaired},
-        identity=lambda: _identity(paths, values) if (paths := model.local_paths()) else None,
+        identity=lambda: _identity(model.versions(), values) if model.is_open else None,
         longest_context=architecture_of(model.name, values, MAX_CONTEXT).spec.context,
         stored=weights.stored,
         neuron_counts=cache(partial(neuron_counts, model, spec)),
@@ -191,7 +195,7 @@ def _describe_gguf(
         model.download()
         return description
 
-    return description if model.local_paths() else replace(description, download=download)
+    return description if model.is_open else replace(description, download=download)
 
 
 def describe_loaded(
@@ -254,10 +258,10 @@ def _gguf_config(model: Gguf) -> dict[str, Any]:
     return {**config_of(model), **token_settings(model)}
 
 
-def _identity(paths: Sequence[Path], values: Mapping[str, Any]) -> str:
+def _identity(opened: Sequence[object], values: Mapping[str, Any]) -> str:
     import hashlib
 
-    facts = [fingerprint(paths), json.dumps(values, sort_keys=True, default=str)]
+    facts = [repr(opened), json.dumps(values, sort_keys=True, default=str)]
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
 
@@ -290,8 +294,7 @@ def _saved_config(files: Files) -> dict[str, Any]:
 
 def _local_shards(files: Files) -> list[Path] | None:
     """None unless they are all here."""
-    first = files.first(WEIGHT_FILES)
-    if first is None or not files.is_local(first):
+    if not any(map(files.is_local, WEIGHT_FILES)):
         return None
     names = shard_names(files)
     return files.fetch(names) if all(map(files.is_local, names)) else None
@@ -310,7 +313,7 @@ def _tokenizer_files(source: Location, revision: str | None, hub: Hub) -> tuple[
     return files, vocabulary
 
 
-def _read_adapter(source: Location, hub: Hub) -> tuple[Lora, list[Path]]:
+def _read_adapter(source: Location, hub: Hub) -> tuple[Lora, list[object]]:
     files = locate(source, [(ADAPTER_CONFIG,), ADAPTER_WEIGHTS], hub=hub)
     settings, weights = files.json(ADAPTER_CONFIG), files.first(ADAPTER_WEIGHTS)
     if settings is not None:
@@ -319,5 +322,5 @@ def _read_adapter(source: Location, hub: Hub) -> tuple[Lora, list[Path]]:
         raise CheckpointError(
             f"{files.name} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {' or '.join(ADAPTER_WEIGHTS)}."
         )
-    paths = files.fetch([weights, ADAPTER_CONFIG])
-    return Lora(files.name, settings, open_shards(paths[:1])), paths
+    tensors = open_shards(files.fetch([weights]))
+    return Lora(files.name, settings, tensors), [*versions(tensors), settings]

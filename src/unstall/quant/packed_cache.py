@@ -1,7 +1,8 @@
 """Weights that a back end has packed, kept on disk so that the next load has only to map them.
 
 An entry is one file: the packed bytes, then a label of fixed size. A file never changes once it has its name, so it
-may be replaced or deleted while it is mapped. Whatever goes wrong here costs a load only time and a warning.
+may be replaced or deleted while it is mapped, and it is read-only so that no other program changes it either.
+Whatever goes wrong here costs a load only time and a warning.
 """
 
 import hashlib
@@ -105,9 +106,9 @@ def cached(key: object, title: str, size: int, threads: int, build: Callable[[],
 
 def _read(path: Path, size: int, threads: int) -> np.ndarray:
     # The size is checked first, as touching a mapping past the end of its file would kill the process.
-    if (found := path.stat().st_size) != size + _LABEL_BYTES:
-        raise ValueError(f"it has {found:,} bytes, not {size + _LABEL_BYTES:,}")
     with path.open("rb") as file:
+        if (found := os.fstat(file.fileno()).st_size) != size + _LABEL_BYTES:
+            raise ValueError(f"it has {found:,} bytes, not {size + _LABEL_BYTES:,}")
         memory = mmap.mmap(file.fileno(), size + _LABEL_BYTES, access=mmap.ACCESS_READ)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel without them
@@ -141,6 +142,8 @@ def _write(path: Path, content: np.ndarray, label: dict[str, str], bound: int) -
             file.write(json.dumps(label).encode().ljust(_LABEL_BYTES))
         # It is gone if the cache was cleared meanwhile, and Windows keeps an entry that another process has mapped.
         with suppress(FileNotFoundError, *[PermissionError] * (os.name == "nt")):
+            if os.name != "nt":  # which guards a mapped file by itself, and would not delete a read-only one
+                partial.chmod(partial.stat().st_mode & ~0o222)
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -12,6 +12,8 @@ import psutil
 
 _ROOT = Path("/")
 _HUGE_PAGE = 2**21
+# Threads that have yet to start reserve a stack and a heap each, though they touch little of them.
+_ADDRESSES_FOR_THREADS = 2**28
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -42,7 +44,7 @@ def memory_limit(root: Path = _ROOT) -> int | None:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    available = psutil.virtual_memory().available
+    available = min([psutil.virtual_memory().available, *_reservable(root)])
     for group in _cgroups(root, "memory"):
         limit = _memory_limit(group)
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
@@ -69,6 +71,22 @@ def reserve(size: int) -> np.ndarray:
             memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
     return array[-array.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def _reservable(root: Path) -> Iterator[int]:
+    """What is left under each limit that counts memory when it is reserved, touched or not."""
+    if sys.platform == "linux":
+        import resource
+
+        used = psutil.Process().memory_info()
+        for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):  # ulimit -v and -d
+            limit = resource.getrlimit(kind)[0]
+            if limit != resource.RLIM_INFINITY:
+                left = limit - taken
+                yield left - min(_ADDRESSES_FOR_THREADS, left // 4)
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        kibibytes = dict(line.split()[:2] for line in _read(root / "proc/meminfo").splitlines())
+        yield 1024 * (int(kibibytes["CommitLimit:"]) - int(kibibytes["Committed_AS:"]))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

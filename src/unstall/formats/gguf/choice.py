@@ -52,9 +52,10 @@ def is_gguf(file: Path) -> bool:
 
 
 def _choose(typed: str, files: Files, wanted: str | None) -> Gguf:
-    found = _matching(_models(files), wanted, loosely=False)
-    if not (len(found) == 1 and all(map(files.is_local, _parts(found[0])))):
-        files.refresh()
+    downloaded = [model for model in _models(files) if all(map(files.is_local, _parts(model)))]
+    if wanted and len(found := _matching(downloaded, wanted, loosely=False)) == 1:
+        return _open(typed, files, found[0])
+    files.refresh()
     models = _models(files)
     if not models:
         raise CheckpointError(f"{files.name} has no GGUF files. Leave out ':{wanted}', and use quantize= instead.")
@@ -97,7 +98,9 @@ def _matching(models: list[str], wanted: str | None, loosely: bool = True) -> li
     if wanted is None:
         return models
     word = rf"{re.escape(wanted)}($|[-./])"
-    patterns = [f"^{re.escape(_parts(wanted)[0])}$", rf"(^|[-._/])(?<!UD-){word}", *[f"UD-{word}"] * loosely]
+    patterns = [f"^{re.escape(_parts(wanted)[0])}$", rf"(^|[-._/])(?<!UD-){word}"]
+    if loosely:
+        patterns.append(f"UD-{word}")
     found = ([model for model in models if re.search(pattern, model, re.IGNORECASE)] for pattern in patterns)
     return next(filter(None, found), [])
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
 
 from unstall.core.errors import CheckpointError
 from unstall.files.folder import Files
-from unstall.files.mapped import MappedFile
+from unstall.files.tensor_file import TensorFile
 from unstall.formats.gguf.header import MAGICS, Extent, Header, damaged, read_header
 
 
@@ -17,7 +17,7 @@ class Gguf:
 
     def __init__(self, name: str, files: Files, parts: Sequence[str]) -> None:
         self.name, self.files, self.parts = name, files, parts
-        self._mapped: dict[str, MappedFile] = {}
+        self._opened: dict[str, TensorFile] = {}
         self._sizes: dict[str, int] = {}
         self._homes: dict[str, str] = {}
         self.tensors: dict[str, Extent] = {}
@@ -37,9 +37,13 @@ class Gguf:
     def file_name(self) -> str:
         return PurePosixPath(self.parts[0]).name
 
-    def local_paths(self) -> list[Path] | None:
-        """None unless they are all here."""
-        return self.files.fetch(self.parts) if all(map(self.files.is_local, self.parts)) else None
+    @property
+    def is_open(self) -> bool:
+        """Whether every part is downloaded and opened."""
+        return len(self._opened) == len(self.parts)
+
+    def versions(self) -> list[tuple[object, ...]]:
+        return [self._opened[part].version for part in self.parts]
 
     def values(self, tensor: str) -> np.ndarray:
         """A short vector, wherever the file is."""
@@ -50,16 +54,16 @@ class Gguf:
     def download(self) -> None:
         self.files.fetch(self.parts)
         for part in self.parts:
-            if (size := len(self._map(part).memory)) != self._sizes[part]:
+            if (size := self._open(part).size) != self._sizes[part]:
                 raise damaged(self._title(part), f"it has {size:,} bytes, not {self._sizes[part]:,}")
 
-    def file_of(self, tensor: str) -> MappedFile:
+    def file_of(self, tensor: str) -> TensorFile:
         """After `download`."""
-        return self._mapped[self._homes[tensor]]
+        return self._opened[self._homes[tensor]]
 
     def _add(self, part: str) -> Header:
         local = self.files.is_local(part)
-        self._sizes[part] = len(self._map(part).memory) if local else self.files.size(part)
+        self._sizes[part] = self._open(part).size if local else self.files.size(part)
         header = read_header(self._title(part), self._sizes[part], partial(self._read, part))
         if repeated := header.tensors.keys() & self.tensors.keys():
             raise damaged(self.name, f"two of its parts hold {min(repeated)!r:.80}")
@@ -67,17 +71,15 @@ class Gguf:
         self._homes.update(dict.fromkeys(header.tensors, part))
         return header
 
-    def _map(self, part: str) -> MappedFile:
-        if part not in self._mapped:
-            self._mapped[part] = MappedFile(self.files.folder / part, MAGICS)
-        return self._mapped[part]
+    def _open(self, part: str) -> TensorFile:
+        if part not in self._opened:
+            self._opened[part] = TensorFile(self.files.folder / part, MAGICS)
+        return self._opened[part]
 
     def _read(self, part: str, start: int, stop: int) -> bytes:
-        if (file := self._mapped.get(part)) is None:
+        if (file := self._opened.get(part)) is None:
             return self.files.read_range(part, start, stop)
-        content = file.memory[start:stop]
-        file.release(start, stop)
-        return content
+        return file.read_bytes(start, stop)
 
     def _title(self, part: str) -> str:
-        return str(self.files.folder / part) if part in self._mapped else f"{part} of {self.files.name}"
+        return str(self.files.folder / part) if part in self._opened else f"{part} of {self.files.name}"

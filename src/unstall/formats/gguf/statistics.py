@@ -6,7 +6,8 @@ import re
 import numpy as np
 
 from unstall.core.errors import CheckpointError, UnstallError, warn
-from unstall.files.mapped import MappedFile
+from unstall.files.tensor_file import TensorFile
+from unstall.formats.gguf.config import is_sparse
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.spec import ModelSpec
 
@@ -14,6 +15,8 @@ from unstall.ir.spec import ModelSpec
 def statistics_files(model: Gguf) -> dict[int, str]:
     """By layer number, and never by the order of their names, in which 10 comes before 2."""
     files, folder = model.files, posixpath.join(posixpath.dirname(model.parts[0]), "activation")
+    if is_sparse(model):
+        files.complete()
     names = files.names() | {f"{folder}/{path.name}" for path in (files.folder / folder).glob("*.pt")}
     pattern = re.compile(rf"{re.escape(folder)}/activation_(\d{{1,9}})\.pt")
     return {int(match[1]): match[0] for match in map(pattern.fullmatch, sorted(names)) if match}
@@ -33,7 +36,7 @@ def neuron_counts(model: Gguf, spec: ModelSpec) -> list[np.ndarray] | None:
             )
         counts = []
         for path, layer in zip(model.files.fetch([names[i] for i in sorted(names)]), spec.layers, strict=True):
-            counts.append(read_vector(MappedFile(path), layer.mlp.width))
+            counts.append(read_vector(TensorFile(path), layer.mlp.width))
             if not np.isfinite(counts[-1]).all() or counts[-1].min() < 0:
                 raise CheckpointError(f"{path} holds numbers that are not counts.")
         return counts

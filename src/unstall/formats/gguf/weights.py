@@ -1,4 +1,4 @@
-"""A GGUF model's weights: the encoding that each matrix keeps, and sources that read them from the mapped file."""
+"""A GGUF model's weights: the encoding that each matrix keeps, and sources that read them from the file."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from unstall.core.errors import UnsupportedError, warn
 from unstall.core.sizes import format_bytes
-from unstall.files.mapped import MappedFile
+from unstall.files.tensor_file import TensorFile
 from unstall.formats.gguf.header import Extent
 from unstall.formats.gguf.kinds import common_encoding, widen
 from unstall.formats.gguf.layout import RowRun
@@ -87,13 +87,12 @@ class GgufWeights:
 class _Rows:
     """A `BlockSource` over one run."""
 
-    def __init__(self, file: MappedFile, extent: Extent, run: RowRun, encoding: Encoding | None) -> None:
+    def __init__(self, file: TensorFile, extent: Extent, run: RowRun, encoding: Encoding | None) -> None:
         self._file, self._kind, self._paired = file, extent.kind, run.paired
         self._widens = isinstance(encoding, Blocks) and encoding != extent.kind.encoding
         self.shape = (len(run.rows), *extent.shape[1:])
-        row_bytes = (extent.stop - extent.start) // extent.shape[0]
-        self._span = (extent.start + run.rows.start * row_bytes, extent.start + run.rows.stop * row_bytes)
-        self._bytes = np.ndarray((len(run.rows), row_bytes), np.uint8, file.memory, self._span[0])
+        self._row_bytes = (extent.stop - extent.start) // extent.shape[0]
+        self._start = extent.start + run.rows.start * self._row_bytes
 
     def read(self, start: int, stop: int) -> np.ndarray:
         rows = self._stored(start, stop)
@@ -104,11 +103,18 @@ class _Rows:
         return widen(rows, self._kind) if self._widens else rows
 
     def release(self) -> None:
-        self._file.release(*self._span)
+        """Nothing is held between reads."""
 
     def _stored(self, start: int, stop: int) -> np.ndarray:
+        stop = min(stop, self.shape[0])
         if not self._paired:
-            return self._bytes[start:stop]
-        head, within = np.divmod(np.arange(start, min(stop, self.shape[0])), self._paired)
+            return self._file_rows(start, stop)
+        first = start - start % self._paired
+        whole_heads = self._file_rows(first, stop + -stop % self._paired)
+        head, within = np.divmod(np.arange(start - first, stop - first), self._paired)
         half, pair = np.divmod(within, self._paired // 2)
-        return self._bytes[head * self._paired + 2 * pair + half]
+        return whole_heads[head * self._paired + 2 * pair + half]
+
+    def _file_rows(self, start: int, stop: int) -> np.ndarray:
+        content = self._file.read(self._start + start * self._row_bytes, self._start + stop * self._row_bytes)
+        return content.reshape(-1, self._row_bytes)
