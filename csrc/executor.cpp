@@ -24,7 +24,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     : machine_(std::move(machine)),
       kernels_(machine_->kernels),
       program_(description),
-      cache_(cache_bytes()),
+      cache_(size_t(program_.pages) * program_.page_bytes),
       history_(size_t(program_.pages) * kPageSize * sizeof(int32_t)),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
@@ -32,20 +32,33 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     int width = 0;
     for (const Op& op : program_.ops) {
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
-        if (op.kind == Op::matmul) {
-            const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
-            input_bytes =
-                std::max(input_bytes, size_t(divide_up(op.source->width, format.chunk_columns)) * format.chunk_bytes);
+        switch (op.kind) {
+            case Op::matmul: {
+                const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
+                const size_t chunks = size_t(divide_up(op.source->width, format.chunk_columns));
+                input_bytes = std::max(input_bytes, chunks * format.chunk_bytes);
+                break;
+            }
+            case Op::sparse_up: {
+                const NeuronKernels format = kernels_.neurons(op.sparse.weight.encoding);
+                input_bytes = std::max(input_bytes, format.input_bytes(op.source->width));
+                sparse_bytes = kSparseScratch;
+                break;
+            }
+            case Op::sparse_down:
+                sums_bytes = std::max(sums_bytes, segment_sums_bytes(op));
+                sparse_bytes = kSparseScratch;
+                break;
+            case Op::attend: {
+                const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
+                if (std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op.attention);
+                break;
+            }
+            case Op::embed:
+            case Op::normalize:
+            case Op::angles:
+            case Op::pick: break;  // one row of scratch is all that these need
         }
-        if (op.kind == Op::sparse_up) {
-            input_bytes =
-                std::max(input_bytes, kernels_.neurons(op.sparse.weight.encoding).input_bytes(op.source->width));
-        }
-        if (op.kind == Op::sparse_down) sums_bytes = std::max(sums_bytes, segment_sums_bytes(op));
-        if (op.sparse.weight.bytes) sparse_bytes = kSparseScratch;
-        const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
-        if (op.kind == Op::attend && std::none_of(attention_.begin(), attention_.end(), suits))
-            attention_.emplace_back(op.attention);
     }
     inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)));
     segment_sums_ = os::Memory(sums_bytes);
@@ -150,15 +163,15 @@ void Executor::run_op(Team& team, const Op& op) {
         case Op::angles: return each_row(team, rows, [&](int row) { write_angles(op, row); });
         case Op::embed:
             return each_row(team, rows, [&](int row) {
-                const Matrix& table = op.linear.weight;
+                const Matrix& table = op.table;
                 kernels_.matrices[int(table.encoding)].decode_row(
                     table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
-                kernels_.write_row(values, width, op.scale, op.linear.accumulate, op.out->row(row));
+                kernels_.write_row(values, width, op.scale, op.accumulate, op.out->row(row));
             });
         case Op::normalize:
             return each_row(team, rows, [&](int row) {
                 kernels_.normalize(op.source->row(row), width, op.norm, values);
-                kernels_.write_row(values, width, 1, op.linear.accumulate, op.out->row(row));
+                kernels_.write_row(values, width, 1, op.accumulate, op.out->row(row));
             });
         case Op::pick:
             return each_row(team, rows, [&](int row) {

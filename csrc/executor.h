@@ -28,7 +28,7 @@ public:
     std::vector<std::vector<double>> record_inputs(bool on);
 
     const Program& program() const { return program_; }
-    size_t cache_bytes() const { return size_t(program_.pages) * program_.page_bytes; }
+    size_t cache_bytes() const { return size_t(program_.pages) * (program_.page_bytes + kPageSize * sizeof(int32_t)); }
 
 private:
     // Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.

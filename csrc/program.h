@@ -1,18 +1,15 @@
 // A program as the executor holds it: checked once, with every name turned into a pointer.
 #pragma once
 
-#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "fields.h"
 #include "machine.h"
 #include "os.h"
 
 namespace unstall {
-
-// Named numbers, as backends/native/serialize.py writes them. Buffers and weights go by their index.
-using Fields = std::map<std::string, double>;
 
 struct WeightDescription {
     std::string encoding;  // or "vector": one row of plain float32
@@ -40,7 +37,9 @@ struct Op {
     enum Kind { embed, normalize, matmul, sparse_up, sparse_down, angles, attend, pick } kind;
     const Buffer *out, *source;
     Norm norm;
-    Linear linear;  // an embedding's table too, and whether any op accumulates
+    bool accumulate;  // of the ops that are no matmul
+    Matrix table;
+    Linear linear;
     int first_column;
     Sparse sparse;
     const Buffer* selector;
@@ -59,7 +58,7 @@ struct Program {
 
     int vocabulary, context, pages, step_tokens, step_draws;
     bool wide_cache;                 // float32, not float16
-    const Buffer* logits = nullptr;  // null in a share of a model that leaves the draws to another
+    const Buffer* logits = nullptr;  // null in a partition of a model that leaves the draws to another
     size_t page_bytes = 0;
     std::vector<Buffer> buffers;
     std::vector<os::Memory> memories;         // by buffer index; empty for one that shares an earlier buffer's

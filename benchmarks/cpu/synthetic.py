@@ -10,8 +10,10 @@ import numpy as np
 from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import divide, pack_weights, total_size
+from unstall.backends.traits.native import LIMITS
 from unstall.ir.encodings import Precision
-from unstall.ir.program import Program, SparseDown, weights_of
+from unstall.ir.ops import SparseDown
+from unstall.ir.program import Program
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import (
     Attention,
@@ -28,13 +30,12 @@ from unstall.ir.spec import (
 )
 from unstall.ir.step import Draw, Step
 from unstall.passes.lower import lower
-from unstall.placement.footprint import NATIVE_LIMITS
 from unstall.placement.settings import BackendSettings
 
 HEAD_SIZE = 128
 WORDS_PER_LAYER = 1000  # so that the head has the share of the work that it has in 32 layers
-CONTEXT = NATIVE_LIMITS.step_tokens
-PAGES = CONTEXT // NATIVE_LIMITS.page_size
+CONTEXT = LIMITS.step_tokens
+PAGES = CONTEXT // LIMITS.page_size
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class SyntheticModel:
     def __init__(self, pool: ThreadPool, shape: Shape, layers: int, precision: Precision, sparse: bool) -> None:
         spec = shape.spec(layers, predicted=sparse)
         self.program = lower(spec, replace(precision, skips_zeros=sparse))
-        self._crew, self._packed = pool, _pack(pool, self.program, shape)
+        self._pool, self._packed = pool, _pack(pool, self.program, shape)
         self.backend = self._open(self.program)
 
     def step(self, ids: list[int], position: int = 0) -> Step:
@@ -110,7 +111,7 @@ class SyntheticModel:
         return np.array(active)
 
     def _open(self, program: Program) -> NativeBackend:
-        return NativeBackend(self._crew, program, self._packed, BackendSettings("bfloat16", CONTEXT), PAGES)
+        return NativeBackend(self._pool, program, self._packed, BackendSettings("bfloat16", CONTEXT), PAGES)
 
 
 def _pack(pool: ThreadPool, program: Program, shape: Shape) -> dict[str, np.ndarray]:
@@ -118,7 +119,7 @@ def _pack(pool: ThreadPool, program: Program, shape: Shape) -> dict[str, np.ndar
     packed = divide(program, reserve(total_size(program)))
     first = {}
     for op in program.ops:
-        weights = {weight.name: RandomWeight(weight.name, weight.shape, shape) for weight in weights_of(op)}
+        weights = {weight.name: RandomWeight(weight.name, weight.shape, shape) for weight in op.weights}
         kinds = tuple(name.split(".", 2)[-1] for name in weights)
         if kinds not in first or "predictor_in" in kinds:
             first[kinds] = pack_weights(pool.machine, Program(program.spec, (op,)), weights)

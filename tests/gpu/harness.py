@@ -14,7 +14,7 @@ from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.plain import PlainOps
-from unstall.ir.program import Attend
+from unstall.ir.ops import Attend
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
@@ -83,7 +83,7 @@ def compare_ops(backend, steps, only=object, skip=0):
             real = len(step.tokens) if op.out.rows == "tokens" else len(step.draws)
             padded = len(plain.rows(op.out, inputs))
             written = [out, state.cache[op.layer][:, :-16]] if isinstance(op, Attend) else [out]
-            if not getattr(op, "accumulate", False) and op.out != getattr(op, "source", None):
+            if not op.accumulate and op.out != getattr(op, "source", None):
                 out[:, getattr(op, "first_column", 0) :].fill_(torch.nan)
             before = [tensor.clone() for tensor in written]
             plain.run(op, inputs)

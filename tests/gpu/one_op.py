@@ -13,7 +13,8 @@ from tests.gpu.replays import SPEC
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix
 from unstall.backends.torch.state import State
 from unstall.ir.encodings import Blocks
-from unstall.ir.program import Matrix, Program, weights_of
+from unstall.ir.operands import Matrix
+from unstall.ir.program import Program
 from unstall.ir.weights import ArraySource
 
 
@@ -23,7 +24,7 @@ def open_op(op, dtype, monkeypatch, size=None):
 
     rng, device = np.random.default_rng(0), torch.device(DEVICE)
     weights, values = DeviceWeights({}, {}), {}
-    for seed, weight in enumerate(weights_of(op)):
+    for seed, weight in enumerate(op.weights):
         if not isinstance(weight, Matrix):
             stored = weights.vectors[weight.name] = torch.from_numpy(rng.standard_normal(weight.size, "f")).to(device)
             values[weight.name] = stored.cpu().double().numpy()

@@ -18,7 +18,8 @@ from tests.gpu.harness import (
 from tests.gpu.one_op import open_op, run_op
 from tests.support import reference
 from unstall.ir.encodings import INT4, Q5_K, Q6_K, Q8_0
-from unstall.ir.program import Buffer, Embed, Linear, Matrix, Vector
+from unstall.ir.operands import Buffer, Matrix, Vector
+from unstall.ir.ops import Embed, Linear
 
 pytestmark = NEEDS_KERNELS
 every_encoding = pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)

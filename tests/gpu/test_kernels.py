@@ -7,7 +7,7 @@ import pytest
 from tests.gpu import draws
 from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
 from tests.support.specs import LAYER, SPECS, rotary
-from unstall.ir.program import Attend
+from unstall.ir.ops import Attend
 from unstall.ir.spec import Attention, GatedMlp
 
 pytestmark = NEEDS_KERNELS
@@ -36,7 +36,7 @@ def test_every_encoding(quantize, dtype):
 
 @pytest.mark.parametrize(("name", "quantize"), [("parallel-partial-rotary", None), ("grouped-rotary", "int4")])
 def test_products_through_cublas(name, quantize, monkeypatch):
-    monkeypatch.setattr("unstall.backends.torch.kernels.matmul_ops._DECODED_VALUES", 200 * 64)
+    monkeypatch.setattr("unstall.backends.traits.torch_tensors.DECODED_VALUES", 200 * 64)
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
     spec = replace(one_layer(SPECS[name]), width=96)  # wide enough that a matrix is decoded in two runs
     compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)))

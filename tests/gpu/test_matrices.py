@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from tests.gpu.blocks import GGUF, RandomBlocks
-from tests.support.opening import META_GPU, open_whole
+from tests.support.opening import open_whole
 from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.backends.torch import matrices
 from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
+from unstall.backends.traits import TORCH
 from unstall.ir.encodings import BFLOAT16, INT4, INT8
-from unstall.ir.program import Matrix
+from unstall.ir.operands import Matrix
 from unstall.ir.weights import ArraySource
-from unstall.placement.footprint import weight_bytes
 from unstall.placement.settings import BackendSettings
 from unstall.quant.blocks import BlockRows
 
@@ -65,7 +65,7 @@ def test_repacking_changes_no_value(encoding, size, monkeypatch):
 def test_repacked_sizes_are_those_that_the_planner_counts(encoding):
     for columns in (768, 4096, 11008):
         matrix = Matrix("w", 64, columns, encoding)
-        assert 1 <= matrices.allocate(matrix, torch.device("meta")).nbytes / weight_bytes(matrix, META_GPU) < 1.02
+        assert matrices.allocate(matrix, torch.device("meta")).nbytes == TORCH.weight_bytes(matrix)
 
 
 def test_importance_moves_the_error_to_other_columns():

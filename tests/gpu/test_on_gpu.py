@@ -15,7 +15,7 @@ from unstall.api.loading import start
 from unstall.backends.torch import toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.formats.description import Description
-from unstall.ir.program import Linear, SparseDown, SparseUp
+from unstall.ir.ops import Linear, SparseDown, SparseUp
 from unstall.ir.sampling import Sampling
 
 pytestmark = [*NEEDS_KERNELS, pytest.mark.gpu]

@@ -21,6 +21,7 @@ from unstall.backends.devices import AllowedDevices
 from unstall.backends.partitions import open_partition
 from unstall.backends.protocol import Finished
 from unstall.backends.ranks import RankConfig, config, open_ranks
+from unstall.backends.traits import NATIVE, TORCH
 from unstall.ir.spec import Alibi
 from unstall.passes.shard import head_rows
 from unstall.placement.hardware import Device
@@ -28,6 +29,7 @@ from unstall.placement.planner import plan_shards
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
 
+TRAITS = {"native": NATIVE, "torch": TORCH}
 SETTINGS = BackendSettings("float32", 128, dtype="float32", threads=2, cache_tokens=256)
 COMPILED = pytest.mark.skipif(find_spec("unstall._native") is None, reason="needs the compiled core")
 
@@ -53,7 +55,7 @@ class Threads:
     """A back end whose ranks are threads."""
 
     def __init__(self, spec, kernels, count, settings=SETTINGS, weights=None, calibration=()):
-        self.layout = plan_shards(spec, settings, [Device("cpu", kernels, 2**32, 1e9, threads=1)] * count)
+        self.layout = plan_shards(spec, settings, [Device("cpu", TRAITS[kernels], 2**32, 1e9, threads=1)] * count)
         self._pool, self._barrier, self._posted = ThreadPoolExecutor(count), threading.Barrier(count), [None] * count
         self.sums = 0
 

@@ -20,7 +20,8 @@ from tests.gpu.one_op import open_op, run_op
 from tests.support import reference
 from tests.support.specs import PREDICTED_SPECS
 from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
-from unstall.ir.program import Buffer, Matrix, SparseDown, SparseUp, Vector
+from unstall.ir.operands import Buffer, Matrix, Vector
+from unstall.ir.ops import SparseDown, SparseUp
 
 pytestmark = NEEDS_KERNELS
 
@@ -99,7 +100,7 @@ def test_a_short_list_ignores_what_a_long_one_left(monkeypatch):
 
 @pytest.mark.parametrize("op", [up(Q6_K, 150), up(FLOAT16, 150, None), down(INT4, 150), down(Q4_K, 150, 256, False)])
 def test_through_cublas(op, monkeypatch):
-    monkeypatch.setattr("unstall.backends.torch.kernels.matmul_ops._DECODED_VALUES", 64 * WIDTH)
+    monkeypatch.setattr("unstall.backends.traits.torch_tensors.DECODED_VALUES", 64 * WIDTH)
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
     check(op, "float16", (9,), monkeypatch)
 

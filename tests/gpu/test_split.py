@@ -11,11 +11,11 @@ from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall.backends.devices import live_gpu, native_cpu
 from unstall.backends.partitions import open_split
-from unstall.ir.program import Matrix
+from unstall.backends.traits import stand_in
+from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Predictor
 from unstall.ir.step import Limits
-from unstall.placement.hardware import stand_in
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
@@ -123,7 +123,7 @@ def test_the_gpu_gets_the_hottest_neurons_and_starts_on_them_before_the_cpu_is_w
     legs = [(type(leg).__name__, leg.partition) for leg in layout.route]
     hot_run = layout.route[legs.index(("Receive", CPU)) - 1]
     assert isinstance(hot_run, Run) and gpu.program.ops[hot_run.stop - 1].weight.name == "layers.1.down_t"
-    assert cpu.footprint.cache == 0
+    assert cpu.footprint.cache == 4 * cpu.cache_tokens  # the ids of the tokens, and no keys or values
 
 
 def quantised_split_error(devices, quantize, calibration=()):

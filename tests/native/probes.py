@@ -11,7 +11,9 @@ from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_weights
 from unstall.ir.encodings import FLOAT32
-from unstall.ir.program import Buffer, Embed, Matrix, Pick, Program
+from unstall.ir.operands import Buffer, Matrix
+from unstall.ir.ops import Embed, Pick
+from unstall.ir.program import Program, logits_of
 from unstall.ir.weights import ArraySource
 from unstall.placement.settings import BackendSettings
 
@@ -21,7 +23,7 @@ PAGES = 24
 def open_ops(ops, values, wide_cache=True, importance=None, threads=2):
     last = ops[-1].out
     spec = replace(SPECS["grouped-rotary"], vocabulary=last.width)
-    program = Program(spec, (*ops, Pick(Buffer("logits", last.width, "outputs"), last)))
+    program = Program(spec, (*ops, Pick(logits_of(spec), last)))
     pool = ThreadPool(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
     sources = {name: ArraySource(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
     packed = pack_weights(pool.machine, program, sources, importance)

@@ -6,7 +6,8 @@ import pytest
 from tests.native.probes import error, feed, open_ops, outputs
 from tests.support import reference
 from tests.support.specs import LAYER, RMS, rotary
-from unstall.ir.program import Attend, Buffer, Vector, WeightedNorm
+from unstall.ir.operands import Buffer, Vector, WeightedNorm
+from unstall.ir.ops import Attend
 from unstall.ir.spec import Alibi, Attention
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.parametrize("wide", [True, False], ids=["32", "16"])]

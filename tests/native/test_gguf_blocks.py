@@ -10,10 +10,12 @@ from tests.native.probes import error, feed, open_ops, outputs
 from tests.native.test_matrices import normal, survives_rounding
 from unstall.backends import native
 from unstall.backends.native.machine import start_machine
-from unstall.backends.native.packing import pack_matrix, packed_size
+from unstall.backends.native.packing import pack_matrix
+from unstall.backends.traits import NATIVE
 from unstall.core.errors import CheckpointError
 from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
-from unstall.ir.program import Buffer, Linear, Matrix
+from unstall.ir.operands import Buffer, Matrix
+from unstall.ir.ops import Linear
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
 INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale
@@ -72,7 +74,7 @@ def test_no_value_changes(encoding):
 
 def test_takes_hardly_more_memory_than_the_file(encoding):
     size = FileMatrix.random(encoding, 32, 512).blocks.size
-    assert size <= packed_size(Matrix("weight", 32, 512, encoding)) < 1.03 * size
+    assert size <= NATIVE.weight_bytes(Matrix("weight", 32, 512, encoding)) < 1.03 * size
 
 
 @pytest.mark.parametrize(("rows", "columns", "chunks"), [(1, 32, [1, 13]), (83, 288, [1, 2, 3, 4, 5, 11, 14, 17])])
@@ -127,9 +129,9 @@ def test_damage_is_neither_hidden_nor_spread(encoding):
 def test_wrong_sizes_are_refused(encoding):
     machine, name = start_machine(native.instruction_set(), 1), encoding.name
     matrix, file = Matrix("weight", 20, 512, encoding), FileMatrix.random(encoding, 20, 512)
-    out, rows, alike = np.zeros(packed_size(matrix), np.uint8), file.blocks.ravel(), np.empty(0, np.float32)
+    out, rows, alike = np.zeros(NATIVE.weight_bytes(matrix), np.uint8), file.blocks.ravel(), np.empty(0, np.float32)
     with pytest.raises(CheckpointError, match="not whole"):
-        packed_size(Matrix("weight", 20, 512 + 16, encoding))
+        NATIVE.weight_bytes(Matrix("weight", 20, 512 + 16, encoding))
     for shape in ((19, 512), (20, 256), (40, 256)):
         with pytest.raises(CheckpointError, match="the config implies 20 of"):
             pack_matrix(machine, matrix, FileMatrix.random(encoding, *shape), out)

@@ -190,10 +190,10 @@ for _ in range(10):
 
 def test_op_timer():
     backend = open_model(SPEC, WEIGHTS)
-    with backend.timing_ops() as seconds:
+    with backend.tracing() as steps:
         logits(backend, PROMPT)
-    assert {"embed", "qkv", "attend", "out", "up", "down", "head", "sample"} <= seconds.keys()
-    assert all(spent > 0 for spent in seconds.values())
+    assert {"embed", "qkv", "attend", "out", "up", "down", "head", "sample"} <= {op.name for op, _ in steps[0].ops}
+    assert all(spent > 0 for _, spent in steps[0].ops)
 
 
 def test_bandwidth_is_plausible(monkeypatch):

@@ -1,6 +1,5 @@
 """Packing, products and what is fused into them, against NumPy."""
 
-from dataclasses import replace
 from functools import reduce
 
 import ml_dtypes
@@ -9,15 +8,17 @@ import pytest
 
 from tests.native.probes import error, feed, open_ops, outputs, stored
 from tests.support import reference
-from tests.support.specs import LAYER, RMS
-from unstall.backends.native.packing import layout_of
-from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, Blocks, Floats
-from unstall.ir.program import Buffer, Linear, Matrix, Normalize, Vector, WeightedNorm
+from tests.support.specs import LAYER, RMS, SPECS
+from unstall.backends.traits import NATIVE
+from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, ROTATED8, Floats
+from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
+from unstall.ir.ops import Linear, Normalize
+from unstall.passes.lower import lower
+from unstall.placement.settings import BackendSettings
 
 DTYPES = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
-ROTATED = Blocks("rotated8", 8, group=32)  # the form that `int8` has in the layers
 each_encoding = pytest.mark.parametrize(
-    "encoding", [*DTYPES, INT8, ROTATED, INT6, INT4], ids=lambda encoding: encoding.name
+    "encoding", [*DTYPES, INT8, ROTATED8, INT6, INT4], ids=lambda encoding: encoding.name
 )
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -50,7 +51,7 @@ def test_floats_round_as_numpy_does():
 
 @pytest.mark.parametrize(
     ("encoding", "limit"),
-    [(INT8, 0.0075), (ROTATED, 0.0065), (INT6, 0.0205), (INT4, 0.074)],
+    [(INT8, 0.0075), (ROTATED8, 0.0065), (INT6, 0.0205), (INT4, 0.074)],
     ids=["8", "rotated", "6", "4"],
 )
 def test_codes_are_close_whatever_the_scale_of_a_row(encoding, limit):
@@ -81,7 +82,7 @@ def test_important_columns_get_less_error(encoding):
 def test_product(encoding, rows, columns, chunks):
     inputs, weight = survives_rounding(sum(chunks), columns), normal(rows, columns)
     wanted = inputs.astype(float) @ stored(weight, encoding).T
-    assert error(product(inputs, weight, encoding, chunks), wanted) < {INT8: 1e-4, ROTATED: 0.01}.get(encoding, 3e-6)
+    assert error(product(inputs, weight, encoding, chunks), wanted) < {INT8: 1e-4, ROTATED8: 0.01}.get(encoding, 3e-6)
 
 
 @each_encoding
@@ -111,22 +112,21 @@ def test_rotated_codes_do_not_saturate():
     rows = np.concatenate([leading, one_sum, leading * normal(32, 32), one_sum * normal(32, 32)]) @ hadamard
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     weight = np.concatenate([rows, -rows])
-    np.testing.assert_allclose(product(rows, weight, ROTATED, [1, 1, 4, 122]), rows @ weight.T, atol=0.02)
+    np.testing.assert_allclose(product(rows, weight, ROTATED8, [1, 1, 4, 122]), rows @ weight.T, atol=0.02)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e15])
 def test_rotated_inputs_lose_little_at_any_size_and_beside_an_outlier(size):
     inputs, weight = normal(14, 96) * np.float32(size), normal(40, 96)
     inputs[0], inputs[7:, 5], weight[:, 5] = 0, 30 * size, 0
-    got, wanted = product(inputs, weight, ROTATED, [14]), inputs.astype(float) @ stored(weight, ROTATED).T
+    got, wanted = product(inputs, weight, ROTATED8, [14]), inputs.astype(float) @ stored(weight, ROTATED8).T
     assert not got[0].any() and np.std(got - wanted) < 0.022 * np.std(wanted)
 
 
 @pytest.mark.any_set
-def test_only_the_layers_products_are_rotated():
-    matrices = [Matrix(name, 8, 8, INT8) for name in ("layers.0.up", "embedding", "head")]
-    matrices += [replace(matrices[0], by_neuron=True), replace(matrices[0], encoding=INT4)]
-    assert list(map(layout_of, matrices)) == ["rotated8", "int8", "int8", "rotated8", "int4"]
+def test_only_the_layers_matmuls_are_rotated():
+    program = lower(SPECS["grouped-rotary"], NATIVE.precision(None, BackendSettings("float16", 512, "int8")))
+    assert {(matrix.layer is None, matrix.encoding) for matrix in program.matrices} == {(True, INT8), (False, ROTATED8)}
 
 
 @each_encoding

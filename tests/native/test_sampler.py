@@ -6,7 +6,7 @@ import pytest
 from tests.native.probes import feed, open_ops
 from tests.support import reference
 from tests.support.specs import make_step
-from unstall.ir.program import Buffer
+from unstall.ir.operands import Buffer
 from unstall.ir.sampling import NO_TOKEN, Sampling, derive_key
 from unstall.ir.step import Bias
 

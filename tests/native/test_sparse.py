@@ -14,17 +14,20 @@ from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import LAYER, PREDICTED_SPECS, SPECS, random_weights
 from unstall.backends.native import preparing
-from unstall.backends.native.packing import pack_weights, packed_size
+from unstall.backends.native.packing import pack_weights
+from unstall.backends.traits import NATIVE
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import FLOAT32, INT4, INT6, INT8, Q8_0
-from unstall.ir.program import Buffer, Embed, Linear, Matrix, SparseDown, SparseUp, Vector, WeightedNorm
+from unstall.ir.encodings import FLOAT32, INT4, INT6, Q8_0, ROTATED8
+from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
+from unstall.ir.ops import Embed, Linear, SparseDown, SparseUp
 from unstall.ir.step import Limits
 from unstall.passes.lower import lower
-from unstall.placement.precision import native_precision
 from unstall.placement.settings import BackendSettings
 from unstall.quant.calibration import calibrate
 
-each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
+each_encoding = pytest.mark.parametrize(
+    "encoding", [*DTYPES, ROTATED8, INT4, *FACTORS], ids=lambda encoding: encoding.name
+)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
 TOKENS = np.random.default_rng(0).integers(0, 203, 60)
 
@@ -84,7 +87,9 @@ def test_products(encoding, neurons, columns):
     inputs[:, 16::32] = inputs[:, :-16:32]  # Q6_K rounds in sixteens
     selector[0, 0], selector[1] = 1, 0
     wanted = selector * (inputs.astype(float) @ values.T)
-    assert error(up(inputs, selector, weight, encoding, chunks), wanted) < {INT8: 0.01, Q8_0: 1e-4}.get(encoding, 5e-6)
+    assert error(up(inputs, selector, weight, encoding, chunks), wanted) < {ROTATED8: 0.01, Q8_0: 1e-4}.get(
+        encoding, 5e-6
+    )
     assert error(down(selector, weight, encoding, chunks), selector.astype(float) @ values) < 1e-6
 
 
@@ -96,14 +101,14 @@ def test_no_value_changes(encoding):
         weight.set_factors(65504, (1, 1))
         values = weight.values()
     got = down(np.eye(19, dtype=np.float32), weight, encoding, [1, 18])
-    np.testing.assert_allclose(got, values, rtol=0, atol=2e-6 if encoding in (INT8, INT4) else 0)
+    np.testing.assert_allclose(got, values, rtol=0, atol=2e-6 if encoding in (ROTATED8, INT4) else 0)
 
 
 def test_one_huge_weight_spoils_only_its_own_block():
     """Trained models have a few, in the rows of the neurons whose activations are huge too."""
     weight = normal(4, 512)
     weight[:, 5] = 60
-    got = down(np.eye(4, dtype=np.float32), weight, INT8, [4])
+    got = down(np.eye(4, dtype=np.float32), weight, ROTATED8, [4])
     assert np.abs(got - weight)[:, 32:].max() < 0.04
 
 
@@ -146,17 +151,17 @@ def test_a_neuron_that_is_ruled_out_is_not_read(encoding, monkeypatch):
 
 
 @each_encoding
-def test_rows_take_about_what_the_planner_counts(encoding):
+def test_rows_are_padded_by_little(encoding):
     for columns in (64, 256, 768, 4096, 4544, 5120):
         if columns % (getattr(encoding, "span", None) or 1) == 0:
             matrix = Matrix("weight", 11, columns, encoding, by_neuron=True)
-            assert packed_size(matrix) == pytest.approx(matrix.nbytes, rel=0.05)
+            assert NATIVE.weight_bytes(matrix) == pytest.approx(11 * encoding.row_bytes(columns), rel=0.05)
 
 
-@pytest.mark.parametrize("encoding", [INT8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("encoding", [ROTATED8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
 def test_extreme_codes_do_not_saturate(encoding):
     signs = np.float32([np.resize(signs, 512) for signs in ([1], [-1], [1, 1, -1, -1], [-1] + [1] * 31)])
-    weight, limit = signs, 0.01 if encoding == INT8 else 1e-5
+    weight, limit = signs, 0.01 if encoding == ROTATED8 else 1e-5
     if encoding in FACTORS:
         weight = FileMatrix.random(encoding, 4, 512)
         weight.blocks[:] = np.uint8([0, 0xFF, 0x80, 0x7F])[:, None, None]
@@ -261,7 +266,7 @@ def test_every_neuron_predicted_active_gives_the_dense_model(name):
     ],
 )
 def test_relu_models_skip_their_zeros_with_no_predictor(name, stored, wanted):
-    program = lower(SPECS[name], native_precision(BackendSettings("float16", 512, stored=stored)))
+    program = lower(SPECS[name], NATIVE.precision(None, BackendSettings("float16", 512, stored=stored)))
     names = [op.weight.name for op in program.ops if isinstance(op, SparseUp | SparseDown)]
     assert [name for name in names if name.startswith("layers.0.")] == [f"layers.0.{name}" for name in wanted]
 

@@ -9,13 +9,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu.models import REAL, falcon, llama
+from unstall.backends.traits import NATIVE, gpu
+from unstall.backends.traits.torch import arithmetic
 from unstall.core.errors import CapacityError, UnsupportedError
 from unstall.ir.spec import Attention, GatedMlp, Predictor
 from unstall.placement.advice import plan_model
-from unstall.placement.hardware import Device, Hardware, gpu
+from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Send
 from unstall.placement.planner import find_layout
-from unstall.placement.precision import arithmetic
 from unstall.placement.settings import BackendSettings
 
 GIB = 2**30
@@ -24,7 +25,7 @@ SIXTEEN_BITS = BackendSettings("float16", 4096)
 
 
 def cpu(gibibytes=64):
-    return Device("cpu", "native", int(gibibytes * GIB), 40e9, threads=8)
+    return Device("cpu", NATIVE, int(gibibytes * GIB), 40e9, threads=8)
 
 
 def gpus(*gibibytes, bandwidth=900e9, capability=(8, 6)):
@@ -134,7 +135,9 @@ def test_attention_goes_to_the_gpu_before_neurons_and_hot_ones_before_cold():
     hardware = Hardware(cpu(), gpus(9))
     plain, ranked = (find_layout(spec, SIXTEEN_BITS, hardware, counts=counts) for counts in (None, skewed_counts(spec)))
     for layout in (plain, ranked):
-        assert layout.partitions[0].footprint.cache == 0 and layout.partitions[1].footprint.total > 8.6 * GIB
+        host, gpu = layout.partitions
+        assert host.footprint.cache == 4 * host.cache_tokens  # the ids of the tokens, and no keys or values
+        assert gpu.footprint.total > 8.6 * GIB
     assert set(plain.partitions[1].details.values()) == {"all but the neurons"}
     assert set(ranked.partitions[1].details.values()) == {"hot neurons"}
     assert ranked.partitions[0].read_bytes < 0.5 * plain.partitions[0].read_bytes

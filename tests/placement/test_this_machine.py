@@ -7,7 +7,7 @@ from unstall.api.keywords import check_keywords
 from unstall.backends import devices as this_machine
 from unstall.backends import gpus
 from unstall.backends import torch as torch_backend
-from unstall.placement.hardware import gpu
+from unstall.backends.traits import gpu
 from unstall.placement.settings import BackendSettings
 
 GIB = 2**30

@@ -2,11 +2,12 @@
 
 from unstall.backends.devices import AllowedDevices, plan_here
 from unstall.backends.partitions import open_partition
+from unstall.backends.traits import TORCH
 from unstall.placement.hardware import Device
 from unstall.placement.sizing import fit_whole
 from unstall.quant.supply import WeightSupply
 
-META_GPU = Device("meta", "torch", 80 * 2**30, 2e12, capability=(8, 0))  # holds shapes and no values
+META_GPU = Device("meta", TORCH, 80 * 2**30, 2e12, capability=(8, 0))  # holds shapes and no values
 
 
 def whole_partition(backend, spec, settings):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from unstall.ir.encodings import FLOAT32, Precision
-from unstall.ir.program import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Drawn, Limits, Logprobs
@@ -180,7 +180,7 @@ class ReferenceBackend:
         buffers = {}
         for op in self.program.ops:
             result = self._run(op, buffers, step, tokens)
-            buffers[op.out] = buffers[op.out] + result if getattr(op, "accumulate", False) else result
+            buffers[op.out] = buffers[op.out] + result if op.accumulate else result
         self.previous = [
             sample(row.astype(np.float32), draw, self._load(self.history, step, draw.sequence, draw.row))
             for row, draw in zip(buffers[self.program.logits], step.draws, strict=True)
@@ -212,6 +212,7 @@ class ReferenceBackend:
                     kv = self._load(self.kv[op.layer], step, sequence, stop - 1)
                     rows.append(attend(q[start:stop], step.positions[start:stop], kv[:, 0], kv[:, 1], op.attention))
                 return np.concatenate(rows)
+        raise NotImplementedError(f"The reference has no form of the op {type(op).__name__}.")
 
     def _store(self, store, step, rows):
         sequences = np.repeat(np.arange(len(step.page_tables)), np.diff(step.starts))

@@ -186,7 +186,7 @@ def _before(allowed: AllowedDevices, target: Layout) -> AllowedDevices:
         partition.device.name: partition.footprint.total
         - partition.footprint.cache * max(0, partition.cache_tokens - SHORT_CONTEXT) // partition.cache_tokens
         for partition in target.partitions
-        if partition.device.kernels == "torch"
+        if not partition.device.backend.is_host
     }
     return replace(allowed, reserved=reserved)
 

@@ -8,11 +8,12 @@ from functools import cache
 import psutil
 
 from unstall.backends import gpus
+from unstall.backends.traits import NATIVE, TORCH, stand_in
 from unstall.core.errors import ArgumentError
 from unstall.ir.spec import ModelSpec
 from unstall.passes.shard import obstacle
 from unstall.placement.advice import plan_model
-from unstall.placement.hardware import Device, Hardware, stand_in
+from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout
 from unstall.placement.neurons import Counts
 from unstall.placement.planner import find_layout
@@ -37,10 +38,10 @@ class AllowedDevices:
     reserved: Mapping[str, int] = field(default_factory=dict)  # on each GPU, for a target that loads after its draft
 
     def limit(self, device: Device) -> Device:
-        limits = [self.allowances.get(device.name), self.budget if device.kernels == "torch" else None]
+        if device.backend.is_host:
+            return device.within(self.allowances.get(device.name))
+        limits = [self.allowances.get(device.name), self.budget]
         budget = min((limit for limit in limits if limit is not None), default=None)
-        if device.kernels == "native":
-            return device.within(budget)
         memory = device.within(budget and budget - self.taken.get(device.name, 0)).memory
         return replace(device, memory=max(0, memory - self.reserved.get(device.name, 0)))
 
@@ -82,8 +83,8 @@ def rank_device(settings: BackendSettings, allowed: AllowedDevices, local_ranks:
         gpu = live_gpu(allowed.device)
         return allowed.limit(replace(gpu, memory=gpu.memory + overhead, context_bytes=gpu.context_bytes + overhead))
     cpu = native_cpu(settings.threads)
-    partition = replace(cpu, memory=cpu.memory // local_ranks, threads=max(1, (cpu.threads or 1) // local_ranks))
-    return allowed.limit(partition if allowed.backend == "native" else replace(partition, kernels="torch"))
+    share = replace(cpu, memory=cpu.memory // local_ranks, threads=max(1, (cpu.threads or 1) // local_ranks))
+    return allowed.limit(share if allowed.backend == "native" else replace(share, backend=TORCH))
 
 
 def native_cpu(threads: int | None) -> Device:
@@ -91,7 +92,7 @@ def native_cpu(threads: int | None) -> Device:
 
     native.instruction_set()  # a wrong UNSTALL_ISA should not wait for a download
     return Device(
-        "cpu", "native", native.available_memory(), _NOMINAL_BANDWIDTH, threads=threads or native.usable_cores()
+        "cpu", NATIVE, native.available_memory(), _NOMINAL_BANDWIDTH, threads=threads or native.usable_cores()
     )
 
 
@@ -121,7 +122,7 @@ def _bandwidth(threads: int) -> float:
 def _cpu_only(settings: BackendSettings, allowed: AllowedDevices) -> Hardware:
     if allowed.backend == "native":
         return Hardware(native_cpu(settings.threads))
-    plain = Device("cpu", "torch", psutil.virtual_memory().available, _NOMINAL_BANDWIDTH, threads=settings.threads)
+    plain = Device("cpu", TORCH, psutil.virtual_memory().available, _NOMINAL_BANDWIDTH, threads=settings.threads)
     if allowed.budget is None and allowed.ranks == 1:
         return Hardware(plain)
     cpu = native_cpu(settings.threads)
@@ -155,15 +156,15 @@ def _for_ranks(spec: ModelSpec, settings: BackendSettings, allowed: AllowedDevic
             f"tensor_parallel={allowed.ranks} needs that many GPUs from {allowed.device} on, and there are "
             f"{len(idle)}. Lower it, check CUDA_VISIBLE_DEVICES, or start one process a GPU with torchrun."
         )
-    if obstacle(spec, settings, allowed.ranks) is None and len({gpu.label for gpu in idle}) == 1:
+    if obstacle(spec, settings.stored, allowed.ranks) is None and len({gpu.label for gpu in idle}) == 1:
         # Each rank will see what is free on its own GPU, so this process takes no memory on them.
-        return Hardware(Device("cpu", "native", 0, _NOMINAL_BANDWIDTH), tuple(map(allowed.limit, idle)))
+        return Hardware(Device("cpu", NATIVE, 0, _NOMINAL_BANDWIDTH), tuple(map(allowed.limit, idle)))
     return Hardware(measured_cpu(settings.threads), tuple(allowed.limit(live_gpu(gpu.name)) for gpu in idle))
 
 
 def _plan_for_torchrun(spec: ModelSpec, settings: BackendSettings, allowed: AllowedDevices) -> Layout:
     """As if every rank's device were like this one's. They compare notes before any of them loads."""
-    if why := obstacle(spec, settings, allowed.ranks):
+    if why := obstacle(spec, settings.stored, allowed.ranks):
         raise ArgumentError(f"The model cannot be sharded: {why}. Run it in one process, without torchrun.")
     device = rank_device(settings, allowed, local_rank()[1])
     return plan_model(spec, settings, Hardware(replace(device, memory=0), (device,) * allowed.ranks), allowed.ranks)

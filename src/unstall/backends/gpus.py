@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from unstall.backends.traits import gpu
 from unstall.core import extras
 from unstall.core.errors import ArgumentError, warn
-from unstall.placement.hardware import Device, gpu
+from unstall.placement.hardware import Device
 
 # CU_DEVICE_ATTRIBUTE_: MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH and COMPUTE_CAPABILITY_*
 _ATTRIBUTES = (36, 37, 75, 76)

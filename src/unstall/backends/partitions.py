@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from unstall.backends.protocol import Backend, Group, PartitionBackend
 from unstall.backends.split import SplitBackend
+from unstall.passes.hot_and_cold import COLD_PREDICTOR
 from unstall.passes.sources import sources_for
 from unstall.placement.layout import Layout, Partition
-from unstall.placement.neurons import COLD_PREDICTOR
 from unstall.quant.calibration import Importance
 from unstall.quant.supply import WeightSupply
 
@@ -17,7 +17,7 @@ def open_partition(
 ) -> PartitionBackend:
     """`supply` is the whole model's. On the CPU, the new back end shares the threads of `threads_of`."""
     own = replace(supply, weights=sources_for(partition.program, partition.cut(supply.weights)))
-    if partition.device.kernels == "torch":
+    if not partition.device.backend.is_host:
         from unstall.backends import torch
 
         return torch.open_partition(partition, own, group)
@@ -43,7 +43,7 @@ def _importance_for_split(layout: Layout, supply: WeightSupply) -> Importance:
     """No partition can run alone, so the whole model passes through a GPU first."""
     from unstall.backends import torch
 
-    gpu = next(partition for partition in layout.partitions if partition.device.kernels == "torch")
+    gpu = next(partition for partition in layout.partitions if not partition.device.backend.is_host)
     importance = torch.calibrate_whole_model(gpu, supply)
     # The cold neurons' rows of a predictor read the same inputs as the hot ones'.
     cold = {name.replace("predictor_out", COLD_PREDICTOR): means for name, means in importance.items()}

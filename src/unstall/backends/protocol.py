@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from unstall.ir.program import Buffer, Collective
+from unstall.ir.operands import Buffer
+from unstall.ir.program import Collective
 from unstall.ir.step import Drawn, Limits, Step
 from unstall.placement.report import Placement
 

@@ -48,9 +48,9 @@ def run(
 
 
 def _has_chat_template(model: "unstall.Model") -> bool:
-    from unstall.model import parts_of
+    from unstall.model import runtime_of
 
-    tokenizer = parts_of(model)[1].prompter.tokenizer
+    tokenizer = runtime_of(model).prompter.tokenizer
     return tokenizer is not None and bool(tokenizer.templates.sources)
 
 

@@ -45,7 +45,7 @@ def load(flags: LoadFlags) -> Any:
         threads=flags.threads,
         vram_budget=flags.vram_budget,
     )
-    device = wishes.request.device
+    device = wishes.allowed.device
     if wishes.threads:
         torch.set_num_threads(wishes.threads)
     keywords: dict[str, Any] = {"dtype": wishes.dtype or "auto", "revision": flags.revision, "trust_remote_code": False}
@@ -53,10 +53,10 @@ def load(flags: LoadFlags) -> Any:
         keywords["quantization_config"] = transformers.BitsAndBytesConfig(**{BITSANDBYTES_FLAGS[wishes.quantize]: True})
     if find_spec("accelerate") and (wishes.quantize or device != "cpu"):
         keywords["device_map"] = (
-            "auto" if device != "cpu" and (wishes.request.spills or wishes.request.budget) else device
+            "auto" if device != "cpu" and (wishes.allowed.spills or wishes.allowed.budget) else device
         )
-        if wishes.request.budget and device != "cpu":
-            keywords["max_memory"] = {torch.device(device).index: wishes.request.budget, "cpu": available_memory()}
+        if wishes.allowed.budget and device != "cpu":
+            keywords["max_memory"] = {torch.device(device).index: wishes.allowed.budget, "cpu": available_memory()}
     transformers.logging.set_verbosity_error()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it has a remark for every product
     transformers.logging.disable_progress_bar()

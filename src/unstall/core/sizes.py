@@ -40,3 +40,11 @@ def parse_rate(name: str, rate: str) -> int:
     if not (parsed := parse_bytes(name, f"{float(size):f}gb" if _NUMBER.fullmatch(size) else size, wanted)):
         raise checks.refuse(name, rate, wanted)
     return parsed
+
+
+def divide_up(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return divide_up(count, unit) * unit

@@ -8,16 +8,17 @@ import psutil
 from unstall.api.keywords import Keywords
 from unstall.backends.devices import measured_cpu, native_cpu
 from unstall.backends.gpus import find_driver
+from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
 from unstall.formats.description import Description
 from unstall.ir.encodings import Quantize
 from unstall.placement import costs
 from unstall.placement.advice import plan_model, width_of
 from unstall.placement.catalogue import find_gpu
-from unstall.placement.hardware import Device, Hardware, gpu
+from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout, Partition
 from unstall.placement.planner import find_layout
-from unstall.placement.report import Footprint, part_of
+from unstall.placement.report import Footprint
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import LEAST_TOKENS
 
@@ -48,7 +49,7 @@ class Prediction:
     @property
     def width(self) -> str:
         partition = self.layout.partitions[-1]
-        return width_of(partition.device, partition.settings)
+        return width_of(partition.program.spec, partition.device, partition.settings)
 
     def to_dict(self) -> dict[str, Any]:
         layout = self.layout
@@ -82,11 +83,7 @@ class Forecast:
         layout = self.asked.layout
         if len(layout.partitions) > 1:
             lines.append("The time that devices take to exchange rows has not been measured on real GPUs.")
-        if any(
-            getattr(weight, "by_neuron", False)
-            for partition in layout.partitions
-            for weight in partition.program.weights
-        ):
+        if any(matrix.by_neuron for partition in layout.partitions for matrix in partition.program.matrices):
             lines.append(f"{costs.ACTIVE:.0%} of the neurons are assumed to fire, in the floor too.")
         return lines
 
@@ -146,21 +143,24 @@ def gpus_for(assumed: AssumedHardware) -> tuple[Device, ...]:
 
 def resident(partition: Partition) -> Footprint:
     """A CPU's KV cache takes memory only as it fills, so one full context of it is counted."""
-    if partition.device.kernels == "torch" or partition.settings.cache_tokens:
+    if not partition.device.backend.is_host or partition.settings.cache_tokens:
         return partition.footprint
-    pages = min(partition.limits.pages, -(-partition.settings.context // partition.limits.page_size))
-    return replace(partition, limits=replace(partition.limits, pages=pages)).footprint
+    return partition.with_cache(min(partition.cache_tokens, partition.settings.context)).footprint
 
 
 def holdings(partition: Partition) -> str:
     """Such as "embedding, 12 layers"."""
     if partition.program.collectives:
         return "a shard of each layer"
-    parts = list(dict.fromkeys(part_of(weight.name) for weight in partition.program.weights))
-    layers = [part for part in parts if part.startswith("layers.") and part not in partition.details]
-    counts = [(len(layers), "layer"), (len(partition.details), "part-layer")]
-    words = [f"{count} {noun}{'s' * (count > 1)}" for count, noun in counts if count]
-    return ", ".join([*["embedding"] * ("embedding" in parts), *words, *["head"] * partition.program.samples])
+    weights = partition.program.weights
+    layers = {weight.part for weight in weights if weight.layer is not None} - set(partition.details)
+    words = ["embedding"] if any(weight.part == "embedding" for weight in weights) else []
+    for count, noun in ((len(layers), "layer"), (len(partition.details), "part-layer")):
+        if count:
+            words.append(f"{count} {noun}" if count == 1 else f"{count} {noun}s")
+    if partition.program.samples:
+        words.append("head")
+    return ", ".join(words)
 
 
 def _outlook(

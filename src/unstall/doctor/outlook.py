@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from unstall.backends import traits
 from unstall.core.errors import UnstallError
 from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
 from unstall.formats.description import Description, describe_loaded
@@ -35,9 +36,9 @@ def from_config(config: Mapping[str, Any], machine: MachineInfo) -> tuple[Outloo
 def from_description(description: Description, machine: MachineInfo) -> tuple[Outlook, ...]:
     """For each precision that fits, once this process has given up what it holds now."""
     memory = machine.memory_limit or machine.memory_bytes
-    cpu = hardware.Device("cpu", "native", memory, machine.bandwidth, measured=True, threads=machine.cores)
+    cpu = hardware.Device("cpu", traits.NATIVE, memory, machine.bandwidth, measured=True, threads=machine.cores)
     gpus = tuple(
-        hardware.gpu(index, gpu.name, gpu.memory_bytes, gpu.published_bandwidth, _capability(gpu))
+        traits.gpu(index, gpu.name, gpu.memory_bytes, gpu.published_bandwidth, _capability(gpu))
         for index, gpu in enumerate(machine.cards)
         if gpu.published_bandwidth
     )

@@ -18,8 +18,7 @@ Event = Mapping[str, Any]  # of a Chrome trace, timed in microseconds
 
 STEP_MARK = "unstall: end of a step"
 _DISPATCH = 10  # an op that spends fewer microseconds on its own does little but get called
-_NATIVE_KINDS = {"attend": ATTENTION, "head": HEAD, "sample": SAMPLING}
-_NATIVE_SMALL = ("embed", "angles", "normalize", "pick")
+_NATIVE_KINDS = {"mixer": ATTENTION, "matmul": MATRICES, "lookup": OTHER, "rowwise": OTHER, None: SAMPLING}
 # The first that is part of a name decides. They cover PyTorch's ops, cuBLAS, bitsandbytes and our own kernels.
 _KINDS = (
     (ATTENTION, ("attention", "attend", "flash", "fmha")),
@@ -65,9 +64,9 @@ def from_waits(step_seconds: Sequence[float], backend_seconds: Sequence[float]) 
     return Profile({KERNELS: min(*backend_seconds, *step_seconds), HOST: max(0.0, host)}, calls=1)
 
 
-def native_kind(label: str) -> str:
-    name = label.rpartition(".")[2]
-    return _NATIVE_KINDS.get(name, OTHER if name in _NATIVE_SMALL else MATRICES)
+def native_kind(label: Any) -> str:
+    """Of an `OpLabel`."""
+    return HEAD if label.is_head else _NATIVE_KINDS[label.kind]
 
 
 def from_cpu_trace(events: Sequence[Event], step_seconds: float, offloaded: bool = False) -> Profile:

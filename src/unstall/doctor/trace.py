@@ -33,9 +33,11 @@ def _events(steps: Sequence[Any]) -> Iterator[dict[str, Any]]:
         # The executor knows how long each op took, and that they follow each other. The rest of a step is the call.
         ops = [(label, nanoseconds(seconds)) for label, seconds in step.ops]
         at = start + max(0, stop - start - sum(length for _, length in ops)) // 2
-        for layer, run in groupby(ops, lambda op: op[0].rpartition(".")[0]):
-            inside = list(run)
+        for index, run in groupby(ops, lambda op: op[0].layer):
+            inside, layer = list(run), None if index is None else f"layers.{index}"
             if layer:
                 yield span(layer, "layer", at, at + sum(length for _, length in inside))
             for label, length in inside:
-                yield span(label.rpartition(".")[2], native_kind(label), at, at := at + length, op=label)
+                full_name = f"{layer}.{label.name}" if layer else label.name
+                yield span(label.name, native_kind(label), at, at + length, op=full_name)
+                at += length

@@ -127,9 +127,10 @@ def plain_quantized_layers(state: Any) -> list[Layer]:
         def run(x: torch.Tensor) -> torch.Tensor:
             return F.linear(x, stored.decode(slice(None), x.dtype))
 
-        return Layer(run, len(stored.values), stored.columns, state.device, state.budget.dtype)
+        return Layer(run, len(stored.values), stored.columns, state.device, state.config.dtype)
 
-    return [layer(stored) for name, stored in state.matrices.items() if stored.bits and name.startswith("layers.")]
+    in_layers = [state.matrices[matrix.name] for matrix in state.config.program.matrices if matrix.layer is not None]
+    return [layer(stored) for stored in in_layers if stored.bits]
 
 
 def race(layers: Sequence[Layer], rows: int) -> Race | None:

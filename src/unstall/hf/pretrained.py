@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from unstall.api.keywords import Keywords, check_keywords
+from unstall.backends.traits import NATIVE
 from unstall.core import checks
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
@@ -18,7 +19,6 @@ from unstall.hf.keywords import BITSANDBYTES_FLAGS, DESCRIBING, take, take_hub, 
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.ir.encodings import Quantize
 from unstall.passes.lower import lower
-from unstall.placement.precision import native_precision
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def _check_limit(description: Description, keywords: Keywords, limit: int) -> No
     settings = keywords.settings(description)
 
     def weight_bytes(quantize: Quantize | None) -> int:
-        precision = native_precision(replace(settings, quantize=quantize))
-        return sum(weight.nbytes for weight in lower(description.spec, precision).weights)
+        precision = NATIVE.precision(None, replace(settings, quantize=quantize))
+        return sum(map(NATIVE.weight_bytes, lower(description.spec, precision).weights))
 
     if (needed := weight_bytes(keywords.quantize)) > limit:
         cures = [f"{flag}=True" for width, flag in BITSANDBYTES_FLAGS.items() if weight_bytes(width) <= limit]

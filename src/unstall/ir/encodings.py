@@ -6,11 +6,17 @@ from typing import Literal
 
 FloatName = Literal["float32", "bfloat16", "float16"]
 Quantize = Literal["int8", "int4"]
+# What a weight is for. "embedding" and "head" include the projections that lead in and out.
+Role = Literal["embedding", "positions", "mixer", "mlp", "predictor", "head"]
 
 
 @dataclass(frozen=True)
 class Floats:
     name: FloatName
+
+    @property
+    def label(self) -> str:
+        return self.name
 
     def row_bytes(self, columns: int) -> int:
         return columns * (4 if self.name == "float32" else 2)
@@ -33,6 +39,11 @@ class Blocks:
     minimum: bool = False
     span: int | None = None  # None: the whole row
     file_bytes: int = 0  # of a span, in a GGUF file
+    variant_of: str = ""  # the name that users know it by
+
+    @property
+    def label(self) -> str:
+        return self.variant_of or self.name
 
     def row_bytes(self, columns: int) -> int:
         """Before any padding that a kernel adds."""
@@ -47,6 +58,8 @@ FLOAT32 = Floats("float32")
 BFLOAT16 = Floats("bfloat16")
 FLOAT16 = Floats("float16")
 INT8 = Blocks("int8", 8, group=None)
+# Each group of columns, and of inputs, is mixed by a Hadamard rotation, so that the inputs can be rounded to bytes too.
+ROTATED8 = Blocks("rotated8", 8, group=32, variant_of="int8")
 INT6 = Blocks("int6", 6, group=32)
 INT4 = Blocks("int4", 4, group=32, minimum=True)
 Q4_0 = Blocks("q4_0", 4, group=None, span=32, file_bytes=18)
@@ -59,12 +72,27 @@ Q6_K = Blocks("q6_k", 6, group=16, span=256, file_bytes=210)
 
 @dataclass(frozen=True)
 class Precision:
-    """The encodings of one model's matrices. Vectors are always float32."""
+    """The one place where a matrix's encoding is chosen. Vectors are always float32."""
 
     layers: Encoding
     head: Encoding  # also the embedding's: the first and last matrices suffer most from few bits
     positions: Floats
-    # Exceptions, by weight name. The three parts of `layers.N.qkv` go by `layers.N.q`, `.k` and `.v`. A gate must have
-    # the encoding of its `up`.
-    own: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
+    # What the file has, by weight name. The three parts of `layers.N.qkv` go by `layers.N.q`, `.k` and `.v`. A gate
+    # must have the encoding of its `up`.
+    stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
+    keeps_floats: bool = False  # the file's own stay in their type
+    keeps_blocks: bool = True  # the file's own stay, where floats are wanted
     skips_zeros: bool = False  # a ReLU MLP with no predictor is lowered to the sparse ops too
+
+    def encoding_of(self, name: str, role: Role) -> Encoding:
+        by_role: dict[Role, Encoding] = {"embedding": self.head, "positions": self.positions, "head": self.head}
+        wanted, stored = by_role.get(role, self.layers), self.stored.get(name)
+        if stored is None:
+            return wanted
+        if isinstance(stored, Floats):
+            stays = self.keeps_floats
+        elif isinstance(wanted, Blocks):
+            stays = stored.bits <= wanted.bits  # more bits would not bring back what the file has lost
+        else:
+            stays = self.keeps_blocks
+        return stored if stays else wanted

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unstall.ir.operands import Buffer
 from unstall.ir.sampling import Sampling
 
 
@@ -20,6 +21,9 @@ class Limits:
     # `submit` returns before the step has run, a second step may be submitted meanwhile, and that step's tokens may
     # refer to the first one's draws. Otherwise tokens are never negative.
     runs_ahead: bool = False
+
+    def rows(self, buffer: Buffer) -> int:
+        return self.step_tokens if buffer.rows == "tokens" else self.step_draws
 
 
 class Bias(NamedTuple):

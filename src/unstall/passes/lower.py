@@ -12,27 +12,53 @@ heads, then all value heads. A program may also name runs of `qkv`, or a `down_t
 `sources.py` derives those.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
-from unstall.ir.encodings import FLOAT32, Blocks, Precision
-from unstall.ir.program import (
-    Attend,
-    Buffer,
-    Embed,
-    Linear,
-    Matrix,
-    Normalize,
-    Op,
-    Pick,
-    Program,
-    SparseDown,
-    SparseUp,
-    Vector,
-    WeightedNorm,
-)
-from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Norm, Wiring
+from unstall.ir.encodings import FLOAT32, Blocks, Precision, Role
+from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
+from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.program import Program, logits_of, stream_of
+from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
+
+# Ops that read the residual stream and add to it. Nothing else is live between two, so a program can be cut at any.
+Branch = tuple[Op, ...]
+# A branch before it is wired to the stream: its ops but the last, and the matmul that gives its result.
+_Unwired = tuple[list[Op], Linear | SparseDown]
+
+_QKV_DIMENSIONS: dict[str, Dimension] = {"q": "query_heads", "k": "kv_heads", "v": "kv_heads"}
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Makes the weights of one role in one layer. How each is split follows from the buffers that it joins."""
+
+    precision: Precision
+    role: Role
+    layer: int | None = None
+
+    def name(self, short: str) -> str:
+        return short if self.layer is None else f"layers.{self.layer}.{short}"
+
+    def matrix(self, short: str, rows: int, columns: int, split: Split | None = None) -> Matrix:
+        encoding = self.precision.encoding_of(self.name(short), self.role)
+        return Matrix(self.name(short), rows, columns, encoding, role=self.role, layer=self.layer, split=split)
+
+    def vector(self, short: str, size: int, split: Split | None = None) -> Vector:
+        return Vector(self.name(short), size, role=self.role, layer=self.layer, split=split)
+
+    def norm(self, short: str, norm: Norm, size: int) -> WeightedNorm:
+        bias = self.vector(f"{short}.bias", size) if norm.bias else None
+        return WeightedNorm(norm, self.vector(short, size), bias)
+
+    def linear(
+        self, short: str, out: Buffer, source: Buffer, bias: bool = False, norm: WeightedNorm | None = None
+    ) -> Linear:
+        by_rows = Split("rows", out.split) if out.split else None
+        by_columns = Split("columns", source.split) if source.split else None
+        weight = self.matrix(short, out.width, source.width, by_rows or by_columns)
+        return Linear(out, source, weight, self.vector(f"{short}.bias", out.width, by_rows) if bias else None, norm)
 
 
 def lower(spec: ModelSpec, precision: Precision) -> Program:
@@ -42,16 +68,18 @@ def lower(spec: ModelSpec, precision: Precision) -> Program:
 
 @lru_cache(maxsize=8)  # the planner asks many times
 def lower_layers(spec: ModelSpec, precision: Precision) -> tuple[tuple[Op, ...], ...]:
-    return tuple(tuple(lower_layer(spec, index, precision)) for index in range(len(spec.layers)))
+    """The ops of each layer."""
+    layers = (lower_layer(layer, index, stream_of(spec), precision) for index, layer in enumerate(spec.layers))
+    return tuple(tuple(op for branch in branches for op in branch) for branches in layers)
+
+
+def checkpoint_weights(spec: ModelSpec) -> tuple[Weight, ...]:
+    """What a checkpoint must supply."""
+    return lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32)).weights
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """What a checkpoint must supply."""
-    return {weight.name: weight.shape for weight in lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32)).weights}
-
-
-def stream_of(spec: ModelSpec) -> Buffer:
-    return Buffer("stream", spec.width)
+    return {weight.name: weight.shape for weight in checkpoint_weights(spec)}
 
 
 def qkv_widths(attention: Attention) -> dict[str, int]:
@@ -63,118 +91,120 @@ def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
     embedded = stream if spec.embedding.width is None else Buffer("embedded", table.columns)
     ops: list[Op] = [Embed(embedded, table, "token", spec.embedding.scale)]
     if embedded is not stream:
-        ops.append(_linear("project_in", stream, embedded, precision))
+        ops.append(_Weights(precision, "embedding").linear("project_in", stream, embedded))
     if spec.embedding.learned_positions:
-        positions = Matrix("positions", spec.context, spec.width, precision.own.get("positions", precision.positions))
+        positions = _Weights(precision, "positions").matrix("positions", spec.context, spec.width)
         ops.append(Embed(stream, positions, "position", accumulate=True))
     return ops
 
 
 def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
-    source, table = Buffer("picked", spec.width, "outputs"), _table(spec, precision)
+    weights, table = _Weights(precision, "head"), _table(spec, precision)
+    source = Buffer("picked", spec.width, "outputs", dtype="float32")
     ops: list[Op] = [Pick(source, stream_of(spec))]
-    norm = _norm("final_norm", spec.final_norm, spec.width) if spec.final_norm else None
+    norm = weights.norm("final_norm", spec.final_norm, spec.width) if spec.final_norm else None
     if spec.embedding.width is not None:
         projected = Buffer("projected", table.columns, "outputs")
-        ops.append(replace(_linear("project_out", projected, source, precision), norm=norm))
+        ops.append(weights.linear("project_out", projected, source, norm=norm))
         source, norm = projected, None
-    head = _linear("head", Buffer("logits", spec.vocabulary, "outputs"), source, precision, spec.head.bias)
-    return [
-        *ops,
-        replace(head, weight=table if spec.head.tied else head.weight, norm=norm, soft_cap=spec.head.soft_cap),
-    ]
+    head = weights.linear("head", logits_of(spec), source, spec.head.bias, norm)
+    return [*ops, replace(head, weight=table if spec.head.tied else head.weight, soft_cap=spec.head.soft_cap)]
 
 
-def lower_layer(spec: ModelSpec, index: int, precision: Precision) -> list[Op]:
-    prefix, layer, stream = f"layers.{index}.", spec.layers[index], stream_of(spec)
+def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precision) -> list[Branch]:
+    """The mixer's branch and then the MLP's, or one for both where they run in parallel."""
+    of_mixer, of_mlp = _Weights(precision, "mixer", index), _Weights(precision, "mlp", index)
+    mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
+    mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
+    norms_first = layer.wiring is not Wiring.POST_NORM
+    attend, out = _attention(layer.attention, index, of_mixer, stream, mixer_norm if norms_first else None)
+    up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
 
-    def norm(name: str) -> WeightedNorm:
-        return _norm(prefix + name, layer.norm, stream.width)
+    def sandwiched(last: Linear | SparseDown, weights: _Weights, name: str) -> Branch:
+        result = Buffer("branch", stream.width, dtype="float32")
+        norm = weights.norm(name, layer.norm, stream.width)
+        return replace(last, out=result, accumulate=False), Normalize(stream, result, norm, accumulate=True)
 
-    def sandwiched(last: Linear | SparseDown, name: str) -> list[Op]:
-        branch = Buffer("branch", stream.width)
-        return [replace(last, out=branch, accumulate=False), Normalize(stream, branch, norm(name), accumulate=True)]
-
-    before = layer.wiring is not Wiring.POST_NORM
-    attend, out = _attention(prefix, index, layer, stream, precision, norm("attention_norm") if before else None)
-    up, down = _mlp(prefix, layer, stream, precision, norm("mlp_norm") if before else None)
-    if layer.wiring is Wiring.POST_NORM:
-        after_attention, after_mlp = (Normalize(stream, stream, norm(name)) for name in ("attention_norm", "mlp_norm"))
-        return [*attend, out, after_attention, *up, down, after_mlp]
-    if layer.wiring is Wiring.SANDWICH:
-        return [*attend, *sandwiched(out, "attention_out_norm"), *up, *sandwiched(down, "mlp_out_norm")]
-    if layer.wiring is Wiring.PARALLEL:
-        return [*attend, *up, out, down]  # both branches read the stream before either adds to it
-    return [*attend, out, *up, down]
+    match layer.wiring:
+        case Wiring.PRE_NORM:
+            return [(*attend, out), (*up, down)]
+        case Wiring.POST_NORM:
+            after_mixer, after_mlp = Normalize(stream, stream, mixer_norm), Normalize(stream, stream, mlp_norm)
+            return [(*attend, out, after_mixer), (*up, down, after_mlp)]
+        case Wiring.SANDWICH:
+            return [
+                (*attend, *sandwiched(out, of_mixer, "attention_out_norm")),
+                (*up, *sandwiched(down, of_mlp, "mlp_out_norm")),
+            ]
+        case Wiring.PARALLEL:
+            return [(*attend, *up, out, down)]  # both read the stream before either adds to it
 
 
 def _attention(
-    prefix: str, index: int, layer: LayerSpec, stream: Buffer, precision: Precision, norm: WeightedNorm | None
-) -> tuple[list[Op], Linear]:
-    attention = layer.attention
+    attention: Attention, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
+) -> _Unwired:
     widths = qkv_widths(attention)
-    qkv, attended = Buffer("qkv", sum(widths.values())), Buffer("attended", attention.query_width)
+    qkv = Buffer("qkv", sum(widths.values()), split=tuple(_QKV_DIMENSIONS.values()))
+    attended = Buffer("attended", attention.query_width, split=("query_heads",))
     ops: list[Op] = []
-    first = 0
-    # One product, unless the file has kept some of the three in more bits than the others.
-    for encoding, run in groupby(widths, lambda part: precision.own.get(prefix + part, precision.layers)):
+    first_column = 0
+    # One matmul, unless the file has kept some of the three in more bits than the others.
+    for encoding, run in groupby(widths, lambda part: weights.precision.encoding_of(weights.name(part), weights.role)):
         parts = "".join(run)
-        weight = Matrix(prefix + parts, sum(widths[part] for part in parts), stream.width, encoding)
-        bias = Vector(weight.name + ".bias", weight.rows) if attention.qkv_bias else None
-        ops.append(Linear(qkv, stream, weight, bias, norm, first_column=first))
-        first += weight.rows
-    query_norm, key_norm = (
-        _norm(prefix + name, attention.head_norm, attention.head_size) if attention.head_norm else None
-        for name in ("query_norm", "key_norm")
-    )
-    out = _linear(prefix + "out", stream, attended, precision, attention.out_bias)
-    return [*ops, Attend(attended, qkv, index, attention, query_norm, key_norm)], replace(out, accumulate=True)
+        width, split = sum(widths[part] for part in parts), tuple(_QKV_DIMENSIONS[part] for part in parts)
+        op = weights.linear(parts, replace(qkv, width=width, split=split), stream, attention.qkv_bias, norm)
+        ops.append(replace(op, out=qkv, weight=replace(op.weight, encoding=encoding), first_column=first_column))
+        first_column += width
+    query_norm = key_norm = None
+    if attention.head_norm:
+        query_norm = weights.norm("query_norm", attention.head_norm, attention.head_size)
+        key_norm = weights.norm("key_norm", attention.head_norm, attention.head_size)
+    ops.append(Attend(attended, qkv, index, attention, query_norm, key_norm))
+    return ops, replace(weights.linear("out", stream, attended, attention.out_bias), accumulate=True)
 
 
-def _mlp(
-    prefix: str, layer: LayerSpec, stream: Buffer, precision: Precision, norm: WeightedNorm | None
-) -> tuple[list[Op], Linear | SparseDown]:
-    mlp = layer.mlp
-    hidden = Buffer("hidden", mlp.width)
-    up = replace(_linear(prefix + "up", hidden, stream, precision, mlp.bias), norm=norm)
-    gate = replace(_linear(prefix + "gate", Buffer("gates", mlp.width), stream, precision, mlp.bias), norm=norm)
-    down = replace(_linear(prefix + "down", stream, hidden, precision, mlp.bias), accumulate=True)
-    if mlp.predictor is None and not (precision.skips_zeros and mlp.activation == "relu"):
-        gated = replace(up, gate=gate.weight, gate_bias=gate.bias) if isinstance(mlp, GatedMlp) else up
-        return [replace(gated, activation=mlp.activation)], down
+def _mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
+    up = weights.linear("up", _neurons("hidden", mlp.width), stream, mlp.bias, norm)
+    gate = weights.linear("gate", _neurons("gates", mlp.width), stream, mlp.bias, norm)
+    down = replace(weights.linear("down", stream, up.out, mlp.bias), accumulate=True)
+    if mlp.predictor or (weights.precision.skips_zeros and mlp.activation == "relu"):
+        return _sparse_mlp(mlp, weights, gate, up, down)
+    if isinstance(mlp, GatedMlp):
+        up = replace(up, gate=gate.weight, gate_bias=gate.bias)
+    return [replace(up, activation=mlp.activation)], down
+
+
+def _sparse_mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, gate: Linear, up: Linear, down: Linear) -> _Unwired:
+    """The same three matmuls, reading only the rows of the neurons that fire."""
 
     def sparse(dense: Linear, selector: Buffer, relu: bool, threshold: float | None = None) -> SparseUp:
         weight = replace(dense.weight, by_neuron=True)
-        return SparseUp(dense.out, stream, selector, weight, dense.bias, norm, relu, threshold)
+        return SparseUp(dense.out, dense.source, selector, weight, dense.bias, dense.norm, relu, threshold)
 
-    first = gate if isinstance(mlp, GatedMlp) else up
+    stream, first = up.source, gate if isinstance(mlp, GatedMlp) else up
     ops: list[Op] = [replace(first, activation="relu")]
-    if mlp.predictor is not None:
-        hints, scores = Buffer("hints", mlp.predictor.rank), Buffer("scores", mlp.width)
+    if mlp.predictor:
+        of_predictor = replace(weights, role="predictor")
+        hints, scores = Buffer("hints", mlp.predictor.rank), _neurons("scores", mlp.width)
         ops = [
-            replace(_linear(prefix + "predictor_in", hints, stream, precision), activation="relu"),
-            _linear(prefix + "predictor_out", scores, hints, precision),
+            replace(of_predictor.linear("predictor_in", hints, stream), activation="relu"),
+            of_predictor.linear("predictor_out", scores, hints),
             sparse(first, scores, True, mlp.predictor.threshold),
         ]
     if isinstance(mlp, GatedMlp):
         ops.append(sparse(up, gate.out, mlp.relu_up))
-    if mlp.predictor is None and isinstance(down.weight.encoding, Blocks) and down.weight.encoding.span:
-        return ops, down  # a file's own blocks cannot be transposed without changing their values
-    encoding = precision.own.get(prefix + "down_t", down.weight.encoding)
-    transposed = Matrix(prefix + "down_t", mlp.width, stream.width, encoding, by_neuron=True)
-    return ops, SparseDown(stream, hidden, transposed, down.bias, accumulate=True)
+    transposed = weights.matrix("down_t", mlp.width, stream.width, Split("rows", ("neurons",)))
+    if transposed.name not in weights.precision.stored:
+        encoding = down.weight.encoding
+        if not mlp.predictor and isinstance(encoding, Blocks) and encoding.span:
+            return ops, down  # a file's own blocks cannot be transposed without changing their values
+        transposed = replace(transposed, encoding=encoding)
+    return ops, SparseDown(stream, up.out, replace(transposed, by_neuron=True), down.bias, accumulate=True)
+
+
+def _neurons(name: str, width: int) -> Buffer:
+    return Buffer(name, width, split=("neurons",))
 
 
 def _table(spec: ModelSpec, precision: Precision) -> Matrix:
-    encoding = precision.own.get("embedding", precision.head)
-    return Matrix("embedding", spec.vocabulary, spec.embedding.width or spec.width, encoding)
-
-
-def _linear(name: str, out: Buffer, source: Buffer, precision: Precision, bias: bool = False) -> Linear:
-    encoding = precision.own.get(name, precision.layers if name.startswith("layers.") else precision.head)
-    weight = Matrix(name, out.width, source.width, encoding)
-    return Linear(out, source, weight, Vector(name + ".bias", out.width) if bias else None)
-
-
-def _norm(name: str, norm: Norm, size: int) -> WeightedNorm:
-    return WeightedNorm(norm, Vector(name, size), Vector(name + ".bias", size) if norm.bias else None)
+    return _Weights(precision, "embedding").matrix("embedding", spec.vocabulary, spec.embedding.width or spec.width)

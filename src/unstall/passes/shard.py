@@ -3,30 +3,44 @@
 The first rank also embeds the tokens and samples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from unstall.ir.encodings import Blocks, Precision
-from unstall.ir.program import Buffer, Collective, Linear, Op, Program, SparseDown
-from unstall.ir.spec import Alibi, Attention, LayerSpec, ModelSpec, Wiring
+from unstall.ir.encodings import Blocks, Encoding, Precision
+from unstall.ir.operands import Buffer, Dimension, Split
+from unstall.ir.ops import Linear, Op
+from unstall.ir.program import Collective, Program, stream_of
+from unstall.ir.spec import Alibi, Attention, LayerSpec, ModelSpec
 from unstall.ir.views import Columns, Joined
 from unstall.ir.weights import Source, Weights
-from unstall.passes.lower import lower_embedding, lower_head, lower_layer, stream_of
-from unstall.placement.neurons import BY_NEURON
-from unstall.placement.settings import BackendSettings
+from unstall.passes.lower import checkpoint_weights, lower_embedding, lower_head, lower_layers
+
+_TILE = 32  # neurons. Cutting between the kernels' tiles wastes no padding
+
+Stored = Mapping[str, Encoding]  # as in `Precision.stored`
 
 
-def obstacle(spec: ModelSpec, settings: BackendSettings, ranks: int) -> str | None:
+class _Held(NamedTuple):
+    """Of the rows or columns that one dimension has, those on this rank."""
+
+    mine: range
+    total: int
+
+
+def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
     """Why the model cannot be sharded over this many ranks."""
+    blocks = _block_columns(spec, stored)
     for index, layer in enumerate(spec.layers):
         heads, kv_heads = layer.attention.heads, layer.attention.kv_heads
         if heads % ranks:
             return f"its {heads} attention heads do not divide among {ranks} ranks"
         if kv_heads % ranks and ranks % kv_heads:
             return f"its {kv_heads} KV heads do not divide among {ranks} ranks"
-        if layer.attention.query_width // ranks % _span(settings, f"layers.{index}.out"):
+        if layer.attention.query_width // ranks % blocks.get((index, "query_heads"), 1):
             return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
-        if layer.mlp.width < ranks * _span(settings, f"layers.{index}.down"):
+        if layer.mlp.width < ranks * blocks.get((index, "neurons"), 1):
             return f"its MLP is too narrow for {ranks} ranks"
     return None
 
@@ -41,7 +55,7 @@ def head_rows(vocabulary: int, rank: int, ranks: int) -> range:
 @dataclass(frozen=True)
 class Shard:
     spec: ModelSpec
-    settings: BackendSettings
+    stored: Stored
     rank: int
     ranks: int
 
@@ -49,52 +63,40 @@ class Shard:
         spec = replace(self.spec, layers=tuple(map(self._layer, range(len(self.spec.layers)))))
         ops = lower_embedding(spec, precision) if self.rank == 0 else []
         collectives = [Collective("broadcast", len(ops), stream_of(spec))]
-        for index in range(len(spec.layers)):
-            for op, summed in self._layer_ops(spec, index, precision):
-                ops.append(op)
-                collectives += [Collective("sum", len(ops), op.out)] * summed
+        for layer in lower_layers(spec, precision):
+            for at, op in enumerate(layer):
+                ops.append(self._own_term(op, continues=_shares_a_sum(layer, at - 1)))
+                if op.gives_partial_sum and not _shares_a_sum(layer, at):
+                    collectives.append(Collective("sum", len(ops), op.out))
+
         *picking, head = lower_head(spec, precision)
         assert isinstance(head, Linear)
         rows = len(head_rows(spec.vocabulary, self.rank, self.ranks))
-        weight, bias = replace(head.weight, name="head", rows=rows), head.bias and replace(head.bias, size=rows)
-        ops += [*picking, replace(head, out=Buffer("head", rows, "outputs"), weight=weight, bias=bias)]
-        collectives.append(Collective("gather", len(ops), head.out if self.rank == 0 else None, ops[-1].out))
+        own_logits = Buffer("head", rows, "outputs", dtype="float32")
+        weight = replace(head.weight, name="head", role="head", rows=rows)
+        bias = replace(head.bias, size=rows) if head.bias else None
+        ops += [*picking, replace(head, out=own_logits, weight=weight, bias=bias)]
+        collectives.append(Collective("gather", len(ops), head.out if self.rank == 0 else None, own_logits))
         return Program(spec, tuple(ops), whole=False, collectives=tuple(collectives))
 
     def cut(self, weights: Weights) -> Weights:
         """Views, so that a rank reads nothing but its shard."""
         shard = dict(weights)
-
-        def take_rows(name: str, *runs: range) -> None:
-            if name in shard:
-                shard[name] = Joined([(shard[name], rows) for rows in runs])
-
-        for index, layer in enumerate(self.spec.layers):
-            prefix, attention, neurons = f"layers.{index}.", layer.attention, self._neurons(index)
-            queries, keys = (_scaled(heads, attention.head_size) for heads in self._heads(attention))
-            starts = (attention.query_width, attention.query_width + attention.kv_width)
-            for name in ("qkv", "qkv.bias"):
-                take_rows(prefix + name, queries, *(range(at + keys.start, at + keys.stop) for at in starts))
-            for name in BY_NEURON:
-                take_rows(prefix + name, neurons)
-            for name, columns in ((prefix + "out", queries), (prefix + "down", neurons)):
-                if name in shard:
-                    shard[name] = Columns(shard[name], columns)
-        head: Source = weights["embedding" if self.spec.head.tied else "head"]
-        shard["head"] = head
-        for name in ("head", "head.bias"):
-            take_rows(name, head_rows(self.spec.vocabulary, self.rank, self.ranks))
+        for weight in checkpoint_weights(self.spec):
+            if weight.split and weight.layer is not None:
+                shard[weight.name] = _cut(weights[weight.name], weight.split, self._held(weight.layer))
+        rows = head_rows(self.spec.vocabulary, self.rank, self.ranks)
+        shard["head"] = Joined([(weights["embedding" if self.spec.head.tied else "head"], rows)])
+        if self.spec.head.bias:
+            shard["head.bias"] = Joined([(weights["head.bias"], rows)])
         return shard
 
-    def _layer_ops(self, spec: ModelSpec, index: int, precision: Precision) -> Iterator[tuple[Op, bool]]:
-        """Each op, and whether the ranks then sum its result. Only the first rank adds the bias and the residual."""
-        parallel = spec.layers[index].wiring is Wiring.PARALLEL
-        for op in lower_layer(spec, index, precision):
-            kind = op.weight.name.rpartition(".")[2] if isinstance(op, Linear | SparseDown) else None
-            if kind in ("out", "down", "down_t") and self.rank:
-                assert isinstance(op, Linear | SparseDown)
-                op = replace(op, bias=None, accumulate=parallel and kind != "out")
-            yield op, kind in ("down", "down_t") or (kind == "out" and not parallel)
+    def _own_term(self, op: Op, continues: bool) -> Op:
+        """Of a sum over the ranks, only the first one's term has the bias and the residual."""
+        if self.rank == 0 or not op.gives_partial_sum:
+            return op
+        changes: Any = {"bias": None, "accumulate": continues}
+        return replace(op, **changes)
 
     def _layer(self, index: int) -> LayerSpec:
         layer = self.spec.layers[index]
@@ -105,6 +107,16 @@ class Shard:
         attention = replace(layer.attention, heads=len(heads), kv_heads=len(kv_heads), position=position)
         return replace(layer, attention=attention, mlp=replace(layer.mlp, width=len(self._neurons(index))))
 
+    def _held(self, index: int) -> dict[Dimension, _Held]:
+        layer = self.spec.layers[index]
+        size = layer.attention.head_size
+        queries, keys = (range(heads.start * size, heads.stop * size) for heads in self._heads(layer.attention))
+        return {
+            "query_heads": _Held(queries, layer.attention.query_width),
+            "kv_heads": _Held(keys, layer.attention.kv_width),
+            "neurons": _Held(self._neurons(index), layer.mlp.width),
+        }
+
     def _heads(self, attention: Attention) -> tuple[range, range]:
         """Where there are fewer KV heads than ranks, several ranks hold the same one."""
         count, first_kv = attention.heads // self.ranks, self.rank * attention.kv_heads // self.ranks
@@ -112,17 +124,44 @@ class Shard:
         return range(self.rank * count, (self.rank + 1) * count), kv_heads
 
     def _neurons(self, index: int) -> range:
-        """Cut between the blocks of `down`, and where it can be, between the kernels' tiles."""
-        width, span = self.spec.layers[index].mlp.width, _span(self.settings, f"layers.{index}.down")
-        unit = max(span, 32 if width >= 32 * self.ranks else 1)
-        first, stop = (width // unit * rank // self.ranks * unit for rank in (self.rank, self.rank + 1))
+        width = self.spec.layers[index].mlp.width
+        unit = self._blocks.get((index, "neurons"), 1)
+        if width >= _TILE * self.ranks:
+            unit = max(unit, _TILE)
+        units = width // unit
+        first, stop = units * self.rank // self.ranks * unit, units * (self.rank + 1) // self.ranks * unit
         return range(first, width if self.rank == self.ranks - 1 else stop)
 
+    @cached_property
+    def _blocks(self) -> dict[tuple[int | None, Dimension], int]:
+        return _block_columns(self.spec, self.stored)
 
-def _span(settings: BackendSettings, name: str) -> int:
-    encoding = settings.stored.get(name)
-    return (encoding.span or 1) if isinstance(encoding, Blocks) else 1
+
+def _shares_a_sum(ops: Sequence[Op], at: int) -> bool:
+    """Whether this op and the next add to one buffer, as a parallel layer's do, so that one all-reduce serves both."""
+    if not 0 <= at < len(ops) - 1:
+        return False
+    first, second = ops[at], ops[at + 1]
+    return first.gives_partial_sum and second.gives_partial_sum and second.accumulate and first.out == second.out
 
 
-def _scaled(heads: range, size: int) -> range:
-    return range(heads.start * size, heads.stop * size)
+def _cut(source: Source, split: Split, held: Mapping[Dimension, _Held]) -> Source:
+    runs, start = [], 0
+    for dimension in split.dimensions:
+        mine, total = held[dimension]
+        runs.append(range(start + mine.start, start + mine.stop))
+        start += total
+    if split.axis == "rows":
+        return Joined([(source, rows) for rows in runs])
+    (columns,) = runs
+    return Columns(source, columns)
+
+
+def _block_columns(spec: ModelSpec, stored: Stored) -> dict[tuple[int | None, Dimension], int]:
+    """By layer and dimension: the columns in one of the file's blocks, inside which a matrix cannot be cut."""
+    blocks = {}
+    for weight in checkpoint_weights(spec):
+        encoding = stored.get(weight.name)
+        if weight.split and weight.split.axis == "columns" and isinstance(encoding, Blocks) and encoding.span:
+            blocks[weight.layer, weight.split.dimensions[0]] = encoding.span
+    return blocks

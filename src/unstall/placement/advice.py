@@ -1,5 +1,6 @@
 """Says why a plan is slow or impossible, and finds the setting that would cure it by planning again with it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,13 +9,11 @@ from functools import partial
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 from unstall.ir.spec import ModelSpec
-from unstall.placement.costs import step_seconds
-from unstall.placement.footprint import round_up, token_bytes
+from unstall.passes.lower import lower
 from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout
 from unstall.placement.neurons import Counts
 from unstall.placement.planner import find_layout
-from unstall.placement.precision import precision_for
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import least_tokens, room_for, whole_partition
 
@@ -31,7 +30,7 @@ def plan_model(
     layout = replan(settings)
     if layout is None:
         raise CapacityError(_refusal(spec, settings, hardware, ranks, replan))
-    on_cpu = [partition for partition in layout.partitions if partition.device.kernels == "native"]
+    on_cpu = [partition for partition in layout.partitions if partition.device.backend.is_host]
     if layout.kind == "split" and on_cpu and on_cpu[0].read_bytes:
         return replace(layout, notes=(*layout.notes, _split_note(spec, settings, hardware, layout, replan)))
     return layout
@@ -39,15 +38,13 @@ def plan_model(
 
 def needed_bytes(spec: ModelSpec, settings: BackendSettings, device: Device) -> int:
     """To hold all of the model there, with the least KV cache."""
-    partition = whole_partition(spec, device, settings)
-    pages = -(-least_tokens(settings) // partition.limits.page_size)
-    return replace(partition, limits=replace(partition.limits, pages=pages)).footprint.total
+    return whole_partition(spec, device, settings).with_cache(least_tokens(settings)).footprint.total
 
 
 def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, layout: Layout, replan: Replan) -> str:
     cpu, gpu = layout.partitions[0], layout.partitions[1].device
     verdict = "The CPU will be the bottleneck" if layout.bottleneck is cpu else "Part of the model runs on the CPU"
-    busy = min(1, (cpu.seconds + step_seconds(cpu.device)) / layout.seconds)
+    busy = min(1, (cpu.seconds + cpu.device.costs.step_seconds) / layout.seconds)
     note = (
         f"{verdict}: {gpu.label} may use {format_bytes(gpu.memory)}, so the CPU holds {1 - layout.on_gpus:.0%} of the "
         f"weights and takes {busy:.0%} of a token's time (about {_ms(layout)} in all)."
@@ -56,30 +53,20 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", layout))
     if best.seconds < _WORTH_SAYING * layout.seconds:
         note += f" {keyword} would put {best.on_gpus:.0%} on the GPU (about {_ms(best)} a token)."
-    whole = (
-        round_up(
-            needed_bytes(
-                spec, replace(settings, cache_tokens=min(cpu.cache_tokens, settings.context)), hardware.gpus[0]
-            )
-            * 10,
-            2**30,
-        )
-        / 2**30
-        / 10
-    )
+    on_one_gpu = whole_partition(spec, hardware.gpus[0], settings).with_cache(min(cpu.cache_tokens, settings.context))
+    whole = math.ceil(10 * on_one_gpu.footprint.total / 2**30) / 10
     return f"{note} As it is, one GPU would hold all of it with {whole:g} GiB free and vram_budget={whole:g}."
 
 
 def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks: int, replan: Replan) -> str:
     device = hardware.gpus[0] if hardware.gpus else hardware.cpu
-    partition = whole_partition(spec, device, settings)
-    tokens = round_up(least_tokens(settings), partition.limits.page_size)
-    cache = tokens * token_bytes(partition.program.ops, device, settings)
-    places = [*hardware.gpus[: ranks if ranks > 1 else None], *[hardware.cpu] * (ranks == 1 or not hardware.gpus)]
+    partition = whole_partition(spec, device, settings).with_cache(least_tokens(settings))
+    tokens, cache = partition.cache_tokens, partition.footprint.cache
+    places = hardware.gpus[:ranks] if ranks > 1 and hardware.gpus else (*hardware.gpus, hardware.cpu)
     available = " and ".join(f"{format_bytes(place.memory)} on {place.name}" for place in places if place.memory)
-    fixed = needed_bytes(spec, settings, device) - cache
+    fixed = partition.footprint.total - cache
     return (
-        f"This model needs {format_bytes(fixed)} as {width_of(device, settings)}, "
+        f"This model needs {format_bytes(fixed)} as {width_of(spec, device, settings)}, "
         f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens, but only {available or '0 B'} is available. "
         f"{_cure(spec, settings, hardware, ranks, replan)}"
     )
@@ -110,11 +97,11 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
         yield "quantize='int4'", replace(settings, quantize="int4")
 
 
-def width_of(device: Device, settings: BackendSettings) -> str:
+def width_of(spec: ModelSpec, device: Device, settings: BackendSettings) -> str:
     """Such as "int4", or for a file that mixes encodings, its two commonest."""
-    precision = precision_for(device, settings)
-    names = Counter(precision.own.get(name, precision.layers).name for name in settings.stored if "layers." in name)
-    return "+".join(name for name, _ in names.most_common(2)) or precision.layers.name
+    precision = device.precision(settings)
+    labels = Counter(matrix.encoding.label for matrix in lower(spec, precision).matrices if matrix.layer is not None)
+    return "+".join(label for label, _ in labels.most_common(2)) or precision.layers.label
 
 
 def _ms(layout: Layout) -> str:

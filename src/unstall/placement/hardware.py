@@ -1,15 +1,70 @@
-"""A description of the hardware: all that the planner knows of it. It need not be this machine's."""
+"""All that the planner knows: the devices, which need not be this machine's, and the back end that runs on each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import NamedTuple, Protocol
 
-_MIB = 2**20
+from unstall.ir.encodings import Precision
+from unstall.ir.operands import Weight
+from unstall.ir.ops import Op
+from unstall.ir.program import Program
+from unstall.ir.step import Limits
+from unstall.placement.settings import BackendSettings
+
+
+class Costs(NamedTuple):
+    """How near a back end comes to a device's bandwidth."""
+
+    wide_share: float  # of the bandwidth, at which floats or bytes are read
+    narrow_share: float  # the same for codes of under 8 bits
+    op_seconds: float  # to start an op
+    step_seconds: float  # the host's own time between two steps
+    spread: tuple[float, float]  # how far below and above the model's figure a real one may lie
+
+
+class Traits(Protocol):
+    """What a back end publishes of itself, with no need to import it. It allocates by these same functions."""
+
+    name: str
+    is_host: bool  # it takes whatever no GPU holds, and its KV cache takes memory only as it fills
+    cache_share: float  # of the memory that the weights leave. The rest stays with the user's program
+    spare_pages: int  # allocated beyond those that the scheduler has
+
+    def limits(self, device: "Device", long_steps: bool = False) -> Limits:
+        """With no pages yet. `long_steps` asks for those that suit a device with memory to spare."""
+
+    def most_contexts(self, limits: Limits) -> int:
+        """A KV cache of more whole contexts than this would never be used."""
+
+    def precision(self, device: "Device", settings: BackendSettings) -> Precision: ...
+
+    def check(self, program: Program) -> None:
+        """Raise an `UnsupportedError` if the program is past the kernels' limits."""
+
+    def weight_bytes(self, weight: Weight) -> int: ...
+
+    def rounding_bytes(self, ops: Sequence[Op], device: "Device") -> int:
+        """What the device's allocator is expected to waste on these ops' weights."""
+
+    def token_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
+        """The keys and values that these ops store for each token."""
+
+    def page_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
+        """A page of a program that has these ops, with its tokens' ids and its padding."""
+
+    def most_page_overhead(self) -> int:
+        """By which `page_bytes` can exceed its tokens' `token_bytes`."""
+
+    def working_bytes(self, program: Program, device: "Device", settings: BackendSettings, limits: Limits) -> int:
+        """All that is neither weights nor KV cache."""
+
+    def costs(self, device: "Device") -> Costs: ...
 
 
 @dataclass(frozen=True)
 class Device:
     name: str  # "cpu" or "cuda:N"
-    kernels: Literal["native", "torch"]
+    backend: Traits
     memory: int  # all that the model may take there, the CUDA context included
     bandwidth: float  # bytes a second
     label: str = "the CPU"
@@ -17,7 +72,7 @@ class Device:
     context_bytes: int = 0
     measured: bool = False  # the bandwidth was; otherwise it is published or assumed
     threads: int | None = None
-    stands_in: bool = False  # the torch back end on the CPU, in the place of a GPU
+    stands_in: bool = False  # a GPU's back end on the CPU, in the place of a GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -28,6 +83,17 @@ class Device:
         """Triton uses no tensor cores on these."""
         return self.capability is not None and self.capability < (8, 0)
 
+    @property
+    def costs(self) -> Costs:
+        return self.backend.costs(self)
+
+    def precision(self, settings: BackendSettings) -> Precision:
+        return self.backend.precision(self, settings)
+
+    def weight_bytes(self, ops: Sequence[Op]) -> int:
+        named = {weight.name: weight for op in ops for weight in op.weights}  # a tied embedding counts once
+        return sum(map(self.backend.weight_bytes, named.values()))
+
     def within(self, budget: int | None) -> "Device":
         return self if budget is None else replace(self, memory=min(self.memory, budget))
 
@@ -36,13 +102,3 @@ class Device:
 class Hardware:
     cpu: Device
     gpus: tuple[Device, ...] = ()  # or their stand-ins
-
-
-def stand_in(cpu: Device, memory: int) -> Device:
-    """With this any machine can run a split. It is taken to be faster than the CPU, so that it is filled."""
-    return Device("cpu", "torch", memory, 10 * cpu.bandwidth, "the torch back end", threads=cpu.threads, stands_in=True)
-
-
-def gpu(index: int, label: str, total: int, bandwidth: float, capability: tuple[int, int]) -> Device:
-    """An idle GPU. The driver's own share is an estimate: it grows with the number of multiprocessors."""
-    return Device(f"cuda:{index}", "torch", total, bandwidth, label, capability, 256 * _MIB + total // 256)

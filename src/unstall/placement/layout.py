@@ -1,18 +1,21 @@
 """`Layout`: what each device holds and runs, and what that is expected to cost. Loading follows it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from unstall.ir.program import Buffer, Program
+from unstall.core.sizes import divide_up
+from unstall.ir.operands import Buffer
+from unstall.ir.program import Program
 from unstall.ir.step import Limits
 from unstall.ir.weights import Weights
 from unstall.placement import costs
-from unstall.placement.footprint import rounding_bytes, token_bytes, weights_bytes, working_bytes
 from unstall.placement.hardware import Device
 from unstall.placement.report import Footprint
 from unstall.placement.settings import BackendSettings
+
+MAX_PAGES = 2**24
 
 
 class Run(NamedTuple):
@@ -43,26 +46,36 @@ def uncut(weights: Weights) -> Weights:
 
 @dataclass(frozen=True)
 class Partition:
+    """One device's part of a model."""
+
     device: Device
     program: Program
     settings: BackendSettings
     limits: Limits
-    cut: Callable[[Weights], Weights] = uncut  # from the checkpoint's weights to this share's
+    cut: Callable[[Weights], Weights] = uncut  # from the checkpoint's weights to this partition's
     cut_name: str = ""  # tells apart the cuts that give one shape
-    active: Mapping[str, float] = field(default_factory=dict)  # as in `costs.read_bytes`
-    details: Mapping[str, str] = field(default_factory=dict)  # for each part of which this share has only a piece
+    active: costs.Active = field(default_factory=dict)
+    details: Mapping[str, str] = field(default_factory=dict)  # for each part of which it has only a piece
 
     @property
     def cache_tokens(self) -> int:
         return self.limits.pages * self.limits.page_size
 
+    def with_cache(self, tokens: int) -> "Partition":
+        pages = min(divide_up(tokens, self.limits.page_size), MAX_PAGES)
+        return replace(self, limits=replace(self.limits, pages=pages))
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self.device.backend.page_bytes(self.program.ops, self.settings)
+
     @cached_property
     def footprint(self) -> Footprint:
-        ops, device = self.program.ops, self.device
-        spare = self.limits.page_size * (device.kernels == "torch")  # the page that padding is stored in
-        cache = (self.cache_tokens + spare) * token_bytes(ops, device, self.settings)
-        working = working_bytes(self.program, device, self.settings, self.limits) + rounding_bytes(ops, device)
-        return Footprint(device.name, weights_bytes(ops, device), cache, working, device.memory, self.read_bytes)
+        ops, device, backend = self.program.ops, self.device, self.device.backend
+        cache = (self.limits.pages + backend.spare_pages) * self.page_bytes
+        working = backend.working_bytes(self.program, device, self.settings, self.limits)
+        working += backend.rounding_bytes(ops, device)
+        return Footprint(device.name, device.weight_bytes(ops), cache, working, device.memory, self.read_bytes)
 
     @cached_property
     def seconds(self) -> float:
@@ -98,13 +111,14 @@ class Layout:
 
     @property
     def expected_seconds(self) -> tuple[float, float]:
-        busy = [partition.seconds for partition in self.partitions]
-        spreads = [costs.spread(partition.device) for partition in self.partitions]
-        low, high = (
-            self.seconds * sum(time * spread[end] for time, spread in zip(busy, spreads, strict=True)) / sum(busy)
-            for end in (0, 1)
-        )
-        return max(low, self.floor_seconds), high
+        """Each device's spread counts for as much as the device is busy."""
+        busy = sum(partition.seconds for partition in self.partitions)
+        low = high = 0.0
+        for partition in self.partitions:
+            below, above = partition.device.costs.spread
+            low += below * partition.seconds / busy
+            high += above * partition.seconds / busy
+        return max(low * self.seconds, self.floor_seconds), high * self.seconds
 
     @property
     def bottleneck(self) -> Partition:
@@ -112,6 +126,7 @@ class Layout:
 
     @property
     def on_gpus(self) -> float:
-        """The part of the weights' bytes that the native back end is spared."""
-        sizes = [(partition.footprint.weights, partition.device.kernels) for partition in self.partitions]
-        return sum(size for size, kernels in sizes if kernels == "torch") / sum(size for size, _ in sizes)
+        """The part of the weights' bytes that the host is spared."""
+        elsewhere = [partition for partition in self.partitions if not partition.device.backend.is_host]
+        total = sum(partition.footprint.weights for partition in self.partitions)
+        return sum(partition.footprint.weights for partition in elsewhere) / total

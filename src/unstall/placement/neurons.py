@@ -1,74 +1,39 @@
-"""Divides a predicted MLP's neurons: the hot ones run on the GPU while the cold ones run on the CPU."""
+"""Which of a predicted MLP's neurons are hot, from PowerInfer's counts of how often each fired."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from unstall.ir.encodings import Precision
-from unstall.ir.program import Buffer, Linear, Op, SparseDown, SparseUp
-from unstall.ir.spec import ModelSpec
-from unstall.passes.lower import lower_layer
-from unstall.placement.costs import ACTIVE
-
-BY_NEURON = ("predictor_out", "gate", "gate.bias", "up", "up.bias", "down_t")  # the weights with a row for each
-COLD_PREDICTOR = "predictor_cold"  # the cold neurons' rows of `predictor_out`
+from unstall.placement.costs import ACTIVE, Active
 
 _STEPS = 16  # the hot neurons are a multiple of one in this many
 
 Counts = Sequence[np.ndarray]  # for each layer, how often each neuron fired
 
 
-class Divided(NamedTuple):
-    """A layer's ops. The whole predictor stays on the GPU, as every token reads all of it."""
+class Ranking:
+    """With no counts, no neuron is hotter than another."""
 
-    before: list[Op]  # on the GPU; the last gives the cold neurons' scores
-    hot: list[Op]
-    cold: list[Op]  # reads the stream and those scores, and leaves its part of the sum in the last op's buffer
-    total: Buffer  # where the two parts meet, on the GPU
-    adds: bool  # otherwise the GPU has no part of its own
-    after: list[Op]
+    def __init__(self, counts: Counts | None) -> None:
+        self._orders = [np.argsort(-np.asarray(layer, float), kind="stable") for layer in counts or ()]
+        self._chances: list[np.ndarray] = []  # that a token needs each neuron, hottest first
+        if counts:
+            # The statistics do not say how many tokens they count, so the model is taken to be a typical one.
+            scale = ACTIVE / max(np.concatenate(counts).mean(dtype=float), 1e-30)
+            for layer, order in zip(counts, self._orders, strict=True):
+                self._chances.append(np.minimum(layer[order] * scale, 1))
 
+    def hot_counts(self, width: int) -> list[int]:
+        """The numbers of hot neurons that are worth trying. Without a ranking an MLP stays in one place."""
+        if not self._orders:
+            return [0]
+        unit = 16 if width >= 16 * _STEPS else 1  # keeps a GPU's loads wide
+        return sorted({width * step // _STEPS // unit * unit for step in range(_STEPS)})
 
-def hot_counts(width: int, ranked: bool) -> list[int]:
-    """With no statistics no neuron is hotter than another, so an MLP stays in one place."""
-    unit = 16 if width >= 16 * _STEPS else 1  # keeps a GPU's loads wide
-    return sorted({width * step // _STEPS // unit * unit for step in range(_STEPS)} if ranked else {0})
+    def hottest_first(self, layer: int, width: int) -> np.ndarray:
+        return self._orders[layer] if self._orders else np.arange(width)
 
-
-def divide(spec: ModelSpec, index: int, hot: int, gpu: Precision, cpu: Precision) -> Divided:
-    width = spec.layers[index].mlp.width
-
-    def lowered(count: int, precision: Precision) -> list[Op]:
-        layer = replace(spec.layers[index], mlp=replace(spec.layers[index].mlp, width=count))
-        return lower_layer(replace(spec, layers=(layer,) * (index + 1)), index, precision)
-
-    ops = lowered(hot, gpu)
-    first = next(at for at, op in enumerate(ops) if isinstance(op, SparseUp)) - 1  # the predictor's second product
-    last = next(at for at, op in enumerate(ops) if isinstance(op, SparseDown))
-    predictor, down = ops[first], ops[last]
-    assert isinstance(predictor, Linear) and isinstance(down, SparseDown)
-    rows = replace(predictor.weight, name=f"layers.{index}.{COLD_PREDICTOR}", rows=width - hot)
-    predict_cold = replace(predictor, out=Buffer("cold_scores", width - hot), weight=rows)
-    mine = [op for op in ops[first : last + 1] if hot or not (op is predictor or isinstance(op, SparseUp | SparseDown))]
-    *ups, cold_down = (op for op in lowered(width - hot, cpu) if isinstance(op, SparseUp | SparseDown))
-    assert isinstance(cold_down, SparseDown)
-    cold_down = replace(cold_down, out=Buffer("branch", spec.width), accumulate=False, bias=None if hot else down.bias)
-    adds = bool(hot) or down.accumulate
-    return Divided([*ops[:first], predict_cold], mine, [*ups, cold_down], down.out, adds, ops[last + 1 :])
-
-
-def rank_neurons(counts: Counts) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """For each layer: its neurons, hottest first, and in that order the chance that a token needs each."""
-    orders = [np.argsort(-np.asarray(layer, float), kind="stable") for layer in counts]
-    # The statistics do not say how many tokens they count, so the model as a whole is taken to be a typical one.
-    scale = ACTIVE / max(np.concatenate(counts).mean(dtype=float), 1e-30)
-    return orders, [np.minimum(layer[order] * scale, 1) for layer, order in zip(counts, orders, strict=True)]
-
-
-def activity(index: int, chances: np.ndarray | None) -> dict[str, float]:
-    """Of a layer's sparse matrices, when they hold the neurons that have these chances."""
-    if chances is None or not len(chances):
-        return {}
-    return dict.fromkeys((f"layers.{index}.{name}" for name in BY_NEURON), float(chances.mean()))
+    def active(self, layer: int, first: int = 0, stop: int | None = None) -> Active:
+        """Of a device that holds these of the layer's neurons, counted from the hottest."""
+        chances = self._chances[layer][first:stop] if self._chances else ()
+        return {layer: float(np.mean(chances))} if len(chances) else {}

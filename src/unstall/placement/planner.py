@@ -3,25 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import divide_up, format_bytes, round_up
 from unstall.ir.spec import ModelSpec
 from unstall.passes.shard import Shard, obstacle
 from unstall.placement import costs
-from unstall.placement.footprint import NATIVE_LIMITS, round_up, token_bytes, weights_bytes
 from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout
-from unstall.placement.neurons import Counts, activity, rank_neurons
-from unstall.placement.precision import precision_for
+from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.search import Candidate, Search
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import (
-    check_native,
     fit_whole,
     least_tokens,
     partition_without_cache,
     whole_partition,
     with_caches,
-    with_long_steps,
 )
 from unstall.placement.splitting import CPU, split
 
@@ -44,7 +40,7 @@ def find_layout(
     on_cpu = _plan_whole(spec, settings, hardware.cpu, counts)
     if not gpus or not spec.layers:
         return on_cpu
-    devices, tokens = [hardware.cpu, *gpus], _split_tokens(spec, settings, gpus[0])
+    devices, tokens = [hardware.cpu, *gpus], _split_tokens(spec, settings, hardware.cpu, gpus[0])
     search = Search(spec, settings, devices, tokens, counts)
     layouts = [_plan_whole(spec, settings, gpu, counts) for gpu in gpus if gpu.bandwidth < gpus[0].bandwidth]
     layouts.append(_plan_split(spec, settings, devices, tokens, _evened(search, search.best(), devices), counts))
@@ -62,21 +58,20 @@ def find_layout(
 
 def _plan_whole(spec: ModelSpec, settings: BackendSettings, device: Device, counts: Counts | None) -> Layout | None:
     partition = fit_whole(spec, device, settings)
-    active: dict[str, float] = {}
-    for index, chances in enumerate(rank_neurons(counts)[1] if counts else ()):
-        active |= activity(index, chances)
-    return (
-        Layout("whole", (replace(partition, active=active),), added_seconds=costs.step_seconds(device))
-        if partition
-        else None
-    )
+    if partition is None:
+        return None
+    ranking = Ranking(counts)
+    active = {layer: share for index in range(len(spec.layers)) for layer, share in ranking.active(index).items()}
+    return Layout("whole", (replace(partition, active=active),), added_seconds=device.costs.step_seconds)
 
 
-def _split_tokens(spec: ModelSpec, settings: BackendSettings, gpu: Device) -> int:
-    ops = whole_partition(spec, gpu, settings).program.ops
-    cheap = max(_SPLIT_TOKENS, int(_SPLIT_SHARE * weights_bytes(ops, gpu)) // token_bytes(ops, gpu, settings))
-    tokens = settings.cache_tokens or (settings.context if settings.context_asked else min(settings.context, cheap))
-    return round_up(tokens, NATIVE_LIMITS.page_size)
+def _split_tokens(spec: ModelSpec, settings: BackendSettings, cpu: Device, gpu: Device) -> int:
+    tokens = settings.cache_tokens or settings.context
+    if not settings.cache_tokens and not settings.context_asked:
+        whole = whole_partition(spec, gpu, settings)
+        cheap_pages = int(_SPLIT_SHARE * whole.footprint.weights) // whole.page_bytes
+        tokens = min(tokens, max(_SPLIT_TOKENS, cheap_pages * whole.limits.page_size))
+    return round_up(tokens, max(device.backend.limits(device).page_size for device in (cpu, gpu)))
 
 
 def _evened(search: Search, best: Candidate | None, devices: Sequence[Device]) -> Candidate | None:
@@ -90,7 +85,7 @@ def _evened(search: Search, best: Candidate | None, devices: Sequence[Device]) -
 
 def _by_memory(layers: int, devices: Sequence[Device], used: Collection[int]) -> list[int]:
     memory = max(1, sum(devices[at].memory for at in used))
-    return [-(-layers * device.memory // memory) * (at in used) for at, device in enumerate(devices)]
+    return [divide_up(layers * device.memory, memory) if at in used else 0 for at, device in enumerate(devices)]
 
 
 def _plan_split(
@@ -104,10 +99,8 @@ def _plan_split(
     if best is None:
         return None
     bare, route = split(spec, settings, devices, best.assignment, counts)
-    if bare[0].device.kernels == "native":
-        check_native(bare[0].program)
-    partitions = with_caches(with_long_steps(bare, tokens), tokens)
-    assert partitions is not None, "the search counts no less than the shares take"
+    partitions = with_caches(bare, tokens)
+    assert partitions is not None, "the search counts no less than the partitions take"
     return Layout("split", partitions, route, best.seconds - sum(partition.seconds for partition in partitions))
 
 
@@ -115,19 +108,19 @@ def _plan_ranks(
     spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks: int, counts: Counts | None
 ) -> Layout | None:
     cpu, gpus = hardware.cpu, hardware.gpus[:ranks]
-    why = obstacle(spec, settings, ranks)
+    why = obstacle(spec, settings.stored, ranks)
+    usable = [count for count in range(2, ranks) if obstacle(spec, settings.stored, count) is None]
+    cure = f" tensor_parallel={usable[-1]} would work." if why and usable else ""
     if why is None and len({(gpu.label, gpu.capability) for gpu in gpus}) > 1:
         why = f"the GPUs differ ({', '.join(dict.fromkeys(gpu.label for gpu in gpus))})"
     if why is not None:
         layout = _spread(spec, settings, Hardware(cpu, gpus), counts)
-        usable = [count for count in range(2, ranks) if obstacle(spec, settings, count) is None]
         instead = "Its layers are split across the GPUs, which take turns" if gpus else "It runs in one process"
-        cure = f" tensor_parallel={usable[-1]} would work." if usable and "differ" not in why else ""
         return layout and replace(
             layout, notes=(f"The model cannot be sharded: {why}. {instead}.{cure}", *layout.notes)
         )
 
-    gpus = tuple(replace(gpu, context_bytes=gpu.context_bytes + _NCCL_BYTES * gpu.is_gpu) for gpu in gpus)
+    gpus = tuple(replace(gpu, context_bytes=gpu.context_bytes + _NCCL_BYTES) if gpu.is_gpu else gpu for gpu in gpus)
     threads = cpu.threads and max(1, cpu.threads // ranks)
     devices = (
         gpus or [replace(cpu, memory=cpu.memory // ranks, bandwidth=cpu.bandwidth / ranks, threads=threads)] * ranks
@@ -139,22 +132,19 @@ def plan_shards(spec: ModelSpec, settings: BackendSettings, devices: Sequence[De
     """A rank for each device, of a model that `obstacle` has passed."""
     bare = []
     for rank, device in enumerate(devices):
-        shard = Shard(spec, settings, rank, len(devices))
-        partition = partition_without_cache(shard.program(precision_for(device, settings)), device, settings)
+        shard = Shard(spec, settings.stored, rank, len(devices))
+        partition = partition_without_cache(shard.program(device.precision(settings)), device, settings)
         bare.append(replace(partition, cut=shard.cut, cut_name=f"rank {rank} of {len(devices)}"))
-    if devices[0].kernels == "native":
-        check_native(bare[0].program)
-    least = least_tokens(settings)
-    partitions = with_caches(with_long_steps(bare, least), least)
+    partitions = with_caches(bare, least_tokens(settings))
     waiting = len(bare[0].program.collectives) * costs.collective_seconds(devices[0])
-    return Layout("ranks", partitions, added_seconds=waiting + costs.step_seconds(devices[0])) if partitions else None
+    return Layout("ranks", partitions, added_seconds=waiting + devices[0].costs.step_seconds) if partitions else None
 
 
 def _spread(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, counts: Counts | None) -> Layout | None:
     """Over all the GPUs that were asked for, by their memory, which leaves the most room for the KV cache."""
     if hardware.gpus and spec.layers:
         gpus = sorted(hardware.gpus, key=lambda gpu: -gpu.bandwidth)
-        devices, tokens = [hardware.cpu, *gpus], _split_tokens(spec, settings, gpus[0])
+        devices, tokens = [hardware.cpu, *gpus], _split_tokens(spec, settings, hardware.cpu, gpus[0])
         most = _by_memory(len(spec.layers), devices, range(1, len(devices)))
         best = Search(spec, settings, devices, tokens, counts).best(most)
         if best and all(best.assignment.layers):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from unstall.core.sizes import format_bytes
-from unstall.ir.program import Linear, Matrix, Program
+from unstall.ir.operands import Matrix
+from unstall.ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,11 @@ class Placement:
         for part in self.parts:
             alike.setdefault(replace(part, name=part.name.partition(".")[0], bytes=0), []).append(part)
         for kind, parts in alike.items():
-            layers = _runs([int(part.name.partition(".")[2]) for part in parts if "." in part.name])
-            name = kind.name + f".{layers}" * bool(layers) + f" ({kind.detail})" * bool(kind.detail)
+            name = kind.name
+            if layers := [int(part.name.partition(".")[2]) for part in parts if "." in part.name]:
+                name += f".{_runs(layers)}"
+            if kind.detail:
+                name += f" ({kind.detail})"
             rows.append((name, kind.device, format_bytes(sum(p.bytes for p in parts)), kind.encoding, kind.kernels))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -83,25 +87,17 @@ def _runs(numbers: list[int]) -> str:
 def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: str) -> tuple[Part, ...]:
     """From the bytes that each weight was given."""
     totals: dict[str, int] = {}
-    encodings: dict[str, dict[str, None]] = {}
+    encodings: dict[str, set[str]] = {}
     for weight in program.weights:
-        part = part_of(weight.name)
-        totals[part] = totals.get(part, 0) + sizes[weight.name]
-        if isinstance(weight, Matrix) and weight.name != "positions":
-            encodings.setdefault(part, {})[weight.encoding.name] = None
-    if isinstance(last := program.ops[-1], Linear) and last.out.rows == "outputs":
-        encodings.setdefault("head", {last.weight.encoding.name: None})  # a tied one has only its norm to itself
+        totals[weight.part] = totals.get(weight.part, 0) + sizes[weight.name]
+        if isinstance(weight, Matrix) and weight.role != "positions":
+            encodings.setdefault(weight.part, set()).add(weight.encoding.label)
+    if (last := program.ops[-1]).out.rows == "outputs" and last.matrices:
+        encodings.setdefault("head", {last.matrices[0].encoding.label})  # a tied one has only its norm to itself
     return tuple(
         Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels)
         for part, size in totals.items()
     )
-
-
-def part_of(weight_name: str) -> str:
-    """The part that a weight is reported under. A tied head's matrix counts as the embedding."""
-    if weight_name.startswith("layers."):
-        return ".".join(weight_name.split(".")[:2])
-    return "embedding" if weight_name in ("embedding", "positions", "project_in") else "head"
 
 
 def joined(backend: str, placements: Sequence[Placement]) -> Placement:

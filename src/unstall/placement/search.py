@@ -10,15 +10,16 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
-from unstall.ir.program import Op, Program
+from unstall.core.sizes import divide_up
+from unstall.ir.ops import Op
+from unstall.ir.program import Program
 from unstall.ir.spec import ModelSpec
+from unstall.passes.hot_and_cold import Divided, divide
 from unstall.passes.lower import lower_embedding, lower_head, lower_layers
-from unstall.placement import costs, neurons
-from unstall.placement.footprint import TORCH_LIMITS, rounding_bytes, token_bytes, weights_bytes, working_bytes
+from unstall.placement import costs
 from unstall.placement.hardware import Device
-from unstall.placement.precision import precision_for
+from unstall.placement.knapsack import Option, cheapest_upgrades, frontier
+from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.settings import BackendSettings
 from unstall.placement.splitting import CPU, Assignment, split_limits
 
@@ -35,166 +36,167 @@ class _Cost(NamedTuple):
     seconds: float
 
 
-class _Rung(NamedTuple):
-    """One way to hold a layer whose attention is on the GPU."""
-
-    hot: int | None  # None: all of its neurons
-    gpu_bytes: int
-    cpu_bytes: int
-    seconds: float
-
-
 class Search:
-    """`devices` has the CPU, then the GPUs from the fastest down."""
+    """`devices` has the CPU, then the GPUs from the fastest down. The KV cache holds at least `tokens`."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        settings: BackendSettings,
-        devices: Sequence[Device],
-        tokens: int,
-        counts: neurons.Counts | None,
+        self, spec: ModelSpec, settings: BackendSettings, devices: Sequence[Device], tokens: int, counts: Counts | None
     ) -> None:
-        self._spec, self._settings, self._devices, self._tokens = spec, settings, devices, tokens
-        self._precisions = [precision_for(device, settings) for device in devices]
-        self._chances = neurons.rank_neurons(counts)[1] if counts else None
+        self._spec, self._settings, self._devices = spec, settings, devices
+        self._limits = [split_limits(device, devices[CPU]) for device in devices]
+        self._pages = [
+            divide_up(tokens, limits.page_size) + device.backend.spare_pages
+            for device, limits in zip(devices, self._limits, strict=True)
+        ]
+        self._precisions = [device.precision(settings) for device in devices]
+        self._ranking = Ranking(counts)
         self._layers = [
-            [self._cost(ops, at, index) for index, ops in enumerate(lower_layers(spec, precision))]
+            [
+                self._cost(ops, at, self._ranking.active(index))
+                for index, ops in enumerate(lower_layers(spec, precision))
+            ]
             for at, precision in enumerate(self._precisions)
         ]
         self._hand_over = costs.hand_over_seconds(devices[FIRST_GPU])
+        self._divisible = all(layer.mlp.predictor for layer in spec.layers)
 
     def best(self, most_layers: Sequence[int] | None = None) -> Candidate | None:
         """Of those with a layer on a GPU. `most_layers` limits each device."""
         # The embedding is never read whole, so the CPU keeps it, unless it is the head's matrix or the CPU is idle.
-        places = [(FIRST_GPU, FIRST_GPU), *[(CPU, FIRST_GPU)] * (not self._spec.head.tied), (CPU, CPU)]
-        indices = range(len(self._spec.layers))
-        ladders = list(map(self._ladder, indices)) if self._bare_layers and most_layers is None else []
+        places = [(FIRST_GPU, FIRST_GPU), (CPU, FIRST_GPU), (CPU, CPU)]
+        if self._spec.head.tied:
+            places.remove((CPU, FIRST_GPU))
         candidates: list[Candidate] = []
-        for ends in (Assignment(embedding, (), head) for embedding, head in places):
+        for embedding, head in places:
+            ends = Assignment(embedding, (), head)
             candidates += self._whole_layers(ends, most_layers)
-            candidates += self._divided_layers(ends, ladders) if ladders else ()
+            if self._divisible and most_layers is None:
+                candidates += self._divided_layers(ends)
         return min(candidates, key=lambda candidate: candidate.seconds, default=None)
 
     def least_gpu_bytes(self) -> int:
         """What the first GPU needs to take any part."""
-        last = len(self._spec.layers) - 1
-        layer = self._rung(last, 0).gpu_bytes if self._bare_layers else self._layers[FIRST_GPU][last].bytes
-        ops = self._bare_layers[FIRST_GPU] if self._bare_layers else self._ops(FIRST_GPU)
+        if self._divisible:
+            layer, ops = self._frontiers[-1][0].gpu_bytes, self._all_cold[FIRST_GPU]
+        else:
+            layer, ops = self._layers[FIRST_GPU][-1].bytes, self._ops(FIRST_GPU)
         return self._devices[FIRST_GPU].memory - self._room(Assignment(CPU, (), CPU), FIRST_GPU, ops) + layer
 
     def _whole_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
         """The last layers go to the fastest GPU, and those before them to the next."""
         rooms = [self._room(ends, at, self._ops(at)) for at in range(len(self._devices))]
-        places, at, fixed = [CPU] * len(self._spec.layers), FIRST_GPU, self._end_seconds(ends)
         if rooms[FIRST_GPU] < 0 and ends.head == FIRST_GPU:
             return
+        places, at = [CPU] * len(self._spec.layers), FIRST_GPU
         rooms[CPU] -= sum(cost.bytes for cost in self._layers[CPU])
-        seconds = fixed + sum(cost.seconds for cost in self._layers[CPU])
+        seconds = self._end_seconds(ends) + sum(cost.seconds for cost in self._layers[CPU])
         for index in reversed(range(len(places))):
             while self._layers[at][index].bytes > rooms[at] or (most_layers and places.count(at) >= most_layers[at]):
                 at += 1
                 if at == len(rooms):
                     return
-            places[index], here, there = at, self._layers[at][index], self._layers[CPU][index]
-            rooms[at], rooms[CPU] = rooms[at] - here.bytes, rooms[CPU] + there.bytes
-            seconds += here.seconds - there.seconds
+            on_gpu, on_cpu = self._layers[at][index], self._layers[CPU][index]
+            places[index] = at
+            rooms[at] -= on_gpu.bytes
+            rooms[CPU] += on_cpu.bytes
+            seconds += on_gpu.seconds - on_cpu.seconds
             if rooms[CPU] >= 0 or CPU not in (ends.embedding, *places, ends.head):
                 yield self._candidate(replace(ends, layers=tuple(places)), seconds)
 
-    def _divided_layers(self, ends: Assignment, ladders: list[list[_Rung]]) -> Iterator[Candidate]:
+    def _divided_layers(self, ends: Assignment) -> Iterator[Candidate]:
         """The last layers' attention goes to the first GPU, then the neurons that save most time for their bytes."""
-        cpu_room, gpu_room = (self._room(ends, at, [*self._ops(at), *self._bare_layers[at]]) for at in (CPU, FIRST_GPU))
-        # The GPU's buffers grow with the most neurons that any layer has there.
-        spared = self._room(ends, FIRST_GPU, self._bare_layers[FIRST_GPU]) - gpu_room
-        widest = max(layer.mlp.width for layer in self._spec.layers)
-        climbs = [
-            (index, (upper.hot or widest) / widest, *np.subtract(upper[1:], lower[1:]))
-            for index, ladder in enumerate(ladders)
-            for lower, upper in pairwise(ladder)
-        ]
-        table, fixed = np.array(sorted(climbs, key=lambda climb: climb[4] / climb[2])), self._end_seconds(ends)
-        for first in range(len(ladders)):
-            steps = table[table[:, 0] >= first]
-            start = np.sum([ladder[0][1:] for ladder in ladders[first:]], 0)
-            start += np.sum([(0, *cost) for cost in self._layers[CPU][:first]], 0)
-            gpu, cpu, seconds = np.cumsum([start, *steps[:, 2:]], 0).T
-            room = gpu_room + spared * (1 - np.maximum.accumulate([0, *steps[:, 1]]))
-            if (fitting := np.flatnonzero((gpu <= room) & (cpu <= cpu_room))).size:
-                heights = np.bincount(steps[: fitting[-1], 0].astype(int), minlength=len(ladders))
-                rungs = {index: ladders[index][heights[index]] for index in range(first, len(ladders))}
-                hot = {index: rung.hot for index, rung in rungs.items() if rung.hot is not None}
-                places = (CPU,) * first + (FIRST_GPU,) * len(rungs)
-                yield self._candidate(replace(ends, layers=places, hot=hot), fixed + seconds[fitting[-1]])
+        cpu_room = self._room(ends, CPU, [*self._ops(CPU), *self._all_cold[CPU]])
+        upgrades, end_seconds = cheapest_upgrades(self._frontiers), self._end_seconds(ends)
+        gpu_rooms = {hot: self._gpu_room(ends, hot) for hot in {one.hot for layer in self._frontiers for one in layer}}
+        for first in range(len(self._frontiers)):
+            chosen = {index: layer[0] for index, layer in enumerate(self._frontiers) if index >= first}
+            on_cpu = self._layers[CPU][:first]
+            gpu_bytes = sum(option.gpu_bytes for option in chosen.values())
+            cpu_bytes = sum(option.cpu_bytes for option in chosen.values()) + sum(cost.bytes for cost in on_cpu)
+            gpu_room = gpu_rooms[0]
+            if gpu_bytes > gpu_room:
+                continue
+            for index, option in upgrades:
+                if index < first:
+                    continue
+                gpu_room = min(gpu_room, gpu_rooms[option.hot])
+                gpu_bytes += option.gpu_bytes - chosen[index].gpu_bytes
+                if gpu_bytes > gpu_room:
+                    break
+                cpu_bytes += option.cpu_bytes - chosen[index].cpu_bytes
+                chosen[index] = option
+            if cpu_bytes <= cpu_room:
+                hot = {index: option.hot for index, option in chosen.items() if option.hot is not None}
+                places = (CPU,) * first + (FIRST_GPU,) * len(chosen)
+                seconds = sum(cost.seconds for cost in on_cpu) + sum(option.seconds for option in chosen.values())
+                yield self._candidate(replace(ends, layers=places, hot=hot), end_seconds + seconds)
+
+    def _gpu_room(self, ends: Assignment, hot: int | None) -> int:
+        """The GPU's buffers grow with the most neurons that any layer has there."""
+        widths = [layer.mlp.width for layer in self._spec.layers]
+        widest = widths.index(max(widths))
+        ops = self._ops(FIRST_GPU) if hot is None else self._divide(widest, hot).hot
+        return self._room(ends, FIRST_GPU, [*ops, *self._all_cold[FIRST_GPU]])
 
     def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
         places = (assignment.embedding, *assignment.layers, assignment.head)
         seconds += self._hand_over * sum(a != b for a, b in pairwise(places))
-        return Candidate(
-            seconds + costs.step_seconds(self._devices[CPU]) * bool(CPU in places or assignment.hot), assignment
-        )
+        if CPU in places or assignment.hot:
+            seconds += self._devices[CPU].costs.step_seconds
+        return Candidate(seconds, assignment)
 
     def _end_seconds(self, ends: Assignment) -> float:
-        return sum(self._cost(ops, at).seconds for at in (CPU, FIRST_GPU) for ops in self._ends(ends, at))
-
-    def _ladder(self, index: int) -> list[_Rung]:
-        """Each rung saves less time for its bytes than the one below, so that the best climbs can be taken first."""
-        whole = self._layers[FIRST_GPU][index]
-        counts = neurons.hot_counts(self._spec.layers[index].mlp.width, self._chances is not None)
-        ladder: list[_Rung] = []
-        for rung in (*(self._rung(index, hot) for hot in counts), _Rung(None, whole.bytes, 0, whole.seconds)):
-            while len(ladder) > 1 and _slope(ladder[-2], ladder[-1]) > _slope(ladder[-1], rung):
-                ladder.pop()
-            ladder.append(rung)
-        return ladder
-
-    def _rung(self, index: int, hot: int) -> _Rung:
-        layer = self._divide(index, hot)
-        alone = self._cost([*layer.before, *layer.after], FIRST_GPU)
-        beside, cold = (
-            self._cost(layer.hot, FIRST_GPU, index, slice(hot)),
-            self._cost(layer.cold, CPU, index, slice(hot, None)),
-        )
-        seconds = alone.seconds + max(beside.seconds, cold.seconds + 2 * self._hand_over)
-        # The little that the CPU could add to a GPU's speed is not counted on.
-        return _Rung(hot, alone.bytes + beside.bytes, cold.bytes, max(seconds, self._layers[FIRST_GPU][index].seconds))
+        return sum(self._cost(self._end_ops(ends, at), at, {}).seconds for at in (CPU, FIRST_GPU))
 
     @cached_property
-    def _bare_layers(self) -> list[list[Op]]:
-        """The CPU's and the first GPU's ops when every neuron is cold. Empty unless all layers have a predictor."""
-        if not all(layer.mlp.predictor for layer in self._spec.layers):
-            return []
-        layers = [self._divide(index, 0) for index in range(len(self._spec.layers))]
-        on_gpu = [op for layer in layers for op in (*layer.before, *layer.hot, *layer.after)]
-        return [[op for layer in layers for op in layer.cold], on_gpu]
+    def _frontiers(self) -> list[list[Option]]:
+        """For each layer, the ways to hold it with its attention on the GPU."""
+        frontiers = []
+        for index, layer in enumerate(self._spec.layers):
+            whole = self._layers[FIRST_GPU][index]
+            divided = [self._option(index, hot) for hot in self._ranking.hot_counts(layer.mlp.width)]
+            frontiers.append(frontier([*divided, Option(None, whole.bytes, 0, whole.seconds)]))
+        return frontiers
 
-    def _divide(self, index: int, hot: int) -> neurons.Divided:
-        return neurons.divide(self._spec, index, hot, self._precisions[FIRST_GPU], self._precisions[CPU])
+    def _option(self, index: int, hot: int) -> Option:
+        layer = self._divide(index, hot)
+        alone = self._cost([*layer.before, *layer.after], FIRST_GPU, {})
+        on_gpu = self._cost(layer.hot, FIRST_GPU, self._ranking.active(index, 0, hot))
+        on_cpu = self._cost(layer.cold, CPU, self._ranking.active(index, hot))
+        seconds = alone.seconds + max(on_gpu.seconds, on_cpu.seconds + 2 * self._hand_over)
+        # The little that the CPU could add to a GPU's speed is not counted on.
+        seconds = max(seconds, self._layers[FIRST_GPU][index].seconds)
+        return Option(hot, alone.bytes + on_gpu.bytes, on_cpu.bytes, seconds)
+
+    @cached_property
+    def _all_cold(self) -> dict[int, list[Op]]:
+        """The CPU's and the first GPU's ops when every neuron is cold."""
+        layers = [self._divide(index, 0) for index in range(len(self._spec.layers))]
+        return {
+            CPU: [op for layer in layers for op in layer.cold],
+            FIRST_GPU: [op for layer in layers for op in (*layer.before, *layer.hot, *layer.after)],
+        }
+
+    def _divide(self, index: int, hot: int) -> Divided:
+        return divide(self._spec, index, hot, self._precisions[FIRST_GPU], self._precisions[CPU])
 
     def _ops(self, at: int) -> list[Op]:
         return [op for layer in lower_layers(self._spec, self._precisions[at]) for op in layer]
 
-    def _ends(self, ends: Assignment, at: int) -> tuple[list[Op], list[Op]]:
-        first, last = lower_embedding(self._spec, self._precisions[at]), lower_head(self._spec, self._precisions[at])
-        return first * (at == ends.embedding), last * (at == ends.head)
+    def _end_ops(self, ends: Assignment, at: int) -> list[Op]:
+        ops = lower_embedding(self._spec, self._precisions[at]) if at == ends.embedding else []
+        return ops + lower_head(self._spec, self._precisions[at]) if at == ends.head else ops
 
     def _room(self, ends: Assignment, at: int, ops: Sequence[Op]) -> int:
         """For layers' weights and KV cache, beside the two ends and the working space that these ops need."""
-        (first, last), device = self._ends(ends, at), self._devices[at]
-        working = working_bytes(
-            Program(self._spec, (*first, *ops, *last)), device, self._settings, split_limits(device)
-        )
-        return device.memory - working - self._cost([*first, *last], at).bytes
+        device, end_ops = self._devices[at], self._end_ops(ends, at)
+        program = Program(self._spec, (*ops, *end_ops))
+        working = device.backend.working_bytes(program, device, self._settings, self._limits[at])
+        overhead = self._pages[at] * device.backend.most_page_overhead()
+        return device.memory - working - overhead - self._cost(end_ops, at, {}).bytes
 
-    def _cost(self, ops: Sequence[Op], at: int, index: int | None = None, held: slice = slice(None)) -> _Cost:
-        device, settings = self._devices[at], self._settings
-        active = neurons.activity(index, self._chances[index][held]) if self._chances and index is not None else {}
-        cache = (self._tokens + TORCH_LIMITS.page_size) * token_bytes(ops, device, settings)
-        return _Cost(
-            weights_bytes(ops, device) + rounding_bytes(ops, device) + cache,
-            costs.seconds(ops, device, settings, active),
-        )
-
-
-def _slope(lower: _Rung, upper: _Rung) -> float:
-    return (upper.seconds - lower.seconds) / (upper.gpu_bytes - lower.gpu_bytes)
+    def _cost(self, ops: Sequence[Op], at: int, active: costs.Active) -> _Cost:
+        device = self._devices[at]
+        cache = self._pages[at] * self._limits[at].page_size * device.backend.token_bytes(ops, self._settings)
+        held = device.weight_bytes(ops) + device.backend.rounding_bytes(ops, device) + cache
+        return _Cost(held, costs.seconds(ops, device, self._settings, active))

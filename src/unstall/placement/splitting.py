@@ -1,23 +1,26 @@
 """Turns an assignment of a model's parts to devices into a program for each, and the route that a step takes."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from unstall.ir.program import Buffer, Op, Program, SparseUp
+from unstall.ir.operands import Buffer
+from unstall.ir.ops import Op, SparseUp
+from unstall.ir.program import Program, stream_of
 from unstall.ir.spec import ModelSpec
 from unstall.ir.step import Limits
 from unstall.ir.views import Picked
 from unstall.ir.weights import Weights
-from unstall.passes.lower import lower_embedding, lower_head, lower_layers, stream_of
-from unstall.placement import neurons
-from unstall.placement.footprint import NATIVE_LIMITS, TORCH_LIMITS
+from unstall.passes.hot_and_cold import Divided, divide
+from unstall.passes.lower import lower_embedding, lower_head, lower_layers
 from unstall.placement.hardware import Device
 from unstall.placement.layout import Partition, Receive, Route, Run, Send
-from unstall.placement.precision import precision_for
+from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.settings import BackendSettings
 
 CPU = 0  # its index among the devices
@@ -30,14 +33,36 @@ class Assignment:
     embedding: int
     layers: tuple[int, ...]
     head: int
-    hot: Mapping[int, int] = field(
-        default_factory=dict
-    )  # for a layer on a GPU that leaves its other neurons to the CPU
+    # For each layer on a GPU that leaves its other neurons to the CPU: how many it keeps.
+    hot: Mapping[int, int] = field(default_factory=dict)
 
 
-def split_limits(device: Device) -> Limits:
-    """A GPU needs no room for longer steps than the CPU takes."""
-    return NATIVE_LIMITS if device.kernels == "native" else replace(TORCH_LIMITS, step_tokens=NATIVE_LIMITS.step_tokens)
+class _Rows(NamedTuple):
+    """Some rows of one of the checkpoint's weights."""
+
+    weight: str
+    rows: np.ndarray
+
+
+@dataclass
+class _Holdings:
+    """What one device has been given so far. See `Partition`."""
+
+    ops: list[Op] = field(default_factory=list)
+    picks: dict[str, _Rows] = field(default_factory=dict)  # by the name of the weight that they make
+    active: dict[int | None, float] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
+
+    def pick_neurons(self, ops: Sequence[Op], neurons: np.ndarray) -> None:
+        for op in ops:
+            for weight in op.weights:
+                if weight.split and weight.split.dimensions == ("neurons",):
+                    self.picks[weight.name] = _Rows(weight.name, neurons)
+
+
+def split_limits(device: Device, cpu: Device) -> Limits:
+    """A GPU needs no room for longer steps than the CPU takes, and the CPU needs each token before it can start."""
+    return replace(device.backend.limits(device), step_tokens=cpu.backend.limits(cpu).step_tokens, runs_ahead=False)
 
 
 def split(
@@ -45,59 +70,52 @@ def split(
     settings: BackendSettings,
     devices: Sequence[Device],
     assignment: Assignment,
-    counts: neurons.Counts | None,
+    counts: Counts | None,
 ) -> tuple[list[Partition], Route]:
-    """A share for each device that is used, with no KV cache yet."""
-    precisions = [precision_for(device, settings) for device in devices]
+    """A partition for each device that is used, with no KV cache yet."""
+    precisions = [device.precision(settings) for device in devices]
     layers = [lower_layers(spec, precision) for precision in precisions]
-    orders, chances = neurons.rank_neurons(counts) if counts else (None, None)
-    router = _Router(stream_of(spec), assignment.embedding)
+    ranking, router = Ranking(counts), _Router(stream_of(spec), assignment.embedding)
     router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
-    picks: list[dict[str, tuple[str, np.ndarray]]] = [{} for _ in devices]
-    active: list[dict[str, float]] = [{} for _ in devices]
-    details: list[dict[str, str]] = [{} for _ in devices]
     for index, at in enumerate(assignment.layers):
-        prefix, hot = f"layers.{index}.", assignment.hot.get(index)
-        active[at] |= neurons.activity(index, chances[index][:hot] if chances else None)
+        hot = assignment.hot.get(index)
+        router.holdings[at].active.update(ranking.active(index, 0, hot))
         if hot is None:
             router.run(at, layers[at][index])
             continue
-        router.run_divided(at, neurons.divide(spec, index, hot, precisions[at], precisions[CPU]))
-        active[CPU] |= neurons.activity(index, chances[index][hot:] if chances else None)
-        details[at][prefix[:-1]] = "hot neurons" if hot else "all but the neurons"
-        details[CPU][prefix[:-1]] = "cold neurons" if hot else "neurons"
-        order = orders[index] if orders else np.arange(spec.layers[index].mlp.width)
+        layer = divide(spec, index, hot, precisions[at], precisions[CPU])
+        router.run_divided(at, layer)
+        gpu, cpu = router.holdings[at], router.holdings[CPU]
+        cpu.active.update(ranking.active(index, hot))
+        scoring = layer.before[-1].matrices[0]
+        gpu.details[scoring.part] = "hot neurons" if hot else "all but the neurons"
+        cpu.details[scoring.part] = "cold neurons" if hot else "neurons"
+        order = ranking.hottest_first(index, spec.layers[index].mlp.width)
         hottest, coldest = np.sort(order[:hot]), np.sort(order[hot:])
-        picks[at][prefix + neurons.COLD_PREDICTOR] = (prefix + "predictor_out", coldest)
-        for name in (prefix + name for name in neurons.BY_NEURON if hot):
-            picks[at][name], picks[CPU][name] = (name, hottest), (name, coldest)
+        gpu.picks[scoring.name] = _Rows(layer.predictor, coldest)
+        if hot:
+            gpu.pick_neurons(layer.hot, hottest)
+            cpu.pick_neurons(layer.cold, coldest)
     router.run(assignment.head, lower_head(spec, precisions[assignment.head]))
 
-    used = sorted(router.ops)
-    partitions = [
-        Partition(
-            devices[at],
-            Program(spec, tuple(router.ops[at]), whole=False),
-            settings,
-            split_limits(devices[at]),
-            partial(_pick_rows, picks[at]),
-            f"neurons {zlib.crc32(b''.join(rows.tobytes() for _, rows in picks[at].values()))}",
-            active[at],
-            details[at],
-        )
-        for at in used
-    ]
+    used, partitions = sorted(router.holdings), []
+    for at in used:
+        held, device = router.holdings[at], devices[at]
+        program = Program(spec, tuple(held.ops), whole=False)
+        device.backend.check(program)
+        limits, cut = split_limits(device, devices[CPU]), partial(_pick_rows, held.picks)
+        cut_name = f"neurons {zlib.crc32(b''.join(pick.rows.tobytes() for pick in held.picks.values()))}"
+        partitions.append(Partition(device, program, settings, limits, cut, cut_name, held.active, held.details))
     return partitions, tuple(leg._replace(partition=used.index(leg.partition)) for leg in router.route)
 
 
-def _pick_rows(picks: Mapping[str, tuple[str, np.ndarray]], weights: Weights) -> Weights:
-    picked = {name: Picked(weights[source], rows) for name, (source, rows) in picks.items() if source in weights}
-    return {**weights, **picked}
+def _pick_rows(picks: Mapping[str, _Rows], weights: Weights) -> Weights:
+    return {**weights, **{name: Picked(weights[pick.weight], pick.rows) for name, pick in picks.items()}}
 
 
 class _Router:
     def __init__(self, stream: Buffer, first: int) -> None:
-        self.ops: dict[int, list[Op]] = {}
+        self.holdings: dict[int, _Holdings] = defaultdict(_Holdings)
         self.route: list[Run | Send | Receive] = []
         self._stream, self._holder = stream, first
 
@@ -108,7 +126,7 @@ class _Router:
             self._holder = at
         self._append(at, ops)
 
-    def run_divided(self, gpu: int, layer: neurons.Divided) -> None:
+    def run_divided(self, gpu: int, layer: Divided) -> None:
         first = layer.cold[0]
         assert isinstance(first, SparseUp)
         self.run(gpu, layer.before)
@@ -122,7 +140,7 @@ class _Router:
     def _append(self, at: int, ops: Sequence[Op]) -> None:
         if not ops:
             return
-        held = self.ops.setdefault(at, [])
+        held = self.holdings[at].ops
         first, last = len(held), self.route[-1] if self.route else None
         if isinstance(last, Run) and last.partition == at:
             first = last.first

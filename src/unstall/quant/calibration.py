@@ -14,7 +14,8 @@ import numpy as np
 
 from unstall.core.errors import ArgumentError, warn
 from unstall.ir.encodings import INT4
-from unstall.ir.program import Linear, Matrix, Op, Program, SparseUp
+from unstall.ir.operands import Matrix
+from unstall.ir.program import Program
 from unstall.ir.sampling import derive_key
 from unstall.ir.spec import ModelSpec
 from unstall.text import Tokenizer
@@ -62,13 +63,6 @@ def calibrate(trial: Trial, sequences: Sequences) -> dict[str, np.ndarray]:
         for _ in measurements:  # after an overflow, the rest have still to be packed
             pass
     return importance
-
-
-def fitted_matrices(op: Op) -> tuple[Matrix, ...]:
-    """Those whose columns meet the op's input. A whole row of `down_t` meets one input, so its columns are alike."""
-    if isinstance(op, Linear):
-        return (op.weight, op.gate) if op.gate else (op.weight,)
-    return (op.weight,) if isinstance(op, SparseUp) else ()
 
 
 def needs_calibration(programs: Iterable[Program]) -> bool:

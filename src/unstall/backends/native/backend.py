@@ -14,12 +14,13 @@ import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
-from unstall.backends.native.serialize import SerializedProgram
+from unstall.backends.native.serialize import OpLabel, SerializedProgram
 from unstall.backends.protocol import Finished, Group
+from unstall.backends.traits.native import LIMITS
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
-from unstall.ir.program import Buffer, Program
+from unstall.ir.operands import Buffer
+from unstall.ir.program import Program
 from unstall.ir.step import Step
-from unstall.placement.footprint import NATIVE_LIMITS
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
 
@@ -36,7 +37,7 @@ class TracedStep(NamedTuple):
     start: float  # by `time.perf_counter`
     stop: float
     tokens: int
-    ops: list[tuple[str, float]]  # such as "layers.3.qkv", with its seconds, in the order run
+    ops: list[tuple[OpLabel, float]]  # each with its seconds, in the order run
 
 
 class NativeBackend:
@@ -49,31 +50,30 @@ class NativeBackend:
         pages: int,
         group: Group | None = None,
     ) -> None:
-        layout = SerializedProgram(program, packed)
-        self._program, self._group, self._starts, self._indices = program, group, layout.starts, layout.indices
-        self._labels = [*layout.labels, "sample"]
-        self._names = [*map(_full_name, layout.parts, layout.labels), "sample"]
+        serialized = SerializedProgram(program, packed)
+        self._program, self._group, self._starts, self._indices = program, group, serialized.starts, serialized.indices
+        self._labels = [*serialized.labels, OpLabel("sample", None)]
         self._trace: list[TracedStep] | None = None
         sizes = {
             "vocabulary": program.spec.vocabulary,
             "context": min(settings.context, 2**24),
             "pages": pages,
-            "step_tokens": NATIVE_LIMITS.step_tokens,
-            "step_draws": NATIVE_LIMITS.step_draws,
+            "step_tokens": LIMITS.step_tokens,
+            "step_draws": LIMITS.step_draws,
             "wide_cache": float(settings.dtype == "float32"),
-            **({"logits": layout.indices[program.logits]} if program.samples else {}),
+            **({"logits": serialized.indices[program.logits]} if program.samples else {}),
         }
         try:
-            executor = _native.Executor(pool.machine, sizes, layout.buffers, layout.weights, layout.ops)
+            executor = _native.Executor(pool.machine, sizes, serialized.buffers, serialized.weights, serialized.ops)
         except ValueError as error:
             raise UnsupportedError(f"The CPU kernels cannot run this model: {error}. Check its config.") from None
         self._executor: _native.Executor | None = executor
         self.pool: ThreadPool | None = pool
-        self.limits = replace(NATIVE_LIMITS, pages=pages)
+        self.limits = replace(LIMITS, pages=pages)
         sizes_of = {name: values.size for name, values in packed.items()}
         parts = parts_for(program, sizes_of, "cpu", pool.kernels)
         self.placement = Placement(
-            "native", parts, pages * NATIVE_LIMITS.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
+            "native", parts, pages * LIMITS.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
         )
 
     def submit(self, step: Step) -> Finished:
@@ -81,11 +81,12 @@ class NativeBackend:
         self.begin(step)
         for collective in self._program.collectives:
             assert self._group is not None
-            self._run(self._starts[first], self._starts[first := collective.after], last=False)
+            self._run(self._starts[first], self._starts[collective.after], last=False)
+            first = collective.after
             self._group.collect(collective, self._rows)
         self._run(self._starts[first], self._starts[-1], last=True)
         if self._trace is not None:
-            seconds = zip(self._names, self._open_executor().time_ops(True), strict=True)
+            seconds = zip(self._labels, self._open_executor().time_ops(True), strict=True)
             self._trace.append(TracedStep(start, time.perf_counter(), len(step.tokens), list(seconds)))
         return self.finish()
 
@@ -116,7 +117,9 @@ class NativeBackend:
                 raise ValueError("it needs one page table for each sequence")
             draws = self._draws = self._draws or Draws(step.draws, self._program.spec.vocabulary)
             copies, self._copies = [page for source, target in self._copies for page in (source, target)], ()
-            tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results, first, stop + last)
+            if last:
+                stop += 1  # the executor counts sampling as one more op
+            tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results, first, stop)
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
         self._drawn = draws.drawn(tokens)
@@ -132,16 +135,6 @@ class NativeBackend:
         finally:
             self._trace = None
             executor.time_ops(False)
-
-    @contextmanager
-    def timing_ops(self) -> Iterator[dict[str, float]]:
-        """Once the block ends, the dict has the seconds that its steps spent in each kind of op, over all layers."""
-        seconds = dict.fromkeys(self._labels, 0.0)
-        with self.tracing() as steps:
-            yield seconds
-        for step in steps:
-            for label, (_, spent) in zip(self._labels, step.ops, strict=True):
-                seconds[label] += spent
 
     @contextmanager
     def recording_inputs(self) -> Iterator[list[list[float]]]:
@@ -179,7 +172,3 @@ def _notes(pool: ThreadPool) -> tuple[str, ...]:
         else "The vector ones need AVX2, or NEON with the dot product. This processor or this build lacks them."
     )
     return (f"Running on the portable kernels, which are several times slower. {cure}",)
-
-
-def _full_name(part: str, label: str) -> str:
-    return f"{part}.{label}" if part.startswith("layers.") else label

@@ -15,10 +15,12 @@ import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.host import reserve
+from unstall.backends.traits import NATIVE
 from unstall.core.errors import CheckpointError
 from unstall.core.progress import progress
-from unstall.ir.encodings import INT8, Blocks
-from unstall.ir.program import Matrix, Program, Weight
+from unstall.ir.encodings import Blocks
+from unstall.ir.operands import Matrix, Weight
+from unstall.ir.program import Program
 from unstall.ir.weights import BlockSource, Source, Weights
 
 LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
@@ -41,29 +43,6 @@ def _code_digest() -> int:
 CODE = _code_digest()  # now, as an upgrade may change the files under a running process
 
 
-def layout_of(matrix: Matrix) -> str:
-    """The kernels' name for the form in which they hold the matrix.
-
-    `int8` has a form for arithmetic, which rounds its inputs to bytes. The head's error counts most and a prompt runs
-    it only once, so it keeps the plain one.
-    """
-    rotated = matrix.encoding == INT8 and (matrix.name.startswith("layers.") or matrix.by_neuron)
-    return "rotated8" if rotated else matrix.encoding.name
-
-
-def packed_size(weight: Weight) -> int:
-    if isinstance(weight, Matrix):
-        encoding = weight.encoding
-        if isinstance(encoding, Blocks) and encoding.span and weight.columns % encoding.span:
-            raise CheckpointError(
-                f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
-                f"{encoding.span}. Use a file of another type."
-            )
-        size = _native.neuron_bytes if weight.by_neuron else _native.packed_bytes
-        return size(layout_of(weight), weight.rows, weight.columns)
-    return weight.nbytes
-
-
 def total_size(program: Program) -> int:
     return _starts(program)[-1]
 
@@ -71,7 +50,7 @@ def total_size(program: Program) -> int:
 def divide(program: Program, memory: np.ndarray) -> dict[str, np.ndarray]:
     """Each weight's share of `total_size` bytes, in the order in which a step reads them."""
     places = zip(program.weights, _starts(program), strict=False)
-    return {weight.name: memory[start : start + packed_size(weight)] for weight, start in places}
+    return {weight.name: memory[start : start + NATIVE.weight_bytes(weight)] for weight, start in places}
 
 
 def pack_weights(
@@ -105,8 +84,8 @@ def pack_matrix(
     importance: np.ndarray = _UNIFORM,
     advance: Callable[[float], None] = lambda amount: None,
 ) -> None:
-    name, columns = layout_of(matrix), matrix.columns
-    panel_bytes = packed_size(replace(matrix, rows=_PANEL_ROWS))
+    name, columns = matrix.encoding.name, matrix.columns
+    panel_bytes = NATIVE.weight_bytes(replace(matrix, rows=_PANEL_ROWS))
     panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
     for start in range(0, matrix.rows, panels * _PANEL_ROWS):
         rows, kind = _read_rows(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
@@ -126,7 +105,7 @@ def pack_matrix(
 
 
 def _starts(program: Program) -> list[int]:
-    return [0, *accumulate(size + -size % _ALIGNMENT for size in map(packed_size, program.weights))]
+    return [0, *accumulate(size + -size % _ALIGNMENT for size in map(NATIVE.weight_bytes, program.weights))]
 
 
 def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str]:

@@ -10,7 +10,6 @@ from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, 
 from unstall.backends.native.trial import NativeTrial
 from unstall.backends.protocol import Backend, Group
 from unstall.core.errors import CapacityError
-from unstall.ir.program import Matrix
 from unstall.placement.layout import Partition
 from unstall.quant.calibration import calibrate
 from unstall.quant.packed_cache import cached, limit
@@ -53,7 +52,7 @@ def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupp
         return pack()
     origin = (supply.identity, partition.cut_name, program.spec, program.weights, supply.calibration)
     packer = (LAYOUT, CODE, pool.kernels)  # instruction sets round differently, which can tip a code either way
-    encodings = Counter(weight.encoding.name for weight in program.weights if isinstance(weight, Matrix))
+    encodings = Counter(matrix.encoding.label for matrix in program.matrices)
     title = f"{supply.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
     return cached((origin, packer), title, size, pool.threads, pack)
 

@@ -1,58 +1,31 @@
-"""Describes a `Program` to the executor, in the named numbers that csrc/program.cpp reads."""
+"""Describes a `Program` to the executor, in the named numbers that csrc/program.cpp reads.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+An op goes field by field, so a new op or field needs nothing here. C++ refuses one that it does not know.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from unstall.backends.native.packing import layout_of
-from unstall.ir.program import (
-    Attend,
-    Buffer,
-    Embed,
-    Linear,
-    Matmul,
-    Matrix,
-    Normalize,
-    Op,
-    Pick,
-    Program,
-    SparseUp,
-    Weight,
-    WeightedNorm,
-    weights_of,
-)
-from unstall.ir.spec import Alibi, Rotary
-from unstall.placement.report import part_of
+from unstall.backends.traits.native import row_stride
+from unstall.core.errors import UnsupportedError
+from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
+from unstall.ir.ops import Kind, Op
+from unstall.ir.program import Program
+from unstall.ir.spec import Alibi, Attention, Rotary
+from unstall.passes.pick_early import pick_early
 
 Fields = dict[str, float]
-_ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh")
 
 
-def pick_early(ops: Sequence[Op]) -> list[Op]:
-    """Run what follows the last attention only on the rows that need logits, which in a prompt is hardly any."""
-    pick = next((index for index, op in enumerate(ops) if isinstance(op, Pick)), 0)
-    start = max((index + 1 for index, op in enumerate(ops[:pick]) if isinstance(op, Attend)), default=0)
-    if start in (0, pick) or not all(isinstance(op, Matmul | Normalize) for op in ops[start:pick]):
-        return list(ops)
-    moved: list[Op] = []
-    filled: set[Buffer] = set()
+class OpLabel(NamedTuple):
+    """What a trace says of one of the executor's ops."""
 
-    def narrowed(buffer: Buffer, read: bool) -> Buffer:
-        narrow = ops[pick].out if Pick(ops[pick].out, buffer) == ops[pick] else replace(buffer, rows="outputs")
-        if read and buffer not in filled:
-            moved.append(Pick(narrow, buffer))
-        filled.add(buffer)
-        return narrow
-
-    for op in ops[start:pick]:
-        assert isinstance(op, Matmul | Normalize)
-        source = narrowed(op.source, True)
-        if isinstance(op, SparseUp):
-            moved.append(replace(op, source=source, selector=narrowed(op.selector, True), out=narrowed(op.out, False)))
-        else:
-            moved.append(replace(op, source=source, out=narrowed(op.out, op.accumulate)))
-    return [*ops[:start], *moved, *ops[pick + 1 :]]
+    name: str  # its matrix's without the layer, such as "qkv", or else the op's
+    kind: Kind | None  # None for the sampler
+    layer: int | None = None
+    is_head: bool = False
 
 
 class SerializedProgram:
@@ -60,98 +33,97 @@ class SerializedProgram:
         self.buffers: list[Fields] = []
         self.weights: list[tuple[str, int, int, np.ndarray]] = []
         self.ops: list[tuple[str, Fields]] = []
-        self.labels: list[str] = []  # for each op, without its layer
-        self.parts: list[str] = []  # for each op: "embedding", "layers.N" or "head"
-        self.starts: list[int] = []  # where each op of a share begins among `ops`, and where the last one ends
+        self.labels: list[OpLabel] = []
+        self.starts: list[int] = []  # where each op of a partition begins among `ops`, and where the last one ends
         self._packed = packed
         self._indices: dict[Buffer | Rotary | Weight, int] = {}
         self._memories: dict[tuple[str, str], int] = {}  # the first buffer of each name; the rest share its memory
-        part = "embedding"
+        self._layer: int | None = None
         for op in pick_early(program.ops) if program.whole else program.ops:
             self.starts.append(len(self.ops))
-            kind = type(op).__name__.lower()
-            self.ops.append((kind, self._fields(op)))
-            self.labels.append(op.weight.name.rpartition(".")[2] if isinstance(op, Matmul) else kind)
-            part = next((part_of(weight.name) for weight in weights_of(op)), part)
-            self.parts += [part] * (len(self.ops) - len(self.parts))
+            if op.weights:
+                self._layer = op.weights[0].layer
+            fields = {}
+            for name, value in op.arguments().items():
+                fields.update(self._fields(name, value))
+            self.ops.append((type(op).__name__, fields))
+            self.labels.append(self._label(op, is_head=op.out == program.logits))
         self.starts.append(len(self.ops))
-        if program.samples:  # a tied head is the embedding's matrix
-            self.labels[-1] = self.parts[-1] = "head"
         shared = (program.logits,) if program.whole else program.buffers
         self.indices = {buffer: self._buffer(buffer) for buffer in shared}  # of those that are used from outside
 
-    def _fields(self, op: Op) -> Fields:
-        fields: Fields = {"out": self._buffer(op.out), "accumulate": float(getattr(op, "accumulate", False))}
-        if isinstance(op, Embed):
-            by_position = float(op.index == "position")
-            return {**fields, **self._weights(weight=op.table), "scale": op.scale, "by_position": by_position}
-        fields["source"] = self._buffer(op.source)
-        if isinstance(op, Normalize | Linear | SparseUp):
-            fields |= self._norm("norm", op.norm)
-        if isinstance(op, Matmul):
-            fields |= self._weights(weight=op.weight, bias=op.bias)
-        if isinstance(op, SparseUp):
-            fields |= {"selector": self._buffer(op.selector), "relu": float(op.relu)}
-            if op.threshold is not None:
-                fields["threshold"] = op.threshold
-        if isinstance(op, Linear):
-            fields |= self._weights(gate=op.gate, gate_bias=op.gate_bias)
-            fields |= {"activation": _ACTIVATIONS.index(op.activation), "soft_cap": op.soft_cap or 0}
-            fields["first_column"] = op.first_column
-        if isinstance(op, Attend):
-            fields |= self._attention(op)
-        return fields
+    def _label(self, op: Op, is_head: bool) -> OpLabel:
+        name = type(op).__name__.lower()
+        if op.kind == "matmul":
+            matrix = op.matrices[0]
+            name = "head" if is_head else matrix.name.removeprefix(f"{matrix.part}.")  # a tied head is the embedding
+        return OpLabel(name, op.kind, self._layer, is_head)
 
-    def _attention(self, op: Attend) -> Fields:
-        spec = op.attention
-        fields: Fields = {
-            "heads": spec.heads,
-            "kv_heads": spec.kv_heads,
-            "head_size": spec.head_size,
-            "scale": spec.scale,
-            "window": min(spec.window or 0, 2**24),
-            "soft_cap": spec.soft_cap or 0,
-            "clip": spec.clip or 0,
-        }
-        if isinstance(spec.position, Alibi):
-            fields["slopes"] = self._constants(spec.position.slopes)
-        elif spec.position is not None and spec.position.frequencies:
-            fields["rotation"] = self._rotation(spec.position)
-        return fields | self._norm("query_norm", op.query_norm) | self._norm("key_norm", op.key_norm)
+    def _fields(self, name: str, value: Any) -> Fields:
+        """What is None is left out, and a choice among words becomes a field of its own, as in `activation=silu`."""
+        match value:
+            case None:
+                return {}
+            case bool() | int() | float():
+                return {name: float(value)}
+            case str():
+                return {f"{name}={value}": 1}
+            case Buffer():
+                return {name: self._buffer(value)}
+            case Matrix() | Vector():
+                return {name: self._weight(value)}
+            case WeightedNorm():
+                parts = {
+                    "": value.weight,
+                    ".bias": value.bias,
+                    ".kind": value.norm.kind,
+                    ".epsilon": value.norm.epsilon,
+                }
+                return self._all_fields({name + suffix: part for suffix, part in parts.items()})
+            case tuple():
+                return self._all_fields({f"{name}.{index}": item for index, item in enumerate(value)})
+            case Attention():
+                return self._all_fields(self._attention(value))
+        raise UnsupportedError(f"The native back end cannot be given an op's {name}, a {type(value).__name__}.")
+
+    def _all_fields(self, values: Mapping[str, Any]) -> Fields:
+        return {key: number for name, value in values.items() for key, number in self._fields(name, value).items()}
+
+    def _attention(self, attention: Attention) -> dict[str, Any]:
+        values = dict(vars(attention))
+        for lowered in ("qkv_bias", "out_bias", "head_norm"):  # these have become weights
+            del values[lowered]
+        values["window"] = attention.window and min(attention.window, 2**24)
+        match values.pop("position"):
+            case Alibi(slopes):
+                values["slopes"] = self._constants(slopes)
+            case Rotary(frequencies) as rotary if frequencies:
+                values["rotation"] = self._rotation(rotary)
+        return values
 
     def _rotation(self, rotary: Rotary) -> int:
         """The sines and cosines are worked out once a step, for all the layers that share them."""
         if rotary not in self._indices:
-            out = self._indices[rotary] = len(self.buffers)
-            self.buffers.append({"width": 2 * len(rotary.frequencies)})
+            table = Buffer(f"angles {len(self.buffers)}", 2 * len(rotary.frequencies))
+            out = self._indices[rotary] = self._buffer(table)
             frequencies = self._constants(rotary.frequencies)
-            self.ops.append(("angles", {"out": out, "frequencies": frequencies, "scale": rotary.scale}))
-            self.labels.append("angles")
+            self.ops.append(("Angles", {"out": out, "frequencies": frequencies, "scale": rotary.scale}))
+            self.labels.append(OpLabel("angles", "rowwise", self._layer))
         return self._indices[rotary]
-
-    def _norm(self, name: str, weighted: WeightedNorm | None) -> Fields:
-        if weighted is None:
-            return {}
-        return {
-            **self._weights(**{name: weighted.weight, f"{name}.bias": weighted.bias}),
-            f"{name}.centred": float(weighted.norm.kind == "layer"),
-            f"{name}.epsilon": weighted.norm.epsilon,
-        }
 
     def _buffer(self, buffer: Buffer) -> int:
         if buffer not in self._indices:
-            self._indices[buffer] = len(self.buffers)
-            memory = self._memories.setdefault((buffer.name, buffer.rows), len(self.buffers))
-            self.buffers.append({"width": buffer.width, "outputs": float(buffer.rows == "outputs"), "memory": memory})
+            index = self._indices[buffer] = len(self.buffers)
+            fields: Fields = {"width": buffer.width, "stride": row_stride(buffer), f"rows={buffer.rows}": 1}
+            self.buffers.append({**fields, "memory": self._memories.setdefault(buffer.memory, index)})
         return self._indices[buffer]
 
-    def _weights(self, **named: Weight | None) -> Fields:
-        for weight in named.values():
-            if weight is not None and weight not in self._indices:
-                self._indices[weight] = len(self.weights)
-                encoding, rows = (layout_of(weight), weight.rows) if isinstance(weight, Matrix) else ("vector", 1)
-                self.weights.append((encoding, rows, weight.shape[-1], self._packed[weight.name]))
-        return {name: self._indices[weight] for name, weight in named.items() if weight is not None}
+    def _weight(self, weight: Weight) -> int:
+        if weight not in self._indices:
+            self._indices[weight] = len(self.weights)
+            encoding, rows = (weight.encoding.name, weight.rows) if isinstance(weight, Matrix) else ("vector", 1)
+            self.weights.append((encoding, rows, weight.shape[-1], self._packed[weight.name]))
+        return self._indices[weight]
 
     def _constants(self, values: tuple[float, ...]) -> int:
         self.weights.append(("vector", 1, len(values), np.array(values, np.float32).view(np.uint8)))

@@ -12,15 +12,15 @@ import numpy as np
 
 from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.packing import pack_matrix
-from unstall.backends.native.serialize import pick_early
 from unstall.backends.protocol import Group
 from unstall.core.progress import progress
-from unstall.ir.program import Matrix
+from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Draw, Step
 from unstall.ir.weights import Weights
+from unstall.passes.pick_early import pick_early
 from unstall.placement.layout import Partition
-from unstall.quant.calibration import Measurements, Sequences, fitted_matrices
+from unstall.quant.calibration import Measurements, Sequences
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class NativeTrial:
     group: Group | None = None
 
     def run(self, sequences: Sequences) -> Measurements:
-        matmuls = [matrices for op in pick_early(self.partition.program.ops) if (matrices := fitted_matrices(op))]
+        matmuls = [op.calibrated for op in pick_early(self.partition.program.ops) if op.calibrated]
         recorded = self._record(sequences)
         sizes = [sum(self.packed[matrix.name].size for matrix in matrices) for matrices in matmuls]
         with progress("Fitting weights", sum(sizes)) as advance:

@@ -15,7 +15,8 @@ from unstall.backends.ranks.config import LOAD_SECONDS, STEP_SECONDS, RankConfig
 from unstall.backends.torch import free_bytes
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
-from unstall.ir.program import Buffer, Collective
+from unstall.ir.operands import Buffer
+from unstall.ir.program import Collective
 from unstall.ir.step import Drawn
 from unstall.passes.shard import head_rows
 from unstall.placement.planner import plan_shards

@@ -9,7 +9,7 @@ import torch
 
 from unstall.backends.protocol import Finished, Group, Handle, StartAgain
 from unstall.backends.torch import toolchain
-from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
+from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.device import LOADING_CURE, on_device
 from unstall.backends.torch.faults import has_fallback
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
@@ -18,8 +18,9 @@ from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.torch.outputs import Pending, mark, to_host
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import warn
-from unstall.ir.program import Buffer
+from unstall.ir.operands import Buffer
 from unstall.ir.step import Limits, Step, first_step
 from unstall.placement.report import Placement, parts_for
 

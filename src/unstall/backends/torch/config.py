@@ -1,28 +1,30 @@
-"""A share of the plan in torch's own terms."""
+"""A partition in torch's own terms."""
 
 from dataclasses import dataclass
 
 import torch
 
+from unstall.backends.traits.torch import arithmetic, longest_sequence
 from unstall.core.errors import warn
+from unstall.ir.encodings import FloatName
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
-from unstall.placement.footprint import TORCH_LIMITS
 from unstall.placement.layout import Partition
-from unstall.placement.precision import arithmetic
-
-PAGE_SIZE = TORCH_LIMITS.page_size
 
 
 @dataclass(frozen=True)
 class TorchConfig:
     program: Program
     device: torch.device
-    dtype: torch.dtype  # of the operands of products
+    arithmetic: FloatName  # the type of the operands of matmuls
     cache_dtype: torch.dtype
     context: int
     limits: Limits
     threads: int | None = None  # None: as many as torch has been given
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.arithmetic)
 
 
 def config_for(partition: Partition) -> TorchConfig:
@@ -30,11 +32,10 @@ def config_for(partition: Partition) -> TorchConfig:
     name = arithmetic(settings, device)
     if settings.dtype == "bfloat16" and name != "bfloat16":
         warn(f"{device.name} has no bfloat16 arithmetic, so the model runs in float16.")
-    dtype = getattr(torch, name)
-    cache_dtype = torch.float16 if name == "float32" and settings.dtype != "float32" else dtype
-    context = min(settings.context, partition.cache_tokens)
+    cache_dtype = torch.float16 if name == "float32" and settings.dtype != "float32" else getattr(torch, name)
+    context = longest_sequence(settings)
     return TorchConfig(
-        partition.program, torch.device(device.name), dtype, cache_dtype, context, partition.limits, device.threads
+        partition.program, torch.device(device.name), name, cache_dtype, context, partition.limits, device.threads
     )
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from unstall.core.errors import UnsupportedError
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Kernels' code, graphs and cuBLAS take memory outside torch's allocator, and fail with plain errors."""
@@ -23,4 +25,6 @@ def spoils_the_gpu(error: BaseException) -> bool:
 
 
 def has_fallback(error: BaseException) -> bool:
+    if isinstance(error, UnsupportedError):  # an op with no kernel is our fault, and not the toolchain's
+        return False
     return isinstance(error, Exception) and not is_out_of_memory(error) and not spoils_the_gpu(error)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.state import State
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Draw, Step
 
@@ -75,11 +75,9 @@ class Inputs(NamedTuple):
 class Stager:
     def __init__(self, state: State) -> None:
         self._state = state
-        limits = state.config.limits
-        pages = -(-state.config.context // PAGE_SIZE)
-        size = 3 * limits.step_tokens + limits.step_draws * (pages + 16) + 8 * (limits.step_tokens + limits.step_draws)
         self._on_gpu = state.device.type == "cuda"
-        self._device = state.zeros(size, dtype=torch.int32)
+        self._device = state.working("inputs")
+        size = len(self._device)
         self._hosts = [
             torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu) for _ in range(_HOST_BUFFERS)
         ]

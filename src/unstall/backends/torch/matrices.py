@@ -18,7 +18,7 @@ from unstall.backends.torch import repack
 from unstall.backends.torch.quantize import GROUP, MINIMUM_RATIO, quantize_int4, quantize_int8
 from unstall.core.errors import UnsupportedError
 from unstall.ir.encodings import INT4, INT8, Blocks, Floats
-from unstall.ir.program import Matrix, Vector
+from unstall.ir.operands import Matrix, Vector
 from unstall.ir.weights import BlockSource, Source
 
 RUN = 32

@@ -11,7 +11,8 @@ from unstall.backends.torch.device import LOADING_CURE, on_device
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.trial import TorchTrial
 from unstall.core.progress import progress
-from unstall.ir.program import Matrix, Program
+from unstall.ir.operands import Matrix
+from unstall.ir.program import Program
 from unstall.passes.sources import sources_for
 from unstall.placement.layout import Partition
 from unstall.placement.sizing import whole_partition

@@ -4,28 +4,18 @@ Nothing here reads a value on the host, so a step made of these can be captured 
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 
 from unstall.backends.torch import plain_sampler
-from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.state import State
-from unstall.ir.program import (
-    Attend,
-    Buffer,
-    Embed,
-    Linear,
-    Matrix,
-    Normalize,
-    Op,
-    Pick,
-    SparseDown,
-    SparseUp,
-    Vector,
-    WeightedNorm,
-)
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
+from unstall.core.errors import UnsupportedError
+from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
+from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -46,6 +36,9 @@ class PlainOps:
 
     def __init__(self, state: State) -> None:
         self.state = state
+        for op in state.config.program.ops:
+            if type(op) not in self.RUNNERS:
+                raise UnsupportedError(f"The torch back end has no {self.name} form of the op {type(op).__name__}.")
 
     def begin(self, inputs: Inputs) -> None:
         """Replace references to the last step's draws by their tokens, and note each token in its slot."""
@@ -54,24 +47,9 @@ class PlainOps:
         self.state.history[inputs.slots] = inputs.tokens
 
     def run(self, op: Op, inputs: Inputs) -> None:
-        match op:
-            case Embed():
-                index = inputs.tokens if op.index == "token" else inputs.positions
-                result = self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
-            case Normalize():
-                result = self.normalize(self.rows(op.source, inputs), op.norm)
-            case Linear():
-                result = self._linear(op, self.rows(op.source, inputs))
-            case SparseUp():
-                result = self._sparse_up(op, self.rows(op.source, inputs), self.rows(op.selector, inputs).float())
-            case SparseDown():
-                result = self._sparse_down(op, self.rows(op.source, inputs))
-            case Attend():
-                result = self._attend(op, inputs)
-            case Pick():
-                result = self.rows(op.source, inputs)[inputs.rows]
+        result = self.RUNNERS[type(op)](self, op, inputs)
         out = self.target(op, inputs)
-        if getattr(op, "accumulate", False):
+        if op.accumulate:
             out.add_(result)
         else:
             out.copy_(result)
@@ -99,24 +77,36 @@ class PlainOps:
         x = F.rms_norm(x.float(), x.shape[-1:], weight, weighted.norm.epsilon)
         return x if bias is None else x + bias
 
-    def _linear(self, op: Linear, x: torch.Tensor) -> torch.Tensor:
-        x = self.normalize(x, op.norm).to(self.state.config.dtype)
-        y, activate = self._product(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
-        y = activate(self._product(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
+    def _embed(self, op: Embed, inputs: Inputs) -> torch.Tensor:
+        index = inputs.tokens if op.index == "token" else inputs.positions
+        return self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
+
+    def _normalize(self, op: Normalize, inputs: Inputs) -> torch.Tensor:
+        return self.normalize(self.rows(op.source, inputs), op.norm)
+
+    def _pick(self, op: Pick, inputs: Inputs) -> torch.Tensor:
+        return self.rows(op.source, inputs)[inputs.rows]
+
+    def _linear(self, op: Linear, inputs: Inputs) -> torch.Tensor:
+        x = self.normalize(self.rows(op.source, inputs), op.norm).to(self.state.config.dtype)
+        y, activate = self._matmul(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
+        y = activate(self._matmul(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
         return _soft_cap(y, op.soft_cap)
 
-    def _sparse_up(self, op: SparseUp, x: torch.Tensor, selector: torch.Tensor) -> torch.Tensor:
-        y = self._product(self.normalize(x, op.norm).to(self.state.config.dtype), op.weight, op.bias)
+    def _sparse_up(self, op: SparseUp, inputs: Inputs) -> torch.Tensor:
+        x, selector = self.rows(op.source, inputs), self.rows(op.selector, inputs).float()
+        y = self._matmul(self.normalize(x, op.norm).to(self.state.config.dtype), op.weight, op.bias)
         y = F.relu(y) if op.relu else y
         return (selector * y).where(selector != 0, 0) if op.threshold is None else y.where(selector >= op.threshold, 0)
 
-    def _sparse_down(self, op: SparseDown, x: torch.Tensor) -> torch.Tensor:
-        x, y = x.to(self.state.config.dtype), self.state.zeros(len(x), op.out.width)
+    def _sparse_down(self, op: SparseDown, inputs: Inputs) -> torch.Tensor:
+        x = self.rows(op.source, inputs).to(self.state.config.dtype)
+        y = self.state.zeros(len(x), op.out.width)
         for part, floats in self._decoded_runs(op.weight, x.dtype):
             y += x[:, part] @ floats
         return y if op.bias is None else y + self.state.vectors[op.bias.name]
 
-    def _product(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
+    def _matmul(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
         parts = [F.linear(x, floats) for _, floats in self._decoded_runs(matrix, x.dtype)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return y.float() if bias is None else y + self.state.vectors[bias.name]
@@ -162,6 +152,17 @@ class PlainOps:
             rows = (first_row + within).masked_fill(within >= count, shape.tokens)
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
         return out[:-1]
+
+    # Each gives its op's result, which `run` stores or adds.
+    RUNNERS: ClassVar[dict[type[Op], Callable[..., Any]]] = {
+        Embed: _embed,
+        Normalize: _normalize,
+        Linear: _linear,
+        SparseUp: _sparse_up,
+        SparseDown: _sparse_down,
+        Attend: _attend,
+        Pick: _pick,
+    }
 
 
 def _rotate(heads: torch.Tensor, rope_table: torch.Tensor) -> torch.Tensor:

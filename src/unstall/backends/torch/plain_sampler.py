@@ -2,9 +2,9 @@
 
 import torch
 
-from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.inputs import Inputs, Setting, Stage
 from unstall.backends.torch.state import State
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.sampling import NO_TOKEN
 
 _WORD = 0xFFFFFFFF

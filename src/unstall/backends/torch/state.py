@@ -1,14 +1,16 @@
 """Everything that a program's ops read and write on one device. Allocated once, so that graphs can hold addresses."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 import torch
 
-from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
+from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.matrices import DeviceWeights
-from unstall.ir.program import Attend, Buffer, Vector
+from unstall.backends.traits.torch_tensors import PAGE_SIZE, Tensor, working_tensors
+from unstall.ir.operands import Buffer, Vector
+from unstall.ir.ops import Attend
 from unstall.ir.spec import Alibi, Rotary
-from unstall.placement.footprint import buffer_widths, wide_buffers
 
 
 class State:
@@ -16,6 +18,7 @@ class State:
         self.config = config
         self.device = config.device
         self.matrices, self.vectors = weights
+        self._working = working_tensors(config.program, config.limits, config.arithmetic, config.context)
         self.buffers = self._allocate_buffers()
 
         attends = list({op.layer: op for op in config.program.ops if isinstance(op, Attend)}.values())
@@ -35,10 +38,7 @@ class State:
             self._stores.append(self.empty(len(layers), 2, slots, *heads, dtype=config.cache_dtype))
             self.cache.update(zip(layers, self._stores[-1], strict=True))
 
-        draws, vocabulary = config.limits.step_draws, config.program.logits.width
-        self.offsets = self.empty(draws * config.program.samples, vocabulary)  # each draw's bias and mask
-        self.scores = self.empty(*self.offsets.shape)
-        self.drawn = self.zeros(draws, dtype=torch.int32)
+        self.offsets, self.scores, self.drawn = map(self.working, ("offsets", "scores", "drawn"))
 
     @property
     def logits(self) -> torch.Tensor:
@@ -46,7 +46,7 @@ class State:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(store.nbytes for store in self._stores)
+        return self.history.nbytes + sum(store.nbytes for store in self._stores)
 
     def vector(self, vector: Vector | None) -> torch.Tensor | None:
         return None if vector is None else self.vectors[vector.name]
@@ -57,6 +57,13 @@ class State:
         for store in self._stores:
             store[:, :, new] = store[:, :, old]
 
+    def allocate(self, tensor: Tensor) -> torch.Tensor:
+        return self.zeros(*tensor.shape, dtype=getattr(torch, tensor.dtype))
+
+    def working(self, name: Hashable) -> torch.Tensor:
+        """A new tensor, of the shape that the plan has counted under this name."""
+        return self.allocate(self._working[name])
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -65,13 +72,9 @@ class State:
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
         program, limits = self.config.program, self.config.limits
-        rows, wide = {"tokens": limits.step_tokens, "outputs": limits.step_draws}, wide_buffers(program)
-        memory = {
-            (name, kind): self.zeros(rows[kind] * width, dtype=torch.float32 if name in wide else self.config.dtype)
-            for (name, kind), width in buffer_widths(program).items()
-        }
+        memory = {buffer.memory: self.working(buffer.memory) for buffer in program.widest_buffers}
         return {
-            buffer: memory[buffer.name, buffer.rows][: rows[buffer.rows] * buffer.width].view(-1, buffer.width)
+            buffer: memory[buffer.memory][: limits.rows(buffer) * buffer.width].view(-1, buffer.width)
             for buffer in program.buffers
         }
 
@@ -79,5 +82,7 @@ class State:
         if isinstance(kind, Alibi):
             return torch.tensor(kind.slopes, dtype=torch.float32).to(self.device)
         frequencies = torch.tensor(kind.frequencies, dtype=torch.float32).to(self.device)
-        angles = torch.arange(self.config.context, dtype=torch.float32, device=self.device)[:, None] * frequencies
+        angles = (
+            torch.arange(self._working[kind].shape[0], dtype=torch.float32, device=self.device)[:, None] * frequencies
+        )
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(kind.scale)

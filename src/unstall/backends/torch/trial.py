@@ -11,15 +11,17 @@ from functools import partial
 import numpy as np
 
 from unstall.backends.protocol import Group
-from unstall.backends.torch.config import PAGE_SIZE, TorchConfig
+from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Stager
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.ir.program import Attend, Linear, Matrix, Op, SparseUp, Vector, weights_of
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
+from unstall.ir.operands import Matrix, Vector
+from unstall.ir.ops import Attend, Op
 from unstall.ir.step import Limits, Step
 from unstall.ir.weights import Weights
-from unstall.quant.calibration import Measurements, Sequences, fitted_matrices
+from unstall.quant.calibration import Measurements, Sequences
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,14 @@ class TorchTrial:
     def run(self, sequences: Sequences) -> Measurements:
         step = _TextStep(self.config, self.placed, sequences, self.group)
         for op in self.config.program.ops:
-            for vector in weights_of(op):  # first, as the input is measured after its norm
+            for vector in op.weights:  # first, as the input is measured after its norm
                 if isinstance(vector, Vector):
                     stored = upload_vector(vector, self.sources[vector.name], self.config.device)
                     self.placed.vectors[vector.name] = stored
             runs = op.out.rows == "tokens"  # the head does not, as its eight bits need no fitting
-            if runs and isinstance(op, Linear | SparseUp):
-                yield fitted_matrices(op), step.input_squares(op)
-            for matrix in weights_of(op):
+            if runs and op.calibrated:
+                yield op.calibrated, step.input_squares(op)
+            for matrix in op.weights:
                 if isinstance(matrix, Matrix) and matrix.name not in self.placed.matrices:
                     self.fit(matrix, None)
             if runs:
@@ -75,8 +77,8 @@ class _TextStep:
         self._group, self._done = group, 0
         self._collect()
 
-    def input_squares(self, op: Linear | SparseUp) -> np.ndarray:
-        x = self._ops.normalize(self._ops.rows(op.source, self._inputs)[: self._tokens], op.norm)
+    def input_squares(self, op: Op) -> np.ndarray:
+        x = self._ops.normalize(self._ops.rows(op.inputs[0], self._inputs)[: self._tokens], op.arguments().get("norm"))
         return x.float().square().sum(0).cpu().numpy()
 
     def run(self, op: Op) -> None:

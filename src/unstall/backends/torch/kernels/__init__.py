@@ -1,5 +1,8 @@
 """The ops as Triton kernels: seven launches for a pre-norm layer of a decode step."""
 
+from collections.abc import Callable
+from typing import Any, ClassVar
+
 import torch
 from triton import cdiv, next_power_of_2
 
@@ -8,7 +11,7 @@ from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.state import State
-from unstall.ir.program import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
 
@@ -18,13 +21,9 @@ class TritonOps(MatmulOps):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        draws = len(state.scores)  # none in a program that does not sample
-        self._chunks = cdiv(state.scores.shape[1], sampler.CHUNK.value)
-        self._counts = state.zeros(*state.scores.shape, dtype=torch.int32)
-        self._peaks, self._bests = state.empty(draws, self._chunks), state.empty(draws, self._chunks)
-        self._candidates = state.empty(draws, self._chunks, dtype=torch.int32)
-        self._sums = state.empty(draws, sampler.LEVELS.value, self._chunks, sampler.WAYS.value)
-        self._bounds = state.empty(draws, sampler.LEVELS.value + 1, dtype=torch.int32)
+        self._counts, self._peaks, self._bests = map(self._scratch, ("counts", "peaks", "bests"))
+        self._candidates, self._sums, self._bounds = map(self._scratch, ("candidates", "sums", "bounds"))
+        self._chunks = self._peaks.shape[1]
 
     def begin(self, inputs: Inputs) -> None:
         # Never overlapped, so no kernel of this step can start before the last step has ended.
@@ -34,20 +33,7 @@ class TritonOps(MatmulOps):
         )
 
     def run(self, op: Op, inputs: Inputs) -> None:
-        out = self.target(op, inputs)
-        match op:
-            case Embed():
-                self._embed(op, out, inputs.tokens if op.index == "token" else inputs.positions)
-            case Normalize():
-                self._copy_rows(out, self.state.buffers[op.source], op.norm, accumulate=op.accumulate)
-            case Pick():
-                self._copy_rows(out, self.state.buffers[op.source], None, index=inputs.rows)
-            case Linear() | SparseUp():
-                self._multiply(op, out, inputs)
-            case SparseDown():
-                self._multiply_down(op, out, inputs)
-            case Attend():
-                self._flash_attend(op, out, inputs)
+        self.RUNNERS[type(op)](self, op, self.target(op, inputs), inputs)
 
     def sample(self, inputs: Inputs) -> None:
         state, stages, draws = self.state, inputs.shape.stages, inputs.shape.draws
@@ -72,7 +58,14 @@ class TritonOps(MatmulOps):
     def recover(self) -> None:
         self._counts.zero_()
 
-    def _embed(self, op: Embed, out: torch.Tensor, index: torch.Tensor) -> None:
+    def _launch_normalize(self, op: Normalize, out: torch.Tensor, inputs: Inputs) -> None:
+        self._copy_rows(out, self.state.buffers[op.source], op.norm, accumulate=op.accumulate)
+
+    def _launch_pick(self, op: Pick, out: torch.Tensor, inputs: Inputs) -> None:
+        self._copy_rows(out, self.state.buffers[op.source], None, index=inputs.rows)
+
+    def _launch_embed(self, op: Embed, out: torch.Tensor, inputs: Inputs) -> None:
+        index = inputs.tokens if op.index == "token" else inputs.positions
         table = self.state.matrices[op.table.name]
         self._launch(
             rows.embed, (len(out), cdiv(table.columns, 1024)),
@@ -112,3 +105,14 @@ class TritonOps(MatmulOps):
             num_warps=tiling.warps, num_stages=tiling.stages,
             maxnreg=255,  # left to choose, ptxas spills a few values to stay under a rounder count
         )  # fmt: skip
+
+    # Each writes its op's result to the rows that it is given.
+    RUNNERS: ClassVar[dict[type[Op], Callable[..., Any]]] = {
+        Embed: _launch_embed,
+        Normalize: _launch_normalize,
+        Linear: MatmulOps._multiply,
+        SparseUp: MatmulOps._multiply,
+        SparseDown: MatmulOps._multiply_down,
+        Attend: _flash_attend,
+        Pick: _launch_pick,
+    }

@@ -8,8 +8,8 @@ their loads. When that makes too few programs, the keys are split among several,
 import triton
 import triton.language as tl
 
-from unstall.backends.torch.config import PAGE_SIZE
 from unstall.backends.torch.kernels.common import arrives_last, dot, prefetch, soft_cap, wait_for_inputs
+from unstall.backends.traits.torch_tensors import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)

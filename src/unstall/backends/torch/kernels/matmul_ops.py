@@ -13,14 +13,13 @@ from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, ti
 from unstall.backends.torch.matrices import DeviceMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.ir.program import Linear, Matmul, Matrix, Op, SparseDown, SparseUp, Vector, WeightedNorm
+from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
+from unstall.ir.operands import Matrix, Vector, WeightedNorm
+from unstall.ir.ops import Linear, Matmul, Op, SparseDown, SparseUp
 
-_PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
-_COUNTERS = 2**14
 _OVERLAP = True  # tests turn it off, to show that it changes no bit
-_DECODED_VALUES = 2**25
 
-_PLAIN_ENDING: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None}
+_PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None}
 
 
 class MatmulOps(PlainOps):
@@ -33,23 +32,16 @@ class MatmulOps(PlainOps):
             interpreter.repair()
         self.gpu = _current_gpu() if self._compiled else tilings.GpuLimits(80, 4, 2**17)
         self.overlap = _OVERLAP and self.gpu.capability >= 90
-        ops, dtype, limits = state.config.program.ops, state.config.dtype, state.config.limits
-        self._packed = self._compiled and dtype.itemsize == 2
-        self._partials = state.empty(_PARTIAL_VALUES)
-        self._counters = state.zeros(_COUNTERS, dtype=torch.int32)
+        config = state.config
+        self._packed = self._compiled and config.dtype.itemsize == 2
+        self._operand_ready = set(_with_operand_ready(config.program.ops))
+        self._planned = kernel_tensors(config.program, config.limits, config.arithmetic)
+        self._partials, self._counters = map(self._scratch, ("partials", "counters"))
+        self._operand, self._results, self._decoded = map(self._scratch, ("operand", "results", "decoded"))
+        self._listed, self._gathered = map(self._scratch, ("listed", "gathered"))
 
-        products = [op for op in ops if isinstance(op, Matmul)]
-        widest = max((op.source.width for op in products if self._needs_operand(op)), default=0)
-        self._operand = state.empty(max(limits.step_tokens, limits.step_draws) * widest, dtype=dtype)
-        self._operand_ready = set(_with_operand_ready(ops))
-        in_layers = [op for op in products if op.out.rows == "tokens"]
-        widest = max((op.out.width * (2 if getattr(op, "gate", None) else 1) for op in in_layers), default=0)
-        self._bare = state.empty(limits.step_tokens * widest, dtype=dtype)
-        coded = [op.weight.rows * op.weight.columns for op in in_layers if state.matrices[op.weight.name].bits]
-        self._decoded = state.empty(min(_DECODED_VALUES, max(coded, default=0)), dtype=dtype)
-        neurons = max((op.weight.rows for op in products if not isinstance(op, Linear)), default=0)
-        self._listed = state.empty(1 + neurons, dtype=torch.int32)
-        self._gathered = state.empty(tilings.LISTED_ROWS, cdiv(neurons, 16) * 16, dtype=dtype)
+    def _scratch(self, name: str) -> torch.Tensor:
+        return self.state.allocate(self._planned[name])
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap)
@@ -75,12 +67,9 @@ class MatmulOps(PlainOps):
         gain, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
         return gain, bias, float(weighted.norm.epsilon), weighted.norm.kind == "layer"
 
-    def _needs_operand(self, op: Matmul) -> bool:
-        return _norm(op) is not None or self.state.buffers[op.source].dtype != self.state.config.dtype
-
     def _operand_of(self, op: Matmul, inputs: Inputs) -> torch.Tensor:
         source = self.rows(op.source, inputs)
-        if not self._needs_operand(op):
+        if not needs_operand(op, self.state.config.arithmetic):
             return source
         x = self._operand[: source.numel()].view(source.shape)
         if op.weight.name not in self._operand_ready:
@@ -90,12 +79,12 @@ class MatmulOps(PlainOps):
     def _multiply(self, op: Linear | SparseUp, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
         (count, columns), outputs = x.shape, op.weight.rows
-        epilogue = _PLAIN_ENDING | {"pitch": None if outputs == op.out.width else op.out.width}
+        epilogue = _PLAIN_EPILOGUE | {"pitch": None if outputs == op.out.width else op.out.width}
         listed = None
         if isinstance(op, SparseUp):
             selector = self.rows(op.selector, inputs)
             epilogue |= {"selector": selector, "THRESHOLD": op.threshold}
-            if count <= tilings.LISTED_ROWS:
+            if count <= LISTED_ROWS:
                 listed = self._list_neurons(selector, op.threshold, zeroed=out)
             op = Linear(op.out, op.source, op.weight, op.bias, activation="relu" if op.relu else None)
         # Never for the logits, which cuBLAS would round to 16 bits.
@@ -106,7 +95,7 @@ class MatmulOps(PlainOps):
         kind = (bits, op.gate is not None, x.itemsize, stored.repacked, listed is not None)
         tiling = tilings.tile_product(self.gpu, count, outputs, columns, *kind)
         programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
-        room = _PARTIAL_VALUES // (2 * count * outputs) if programs <= _COUNTERS else 1
+        room = len(self._partials) // (2 * count * outputs) if programs <= len(self._counters) else 1
         blocks_each = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
         splits = cdiv(blocks, blocks_each)
         self._launch(
@@ -123,17 +112,17 @@ class MatmulOps(PlainOps):
     def _multiply_down(self, op: SparseDown, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
         (count, neurons), columns, listed = x.shape, op.out.width, None
-        if count <= tilings.LISTED_ROWS:
+        if count <= LISTED_ROWS:
             listed, x = self._list_neurons(x, None, gathered=self._gathered), self._gathered
         elif self._prefers_cublas(count, stored):
-            y = self._bare[: out.numel()].view(out.shape)
+            y = self._results[: out.numel()].view(out.shape)
             for index, (part, floats) in enumerate(self._as_floats(stored)):
                 torch.mm(x[:, part], floats, out=y)
                 self._finish(out, y, None, None if index else op.bias, None, None, op.accumulate or index > 0)
             return
         tiling = tilings.tile_down(self.gpu, count, neurons, columns, stored.bits or 16, x.itemsize)
         programs = cdiv(count, tiling.rows) * cdiv(columns, tiling.columns)
-        room = _PARTIAL_VALUES // (count * columns) if programs <= _COUNTERS else 1
+        room = len(self._partials) // (count * columns) if programs <= len(self._counters) else 1
         splits = max(1, min(tiling.splits, room))
         self._launch(
             sparse.product_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
@@ -177,12 +166,12 @@ class MatmulOps(PlainOps):
             bare(op.weight, out)
             return
         size = out.numel()
-        y, g = bare(op.weight, self._bare[:size]), bare(op.gate, self._bare[size : 2 * size]) if op.gate else None
+        y, g = bare(op.weight, self._results[:size]), bare(op.gate, self._results[size : 2 * size]) if op.gate else None
         self._finish(out, y, g, op.bias, op.gate_bias, op.activation, op.accumulate, epilogue)
 
     def _finish(
         self, out: torch.Tensor, y: torch.Tensor, g: torch.Tensor | None, bias: Vector | None, gate_bias: Vector | None,
-        activation: str | None, accumulate: bool, epilogue: dict[str, Any] = _PLAIN_ENDING,
+        activation: str | None, accumulate: bool, epilogue: dict[str, Any] = _PLAIN_EPILOGUE,
     ) -> None:  # fmt: skip
         self._launch(
             matmul.finish_product, (len(out), cdiv(out.shape[1], 1024)),

@@ -11,11 +11,12 @@ import triton.language as tl
 from unstall.backends.torch.inputs import Setting
 from unstall.backends.torch.kernels.attention import PAGE
 from unstall.backends.torch.kernels.common import arrives_last, wait_for_inputs
+from unstall.backends.traits.torch_tensors import SAMPLER_CHUNK, SAMPLER_LEVELS, SAMPLER_WAYS
 from unstall.ir import sampling
 
-CHUNK = tl.constexpr(1024)  # of the vocabulary, for each program
-WAYS = tl.constexpr(16)
-LEVELS = tl.constexpr(8)
+CHUNK = tl.constexpr(SAMPLER_CHUNK)
+WAYS = tl.constexpr(SAMPLER_WAYS)
+LEVELS = tl.constexpr(SAMPLER_LEVELS)
 NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 SETTINGS = tl.constexpr(len(Setting))
 (

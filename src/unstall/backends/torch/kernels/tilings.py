@@ -44,7 +44,6 @@ class _Block(NamedTuple):
     crowd: float = 0  # the columns are split until each multiprocessor has about this many programs
 
 
-LISTED_ROWS = 8  # with more, few neurons are needed by none of them
 _NARROW = 8192  # outputs
 _AHEAD_BYTES = 4 * 2**20
 

@@ -1,0 +1,126 @@
+"""The traits of the C++ back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import unstall._native as _native
+from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.sizes import divide_up, round_up
+from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
+from unstall.ir.operands import Buffer, Vector, Weight
+from unstall.ir.ops import Attend, Op
+from unstall.ir.program import Program
+from unstall.ir.spec import MAX_HEAD_SIZE
+from unstall.ir.step import Limits
+from unstall.placement.hardware import Costs, Device
+from unstall.placement.settings import BackendSettings
+
+LIMITS = Limits(
+    page_size=32,  # kPageSize in csrc/kernels.h
+    pages=0,
+    step_tokens=256,  # enough to hide the reading of the weights; more would only delay Ctrl-C and other sequences
+    step_draws=128,
+)
+MAX_SIZE = 2**22  # of any dimension
+
+_LANES, _BLOCK = 16, 32  # kLanes and kBlock in csrc/kernels.h
+_MEMORY_PAGE = 4096
+_HISTORY_BYTES = 4 * LIMITS.page_size  # of a page: its tokens' ids
+
+# The layers' and the head's. The head's error counts most, and a prompt runs it only once, so it is not rotated.
+_QUANTISED: dict[str | None, tuple[Encoding, Encoding]] = {"int8": (ROTATED8, INT8), "int4": (INT4, INT6)}
+
+
+@dataclass(frozen=True)
+class NativeTraits:
+    name = "native"
+    is_host = True
+    cache_share = 0.5
+    spare_pages = 0
+
+    def limits(self, device: Device, long_steps: bool = False) -> Limits:
+        return LIMITS
+
+    def most_contexts(self, limits: Limits) -> int:
+        return 64
+
+    def precision(self, device: Device | None, settings: BackendSettings) -> Precision:
+        floats = Floats(settings.dtype or settings.stored_dtype)
+        layers, head = _QUANTISED.get(settings.quantize, (floats, floats))
+        return Precision(
+            layers,
+            head,
+            floats,
+            settings.stored,
+            keeps_floats=settings.dtype is None and settings.quantize is None,
+            keeps_blocks=settings.dtype != "float32",
+            skips_zeros=True,
+        )
+
+    def check(self, program: Program) -> None:
+        head_size = max((op.attention.head_size for op in program.ops if isinstance(op, Attend)), default=0)
+        if head_size > MAX_HEAD_SIZE:
+            raise UnsupportedError(
+                f"This model's head size is {head_size}. The CPU kernels take up to {MAX_HEAD_SIZE}."
+            )
+        for weight in program.weights:
+            _check_size(max(weight.shape))
+
+    def weight_bytes(self, weight: Weight) -> int:
+        if isinstance(weight, Vector):
+            return weight.nbytes
+        encoding = weight.encoding
+        if isinstance(encoding, Blocks) and encoding.span and weight.columns % encoding.span:
+            raise CheckpointError(
+                f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
+                f"{encoding.span}. Use a file of another type."
+            )
+        return _matrix_bytes(encoding.name, weight.rows, weight.columns, weight.by_neuron)
+
+    def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
+        return 0
+
+    def token_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
+        layers = [op.attention for op in ops if isinstance(op, Attend)]
+        values = sum(layer.kv_heads * (layer.head_size + round_up(layer.head_size, _LANES)) for layer in layers)
+        return values * (4 if settings.dtype == "float32" else 2)
+
+    def page_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
+        memory_pages = divide_up(LIMITS.page_size * self.token_bytes(ops, settings), _MEMORY_PAGE)
+        if memory_pages:
+            memory_pages |= 1  # or a head's keys in all pages would compete for the same few sets of the cache
+        return memory_pages * _MEMORY_PAGE + _HISTORY_BYTES
+
+    def most_page_overhead(self) -> int:
+        return 2 * _MEMORY_PAGE + _HISTORY_BYTES
+
+    def working_bytes(self, program: Program, device: Device, settings: BackendSettings, limits: Limits) -> int:
+        """The buffers. Each thread's own scratch, some hundreds of KiB, is not counted."""
+        return sum(4 * limits.rows(buffer) * row_stride(buffer) for buffer in program.widest_buffers)
+
+    def costs(self, device: Device) -> Costs:
+        # Fitted to two sizes of SmolLM2 at three precisions on two cores, against the measured bandwidth.
+        return Costs(wide_share=0.88, narrow_share=0.84, op_seconds=1.5e-6, step_seconds=1e-4, spread=(0.85, 1.34))
+
+
+NATIVE = NativeTraits()
+
+
+def row_stride(buffer: Buffer) -> int:
+    """In floats: room to read a block from any column, in an odd number of cache lines so that rows spread out."""
+    return round_up(buffer.width, _BLOCK) + _BLOCK + _LANES
+
+
+@lru_cache(maxsize=4096)  # the planner asks many times
+def _matrix_bytes(encoding: str, rows: int, columns: int, by_neuron: bool) -> int:
+    _check_size(max(rows, columns))
+    try:
+        return (_native.neuron_bytes if by_neuron else _native.packed_bytes)(encoding, rows, columns)
+    except ValueError as error:
+        raise UnsupportedError(f"The native back end cannot hold a matrix as {encoding}: {error}.") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise UnsupportedError(f"A weight has {size:,} rows or columns. The CPU kernels take up to {MAX_SIZE:,}.")

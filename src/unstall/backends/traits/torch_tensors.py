@@ -1,0 +1,89 @@
+"""Each tensor that the PyTorch back end keeps beside weights and KV cache, for its allocator and for the planner."""
+
+from collections.abc import Hashable
+from math import prod
+from typing import Literal, NamedTuple
+
+from unstall.core.sizes import divide_up, round_up
+from unstall.ir.encodings import Blocks, FloatName
+from unstall.ir.ops import Attend, Linear, Matmul, SparseDown
+from unstall.ir.program import Program
+from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.step import Limits
+
+PAGE_SIZE = 16
+
+SAMPLER_CHUNK = 1024  # of the vocabulary, for each of the sampler's programs
+SAMPLER_WAYS, SAMPLER_LEVELS = 16, 8  # a threshold is searched for in this many pieces, this many times
+LISTED_ROWS = 8  # a sparse op lists the active neurons of up to this many tokens. With more, few are needed by none
+DECODED_VALUES = 2**25  # of a matrix, decoded at a time for cuBLAS
+_PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
+_COUNTERS = 2**14
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: FloatName | Literal["int32"] = "float32"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * (4 if self.dtype in ("float32", "int32") else 2)
+
+
+def working_tensors(program: Program, limits: Limits, operands: FloatName, context: int) -> dict[Hashable, Tensor]:
+    """By name; a buffer's by its `memory`, and the table of a kind of position by that kind."""
+    tensors: dict[Hashable, Tensor] = {}
+    for buffer in program.widest_buffers:
+        dtype = "float32" if buffer.dtype == "float32" else operands
+        tensors[buffer.memory] = Tensor((limits.rows(buffer) * buffer.width,), dtype)
+    for position in {op.attention.position for op in program.ops if isinstance(op, Attend)}:
+        if isinstance(position, Rotary):
+            tensors[position] = Tensor((context, 2 * len(position.frequencies)))  # cosines, then sines
+        elif isinstance(position, Alibi):
+            tensors[position] = Tensor((len(position.slopes),))
+    # A step's tokens, positions and slots; its page tables and settings; and room for its tiles and for padding.
+    tokens, draws = limits.step_tokens, limits.step_draws
+    inputs = 3 * tokens + draws * (divide_up(context, PAGE_SIZE) + 16) + 8 * (tokens + draws)
+    return tensors | {
+        "inputs": Tensor((inputs,), "int32"),
+        "offsets": Tensor(_scores_shape(program, limits)),  # each draw's bias and mask
+        "scores": Tensor(_scores_shape(program, limits)),
+        "drawn": Tensor((draws,), "int32"),
+    }
+
+
+def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dict[str, Tensor]:
+    """The scratch of the Triton kernels."""
+    matmuls = [op for op in program.ops if isinstance(op, Matmul)]
+    in_layers = [op for op in matmuls if op.out.rows == "tokens"]
+    operand_width = max((op.source.width for op in matmuls if needs_operand(op, operands)), default=0)
+    result_width = max((op.out.width * len(op.matrices) for op in in_layers), default=0)
+    coded = [op.weight.rows * op.weight.columns for op in in_layers if isinstance(op.weight.encoding, Blocks)]
+    neurons = max((op.weight.rows for op in matmuls if not isinstance(op, Linear)), default=0)
+    draws, vocabulary = _scores_shape(program, limits)
+    chunks = divide_up(vocabulary, SAMPLER_CHUNK)
+    return {
+        "partials": Tensor((_PARTIAL_VALUES,)),
+        "counters": Tensor((_COUNTERS,), "int32"),
+        "operand": Tensor((max(limits.step_tokens, limits.step_draws) * operand_width,), operands),
+        "results": Tensor((limits.step_tokens * result_width,), operands),  # cuBLAS's, before their epilogue
+        "decoded": Tensor((min(DECODED_VALUES, max(coded, default=0)),), operands),
+        "listed": Tensor((1 + neurons,), "int32"),
+        "gathered": Tensor((LISTED_ROWS, round_up(neurons, 16)), operands),
+        "counts": Tensor((draws, vocabulary), "int32"),
+        "peaks": Tensor((draws, chunks)),
+        "bests": Tensor((draws, chunks)),
+        "candidates": Tensor((draws, chunks), "int32"),
+        "sums": Tensor((draws, SAMPLER_LEVELS, chunks, SAMPLER_WAYS)),
+        "bounds": Tensor((draws, SAMPLER_LEVELS + 1), "int32"),
+    }
+
+
+def needs_operand(op: Matmul, operands: FloatName) -> bool:
+    """Whether its source must first be normalised, or rounded to the type of the arithmetic."""
+    has_norm = not isinstance(op, SparseDown) and op.norm is not None
+    return has_norm or (op.source.dtype == "float32" and operands != "float32")
+
+
+def _scores_shape(program: Program, limits: Limits) -> tuple[int, int]:
+    return limits.step_draws if program.samples else 0, program.spec.vocabulary

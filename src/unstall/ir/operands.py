@@ -1,0 +1,90 @@
+"""What ops read and write: buffers of activations, and weights. Each says all that other layers need to know of it."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+from unstall.ir.encodings import Encoding, Role
+from unstall.ir.spec import Norm
+
+# The things of which devices can each hold some: ranks divide all three, and a GPU and the CPU divide neurons.
+Dimension = Literal["query_heads", "kv_heads", "neurons"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Activations, with a row for each token of the step or for each of its outputs."""
+
+    name: str
+    width: int
+    rows: Literal["tokens", "outputs"] = "tokens"
+    _: KW_ONLY
+    # What only passes between two matmuls is an "operand", which a back end may hold in 16 bits.
+    dtype: Literal["float32", "operand"] = "operand"
+    split: tuple[Dimension, ...] = ()  # what its columns are, from left to right. Empty: every device has them all
+
+    @property
+    def memory(self) -> tuple[str, str]:
+        """Buffers of one name and kind of rows are never live together, so they share memory whatever their widths."""
+        return self.name, self.rows
+
+
+class Split(NamedTuple):
+    """How a weight is divided among devices."""
+
+    axis: Literal["rows", "columns"]
+    dimensions: tuple[Dimension, ...]  # as in `Buffer.split`
+
+
+@dataclass(frozen=True)
+class _Weight:
+    name: str  # by which a checkpoint supplies it
+    _: KW_ONLY
+    role: Role = "mlp"
+    layer: int | None = None
+    split: Split | None = None
+
+    @property
+    def part(self) -> str:
+        """What it is reported under. A tied head's matrix counts as the embedding."""
+        if self.layer is not None:
+            return f"layers.{self.layer}"
+        return "head" if self.role == "head" else "embedding"
+
+
+@dataclass(frozen=True)
+class Matrix(_Weight):
+    """A weight of shape (rows, columns); in a matmul, (outputs, inputs)."""
+
+    rows: int
+    columns: int
+    encoding: Encoding
+    by_neuron: bool = False  # it belongs to a sparse op, which reads single rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, self.columns)
+
+
+@dataclass(frozen=True)
+class Vector(_Weight):
+    """A float32 weight of one dimension."""
+
+    size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.size
+
+
+Weight = Matrix | Vector
+
+
+@dataclass(frozen=True)
+class WeightedNorm:
+    norm: Norm
+    weight: Vector
+    bias: Vector | None

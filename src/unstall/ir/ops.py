@@ -1,0 +1,191 @@
+"""The ops. They are coarse and already fused, as every back end wants the same fusions.
+
+An op's fields are its declaration: each buffer but `out` is an input, and each matrix and vector a weight. Loading,
+planning, sharding, calibration and the doctor work from that and from its `kind`, and name no op.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+
+from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
+from unstall.ir.spec import Activation, Attention
+
+# lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
+# mixer: a token's result depends on earlier tokens.     rowwise: anything else.
+Kind = Literal["lookup", "matmul", "mixer", "rowwise"]
+
+_Self = TypeVar("_Self", bound="BaseOp")
+
+
+@dataclass(frozen=True)
+class BaseOp:
+    kind: ClassVar[Kind]
+
+    out: Buffer
+
+    if TYPE_CHECKING:
+
+        @property
+        def accumulate(self) -> bool: ...
+
+    else:
+        accumulate = False  # an op that can add to `out` has a field of this name
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(value for name, value in self.arguments().items() if isinstance(value, Buffer) and name != "out")
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(_weights_in(tuple(self.arguments().values())))
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(weight for weight in self.weights if isinstance(weight, Matrix))
+
+    @property
+    def calibrated(self) -> tuple[Matrix, ...]:
+        """The matrices whose columns meet those of norm(source), so that their codes can be chosen to suit it."""
+        return self.matrices if self.kind == "matmul" else ()
+
+    @property
+    def gives_partial_sum(self) -> bool:
+        """Whether devices that each hold some of its input must add their results up."""
+        return not self.out.split and any(buffer.split for buffer in self.inputs)
+
+    def with_buffers(self: _Self, change: Callable[[Buffer], Buffer]) -> _Self:
+        changed: Any = {name: change(value) for name, value in self.arguments().items() if isinstance(value, Buffer)}
+        return replace(self, **changed)
+
+    def __str__(self) -> str:
+        operands = [operand.name for operand in self.inputs] + [weight.name for weight in self.weights]
+        settings = [value for value in self.arguments().values() if isinstance(value, str)]
+        assignment = "+=" if self.accumulate else "="
+        return f"{self.out.name} {assignment} {type(self).__name__.lower()}({', '.join(operands + settings)})"
+
+
+def _weights_in(value: object) -> Iterator[Weight]:
+    if isinstance(value, Matrix | Vector):
+        yield value
+    elif isinstance(value, WeightedNorm):
+        yield from _weights_in((value.weight, value.bias))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _weights_in(item)
+
+
+@dataclass(frozen=True)
+class Embed(BaseOp):
+    """out (+)= scale x table[token], or the same with each token's position as the index."""
+
+    kind = "lookup"
+
+    table: Matrix
+    index: Literal["token", "position"]
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Normalize(BaseOp):
+    """out (+)= norm(source). Without `accumulate`, `out` may be `source`."""
+
+    kind = "rowwise"
+
+    source: Buffer
+    norm: WeightedNorm
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Linear(BaseOp):
+    """A matmul with all that fuses into it. `out` is never `source`.
+
+    x = norm(source)
+    y = x weight' + bias
+    y = activation(y), or with a gate: y = activation(x gate' + gate_bias) * y
+    y = soft_cap x tanh(y / soft_cap)
+    out (+)= y, from `first_column` on
+    """
+
+    kind = "matmul"
+
+    source: Buffer
+    weight: Matrix
+    bias: Vector | None = None
+    norm: WeightedNorm | None = None
+    gate: Matrix | None = None
+    gate_bias: Vector | None = None
+    activation: Activation | None = None
+    soft_cap: float | None = None
+    accumulate: bool = False
+    first_column: int = 0  # the ops that share a buffer in this way come in the order of their columns
+
+
+@dataclass(frozen=True)
+class SparseUp(BaseOp):
+    """A matmul for the neurons that `selector` chooses for each token. The others give 0 and need not be read.
+
+    y = norm(source) weight' + bias, then relu(y) with `relu`
+    out = y where selector >= threshold, or with no threshold: out = selector x y
+    """
+
+    kind = "matmul"
+
+    source: Buffer
+    selector: Buffer
+    weight: Matrix
+    bias: Vector | None = None
+    norm: WeightedNorm | None = None
+    relu: bool = False
+    threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class SparseDown(BaseOp):
+    """out (+)= source weight + bias. `weight` has a row for each input, which need not be read where that is 0."""
+
+    kind = "matmul"
+
+    source: Buffer
+    weight: Matrix
+    bias: Vector | None = None
+    accumulate: bool = False
+
+    @property
+    def calibrated(self) -> tuple[Matrix, ...]:
+        return ()  # a whole row meets one input, so no code in the row matters more than another
+
+
+@dataclass(frozen=True)
+class Attend(BaseOp):
+    """Store the step's keys and values in `layer`'s pages, then attend over those pages.
+
+    A row of `source` is all query heads, all key heads, all value heads. The op may overwrite it.
+    """
+
+    kind = "mixer"
+
+    source: Buffer
+    layer: int
+    attention: Attention
+    query_norm: WeightedNorm | None = None
+    key_norm: WeightedNorm | None = None
+
+
+@dataclass(frozen=True)
+class Pick(BaseOp):
+    """Gather the rows that need logits."""
+
+    kind = "rowwise"
+
+    source: Buffer
+
+
+Matmul = Linear | SparseUp | SparseDown
+Op = Embed | Normalize | Matmul | Attend | Pick

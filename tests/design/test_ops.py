@@ -1,0 +1,111 @@
+"""A new op cannot be forgotten in silence: each back end runs every op, or refuses it by name at load."""
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from tests.native.probes import error, feed, logits, open_ops
+from tests.support.opening import open_whole, whole_partition
+from tests.support.reference import ReferenceBackend
+from tests.support.specs import PREDICTED_SPECS, SPECS, random_weights
+from unstall.backends.native import serialize
+from unstall.backends.partitions import open_partition
+from unstall.backends.torch.plain import PlainOps
+from unstall.core.errors import UnsupportedError
+from unstall.ir import ops
+from unstall.ir.encodings import FLOAT32, Blocks, Precision
+from unstall.ir.operands import Buffer, Matrix
+from unstall.ir.program import stream_of
+from unstall.passes.lower import lower, lower_layer
+from unstall.placement.settings import BackendSettings
+from unstall.quant.supply import WeightSupply
+
+EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__bases__}
+EVERY_SPEC = SPECS | PREDICTED_SPECS
+PRECISION = Precision(FLOAT32, FLOAT32, FLOAT32)
+SETTINGS = BackendSettings("float32", 64, dtype="float32", threads=1, cache_tokens=64)
+
+
+@dataclass(frozen=True)
+class Unheard(ops.BaseOp):
+    kind = "matmul"
+
+    source: Buffer
+    experts: tuple[Matrix, ...] = ()
+
+
+def test_the_union_and_the_torch_tables_have_every_op():
+    assert set(get_args(ops.Op)) == set(PlainOps.RUNNERS) == EVERY_OP
+    assert {kind.kind for kind in EVERY_OP} <= set(get_args(ops.Kind))
+    pytest.importorskip("triton")
+    from unstall.backends.torch.kernels import TritonOps
+
+    assert set(TritonOps.RUNNERS) == EVERY_OP
+
+
+@pytest.mark.parametrize("kind", sorted(EVERY_OP, key=str), ids=lambda kind: kind.__name__)
+def test_the_reference_and_both_back_ends_agree_on_a_model_with_this_op(kind):
+    users = [spec for spec in EVERY_SPEC.values() if kind in map(type, lower(spec, PRECISION).ops)]
+    assert users, f"No spec in tests/support/specs.py is lowered to {kind.__name__}, so nothing tests it."
+    spec, prompt = users[0], ([1, 2, 3], 0, [0])
+    weights = random_weights(spec)
+    wanted = logits(ReferenceBackend(spec, weights), prompt)
+    for backend in ("native", "torch"):
+        assert error(logits(open_whole(backend, spec, weights, SETTINGS), prompt), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("lacking", ["Unheard", "int5"])
+def test_what_a_back_end_lacks_is_refused_by_name_at_load(backend, lacking):
+    spec = SPECS["grouped-rotary"]
+    partition = whole_partition(backend, spec, SETTINGS)
+    first, *rest = partition.program.ops
+    if lacking == "Unheard":
+        changed = (first, Unheard(first.out, first.out), *rest)
+    else:
+        changed = (replace(first, table=replace(first.table, encoding=Blocks("int5", 5, group=32))), *rest)
+    with pytest.raises(UnsupportedError, match=lacking):
+        open_partition(
+            replace(partition, program=replace(partition.program, ops=changed)), WeightSupply(random_weights(spec))
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda fields: fields.update(soft_cop=30), "Embed has no field soft_cop"),
+        (lambda fields: fields.pop("scale"), "Embed lacks its field scale"),
+        (lambda fields: fields.update({"index=word": fields.pop("index=position")}), "Embed lacks its field index"),
+    ],
+)
+def test_the_executor_refuses_a_field_that_it_does_not_know_or_lacks(change, complaint, monkeypatch):
+    honest = serialize.SerializedProgram.__init__
+
+    def careless(self, *arguments):
+        honest(self, *arguments)
+        change(self.ops[0][1])
+
+    monkeypatch.setattr(serialize.SerializedProgram, "__init__", careless)
+    rows = np.ones((4, 8), np.float32)
+    with pytest.raises(UnsupportedError, match=complaint):
+        open_ops([feed(Buffer("rows", 8), rows)], {"embedding": rows})
+
+
+def test_an_op_declares_the_weights_that_it_holds_in_a_tuple():
+    experts = tuple(Matrix(f"expert {index}", 4, 8, FLOAT32) for index in range(3))
+    op = Unheard(Buffer("out", 4), Buffer("source", 8), experts)
+    assert op.weights == op.calibrated == experts and op.inputs == (op.source,)
+
+
+@pytest.mark.parametrize("name", EVERY_SPEC)
+def test_only_the_stream_is_live_between_branches(name):
+    spec = EVERY_SPEC[name]
+    for index, layer in enumerate(spec.layers):
+        for branch in lower_layer(layer, index, stream_of(spec), PRECISION):
+            written = {stream_of(spec)}
+            for op in branch:
+                assert set(op.inputs) <= written and (op.out in written or not op.accumulate)
+                written.add(op.out)
+            assert branch[-1].out == stream_of(spec)
