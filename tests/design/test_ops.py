@@ -63,7 +63,7 @@ def test_what_a_back_end_lacks_is_refused_by_name_at_load(backend, lacking):
     partition = whole_partition(backend, spec, SETTINGS)
     first, *rest = partition.program.ops
     if lacking == "Unheard":
-        changed = (first, Unheard(first.out, first.out), *rest)
+        changed = (first, Unheard(first.out, first.out, (first.table,)), *rest)
     else:
         changed = (replace(first, table=replace(first.table, encoding=Blocks("int5", 5, group=32))), *rest)
     with pytest.raises(UnsupportedError, match=lacking):

@@ -138,7 +138,9 @@ def test_the_trace_has_each_op_inside_its_layer_and_step_and_the_host_between_st
     top = [one for one in spans if one["cat"] in ("step", "host")]
     assert [one["args"].get("tokens") for one in top] == [3, None, 1, None, 1]
     assert all(after["ts"] == pytest.approx(one["ts"] + one["dur"]) for one, after in pairwise(top))
-    assert [one["args"]["op"] for one in inside(top[2])] == [label for label, _ in steps[1].ops]
+    assert [one["args"]["op"] for one in inside(top[2])] == [
+        label.name if label.layer is None else f"layers.{label.layer}.{label.name}" for label, _ in steps[1].ops
+    ]
     first, second = inside(top[2], "layer")
     assert (first["name"], second["name"]) == ("layers.0", "layers.1")
     assert {"qkv", "attend", "down"} <= {one["name"] for one in inside(second)}
