@@ -1,0 +1,157 @@
+"""Reading one call from text that the grammar has let through."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from unstall.tools.arguments_grammar import OTHER_KEY, json_layout
+from unstall.tools.format import KeyedArguments, ValueMarkers
+from unstall.tools.lark import SLOT_PATTERNS, Lark
+from unstall.tools.marks import CALL_ID, NAME, leading_space
+from unstall.tools.matching import accepts
+from unstall.tools.offer import Offer
+from unstall.tools.schemas import Schema, parameters_of
+from unstall.tools.values import PYTHON_WORDS, Values, unescaped, values_of
+
+
+def _finite(text: str) -> float:
+    """JSON has no infinity, which Python would make of 1e999."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_int=lambda text: int(Decimal(text)), parse_constant=int)
+
+
+@dataclass(frozen=True)
+class ReadCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None  # where the format has the model write one
+    length: int
+
+
+class _Incomplete(Exception):
+    pass
+
+
+def read_call(offer: Offer, openers: Iterable[str], text: str) -> ReadCall | None:
+    """The call that `text` begins with, if all of it is there."""
+    for opener in openers:
+        cursor = _Cursor(text, offer)
+        try:
+            cursor.pass_over(opener + offer.calls.head)
+            name = cursor.slots[NAME]
+            style = offer.calls.arguments
+            arguments = cursor.keyed(offer.schemas[name], style) if isinstance(style, KeyedArguments) else cursor.json()
+            cursor.pass_over(offer.calls.tail)
+        except _Incomplete:
+            continue
+        return ReadCall(name, arguments, cursor.slots.get(CALL_ID), cursor.position)
+    return None
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+
+
+class _Cursor:
+    def __init__(self, text: str, offer: Offer) -> None:
+        self._text, self.position = text, 0
+        self._patterns = SLOT_PATTERNS | {NAME: _any_of(offer.schemas)}
+        self.slots: dict[str, str] = {}
+
+    def pass_over(self, marked: str) -> None:
+        slots = [mark for mark in marked if mark in self._patterns]
+        pattern = "".join(f"({self._patterns[mark]})" if mark in slots else re.escape(mark) for mark in marked)
+        self.slots |= zip(slots, self._match(pattern).groups(), strict=True)
+
+    def json(self) -> Any:
+        try:
+            value, self.position = _DECODER.raw_decode(self._text, self.position)
+        except (ValueError, RecursionError):
+            raise _Incomplete from None
+        return value
+
+    def keyed(self, root: Schema, style: KeyedArguments) -> dict[str, Any]:
+        parameters = parameters_of(root)
+        keys = "|".join(filter(None, [_any_of(parameters.schemas), OTHER_KEY if parameters.others else ""]))
+        openers = _any_of({markers.opener for markers in style.markers.values()})
+        arguments: dict[str, Any] = {}
+        while not self._takes(style.last if arguments else style.empty):
+            key = self._match(f"{re.escape(style.between if arguments else style.first)}({keys})(?={openers})")[1]
+            allowed = values_of(parameters.schemas.get(key, parameters.others), root, style)
+            for markers in sorted(allowed, key=lambda markers: -len(markers.opener)):
+                if self._takes(markers.opener):
+                    arguments[key] = self._value(root, style, markers, allowed[markers])
+                    break
+            else:
+                raise _Incomplete
+        return arguments
+
+    def _value(self, root: Schema, style: KeyedArguments, markers: ValueMarkers, values: Values) -> Any:
+        """With its closer. Text that could be a string or another of the parameter's values is the other."""
+        if values.any_string:
+            return _typed(self._string(style), root, style, values)
+        start = self.position
+        for word in values.words:
+            if self._takes(word + markers.closer):
+                return PYTHON_WORDS[word]
+        may_be_string = bool(values.strings or values.patterns)
+        try:
+            value = self.json()
+            written = self._text[start : self.position]
+            if self._takes(markers.closer) and (not may_be_string or _fits(written, root, values)):
+                return value
+        except _Incomplete:
+            pass
+        if not may_be_string:
+            raise _Incomplete
+        self.position = start
+        return self._string(style)
+
+    def _string(self, style: KeyedArguments) -> str:
+        if style.quote:
+            return unescaped(self._match(rf"((?:[^{style.quote}\\]|\\.)*){style.quote}")[1])
+        start, end = self.position, self._text.find(style.string_end, self.position)
+        if end < 0:
+            raise _Incomplete
+        self.position = end + len(style.string_end)
+        return self._text[start:end].removesuffix(leading_space(style.markers["string"].closer))
+
+    def _takes(self, text: str) -> bool:
+        found = self._text.startswith(text, self.position)
+        if found:
+            self.position += len(text)
+        return found
+
+    def _match(self, pattern: str) -> re.Match[str]:
+        match = re.compile(pattern, re.DOTALL).match(self._text, self.position)
+        if match is None:
+            raise _Incomplete
+        self.position = match.end()
+        return match
+
+
+def _typed(text: str, root: Schema, style: KeyedArguments, values: Values) -> Any:
+    if text in values.words:
+        return PYTHON_WORDS[text]
+    if _fits(text, root, values):
+        return _DECODER.decode(text)
+    if style.wrapper and text.startswith(style.wrapper[0]) and text.endswith(style.wrapper[1]):
+        return text.removeprefix(style.wrapper[0]).removesuffix(style.wrapper[1])
+    return text
+
+
+def _fits(text: str, root: Schema, values: Values) -> bool:
+    if not values.schemas:
+        return False
+    try:
+        _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    lark = Lark({})
+    return accepts(lark.grammar(lark.json(values.json_schema(root) | json_layout(None))), text, {})

@@ -1,0 +1,107 @@
+"""How a model writes its turn. Every string here is marked text.
+
+turn = [reasoning] [text] [calls]
+calls = first  head arguments tail  (next  head arguments tail)*  closer
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from unstall.tools.marks import NAME, TAG, Marks, first_marker
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opener: str
+    closer: str
+    before_closer: str = ""  # the template's white space
+    after_closer: str = ""
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    separators: tuple[str, str] | None = (", ", ": ")  # None where the template spreads them over lines
+
+
+@dataclass(frozen=True)
+class ValueMarkers:
+    opener: str  # from the key to the value
+    closer: str
+
+
+@dataclass(frozen=True)
+class KeyedArguments:
+    """Each argument on its own, in tags or as in Python. A string is written as it is, and any other value as JSON."""
+
+    first: str  # before the first key
+    between: str  # from a value's closer to the next key
+    last: str  # after the last value's closer
+    empty: str  # in place of all those
+    markers: Mapping[str, ValueMarkers]  # by JSON type
+    wrapper: tuple[str, str] | None = None  # round a string that has awkward characters, as XML's CDATA is
+
+    @property
+    def quote(self) -> str | None:
+        """Where strings end at a quotation mark, so that one inside needs a backslash."""
+        closer = self.markers["string"].closer
+        return closer if closer in ("'", '"') else None
+
+    @property
+    def string_end(self) -> str:
+        """What ends a string, even where the model leaves out the white space before it."""
+        return self.markers["string"].closer.lstrip()
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    first: str  # up to and including the first call's name, in a turn with no text
+    after_text: str | None  # the same after text; None if there can be none
+    next: str | None  # up to and including a further call's name; None if there can be none
+    head: str
+    arguments: JsonArguments | KeyedArguments
+    tail: str
+    closer: str
+
+    @property
+    def trigger(self) -> str | None:
+        """What commits a model that is writing text to a call."""
+        return first_marker(self.after_text) if self.after_text else None
+
+    @property
+    def without_opener(self) -> str | None:
+        """`first` as it is when the model forgets the tag that it begins with, if that can still be told from text."""
+        first = self.first.lstrip()
+        tag = TAG.match(first)
+        rest = first[tag.end() :].lstrip() if tag else NAME
+        return rest if len(rest) > 3 and rest.endswith(NAME) else None
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template needs of the messages that it is given."""
+
+    arguments_as_text: bool = False
+    needs_reasoning: bool = False  # in each assistant's message, if only an empty one
+    refuses_text_with_reasoning: bool = False  # in a message with calls
+    takes_system: bool = True
+    takes_late_system: bool = True
+
+
+@dataclass(frozen=True)
+class Format:
+    header: str = ""  # from the end of a question to the start of the turn
+    reasoning: ReasoningFormat | None = None
+    text_opener: str = ""
+    text_closer: str = ""
+    calls: CallFormat | None = None
+    habits: Habits = field(default_factory=Habits)
+    problem: str | None = None  # why `calls` is the fixed format, and not the template's own
+
+    def end_tokens(self, listed: Collection[int], marks: Marks) -> frozenset[int]:
+        """Some checkpoints list, as an end token, a marker that more of the turn can follow."""
+        markers = [self.text_opener]
+        if self.reasoning:
+            markers += [self.reasoning.opener, self.reasoning.closer]
+        if self.calls:
+            markers += [self.calls.first, self.calls.after_text or "", self.calls.next or "", self.calls.head]
+        return frozenset(listed) - {marks.token_of.get(mark) for mark in "".join(markers)}

@@ -1,0 +1,210 @@
+"""`Splitter`: marked text in, and out the reasoning, the text and the whole calls that can no longer change."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from unstall.core.tool_call import ToolCall
+from unstall.tools.calls import read_call
+from unstall.tools.format import KeyedArguments
+from unstall.tools.history import new_call_id
+from unstall.tools.marks import SPECIAL, first_marker
+from unstall.tools.offer import Choice, Entry, Offer, Place
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+class Splitter:
+    """Divides marked text. It holds back what may be the start of a marker, and white space that may come before one.
+
+    With `is_answer`, the text follows a grammar of its own, so nothing in it is a marker. Unless it
+    `splits_reasoning`, that stays in the text, as it was written.
+    """
+
+    def __init__(
+        self,
+        offer: Offer,
+        is_answer: bool = False,
+        splits_reasoning: bool = True,
+        is_new_id: Callable[[str], bool] = lambda _: True,
+    ) -> None:
+        self.place = offer.start
+        self._offer, self._is_answer, self._splits_reasoning = offer, is_answer, splits_reasoning
+        self._is_new_id = is_new_id
+        self._used_ids: set[str] = set()
+        self._may_call = bool(offer.schemas) and offer.choice is not Choice.NONE
+        self._held = ""
+        self._is_fresh = self.place is not Place.TEXT  # nothing but white space has come since the last marker
+        self._after_reasoning = False
+        self._openers: tuple[str, ...] = ()  # that the next call may have
+        self._text = self._reasoning = ""  # not yet given out
+        self._calls: tuple[ToolCall, ...] = ()
+
+    def push(self, marked: str) -> Delta:
+        self._held += marked
+        if self.place is not Place.CALLS or self._may_end_call(len(marked)):
+            while self._step():
+                pass
+        return self._delta()
+
+    def finish(self) -> Delta:
+        """A call that was cut short is dropped, as is a marker that has got as far as a special token."""
+        held, self._held = SPECIAL.split(self._held)[0], ""
+        if self.place is Place.REASONING and not self._splits_reasoning:
+            self._text += held
+        elif self.place is Place.REASONING:
+            self._reasoning += held.strip() if self._is_fresh else held.rstrip()
+        elif self.place is Place.TEXT or (self.place is not Place.CALLS and self._may_be_bare_text()):
+            self._text += held.lstrip() if self._after_reasoning and self.place is Place.BODY else held
+        return self._delta()
+
+    def _delta(self) -> Delta:
+        delta = Delta(self._text, self._reasoning, self._calls)
+        self._text, self._reasoning, self._calls = "", "", ()
+        return delta
+
+    def _may_be_bare_text(self) -> bool:
+        must_call = self._may_call and self._offer.choice is Choice.REQUIRED
+        return not must_call and not (self._may_call and self._offer.format.text_opener)
+
+    def _step(self) -> bool:
+        """Whether to take another."""
+        match self.place:
+            case Place.START:
+                return self._at_start()
+            case Place.REASONING:
+                return self._in_reasoning()
+            case Place.BODY:
+                return self._at_body()
+            case Place.TEXT:
+                return self._in_text()
+        return self._in_calls()
+
+    def _at_start(self) -> bool:
+        reasoning, held = self._offer.format.reasoning, self._held.lstrip()
+        markers = (reasoning.opener, reasoning.closer) if reasoning else ()
+        for marker, place in zip(markers, (Place.REASONING, Place.BODY), strict=False):
+            if held.startswith(marker):
+                self._pass_reasoning_marker(marker, place)
+                return True
+        if any(marker.startswith(held) for marker in markers):
+            return False
+        self.place = Place.BODY
+        return True
+
+    def _in_reasoning(self) -> bool:
+        assert self._offer.format.reasoning
+        closer, entries = self._offer.format.reasoning.closer, self._offer.entries_in_reasoning
+        if self._is_fresh and self._splits_reasoning:
+            self._held = self._held.lstrip()
+        text, marker = self._take_until([closer, *(entry.trigger for entry in entries)])
+        if self._splits_reasoning:
+            self._reasoning += text
+        else:
+            self._text += text
+        self._is_fresh = self._is_fresh and not text
+        if marker == closer:
+            self._pass_reasoning_marker(closer, Place.BODY)
+        elif marker:
+            self._enter(entries)
+        return bool(marker)
+
+    def _pass_reasoning_marker(self, marker: str, place: Place) -> None:
+        space, _, self._held = self._held.partition(marker)
+        self.place, self._after_reasoning = place, self._splits_reasoning
+        if not self._splits_reasoning:
+            self._text += space + marker
+
+    def _at_body(self) -> bool:
+        offer, held = self._offer, self._held.lstrip()
+        opener = offer.format.text_opener
+        entries = offer.entries_at_start + offer.entries_in_text if self._may_call else ()
+        if self._is_answer and self._may_call:
+            entries = (Entry(first_marker(offer.calls.first), offer.calls.first.lstrip()),)
+        if not held:
+            return False
+        if opener and held.startswith(opener):
+            self._held, self.place = held[len(opener) :], Place.TEXT
+            if not self._is_answer:
+                self._is_fresh = True
+                return True
+        elif opener.startswith(held):
+            return False
+        elif not self._may_be_bare_text():
+            self._held, self.place, self._openers = held, Place.CALLS, (offer.calls.first.lstrip(),)
+        elif any(held.startswith(entry.trigger) for entry in entries):
+            self._enter(entries)
+        elif any(entry.trigger.startswith(held) for entry in entries):
+            return False
+        else:
+            if self._after_reasoning and offer.format.reasoning:
+                self._held = self._held.removeprefix(offer.format.reasoning.after_closer) if self._is_answer else held
+            self.place = Place.TEXT
+        self._is_fresh = False
+        return True
+
+    def _in_text(self) -> bool:
+        if self._is_fresh:
+            self._held = self._held.lstrip()
+        entries = self._offer.entries_in_text if self._may_call else ()
+        if self._is_answer and self._offer.start is not Place.TEXT:
+            entries = ()
+        closer = self._offer.format.text_closer
+        text, marker = self._take_until([*(entry.trigger for entry in entries), *filter(None, [first_marker(closer)])])
+        self._text += text
+        self._is_fresh = self._is_fresh and not text
+        if marker:
+            self._enter(entries)  # after the text's closer there is no way in, so the rest is dropped
+        return bool(marker)
+
+    def _in_calls(self) -> bool:
+        call = read_call(self._offer, self._openers, self._held)
+        if call is None:
+            return False
+        # The model's own id makes history render as it was generated, but clients need each to be new.
+        call_id = call.id if call.id and call.id not in self._used_ids and self._is_new_id(call.id) else new_call_id()
+        self._used_ids |= {call_id}
+        self._calls += (ToolCall(call_id, call.name, call.arguments),)
+        following = self._offer.calls.next
+        self._held, self._openers = self._held[call.length :], (following,) if following else ()
+        return True
+
+    def _enter(self, entries: Iterable[Entry]) -> None:
+        self.place, self._held = Place.CALLS, self._held.lstrip()
+        self._openers = tuple(entry.opener for entry in entries if self._held.startswith(entry.trigger))
+
+    def _may_end_call(self, new: int) -> bool:
+        """Reading a long call again at every token would take time that grows with its square."""
+        if not self._openers:
+            return False
+        calls = self._offer.calls
+        last = calls.arguments.last if isinstance(calls.arguments, KeyedArguments) else "}"
+        return (last + calls.tail)[-1] in self._held[len(self._held) - new :]
+
+    def _take_until(self, markers: Sequence[str]) -> tuple[str, str | None]:
+        """Takes what is surely text. If a marker follows that, it is returned, and is next but for white space."""
+        held = self._held
+        if not markers:
+            self._held = ""
+            return held, None
+        found = [(start, marker) for marker in markers if (start := held.find(marker)) >= 0]
+        if found:
+            start, marker = min(found)
+            text = held[:start].rstrip()
+            self._held = held[len(text) :]
+            return text, marker
+        text = held[: min(_start_of_part(held, marker) for marker in markers)].rstrip()
+        self._held = held[len(text) :]
+        return text, None
+
+
+def _start_of_part(text: str, marker: str) -> int:
+    """Where `text` ends with the start of `marker`, or else its length."""
+    start = text.find(marker[0], max(0, len(text) - len(marker)))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start
