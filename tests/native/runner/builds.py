@@ -74,7 +74,7 @@ def build(kind):
 def _require(*programs):
     for program in programs:
         if not shutil.which(program):
-            pytest.fail(f"{program} is not installed; docs/cpu.md lists what the slow tests need")
+            pytest.fail(f"{program} is not installed; docs/internals/testing.md lists what is needed")
 
 
 @cache
