@@ -58,7 +58,7 @@ def test_mistakes_are_refused_before_any_download(arguments, message):
 
 def test_without_transformers_the_flag_says_what_to_install(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(unstall.UnstallError, match=r"needs transformers.*\[hf\]"):
+    with pytest.raises(unstall.UnstallError, match=r"needs transformers.*pip install"):
         doctor(folder, "--transformers")
 
 

@@ -14,6 +14,7 @@ from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
+from unstall.backends.torch import toolchain
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.ir.sampling import Sampling
@@ -147,3 +148,12 @@ def test_close_frees_the_weights_without_the_collector():
     finally:
         gc.enable()
     backend.close()
+
+
+def test_tf32_is_noticed():
+    assert not toolchain.rounds_to_tf32()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert toolchain.rounds_to_tf32()
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -10,6 +10,7 @@ import unstall.hf
 from tests.support.checkpoints import tiny
 from unstall.model import runtime_of
 
+TRANSFORMERS = tuple(map(int, transformers.__version__.split(".")[:2]))
 BACKENDS = ["native", "torch"]
 QUIET = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -59,8 +60,12 @@ def assert_idle(model):
 
 
 def skip_what_transformers_has_changed(call):
-    """5.17 counted padding as repeated text, and left sampled beams unsorted. The drop-in follows 5.27."""
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+    """Older releases counted padding as repeated text, left sampled beams unsorted, and gave a prefix function the
+    number of the row and not of its prompt. The drop-in follows 5.27.
+    """
+    if TRANSFORMERS < (5, 27):
         penalised_padding = "repetition_penalty" in call and call["pad_token_id"] in call["input_ids"]
-        if penalised_padding or ("num_beams" in call and "do_sample" in call):
+        sampled_beams = "num_beams" in call and "do_sample" in call
+        copies = "do_sample" in call and call["num_return_sequences"] > 1
+        if penalised_padding or sampled_beams or (copies and "prefix_allowed_tokens_fn" in call):
             pytest.skip("this release of transformers differs from today's here")

@@ -10,10 +10,21 @@ import torch
 import transformers
 from transformers import GenerationConfig
 
-from tests.hf.pairs import BACKENDS, assert_idle, assert_same_output, load, loop_of, padded, pair, record_steps
+from tests.hf.pairs import (
+    BACKENDS,
+    TRANSFORMERS,
+    assert_idle,
+    assert_same_output,
+    load,
+    loop_of,
+    padded,
+    pair,
+    record_steps,
+)
 from tests.support.checkpoints import random_model, some_ids
 from tests.support.tokenizers import byte_level
 from unstall import UnstallError, UnstallWarning
+from unstall.hf import accelerate
 
 IDS = torch.tensor([[5, 9, 4, 30]])
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True}
@@ -141,6 +152,8 @@ def test_streamers_and_criteria_see_what_transformers_shows_them():
 
         call = {"max_new_tokens": 40, "streamer": recorder, "stopping_criteria": [criterion], **WITH_SCORES}
         one.generate(IDS.repeat(2, 3), **call, sequence_bias=[[[9], 50.0]])
+        if TRANSFORMERS < (5, 27):  # the streamer had each token before the criteria, not after
+            recorder.calls.sort(key=lambda call: isinstance(call, tuple))
         seen.append(recorder.calls)
     assert seen[0] == seen[1] and len(seen[0]) == 2 + 2 * 28
 
@@ -336,3 +349,19 @@ def test_generation_settings_on_the_models_config_are_refused(monkeypatch):
     monkeypatch.setattr(model.config, "temperature", 0.5, raising=False)
     with pytest.raises(ValueError, match=r"generation_config\.temperature"):
         model.generate(IDS, max_new_tokens=2)
+
+
+@pytest.mark.skipif(TRANSFORMERS >= (5, 0), reason="only version 4 reads generation settings from the config")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_accelerated_model_follows_its_config_as_it_did_before():
+    model = random_model("llama")
+    model.config.max_length = 7
+    assert accelerate(model).generate(IDS).shape == (1, 7)
+
+
+def test_the_models_settings_and_a_pipelines_defaults_rank_as_in_transformers(tokenizer):
+    texts = []
+    for one in (load(device_map=None, device="cpu"), random_model("llama")):
+        one.generation_config = GenerationConfig(do_sample=True, top_k=1, max_new_tokens=3)
+        texts.append(transformers.pipeline("text-generation", one, tokenizer=tokenizer, device="cpu")("Hello"))
+    assert texts[0] == texts[1]

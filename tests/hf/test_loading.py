@@ -110,8 +110,8 @@ def test_a_changed_config_is_followed():
 @pytest.mark.parametrize("variant", ["llama-linear", "gpt-neox"])
 @pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 2.0}, None])
 def test_another_rotary_scaling_keeps_the_checkpoints_base(variant, scaling):
-    folder, oracle = tiny(variant)
-    rope = {**oracle.config.rope_parameters, "rope_type": "linear", "factor": 2.0 if scaling else 1.0}
+    folder = tiny(variant).folder
+    rope = {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0 if scaling else 1.0}
     expected = random_model(variant, rope_parameters=rope)(IDS).logits
     assigned = AutoConfig.from_pretrained(folder)
     assigned.rope_scaling = copy.copy(scaling)
@@ -203,10 +203,11 @@ def test_a_vocabulary_file_can_be_named_directly(tmp_path):
 
 def test_a_sentencepiece_llama_tokenizer_acts_as_transformers_does(tmp_path):
     write_llama_pieces(tmp_path, add_bos_token=True, chat_template=CHAT_TEMPLATE, model_max_length=99)
-    ours, theirs = (auto.from_pretrained(tmp_path) for auto in (AutoTokenizer, transformers.AutoTokenizer))
+    ours = AutoTokenizer.from_pretrained(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, legacy=False)  # the default from version 5 on
     assert dict(ours(TEXTS)) == dict(theirs(TEXTS)) and ours.model_max_length == 99
     chat = [{"role": "user", "content": "A llama 🦙"}]
-    assert dict(ours.apply_chat_template(chat)) == dict(theirs.apply_chat_template(chat))
+    assert ours.apply_chat_template(chat, return_dict=True) == theirs.apply_chat_template(chat, return_dict=True)
     assert ours.batch_decode(ours(TEXTS).input_ids) == theirs.batch_decode(ours(TEXTS).input_ids)
 
 
@@ -268,7 +269,7 @@ def test_auto_config_reads_old_configs(tmp_path):
 @pytest.mark.parametrize("make", ["by name", "from the object", "transformers' own"])
 def test_pipelines_give_transformers_text(make, chatty):
     folder, oracle = chatty
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     if make == "by name":
         ours = unstall.hf.pipeline("text-generation", model=str(folder), device=-1, dtype=torch.float32, threads=1)
     else:
@@ -276,7 +277,7 @@ def test_pipelines_give_transformers_text(make, chatty):
         maker = unstall.hf if make == "from the object" else transformers
         ours = maker.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
     theirs = transformers.pipeline("text-generation", model=oracle, tokenizer=tokenizer, device="cpu")
-    assert "LlamaForCausalLM" in repr(ours)
+    assert ("LlamaForCausalLM" in repr(ours)) == ("LlamaForCausalLM" in repr(theirs))
     for prompt, options in ((TEXTS, {"batch_size": 3}), ([{"role": "user", "content": "Hello"}], {"num_beams": 2})):
         call = {"max_new_tokens": 8, "do_sample": False, **options}
         assert ours(prompt, **call) == theirs(prompt, **call)

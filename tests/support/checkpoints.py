@@ -124,11 +124,12 @@ def random_model(variant, seed=0, **changes):
     import torch
     import transformers
 
+    from unstall.hf.versions import config_keywords
+
     kind, settings = VARIANTS[variant]
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    config = transformers.AutoConfig.for_model(
-        kind, **copy.deepcopy({"vocab_size": VOCABULARY, **ids, **settings, **changes})
-    )
+    values = copy.deepcopy({"model_type": kind, "vocab_size": VOCABULARY, **ids, **settings, **changes})
+    config = transformers.AutoConfig.for_model(**config_keywords(values))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

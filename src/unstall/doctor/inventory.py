@@ -27,10 +27,18 @@ def list_weights(model: Any) -> tuple[WeightGroup, ...]:
             key = (_part(path, is_table), _place(module, name, tensor))
             size = _bytes(tensor)
             sizes[key][_encoding(module, tensor)] += size
-            if tensor.ndim == 3 and "expert" in path:
-                size = size * getattr(config, "num_experts_per_tok", len(tensor)) // len(tensor)
+            if experts := _count_experts(model, path, tensor):
+                size = size * getattr(config, "num_experts_per_tok", experts) // experts
             read[key] += size if not is_table or (tied and module is embedding) else 0
     return tuple(WeightGroup(*key, by.most_common(1)[0][0], by.total(), read[key]) for key, by in sizes.items())
+
+
+def _count_experts(model: Any, path: str, tensor: torch.Tensor) -> int | None:
+    """Of the layer, if this is an expert's weight. They are stacked in one tensor, or listed as modules."""
+    if tensor.ndim == 3 and "expert" in path:
+        return len(tensor)
+    listed = re.match(r"(.*\.experts)\.\d+\.", path)
+    return len(model.get_submodule(listed[1])) if listed else None
 
 
 def quantized_layers(model: Any) -> list[Layer]:

@@ -11,6 +11,10 @@ from unstall.core.errors import ArgumentError
 from unstall.hf.rejections import rejection
 
 
+class _EmptyInput(RuntimeError, IndexError):
+    """Which of the two transformers raises depends on its version."""
+
+
 @dataclass(frozen=True)
 class Batch:
     ids: np.ndarray  # (rows, width), int64
@@ -53,7 +57,7 @@ def read_batch(input_ids: Any, attention_mask: Any, vocabulary: int, padding: in
         kind = IndexError if input_ids.ndim < 2 else ValueError
         raise rejection(kind, f"input_ids must have the shape (rows, tokens), not {tuple(input_ids.shape)}.")
     if not input_ids.numel():
-        raise rejection(RuntimeError, "input_ids is empty. Give at least one token to continue from.")
+        raise rejection(_EmptyInput, "input_ids is empty. Give at least one token to continue from.")
     ids = input_ids.cpu().numpy().astype(np.int64)
     if attention_mask is None:
         real = np.ones(ids.shape, bool) if padding is None else ids != padding

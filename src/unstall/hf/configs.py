@@ -8,6 +8,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from unstall.formats.description import read_config
 from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub, take_source
+from unstall.hf.versions import PreTrainedConfig, config_keywords, rope_parameters_of
 
 
 class AutoConfig:
@@ -25,6 +26,7 @@ class AutoConfig:
 
 
 def make_config(values: Mapping[str, Any], name: str) -> Any:
+    values = config_keywords(values)
     settings = {key: value for key, value in values.items() if key != "model_type"}
     if values.get("model_type") == "mpt":
         from unstall.hf.mpt_config import AttentionOptions
@@ -35,7 +37,7 @@ def make_config(values: Mapping[str, Any], name: str) -> Any:
     try:
         config = transformers.AutoConfig.for_model(values.get("model_type"), **settings)
     except (ValueError, StrictDataclassError):  # a family that it lacks, or a type that only it is strict about
-        config = transformers.PreTrainedConfig(**values)
+        config = PreTrainedConfig(**values)
     config.name_or_path = name
     return config
 
@@ -52,7 +54,7 @@ def take_overrides(keywords: dict[str, Any], values: Mapping[str, Any]) -> dict[
 
 def with_scaling(values: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
     """The keys that give this config another rotary scaling. transformers 5 keeps the base in the same dict."""
-    own = getattr(make_config(values, ""), "rope_parameters", None) or {}
+    own = rope_parameters_of(make_config(values, ""))
     if "rope_theta" not in own or not isinstance(scaling, Mapping | None):  # no rotation, or one for each kind of layer
         return {"rope_scaling": scaling}
     kept = {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}

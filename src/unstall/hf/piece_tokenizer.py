@@ -3,13 +3,12 @@
 from itertools import groupby
 from typing import Any
 
-from transformers import SentencePieceBackend
+from unstall.hf.versions import sentencepiece_base, sentencepiece_keywords
 
 
-class PieceTokenizer(SentencePieceBackend):
+class PieceTokenizer(sentencepiece_base()):  # type: ignore[misc]
     def __init__(self, add_bos_token: bool = False, add_eos_token: bool = False, **keywords: Any) -> None:
-        pattern = "_".join(["bos"] * add_bos_token + ["eos"] * add_eos_token) or "none"
-        super().__init__(**{**keywords, "special_tokens_pattern": pattern, "legacy": True})
+        super().__init__(**{**sentencepiece_keywords(add_bos_token, add_eos_token), **keywords, "legacy": True})
 
     def _convert_id_to_token(self, index: int) -> str:
         """A model may have more rows than the vocabulary has pieces."""

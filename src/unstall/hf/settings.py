@@ -1,6 +1,5 @@
 """One call's generation settings, by transformers' order of precedence."""
 
-import copy
 import difflib
 from numbers import Real
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import GenerationConfig
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
 from unstall.hf.rejections import checked_by_transformers, rejection, unsupported
+from unstall.hf.versions import merged_generation_config, stray_generation_settings
 
 DEFAULT_NEW_TOKENS = 20
 DEFAULTS = {
@@ -21,6 +21,8 @@ DEFAULTS = {
     "top_k": 50,
     "top_p": 1.0,
     "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
     "repetition_penalty": 1.0,
     "length_penalty": 1.0,
     "early_stopping": False,
@@ -59,13 +61,13 @@ _WITHOUT_EFFECT = ("trust_remote_code", "synced_gpus", "logits_to_keep", "use_mo
 def resolve_settings(model: Any, passed: GenerationConfig | None, keywords: dict[str, Any]) -> GenerationConfig:
     """Keywords, even None, win over the passed config, that over the model's, and that over the defaults."""
     if passed is None:
-        _refuse_edited_config(model.config)
+        _refuse_edited_config(model)
     elif not isinstance(passed, GenerationConfig):
         raise checks.refuse("generation_config", passed, "a GenerationConfig")
-    settings = GenerationConfig() if passed is None else copy.copy(passed)
     # Whoever says do_sample=False, as to a pipeline, means to switch off the sampling that a config has.
-    asked = keywords if keywords.get("do_sample") is False else {**vars(settings), **keywords}
-    for name, value in (*vars(model.generation_config).items(), *DEFAULTS.items()):
+    asked = keywords if keywords.get("do_sample") is False else {**(vars(passed) if passed else {}), **keywords}
+    settings = merged_generation_config(model, passed, keywords.get("use_model_defaults"))
+    for name, value in DEFAULTS.items():
         if getattr(settings, name, None) is None:
             setattr(settings, name, value)
     with checked_by_transformers():
@@ -112,7 +114,7 @@ def _refuse_unsupported(settings: GenerationConfig) -> None:
             raise unsupported(name)
 
 
-def _refuse_edited_config(config: Any) -> None:
-    for name in (*DEFAULTS, "max_length", "min_length", "no_repeat_ngram_size", "bad_words_ids"):
-        if vars(config).get(name) is not None:
-            raise ArgumentError(f"model.config.{name} does not control generation. Set model.generation_config.{name}.")
+def _refuse_edited_config(model: Any) -> None:
+    names = (*DEFAULTS, "max_length", "min_length", "no_repeat_ngram_size", "bad_words_ids")
+    for name in stray_generation_settings(model, names):
+        raise ArgumentError(f"model.config.{name} does not control generation. Set model.generation_config.{name}.")

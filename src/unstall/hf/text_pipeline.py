@@ -42,7 +42,7 @@ def pipeline(
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         source = tokenizer or loading.get("tokenizer") or model.name_or_path
         own = hub if tokenizer is None else {name: hub[name] for name in hub.keys() - {"revision", "subfolder"}}
-        tokenizer = AutoTokenizer.from_pretrained(source, **own)
+        tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left", **own)
     if template is not None:
         tokenizer.chat_template = template_text(template)
     if isinstance(keywords.get("assistant_model"), str | os.PathLike):

@@ -15,6 +15,7 @@ from unstall.formats.description import read_config, read_tokenizer, tokenizer_f
 from unstall.hf.configs import make_config
 from unstall.hf.keywords import take, take_hub, take_source
 from unstall.hf.rejections import checked_by_transformers
+from unstall.hf.versions import fast_tokenizer
 from unstall.text import Tokenizer
 from unstall.text.pipeline import PipelineCodec
 from unstall.text.reading import VOCABULARY_FILES
@@ -86,7 +87,7 @@ def _wrap(ours: Tokenizer, vocabulary: Path, settings: dict[str, Any], keywords:
         keywords = {"add_bos_token": bool(framing.before), "add_eos_token": bool(framing.after), **keywords}
     if isinstance(codec, PipelineCodec):
         pipeline = tokenizers.Tokenizer.from_str(codec.pipeline.to_str())
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, **keywords)
+        return fast_tokenizer(pipeline, keywords)
     from unstall.hf.piece_tokenizer import PieceTokenizer
 
     return PieceTokenizer(vocab_file=str(vocabulary), added_tokens_decoder=numbered_tokens(settings), **keywords)

@@ -57,7 +57,7 @@ class TorchBackend:
         self._group = group
         if on_gpu and (config.program.whole or group is not None):
             self._warm_up()
-        if on_gpu and config.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if on_gpu and config.dtype == torch.float32 and toolchain.rounds_to_tf32():
             self._note(
                 "This program lets PyTorch round float32 products to TF32, so dtype='float32' is less exact than it "
                 "could be. For parity, call torch.set_float32_matmul_precision('highest') before loading."

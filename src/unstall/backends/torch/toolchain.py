@@ -21,6 +21,12 @@ def wants_kernels(device: torch.device) -> bool:
     return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def rounds_to_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the older switch raises once a program has set the newer.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
 def open_kernels(state: State) -> PlainOps:
     """Raises whatever a broken toolchain raises, here or at the first launch."""
     _check_age(state.device)
