@@ -1,14 +1,14 @@
-"""`accelerate`, and LoRA adapters."""
+"""`accelerate`, on the models of transformers and PEFT."""
 
 import peft
 import pytest
 import torch
 import transformers
 
-from tests.hf.pairs import assert_same_output, load, padded, record_steps
+from tests.hf.pairs import assert_same_output, padded, record_steps
 from tests.support.checkpoints import random_model
 from unstall import UnstallError, UnstallWarning
-from unstall.hf import PeftModel, accelerate
+from unstall.hf import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate keeps", "ignore:::peft")
 CALL = {**padded([[5, 9, 4, 30], [8]], 0), "max_new_tokens": 5, "return_dict_in_generate": True, "output_scores": True}
@@ -81,8 +81,10 @@ def test_a_copy_that_fails_is_made_again_later():
 def test_it_quantises_and_reads_half_precision():
     model = accelerate(random_model("llama").bfloat16(), quantize="int8")
     assert {part.encoding for part in model.unstall_model.placement.parts} == {"int8"}
-    expected = random_model("llama").generate(**CALL).scores[0]
-    torch.testing.assert_close(model.generate(**CALL).scores[0], expected, atol=0.3, rtol=0)
+    expected = random_model("llama").bfloat16().float().generate(**CALL).scores[0]
+    error = model.generate(**CALL).scores[0] - expected
+    # The logits' deviation is 1. Rounding to int8 leaves an error of 0.02, and of 0.08 at most.
+    assert error.square().mean().sqrt() < 0.03 and error.abs().max() < 0.11
 
 
 def test_what_it_cannot_copy_is_refused_and_left_alone():
@@ -91,16 +93,3 @@ def test_what_it_cannot_copy_is_refused_and_left_alone():
         with pytest.raises(UnstallError):
             accelerate(model)
         assert "generate" not in vars(model)
-
-
-def test_a_saved_adapter_is_merged_at_load_or_later(tmp_path):
-    adapted = with_lora("llama", target_modules=["q_proj", "v_proj"])
-    adapted.save_pretrained(tmp_path)
-    later = PeftModel.from_pretrained(load(), tmp_path, is_trainable=False).merge_and_unload()
-    for model in (load(adapter=tmp_path), later, PeftModel.from_pretrained(random_model("llama"), tmp_path)):
-        assert_same_output(model.generate(**CALL), adapted.generate(**CALL))
-    with pytest.raises(UnstallError, match="is_trainable"):
-        PeftModel.from_pretrained(later, tmp_path, is_trainable=True)
-    with pytest.raises(UnstallError, match=r"import PeftModel from unstall\.hf"):
-        peft.PeftModel.from_pretrained(later, tmp_path)
-    assert not hasattr(later, "peft_config")

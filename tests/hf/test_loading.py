@@ -141,6 +141,24 @@ def test_what_the_model_would_have_to_ignore_is_refused():
             mistake()
 
 
+@pytest.mark.parametrize("name", ["model", "lm_head", "transformer", "get_input_embeddings", "add_adapter"])
+def test_a_member_that_is_lacking_says_how_to_get_it(name):
+    model = pair()[0]
+    assert not hasattr(model, name)
+    for reach in (lambda: getattr(model, name), lambda: model.get_submodule(f"{name}.layers")):
+        with pytest.raises(AttributeError, match=rf"no attribute '{name}'.*unstall\.hf\.accelerate") as raised:
+            reach()
+        assert isinstance(raised.value, UnstallError)
+
+
+def test_a_module_that_would_never_run_cannot_be_set():
+    model = load()
+    with pytest.raises(UnstallError, match=r"lm_head.*unstall\.hf\.accelerate"):
+        model.lm_head = torch.nn.Linear(48, 2)
+    model.own_head = torch.nn.Linear(48, 2)
+    assert model.get_submodule("own_head").out_features == 2
+
+
 def test_moves_and_casts():
     model = load(dtype=None)
     inside = model.unstall_model

@@ -26,7 +26,7 @@ _HOMES = {
     "AutoConfig": "configs",
     "AutoModelForCausalLM": "causal_lm",
     "AutoTokenizer": "tokenizing",
-    "PeftModel": "causal_lm",
+    "PeftModel": "adapters",
     "accelerate": "accelerating",
     "pipeline": "text_pipeline",
 }

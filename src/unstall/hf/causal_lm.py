@@ -12,27 +12,34 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from unstall.api.keywords import check_keywords
 from unstall.core.errors import ArgumentError
 from unstall.formats.description import Description
+from unstall.hf.adapters import AdapterMethods, Adapters
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
-from unstall.hf.keywords import device_name, take, usable_device
+from unstall.hf.keywords import device_name, usable_device
 from unstall.hf.pretrained import Pretrained, read_pretrained
-from unstall.hf.rejections import unsupported
+from unstall.hf.rejections import rejection, unsupported
 from unstall.hf.runner import Runner
 from unstall.ir.encodings import FloatName
 from unstall.model import Model
 from unstall.passes.lower import weight_shapes
 from unstall.placement.report import Placement
 
-# A merged adapter has no device or type of its own.
-_LIKE_THE_BASE_MODEL = ("dtype", "torch_dtype", "device_map", "torch_device", "offload_folder", "low_cpu_mem_usage")
+_NO_MODULES = (
+    "unstall holds packed weights and no modules, so it has only what generating and scoring need. For the rest, "
+    "load the model with transformers and pass it to unstall.hf.accelerate, which keeps every member."
+)
+# Where transformers' families keep the modules that compute the logits.
+_TRANSFORMERS_MODULES = ("model", "transformer", "gpt_neox", "lm_head", "embed_out")
 
 
-class CausalLM(torch.nn.Module):
+class CausalLM(AdapterMethods, torch.nn.Module):
     """A module, so that scripts can wrap and move it, but its weights are unstall's and it cannot be trained."""
 
     main_input_name = "input_ids"
     input_modalities = output_modalities = ("text",)
     compute_transition_scores = GenerationMixin.compute_transition_scores
+    # Older pipelines merge their defaults with the model's by this.
+    _prepare_generation_config = GenerationMixin._prepare_generation_config
 
     def __init__(self, pretrained: Pretrained) -> None:
         if not isinstance(pretrained, Pretrained):
@@ -43,6 +50,9 @@ class CausalLM(torch.nn.Module):
         self.config = pretrained.config
         self.generation_config: GenerationConfig = pretrained.generation_config
         self._pretrained = pretrained
+        self._adapters = Adapters()
+        if pretrained.adapter_name is not None:
+            self._adapters = Adapters({pretrained.adapter_name: pretrained.description}, pretrained.adapter_name)
         self._start(pretrained.description, pretrained.running)
 
     @classmethod
@@ -77,11 +87,11 @@ class CausalLM(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """Of the weights, or for quantised ones, what was asked for or stored."""
-        stored = self.unstall_model.placement.parts[-1].encoding
+        held = {part.encoding for part in self.unstall_model.placement.parts}
+        if len(held) == 1 and held <= set(get_args(FloatName)):
+            return getattr(torch, held.pop())
         asked = check_keywords(dtype=self._runner.keywords["dtype"], device="cpu").dtype
-        return getattr(
-            torch, stored if stored in get_args(FloatName) else asked or self._runner.description.stored_dtype
-        )
+        return getattr(torch, asked or self._runner.description.stored_dtype)
 
     @property
     def is_loaded_in_8bit(self) -> bool:
@@ -144,15 +154,6 @@ class CausalLM(torch.nn.Module):
             raise unsupported("training", "Train with transformers, and load the result here.")
         return self
 
-    def load_adapter(self, peft_model_id: Any, adapter_name: str | None = None) -> None:
-        """Load the weights again with this LoRA merged in, in place of any earlier one."""
-        self._restart(self._pretrained.describe(adapter=peft_model_id), self._runner.keywords)
-        self.config.vocab_size = self._runner.description.spec.vocabulary
-
-    def merge_and_unload(self, *arguments: Any, **keywords: Any) -> "CausalLM":
-        """An adapter is always merged."""
-        return self
-
     @property
     def peft_config(self) -> None:
         """PEFT asks for this before it wraps a model, and would go on to blame the adapter's `target_modules`."""
@@ -179,8 +180,33 @@ class CausalLM(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.name_or_path!r}\n{self.unstall_model.placement}"
 
+    def get_submodule(self, target: str) -> torch.nn.Module:
+        if target:
+            getattr(self, target.partition(".")[0])  # for its message
+        return super().get_submodule(target)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            if name.startswith("_"):
+                raise
+            raise rejection(AttributeError, f"{error}. {_NO_MODULES}") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TRANSFORMERS_MODULES and isinstance(value, torch.nn.Module):
+            raise unsupported(f"setting {name} to a module, which would never run", _NO_MODULES)
+        super().__setattr__(name, value)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ArgumentError("A model cannot be pickled or copied. Share it among threads, or load it in each process.")
+
+    def _with_adapter(self, source: Any) -> Description:
+        return self._pretrained.describe(adapter=source)
+
+    def _load_weights(self, checkpoint: Description) -> None:
+        self._restart(checkpoint, self._runner.keywords)
+        self.config.vocab_size = checkpoint.spec.vocabulary
 
     def _start(self, description: Description, running: dict[str, Any]) -> None:
         self._runner = Runner(description, running)
@@ -208,22 +234,6 @@ class AutoModelForCausalLM:
     @classmethod
     def from_config(cls, *arguments: Any, **keywords: Any) -> None:
         raise unsupported("from_config", "Load a checkpoint with from_pretrained.")
-
-
-class PeftModel:
-    @classmethod
-    def from_pretrained(cls, model: Any, model_id: Any, adapter_name: str = "default", **keywords: Any) -> Any:
-        """Merges the LoRA into a model from `unstall.hf`, and returns that model. Any other model is left to PEFT."""
-        if not isinstance(model, CausalLM):
-            import peft
-
-            return peft.PeftModel.from_pretrained(model, model_id, adapter_name, **keywords)
-        take(keywords, _LIKE_THE_BASE_MODEL)
-        for name, value in keywords.items():
-            if value:
-                raise unsupported(f"{name} for an adapter", "Leave it out, and name a folder that holds the adapter.")
-        model.load_adapter(model_id)
-        return model
 
 
 def class_named(name: str) -> type[CausalLM] | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig
 
 from unstall.api.keywords import Keywords, check_keywords
 from unstall.backends.traits import NATIVE
@@ -14,9 +14,11 @@ from unstall.core import checks
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 from unstall.formats.description import Description, describe, read_config
+from unstall.hf.adapters import DEFAULT_NAME
 from unstall.hf.configs import make_config, take_overrides, with_scaling
 from unstall.hf.keywords import BITSANDBYTES_FLAGS, DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
+from unstall.hf.versions import PreTrainedConfig
 from unstall.ir.encodings import Quantize
 from unstall.passes.lower import lower
 
@@ -30,12 +32,14 @@ class Pretrained:
     config: Any
     generation_config: GenerationConfig
     mapped: bool  # transformers would have made a device map
+    adapter_name: str | None  # of the adapter that is merged in, if there is one
 
 
 def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     source = take_source(source, keywords)
     mapped = keywords.get("device_map") is not None
     hub, describing = take_hub(keywords), take(keywords, DESCRIBING)
+    adapter_name = keywords.pop("adapter_name", None) or DEFAULT_NAME
     running, limit = take_running(keywords)
     checked = check_keywords(**running)
     generation = keywords.pop("generation_config", None)
@@ -57,7 +61,14 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
         generation = copy.deepcopy(generation) or GenerationConfig(**{**description.generation, **settings})
     config = make_config({**description.config, "vocab_size": description.spec.vocabulary}, str(source))
     return Pretrained(
-        str(source), describe_it, description, running, config, generation, mapped or bool(checked.quantize)
+        str(source),
+        describe_it,
+        description,
+        running,
+        config,
+        generation,
+        mapped or bool(checked.quantize),
+        adapter_name if describing.get("adapter") else None,
     )
 
 
