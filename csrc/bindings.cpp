@@ -93,10 +93,10 @@ NB_MODULE(_native, module) {
              })
         .def(
             "pack",
-            [](SharedMachine& self, const Array<const uint8_t>& source, const std::string& source_encoding, int columns,
+            [](SharedMachine& self, const Array<const uint8_t>& source, const std::string& source_kind, int columns,
                const Array<const float>& importance, const std::string& encoding, const Array<uint8_t>& out) {
                 without_gil([&] {
-                    self.machine->pack(span(source), encoding_named(source_encoding), columns, span(importance),
+                    self.machine->pack(span(source), source_named(source_kind), columns, span(importance),
                                        encoding_named(encoding), span(out));
                 });
             })

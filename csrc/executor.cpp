@@ -34,13 +34,13 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
         switch (op.kind) {
             case Op::matmul: {
-                const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
+                const EncodingKernels& format = kernels_.encodings[int(op.linear.weight.encoding)];
                 const size_t chunks = size_t(divide_up(op.source->width, format.chunk_columns));
                 input_bytes = std::max(input_bytes, chunks * format.chunk_bytes);
                 break;
             }
             case Op::sparse_up: {
-                const NeuronKernels format = kernels_.neurons(op.sparse.weight.encoding);
+                const NeuronKernels& format = *kernels_.encodings[int(op.sparse.weight.encoding)].neurons;
                 input_bytes = std::max(input_bytes, format.input_bytes(op.source->width));
                 sparse_bytes = kSparseScratch;
                 break;
@@ -164,7 +164,7 @@ void Executor::run_op(Team& team, const Op& op) {
         case Op::embed:
             return each_row(team, rows, [&](int row) {
                 const Matrix& table = op.table;
-                kernels_.matrices[int(table.encoding)].decode_row(
+                kernels_.encodings[int(table.encoding)].decode_row(
                     table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
                 kernels_.write_row(values, width, op.scale, op.accumulate, op.out->row(row));
             });
@@ -191,7 +191,7 @@ void Executor::write_angles(const Op& op, int row) const {
 }
 
 void Executor::multiply(Team& team, const Op& op, int rows) {
-    const MatrixKernels& format = kernels_.matrices[int(op.linear.weight.encoding)];
+    const EncodingKernels& format = kernels_.encodings[int(op.linear.weight.encoding)];
     const Workspace& mine = workspaces_[size_t(team.index)];
     const int columns = op.source->width, outputs = op.linear.weight.rows;
     uint8_t* inputs = rows <= kPrivateRows ? mine.inputs.data() : inputs_.data();

@@ -31,7 +31,7 @@ public:
     size_t cache_bytes() const { return size_t(program_.pages) * (program_.page_bytes + kPageSize * sizeof(int32_t)); }
 
 private:
-    // Up to here each thread prepares a product's inputs for itself, which is quicker than a phase to share them.
+    // Up to here each thread prepares a matmul's inputs for itself, which is quicker than a phase to share them.
     static constexpr int kPrivateRows = 2;
 
     struct Workspace {

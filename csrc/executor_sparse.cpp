@@ -20,7 +20,7 @@ size_t Executor::segment_sums_bytes(const Op& op) {
 void Executor::sparse_up(Team& team, const Op& op, int rows) {
     const Workspace& mine = workspaces_[size_t(team.index)];
     const NeuronMatrix& weight = op.sparse.weight;
-    const NeuronKernels format = kernels_.neurons(weight.encoding);
+    const NeuronKernels& format = *kernels_.encodings[int(weight.encoding)].neurons;
     const size_t input_bytes = format.input_bytes(weight.columns);
     uint8_t* inputs = rows <= kPrivateRows ? mine.inputs.data() : inputs_.data();
     const auto prepare = [&](int row) {
@@ -44,7 +44,7 @@ void Executor::sparse_up(Team& team, const Op& op, int rows) {
 
 void Executor::sparse_down(Team& team, const Op& op, int rows) {
     const NeuronMatrix& weight = op.sparse.weight;
-    const NeuronKernels format = kernels_.neurons(weight.encoding);
+    const NeuronKernels& format = *kernels_.encodings[int(weight.encoding)].neurons;
     const int bands = divide_up(weight.columns, kBand), segments = divide_up(weight.rows, kNeuronSegment);
     const auto task_for = [&](int first_row, int count, int first_band, int stop_band) {
         return DownTask{&op.sparse,

@@ -1,5 +1,20 @@
 // The boundary between the executor and the inner loops, which are compiled once for each instruction set.
 //
+// A matmul multiplies a few rows of activations (one for each token) by a matrix of weights, which has a row for each
+// output and a column for each input. The kernels use these words for its pieces:
+//
+//   lane     One of the 16 places in a vector.
+//   panel    16 rows of the matrix, interleaved so that each lies in a lane of its own. A vector of weights times one
+//            activation then adds to 16 outputs at once, and no sum across lanes is ever needed.
+//   block    32 columns of a panel, stored together with their scales. A panel is a header, then its blocks.
+//   span     256 columns: eight blocks.
+//   chunk    A run of columns of one row of activations, in the form in which an encoding multiplies them.
+//   tile     The innermost loop: P panels times R rows of activations, over one chunk, with its P x R sums in
+//            registers. Each weight that is loaded serves R rows, and each activation P panels.
+//   stream   A run of panels that a thread reads from start to end. It reads two or four side by side, as one would
+//            keep too few requests in flight to use a core's share of the memory's bandwidth.
+//   task     What a thread takes at a time: one panel from each stream, times up to kRowBlock rows.
+//
 // Only plain data and static functions belong here. The linker keeps one copy of an ordinary inline function, and it
 // might keep the one that was compiled for AVX-512.
 #pragma once
@@ -9,16 +24,39 @@
 
 namespace unstall {
 
-constexpr int kLanes = 16;       // in a vector on every instruction set; so also the rows of a matrix in a panel
-constexpr int kBlock = 32;       // columns of a panel that are stored together
-constexpr int kSpan = 256;       // columns that share a factor in the encodings that have one
-constexpr int kFewRows = 12;     // up to here, a product reads packed weights straight from memory
-constexpr int kRowBlock = 96;    // the most rows in a product's task
-constexpr int kPageSize = 32;    // tokens in a page of the KV cache
-constexpr int kSegment = 256;    // keys in one partial softmax. Fixed, so that sharing them out changes no bit
-constexpr int kQueryBlock = 24;  // the most queries in an attention task
+// The floats in an AVX-512 register. Narrower instruction sets make a vector of several registers, so that one source
+// serves them all and packed weights are the same bytes everywhere.
+constexpr int kLanes = 16;
+
+// The columns in a block. Nearly every encoding has a scale for each 32, and activations are rounded in the same runs,
+// so a block's products can be summed as integers and scaled once.
+constexpr int kBlock = 32;
+
+// The columns in a span. GGUF's K types have a float factor for each 256.
+constexpr int kSpan = 256;
+
+// Up to this many rows, a matmul waits for memory, so it decodes weights in registers as they arrive. Past it,
+// arithmetic sets the pace, and decoding a chunk once into L1 pays. Two streams of 12 rows fill the 24 registers that
+// AVX-512 has for sums, and 12 is a multiple of the height of every tile for many rows.
+constexpr int kFewRows = 12;
+
+// The most rows in a matmul's task. A task decodes its weights once, which more rows make cheaper. But its sums are
+// read and written for every chunk, and for four panels those of 96 rows already take 24 KB.
+constexpr int kRowBlock = 96;
+
+// The tokens in a page of the KV cache. A page's keys are transposed, so each element of a head is two whole vectors.
+constexpr int kPageSize = 32;
+
+// The keys in one partial softmax. It is fixed, so that sharing segments out among threads changes no bit.
+constexpr int kSegment = 256;
+
+// The most queries in an attention task, which reads each key and value once for all of them, and the largest head.
+// Together they size the task's arrays, which must fit in its scratch memory.
+constexpr int kQueryBlock = 24;
 constexpr int kMaxHeadSize = 256;
-constexpr size_t kKernelScratch = 96 << 10;  // bytes that a product's or attention's task may use
+
+// The bytes of scratch memory that each thread has for a task. matmul.h and attention.h assert that it is enough.
+constexpr size_t kKernelScratch = 96 << 10;
 
 template <class T>
 static constexpr T divide_up(T count, T unit) {
@@ -33,8 +71,7 @@ static constexpr T round_up(T count, T unit) {
 // faster on a Zen 5, and a tenth slower on a Zen 4.
 extern const bool streams_into_l1;
 
-enum class Encoding { float32, bfloat16, float16, int8, int6, int4, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k, rotated8 };
-constexpr int kEncodings = 13;
+enum class Encoding : int {};  // a row of the table in kernels/table.cpp; `encoding_named` finds it
 enum class Activation { none, silu, relu, gelu, gelu_tanh };
 enum class NormKind { none, rms, layer };
 
@@ -46,7 +83,7 @@ struct Norm {
     const float* bias;  // or null
 };
 
-// Panels of kLanes rows, one row in each lane, so that a product needs no sums across lanes.
+// Panels, one after another. The last is filled out with rows of zeros.
 struct Matrix {
     const uint8_t* bytes;  // null: there is no such matrix
     size_t panel_bytes;
@@ -73,26 +110,46 @@ struct MatmulTask {
     uint8_t* scratch;
 };
 
+// What the rows that are to be packed consist of.
+enum class SourceKind { float32, bfloat16, float16, code_blocks, gguf_blocks };
+
+// A block of one row whose codes are already chosen: the form of quant/codes.py, which every importer yields. Each
+// block repeats the factors that it shares with others, and an encoding ignores the fields that it has no use for.
+struct CodeBlock {
+    uint8_t codes[kBlock];
+    float factor, minimum_factor;
+    uint8_t scales[2];  // of each half of the block
+    int8_t minimum;
+    uint8_t unused;
+};
+
 struct PackTask {
     const uint8_t* source;  // up to kLanes rows, one after another
-    Encoding source_encoding;
+    SourceKind source_kind;
     int rows, columns;
     const float* importance;  // of each column; null: all alike
     uint8_t* panel;
     float* scratch;  // 2 x kLanes x the padded columns
 };
 
-struct MatrixKernels {
-    size_t header_bytes, block_bytes;  // a panel is a header, then a block for each kBlock columns
-    size_t file_bytes;                 // 0 if it is packed from floats. Otherwise GGUF's blocks take this much
-    int file_columns;                  // for this many columns, and a row is whole blocks
-    size_t chunk_bytes;                // a prepared row takes this much
+using Packer = void (*)(const PackTask&);
+struct NeuronKernels;  // sparse_kernels.h
+
+// All that is known of one encoding.
+struct EncodingKernels {
+    const char* name;                  // as in ir/encodings.py
+    size_t header_bytes, block_bytes;  // of a panel. A block's include its share of the span's factors
+    int column_multiple;               // a row has a multiple of this many columns,
+    size_t gguf_bytes;                 // which take this much in a GGUF file
+    size_t chunk_bytes;                // a prepared row of activations takes this much
     int chunk_columns;                 // for each run of this many columns
-    void (*pack)(const PackTask&);
+
+    Packer from_floats, from_codes, from_gguf;  // null where it cannot be made from such rows
     void (*decode_row)(const Matrix&, int row, float* values);
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
     void (*warm_up)(const MatmulTask&);  // starts to fetch the task's first weights
     void (*multiply)(const MatmulTask&);
+    const NeuronKernels* neurons;  // null if the sparse ops lack it
 };
 
 // In a page, a KV head has its keys as (head_size, kPageSize), then its values as (kPageSize, padded head size).
@@ -146,10 +203,9 @@ struct ScoreKernels {
     int (*draw)(const float* scores, const int32_t* tokens, int count, float floor, uint64_t key);
 };
 
-struct NeuronKernels;  // sparse_kernels.h
-
 struct Kernels {
-    MatrixKernels matrices[kEncodings];
+    const EncodingKernels* encodings;
+    int encoding_count;
     int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
     AttentionKernels attention_float32, attention_float16;
     ScoreKernels scores;
@@ -157,7 +213,6 @@ struct Kernels {
     void (*normalize)(const float* values, int count, const Norm&, float* out);
     void (*write_row)(const float* values, int count, float scale, bool accumulate, float* out);
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams, int prefetch_distance);
-    NeuronKernels (*neurons)(Encoding);
 };
 
 }  // namespace unstall

@@ -77,6 +77,24 @@ int checked_threads(int threads) {
     return threads;
 }
 
+struct Packing {
+    Packer packer;
+    size_t row_bytes;  // in the source
+};
+
+Packing packing_from(SourceKind kind, const EncodingKernels& format, size_t columns) {
+    switch (kind) {
+        case SourceKind::float32: return {format.from_floats, 4 * columns};
+        case SourceKind::bfloat16:
+        case SourceKind::float16: return {format.from_floats, 2 * columns};
+        case SourceKind::code_blocks:
+            return {format.from_codes, divide_up(columns, size_t(kBlock)) * sizeof(CodeBlock)};
+        case SourceKind::gguf_blocks:
+            return {format.from_gguf, columns / size_t(format.column_multiple) * format.gguf_bytes};
+    }
+    return {};
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -86,17 +104,26 @@ std::vector<std::string> instruction_sets() {
 }
 
 Encoding encoding_named(const std::string& name) {
-    const char* names[kEncodings] = {"float32", "bfloat16", "float16", "int8", "int6", "int4",
-                                     "q8_0",    "q4_0",     "q5_0",    "q4_k", "q5_k", "q6_k", "rotated8"};
-    const auto found = std::find(names, names + kEncodings, name) - names;
-    if (found == kEncodings) throw std::invalid_argument("the native kernels have no encoding " + name);
-    return Encoding(found);
+    const Kernels& kernels = any_kernels();
+    for (int row = 0; row < kernels.encoding_count; ++row) {
+        if (name == kernels.encodings[row].name) return Encoding(row);
+    }
+    throw std::invalid_argument("the native kernels have no encoding " + name);
+}
+
+SourceKind source_named(const std::string& name) {
+    if (name == "float32") return SourceKind::float32;
+    if (name == "bfloat16") return SourceKind::bfloat16;
+    if (name == "float16") return SourceKind::float16;
+    if (name == "code_blocks") return SourceKind::code_blocks;
+    if (name == "gguf_blocks") return SourceKind::gguf_blocks;
+    throw std::invalid_argument("the native kernels cannot pack rows of " + name);
 }
 
 size_t packed_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
-    const MatrixKernels& format = any_kernels().matrices[int(encoding)];
-    require(columns % format.file_columns == 0, "a matrix's rows are not whole blocks of its encoding");
+    const EncodingKernels& format = any_kernels().encodings[int(encoding)];
+    require(columns % format.column_multiple == 0, "a matrix's rows are not whole blocks of its encoding");
     return size_t(divide_up(rows, kLanes)) *
            (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
 }
@@ -104,14 +131,13 @@ size_t packed_bytes(Encoding encoding, int rows, int columns) {
 Machine::Machine(const std::string& instruction_set, int threads)
     : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
 
-void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance,
+void Machine::pack(Span<const uint8_t> source, SourceKind source_kind, int columns, Span<const float> importance,
                    Encoding encoding, Span<uint8_t> out) {
-    const MatrixKernels& format = kernels.matrices[int(encoding)];
-    if (format.file_bytes) require(source_encoding == encoding, "GGUF's encodings are only repacked, never made");
-    else require(source_encoding <= Encoding::float16, "only floats can be packed");
+    const EncodingKernels& format = kernels.encodings[int(encoding)];
     const size_t panel_bytes = packed_bytes(encoding, 1, columns);
-    const size_t row_bytes = format.file_bytes ? size_t(columns / format.file_columns) * format.file_bytes
-                                               : size_t(columns) * (source_encoding == Encoding::float32 ? 4 : 2);
+    const Packing packing = packing_from(source_kind, format, size_t(columns));
+    if (!packing.packer) throw std::invalid_argument(std::string(format.name) + " cannot be made from such rows");
+    const size_t row_bytes = packing.row_bytes;
     require(source.size % row_bytes == 0 && source.size / row_bytes <= size_t(kMaxSize),
             "the source is not whole rows");
     const int rows = int(source.size / row_bytes);
@@ -125,8 +151,8 @@ void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int col
     const os::Memory scratch(size_t(pool.size()) * scratch_floats * sizeof(float));
     pool.run([&](Team& team) {
         team.each(divide_up(rows, kLanes), [&](int panel) {
-            format.pack(
-                {source.data + size_t(panel) * kLanes * row_bytes, source_encoding,
+            packing.packer(
+                {source.data + size_t(panel) * kLanes * row_bytes, source_kind,
                  std::min(kLanes, rows - panel * kLanes), columns, importance.size ? importance.data : nullptr,
                  out.data + size_t(panel) * panel_bytes, scratch.data<float>() + size_t(team.index) * scratch_floats});
         });
@@ -135,16 +161,16 @@ void Machine::pack(Span<const uint8_t> source, Encoding source_encoding, int col
 
 size_t neuron_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
-    const auto row_bytes = any_kernels().neurons(encoding).row_bytes;
-    require(row_bytes != nullptr, "the sparse kernels lack a matrix's encoding");
-    return size_t(rows) * row_bytes(columns);
+    const EncodingKernels& format = any_kernels().encodings[int(encoding)];
+    if (!format.neurons) throw std::invalid_argument(std::string("the sparse kernels lack ") + format.name);
+    return size_t(rows) * format.neurons->row_bytes(columns);
 }
 
 void Machine::split_panels(Span<const uint8_t> panels, Encoding encoding, int rows, int columns, Span<uint8_t> out) {
     require(panels.size == packed_bytes(encoding, rows, columns) && uintptr_t(panels.data) % 4 == 0 &&
                 out.size == neuron_bytes(encoding, rows, columns),
             "the packed rows do not fit their buffer");
-    const auto split = kernels.neurons(encoding).split_panel;
+    const auto split = kernels.encodings[int(encoding)].neurons->split_panel;
     require(split != nullptr, "only codes are split from panels");
     const size_t panel_bytes = packed_bytes(encoding, 1, columns), out_bytes = neuron_bytes(encoding, kLanes, columns);
     pool.run([&](Team& team) {

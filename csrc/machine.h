@@ -30,6 +30,7 @@ inline void require(bool condition, const char* complaint) {
 std::vector<std::string> instruction_sets();
 
 Encoding encoding_named(const std::string& name);
+SourceKind source_named(const std::string& name);
 
 // The same on every instruction set.
 size_t packed_bytes(Encoding, int rows, int columns);
@@ -39,9 +40,8 @@ class Machine {
 public:
     Machine(const std::string& instruction_set, int threads);
 
-    // Packs whole rows of floats, or of GGUF's blocks into their own encoding. `importance` is empty, or says what an
-    // error in each column costs.
-    void pack(Span<const uint8_t> source, Encoding source_encoding, int columns, Span<const float> importance, Encoding,
+    // Packs whole rows into panels. `importance` is empty, or says what an error in each column costs.
+    void pack(Span<const uint8_t> source, SourceKind, int columns, Span<const float> importance, Encoding,
               Span<uint8_t> out);
 
     // Turns packed panels of codes into a row for each neuron.

@@ -49,7 +49,7 @@ struct Op {
     Attention attention;
     const Buffer* rotation;  // or null
 
-    // Its source is normalised and rounded for a product with each row of a matrix.
+    // Its source is normalised and rounded for a matmul.
     bool prepares_inputs() const { return kind == matmul || kind == sparse_up; }
 };
 

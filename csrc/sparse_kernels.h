@@ -6,9 +6,9 @@
 namespace unstall {
 
 constexpr int kMaxStepRows = 512;
-constexpr int kUpPairs = 1 << 16;    // the most rows times neurons in a task of the up product
-constexpr int kDownRows = 128;       // the most in a task of the down product
-constexpr int kBand = 512;           // the down product's columns are shared out in these
+constexpr int kUpPairs = 1 << 16;    // the most rows times neurons in a task of the up matmul
+constexpr int kDownRows = 128;       // the most in a task of the down matmul
+constexpr int kBand = 512;           // the down matmul's columns are shared out in these
 constexpr int kNeuronSegment = 512;  // neurons in one partial sum. Fixed, so that sharing them out changes no bit
 constexpr size_t kSparseScratch = 656 << 10;
 
@@ -48,14 +48,13 @@ struct DownTask {
     uint8_t* scratch;
 };
 
-// All null for an encoding that has no such layout.
 struct NeuronKernels {
     size_t (*row_bytes)(int columns);
     size_t (*input_bytes)(int columns);                                              // of a prepared row
     void (*split_panel)(const uint8_t* panel, int rows, int columns, uint8_t* out);  // null for floats: rows are plain
     void (*prepare)(const float* values, int columns, uint8_t* inputs);
     void (*up)(const UpTask&);
-    // The down product in two stages, for few rows: a sum for each segment of the neurons, then one band's total.
+    // The down matmul in two stages, for few rows: a sum for each segment of the neurons, then one band's total.
     void (*sum_segment)(const DownTask&, int segment, float* sums, size_t row_stride);
     void (*add_segments)(const DownTask&, int row, const float* sums, size_t segment_stride);
     void (*down)(const DownTask&);  // one band, with the same bits

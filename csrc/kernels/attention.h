@@ -70,8 +70,8 @@ void store_token(const SequenceView& view, int token, int kv_head) {
 
 // out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
 template <int Q, int V, int kLeftStride, int kOutStride, class T>
-NOINLINE void small_product(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out,
-                            const void* ahead) {
+NOINLINE void small_matmul(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out,
+                           const void* ahead) {
     constexpr int W = V * kParts, kBytes = V * kLanes * sizeof(T);
     constexpr int kLong = most(Q, W), kShort = least(Q, W);
     raw::F sum[Q][W];
@@ -160,8 +160,8 @@ struct Queries {
         for (int page = first_page; page <= last_page; ++page) {
             const T* ahead = page < last_page ? keys(page + 1) : values(first_page);
             for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
-                small_product<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], keys(page) + key, kPageSize, size, true,
-                                                                     scores[0] + page * kPageSize + key,
+                small_matmul<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], keys(page) + key, kPageSize, size, true,
+                                                                    scores[0] + page * kPageSize + key,
                                                                      ahead + key * size);
             }
         }
@@ -174,7 +174,7 @@ struct Queries {
             const T* rows = values(page) + from % kPageSize * padded;
             for (int i = 0; i < padded; i += kValueVectors * kLanes) {
                 with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
-                    small_product<Q, decltype(vectors)::value, kSegment, kPartialFloats>(
+                    small_matmul<Q, decltype(vectors)::value, kSegment, kPartialFloats>(
                         scores[0] + from, rows + i, padded, count, page == first_page, partials[0] + i,
                         ahead + i * kPageSize);
                 });

@@ -1,6 +1,12 @@
 // Panels of integer codes, and the tiles that multiply them. floats.h lists what a format has.
 //
 // A format is a way to store codes (`Codes`) under a way to scale them (`Scales`), and either can be added alone.
+//
+// Activations are rounded to bytes too, so the work on a block is integer dot products, scaled once at the end:
+//   step   One dot product: a quad of codes times four activations, which are the same in every lane.
+//   run    The steps whose sum is kept as an integer, and then scaled: a block, or half of one.
+//   Dot    Says which instructions take a step. Without VNNI their sums have only 16 bits, and are called narrow.
+//          Widening one costs as much as a step, so a run is as long as it can be without overflowing.
 #pragma once
 
 // A block is multiplied in kSteps steps, each of which takes four bytes of a row's chunk.
@@ -11,12 +17,16 @@ struct ByteDot {
 #ifdef UNSTALL_BYTE_DOT
     static constexpr bool kNarrow = false;
     INLINE static I first(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
-    INLINE static void add(I& sum, I codes, I inputs) { sum = dot_bytes(sum, codes, inputs), pin(sum); }
+    INLINE static void add(I& sum, I codes, I inputs) {
+        sum = dot_bytes(sum, codes, inputs);
+        pin(sum);
+    }
 #else
     static constexpr bool kNarrow = true;  // a lane holds two sums of 16 bits
     INLINE static I first(I codes, I inputs) { return pair_bytes(codes, inputs); }
     INLINE static void add(I& sum, I codes, I inputs) { add_byte_pairs(sum, codes, inputs); }
 #endif
+    // x86 multiplies unsigned bytes by signed ones. The other instruction sets take both signed.
 #ifdef UNSTALL_WORD_DOT
     static constexpr bool kSignedCodes = false;
 #else
@@ -51,6 +61,7 @@ struct SpanDot : ByteDot {
 };
 
 #ifdef UNSTALL_WORD_DOT
+// For activations of 16 bits. A quad takes two steps: its low bytes, then its high ones.
 template <int kGroup>
 struct WordDot {
     using Chunk = WordChunk<kGroup>;
@@ -99,6 +110,7 @@ INLINE void prefetch_share(const uint8_t* block, int step) {
         prefetch_stream(block, size_t(lead_for(kStreams) + line * kCacheLine));
 }
 
+// The integer sums of one run of block `b`, for P panels times R rows.
 template <class Format, int kStreams, int P, int R>
 INLINE void sum_run(const Slice* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run, I (&totals)[P][R]) {
     using Math = typename Format::Math;
@@ -111,7 +123,8 @@ INLINE void sum_run(const Slice* block, const typename Format::Chunk* inputs, pt
         UNROLL
         for (int p = 0; p < P; ++p) {
             if constexpr (kStreams > 0) prefetch_share<Format, kStreams>(block[p].blocks, step);
-            codes[p] = Format::codes(block[p].blocks, step), pin(codes[p]);
+            codes[p] = Format::codes(block[p].blocks, step);
+            pin(codes[p]);
         }
         UNROLL
         for (int r = 0; r < R; ++r) {
@@ -121,7 +134,8 @@ INLINE void sum_run(const Slice* block, const typename Format::Chunk* inputs, pt
                 if constexpr (Math::kCentred) {
                     if (i == 0) totals[p][r] = splat_int(inputs[r].starts[b * Math::kRuns + run]);
                 } else if (i == 0) {
-                    totals[p][r] = Dot::first(codes[p], x), pin(totals[p][r]);
+                    totals[p][r] = Dot::first(codes[p], x);
+                    pin(totals[p][r]);
                     continue;
                 }
                 Dot::add(totals[p][r], codes[p], x);
@@ -130,6 +144,7 @@ INLINE void sum_run(const Slice* block, const typename Format::Chunk* inputs, pt
     }
 }
 
+// Scales a run's sums, and adds them to the outputs' along with what the minimum gives.
 // The float sums stay in memory, which leaves every register to the integer ones.
 template <class Format, int P, int R>
 INLINE void add_run(const Slice* block, const typename Format::Chunk* inputs, ptrdiff_t b, int run,
@@ -172,14 +187,15 @@ INLINE void gather_run(const Slice* block, int run, const I (&totals)[P][R], flo
 // Ends one panel's span: its subtotals, then its blocks' minimums.
 template <class Format, int R>
 INLINE void add_span(Slice span, const SpanChunk* inputs, const float (&subtotals)[R][kLanes], float* sums) {
+    static_assert(Format::Math::kMinimum);
     const F factor = SpanDot::factor(span.header);
     F sum[R];
     UNROLL
     for (int r = 0; r < R; ++r) {
-        const F product = SpanDot::value(load(subtotals[r])) * factor;
-        sum[r] = fma(product, splat(inputs[r].scales[0]), load(sums + r * kLanes));
+        const F scaled = SpanDot::value(load(subtotals[r])) * factor;
+        sum[r] = fma(scaled, splat(inputs[r].scales[0]), load(sums + r * kLanes));
     }
-    for (int b = 0; Format::Math::kMinimum && b < SpanChunk::kGroups; ++b) {
+    for (int b = 0; b < SpanChunk::kGroups; ++b) {
         const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes);
         UNROLL
         for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b]), sum[r]);
@@ -244,10 +260,15 @@ struct UnpackedGroups {
 };
 
 // value = finish(scale x code + minimum), or with no minimum, finish(scale x (code - the middle code)).
-// A block is kBytes of scales, then its codes. A scale covers 1 / kPieces of it, and is an integer or a float.
+// A block is its scales, then its codes. A way to scale codes has what follows, and also:
+//   kBytes                          the size of a block's scales and minimums
+//   scale(header, block, piece)     each lane's, as I or F
+//   put(source, header, block)      writes the factors, scales and minimums of 16 CodeBlocks
 struct ScalesDefaults : FormatDefaults {
-    static constexpr int kPieces = 1;
-    static constexpr bool kWhole = false, kMinimum = false;
+    static constexpr int kPieces = 1;        // the scales in a block of one row
+    static constexpr bool kWhole = false;    // they are whole numbers
+    static constexpr bool kMinimum = false;  // a block has a minimum too
+    static constexpr bool kTakesCodes = true;
     INLINE static F minimum(const uint8_t*, const uint8_t*) { return zero(); }
 };
 
@@ -264,15 +285,27 @@ struct ScaleAndMinimum : RowFactor {
     INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
         return to_float(load_signed_bytes(block + kLanes)) * load((const float*)header + kLanes);
     }
+    static void put(const CodeBlocks& source, uint8_t* header, uint8_t* block) {
+        const F factor = source.factor();
+        store((float*)header, factor);
+        store((float*)header + kLanes, if_less(zero(), abs(factor), source.minimum_factor() / factor, zero()));
+        source.copy_scales(0, block);
+        source.copy_minimums(block + kLanes);
+    }
 };
 
 struct SignedScale : RowFactor {
     static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
     INLINE static I scale(const uint8_t*, const uint8_t* block, int) { return load_signed_bytes(block); }
+    static void put(const CodeBlocks& source, uint8_t* header, uint8_t* block) {
+        store((float*)header, source.factor());
+        source.copy_scales(0, block);
+    }
 };
 
 INLINE F to_float(F x) { return x; }
 
+// The format for codes of kCodeBits under `Scales`. With no minimum, the code kMiddle stands for zero.
 template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1)>
 struct Groups : Scales {
     static constexpr int kBits = kCodeBits;
@@ -303,6 +336,11 @@ struct Groups : Scales {
         return fma(to_float(Scales::scale(header, block, 0)), splat(kMiddle), stored);
     }
 
+    static void put(const CodeBlocks& source, uint8_t* header, uint8_t* block) {
+        Scales::put(source, header, block);
+        source.put_codes<kBits>(block + Scales::kBytes);
+    }
+
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
         const F code = code_at<kBits>(block + Scales::kBytes, k) - splat(Scales::kMinimum ? 0 : kMiddle);
         const F scale = to_float(Scales::scale(header, block, k * Scales::kPieces / kBlock));
@@ -321,7 +359,7 @@ struct Groups : Scales {
 using Int4 = Groups<4, ScaleAndMinimum>;
 using Int6 = Groups<6, SignedScale>;
 
-// value = factor x (code - 128)
+// value = factor x (code - 128), with one factor for each row. No block has a scale, so a run can be a whole chunk.
 template <bool kUnpacked>
 struct WholeRows : FormatDefaults {
 #ifdef UNSTALL_WORD_DOT
@@ -336,10 +374,14 @@ struct WholeRows : FormatDefaults {
     using Unpacked = WholeRows<true>;
     static constexpr int kHeaderBytes = kVectorBytes, kBlockBytes = (kUnpacked ? kSteps : kQuads) * kVectorBytes;
     static constexpr int kTilePanels = Float32::kTilePanels;
+    static constexpr bool kTakesCodes = true;
 
+    static void put(const CodeBlocks& source, uint8_t* header, uint8_t* block) {
+        store((float*)header, source.factor());
+        source.put_codes<8>(block);
+    }
     INLINE static I codes_for(const uint8_t* block, int step) {
-        return kUnpacked ? load_int(block + step * kVectorBytes)
-                         : Dot::template codes<8>(block, step);
+        return kUnpacked ? load_int(block + step * kVectorBytes) : Dot::template codes<8>(block, step);
     }
     INLINE static F finish(const uint8_t* header, F sum) { return sum * load((const float*)header); }
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
@@ -368,7 +410,8 @@ struct WholeRows : FormatDefaults {
                         const uint8_t* block = slices[p].blocks + b * kBlockBytes;
                         if (kStream && step * kQuads % kSteps == 0)
                             prefetch_ahead<kCacheLine, P>(block + step * kBlockBytes / kSteps);
-                        codes[p] = codes_for(block, step), pin(codes[p]);
+                        codes[p] = codes_for(block, step);
+                        pin(codes[p]);
                     }
                     UNROLL
                     for (int r = 0; r < R; ++r) {

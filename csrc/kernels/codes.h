@@ -4,8 +4,9 @@
 #pragma once
 
 constexpr int kQuads = kBlock / 4;
-constexpr uint32_t kEachByte = 0x01010101;
+constexpr uint32_t kEachByte = 0x01010101;  // times a byte, gives it in all four places
 
+// A block's eight quads in kBits vectors. `quad` reads one, and `put` writes them all.
 template <int kBits>
 struct Codes;
 
@@ -76,3 +77,40 @@ template <int kBits>
 INLINE F code_at(const uint8_t* codes, int k) {
     return to_float(Codes<kBits>::quad(codes, k / 4) >> k % 4 * 8 & 255);
 }
+
+// The same record of each row that goes into a panel, read a field at a time with one row in each lane.
+struct RowRecords {
+    const uint8_t* rows[kLanes];
+
+    // The four bytes at `offset` in each.
+    NOINLINE I word(int offset) const {
+        uint32_t words[kLanes];
+        UNROLL
+        for (int row = 0; row < kLanes; ++row) words[row] = read<uint32_t>(rows[row] + offset);
+        return load_int(words);
+    }
+
+    void words(int offset, int count, I* out) const {
+        for (int i = 0; i < count; ++i) out[i] = word(offset + 4 * i);
+    }
+
+    template <size_t kBytes>
+    void copy(int offset, uint8_t* out) const {
+        for (size_t row = 0; row < kLanes; ++row) memcpy(out + row * kBytes, rows[row] + offset, kBytes);
+    }
+};
+
+// Where the records are CodeBlocks.
+struct CodeBlocks : RowRecords {
+    F factor() const { return as_float(word(offsetof(CodeBlock, factor))); }
+    F minimum_factor() const { return as_float(word(offsetof(CodeBlock, minimum_factor))); }
+    void copy_scales(int half, uint8_t* out) const { copy<1>(int(offsetof(CodeBlock, scales)) + half, out); }
+    void copy_minimums(uint8_t* out) const { copy<1>(offsetof(CodeBlock, minimum), out); }
+
+    template <int kBits>
+    void put_codes(uint8_t* out) const {
+        I quads[kQuads];
+        words(offsetof(CodeBlock, codes), kQuads, quads);
+        Codes<kBits>::put(out, quads);
+    }
+};

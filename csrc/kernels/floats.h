@@ -1,28 +1,35 @@
-// Panels of floats, and the tile that multiplies them.
+// Panels of floats, and the tile that multiplies them. kernels.h defines panel, block, chunk, tile and stream.
 //
-// A format, here and in blocks.h, has:
-//   Chunk                       the form of activations that it multiplies
-//   kBlockBytes                 the size of kBlock columns of a panel
+// A format is a struct that says how one encoding's panels are laid out and multiplied. In its templates, P is the
+// number of panels in a tile, R the number of rows of activations, and kStream whether the weights come straight from
+// memory and so want prefetching. Here and in blocks.h, a format has:
+//   Chunk                       the form of activations that it multiplies, from inputs.h
+//   kBlockBytes                 the size of a block
 //   value(header, block, k)     column k of a block, as floats
 //   tile<P, R, kStream>         adds a chunk of P panels times R rows to their sums
-//   Unpacked, unpack            a wider form that is quicker to multiply, worth making for many rows
-//   kTilePanels                 P for that form
+//   Unpacked, unpack            a wider format that is quicker to multiply, worth making for many rows
+//   kTilePanels                 P for that format. R is then as large as the registers allow
 // and what FormatDefaults has. Every tile adds to an output in the same order, so its shape changes no bit.
 #pragma once
 
-constexpr int kPanelSums = kRowBlock * kLanes;  // the distance between two panels' sums
+constexpr int kPanelSums = kRowBlock * kLanes;  // the floats between two panels' sums, in a task's scratch memory
 constexpr int kCacheLine = 64;
 
 struct FormatDefaults {
     static constexpr int kHeaderBytes = 0;        // before a panel's blocks
-    static constexpr int kSpanBytes = 0;          // before each kSpan columns; they then take the header's place
+    static constexpr int kSpanBytes = 0;          // before each span's; they then take the header's place
     static constexpr int kStreamRows = kFewRows;  // the most in a tile that decodes weights as they arrive
     static constexpr bool kGrouped = false;       // it streams through `grouped_tile`, and has no `tile`
+    static constexpr bool kTakesCodes = false;    // it has a `put`, with which `pack_codes` fills a panel
+    static constexpr bool kRotated = false;       // as in rotated.h
     static constexpr Runs kInputRuns = {1, 0};
-    static constexpr int kFileColumns = 1, kFileBytes = 0;         // as in MatrixKernels
+    static constexpr int kColumnMultiple = 1;  // as in EncodingKernels
+    static constexpr int kGgufBytes = 0;       // the same. With any, it has a `repack`, as in gguf.h
+
     INLINE static F finish(const uint8_t*, F sum) { return sum; }  // applies the header's factors
 };
 
+// A panel from one of its blocks on, and the factors that those blocks are under.
 struct Slice {
     const uint8_t *header, *blocks;
 };
@@ -41,7 +48,10 @@ INLINE Slice slice_of(const uint8_t* panel, int block) {
 
 // How many bytes ahead each stream of codes is fetched. With four streams the processor's own prefetcher does most of
 // the work, and only a short way ahead helps it.
-constexpr int lead_for(int streams) { return streams >= 4 ? 448 : kWidth == 16 ? 3072 : 1408; }
+constexpr int lead_for(int streams) {
+    if (streams >= 4) return 448;
+    return kWidth == 16 ? 3072 : 1408;  // tuned for AVX-512, and for AVX2
+}
 
 template <int kBytes, int kStreams>
 INLINE void prefetch_ahead(const uint8_t* p) {
@@ -56,7 +66,8 @@ struct Float32Pairs {
     static constexpr int kRun = 1;  // consecutive columns in a lane
     INLINE static F get(const uint8_t* pair, int k) { return load((const float*)pair + k * kLanes); }
     INLINE static void put(uint8_t* pair, F even, F odd) {
-        store((float*)pair, even), store((float*)pair + kLanes, odd);
+        store((float*)pair, even);
+        store((float*)pair + kLanes, odd);
     }
 };
 
@@ -64,9 +75,14 @@ struct Float16Pairs {
     using Scalar = uint16_t;
     static constexpr int kRun = 1;
     INLINE static F get(const uint8_t* pair, int k) { return load((const Half*)pair + k * kLanes); }
-    INLINE static void put(uint8_t* pair, F even, F odd) { store((Half*)pair, even), store((Half*)pair + kLanes, odd); }
+    INLINE static void put(uint8_t* pair, F even, F odd) {
+        store((Half*)pair, even);
+        store((Half*)pair + kLanes, odd);
+    }
 };
 
+// A lane holds both of its row's columns. That is what a bfloat16 dot product takes, and without one, a shift or a mask
+// makes a float of either.
 struct Bfloat16Pairs {
     using Scalar = uint16_t;
     static constexpr int kRun = 2;

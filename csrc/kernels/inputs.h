@@ -1,4 +1,4 @@
-// The forms in which a product reads its activations. Each is one row's chunk: a run of kColumns columns.
+// The forms in which a matmul reads its activations. Each is one row's chunk: a run of kColumns columns.
 //
 // All rows' first chunks come first, then their second, so that a tile finds its rows at fixed distances. A row is
 // rounded by itself and in one way, whatever else is in the step.
@@ -62,6 +62,7 @@ INLINE void round_group(const float* source, int columns, float limit, float& sc
     scale = top * (1 / limit) + sum * 0;
 }
 
+// Signed bytes, with a scale for each block.
 struct alignas(32) ByteChunk {
     static constexpr int kColumns = kSpan, kGroup = kBlock, kGroups = kColumns / kGroup;
     uint8_t codes[kColumns];
@@ -86,6 +87,8 @@ struct alignas(32) ByteChunk {
             starts[run] = runs.centre ? start_of(codes + run * length, length, runs.centre) : 0;
     }
 
+    // Minus `centre` times the sum of a run's bytes. A sum that starts there ends as if `centre` had been taken from
+    // each code, which would cost an instruction for each vector of weights.
     INLINE static uint32_t start_of(const uint8_t* run, int length, int centre) {
         constexpr uint64_t kLowBytes = 0x00FF00FF00FF00FF;
         uint64_t pairs = 0;  // four sums of 16 bits, of bytes that are made 128 too high

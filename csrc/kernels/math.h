@@ -23,7 +23,10 @@ INLINE void with_count(int count, const Body& body) {
 INLINE F zero() { return splat(0.f); }
 INLINE F abs(F x) { return as_float(as_int(x) & 0x7FFFFFFF); }
 INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }  // keeps NaN
-INLINE F nearest(F x) { return x + splat(12582912.f) - splat(12582912.f); }                  // within 2^22 of zero
+
+// 1.5 x 2^23. Floats of that size are one apart, so adding it rounds anything within 2^22 of zero to a whole number.
+constexpr float kRounder = 12582912.f;
+INLINE F nearest(F x) { return x + splat(kRounder) - splat(kRounder); }
 
 INLINE F lane_numbers() {
     static constexpr float numbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -35,9 +38,11 @@ INLINE F first_lanes(F x, int count, float rest) {
 }
 
 // For x up to 88. Within 2e-7 of the truth, and exactly 0 below -87.7.
+// exp(x) = 2^power x exp(r), where r = x - power x ln 2 is small enough for a short polynomial. ln 2 comes in two
+// parts, the first of so few bits that its product is exact.
 INLINE F exp(F x) {
     x = max(splat(-88.f), x);
-    const F shifter = splat(12582912.f + 127);  // leaves the power of two's biased exponent in the low bits
+    const F shifter = splat(kRounder + 127);  // leaves the power of two's biased exponent in the low bits
     const F shifted = fma(x, splat(1.44269504f), shifter), power = shifted - shifter;
     const F r = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
     F series = fma(splat(8.290314e-3f), r, splat(4.189793e-2f));

@@ -1,17 +1,27 @@
-// One task of a matrix product, for any format: a few panels times a block of rows, and all that is fused after it.
+// One task of a matmul, for any format: a few panels times a block of rows, and all that is fused after it.
+// kernels.h defines the terms, and floats.h says what a format has.
+//
+// The sums of the whole task live in its scratch memory, a vector for each panel and row. The columns are taken a chunk
+// at a time, and each tile adds its chunk to them. The epilogue (bias, activation, gate, residual) writes them out.
 #pragma once
 
+// The panels in a task with many rows. That is the widest tile's P, so that a task is whole tiles.
 constexpr int kMaxStreams = 4;
 
-// The ways to read for few rows that measured best on processors of each kind.
+// The ways to read for few rows that measured best on processors of each kind: the streams for a single row, and how
+// many panels of codes share a tile.
 #ifdef UNSTALL_AVX2
 constexpr int kStreamsForOneRow = 4, kMostGroupedPanels = 1;
 #else
 constexpr int kStreamsForOneRow = 2, kMostGroupedPanels = 2;
 #endif
 
-constexpr int streams_for(int rows) { return rows == 1 ? kStreamsForOneRow : rows <= kFewRows ? 2 : kMaxStreams; }
+constexpr int streams_for(int rows) {
+    if (rows == 1) return kStreamsForOneRow;
+    return rows <= kFewRows ? 2 : kMaxStreams;
+}
 
+// With a gate, the second half of the streams read the gate's panels for the same outputs as the first half's.
 // A stream that has run out repeats the last panel, and its sums are dropped.
 INLINE const uint8_t* panel_of(const MatmulTask& task, int stream, int streams) {
     const Linear& linear = *task.linear;
@@ -21,6 +31,8 @@ INLINE const uint8_t* panel_of(const MatmulTask& task, int stream, int streams) 
            size_t(least(panel, (linear.weight.rows - 1) / kLanes)) * linear.weight.panel_bytes;
 }
 
+// A tile prefetches some way ahead of itself, so nothing fetches a stream's first lines. This does, while the thread
+// is still preparing the activations.
 void warm_up(const MatmulTask& task) {
     constexpr int kWarmBytes = kWidth == 16 ? 2 * lead_for(2) : 2048;
     const int streams = task.streams;
@@ -42,14 +54,15 @@ INLINE void unpacked_tiles(const Slice* slices, int blocks, const Chunk* inputs,
 }
 
 template <class Format>
-struct Product {
+struct Matmul {
     using Chunk = typename Format::Chunk;
     using Unpacked = typename Format::Unpacked;
     static constexpr int kChunkBlocks = Chunk::kColumns / kBlock;
 
     const MatmulTask& task;
     const uint8_t* panels[kMaxStreams];
-    int blocks, outputs;  // the streams that are not the gate's
+    int blocks;   // in a panel
+    int outputs;  // the streams that are not the gate's
     float* sums;
 
     Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block); }
@@ -68,9 +81,11 @@ struct Product {
     // Memory sets the pace, so the weights are decoded in registers as they arrive.
     template <int kStreams, int kMostRows>
     void multiply_few() const {
+        // Decoding takes registers too, so the sums get only five sixths of their usual number.
         static constexpr int kRegisters = most(1, kAccumulators * 5 / 6);
         static constexpr int kRows = least(Format::kGrouped ? kAccumulators : kRegisters, kMostRows);
         for (int stream = 0; stream < outputs; ++stream) fetch_outputs(stream, 0, task.rows);
+        // Rows that need several tiles are shared evenly among them, as a short tile decodes as much as a tall one.
         const int even_rows = kMostRows == 1 ? 1 : divide_up(task.rows, divide_up(task.rows, kRows));
         for (int block = 0; block < blocks; block += kChunkBlocks) {
             const int count = least(kChunkBlocks, blocks - block);
@@ -78,7 +93,8 @@ struct Product {
             for (int p = 0; p < kStreams; ++p) slices[p] = slice(p, block);
             for (int row = 0; row < task.rows; row += even_rows) {
                 with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
-                    constexpr int R = decltype(rows)::value, P = kStreams * R <= kRegisters ? kStreams : 1;
+                    constexpr int R = decltype(rows)::value;
+                    constexpr int P = kStreams * R <= kRegisters ? kStreams : 1;
                     if constexpr (Format::kGrouped) {
                         grouped_tile<Format, least(P, kMostGroupedPanels), R, kStreams>(
                             slices, count, inputs(block) + row, sums + row * kLanes);
@@ -95,12 +111,14 @@ struct Product {
 
     // Arithmetic sets the pace, so a chunk of the weights is decoded once, into L1, for all rows.
     void multiply_many() const {
-        static constexpr int P = Format::kTilePanels, kRows = kAccumulators / P;
-        static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes,
-                             kPackedBytes = kChunkBlocks * Format::kBlockBytes;
+        static constexpr int P = Format::kTilePanels;
+        static constexpr int kRows = kAccumulators / P;  // the tallest tile's
+        static constexpr int kPackedBytes = kChunkBlocks * Format::kBlockBytes;  // of one panel's chunk
+        static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes;
         static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
         uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
-        const int share = round_up(divide_up(kPackedBytes, divide_up(task.rows, kRows)), kCacheLine);
+        const int tiles = divide_up(task.rows, kRows);
+        const int share = round_up(divide_up(kPackedBytes, tiles), kCacheLine);
         for (int block = 0; block < blocks; block += kChunkBlocks) {
             const int count = least(kChunkBlocks, blocks - block);
             for (int stream = 0; stream < kMaxStreams; stream += P) {
@@ -114,7 +132,7 @@ struct Product {
                     }
                     slices[p] = {packed.header, out};
                 }
-                const bool wraps = stream + P == kMaxStreams;
+                const bool wraps = stream + P == kMaxStreams;  // next comes the first stream's next chunk
                 for (int row = 0, fetched = 0; row < task.rows; row += kRows) {
                     // Each tile fetches its share of the weights that are unpacked next.
                     for (const int stop = least(fetched + share, kPackedBytes); fetched < stop; fetched += kCacheLine) {
@@ -134,6 +152,7 @@ struct Product {
     }
 };
 
+// The epilogue, for one panel's outputs.
 NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, const float* gate_sums) {
     const Linear& linear = *task.linear;
     const F bias = linear.bias ? load(linear.bias + panel * kLanes) : zero();
@@ -153,18 +172,20 @@ void multiply(const MatmulTask& task) {
     const Linear& linear = *task.linear;
     const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
     const int panels = divide_up(linear.weight.rows, kLanes);
-    Product<Format> product{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
-    float* sums = product.sums;
+    Matmul<Format> matmul{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
+    float* sums = matmul.sums;
     for (int stream = 0; stream < streams; ++stream) {
-        product.panels[stream] = panel_of(task, stream, streams);
+        matmul.panels[stream] = panel_of(task, stream, streams);
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
-    if (task.input_rows == 1 && streams == streams_for(1)) product.template multiply_few<streams_for(1), 1>();
-    else if (task.input_rows <= kFewRows) product.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
-    else product.multiply_many();
-    for (int stream = 0; Format::kHeaderBytes && stream < streams; ++stream) {
-        for (float *sum = sums + stream * kPanelSums, *stop = sum + task.rows * kLanes; sum < stop; sum += kLanes) {
-            store(sum, Format::finish(product.panels[stream], load(sum)));
+    if (task.input_rows == 1 && streams == streams_for(1)) matmul.template multiply_few<streams_for(1), 1>();
+    else if (task.input_rows <= kFewRows) matmul.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
+    else matmul.multiply_many();
+    if constexpr (Format::kHeaderBytes > 0) {
+        for (int stream = 0; stream < streams; ++stream) {
+            float* sum = sums + stream * kPanelSums;
+            for (const float* stop = sum + task.rows * kLanes; sum < stop; sum += kLanes)
+                store(sum, Format::finish(matmul.panels[stream], load(sum)));
         }
     }
     for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels;
@@ -183,7 +204,7 @@ void decode_row(const Matrix& matrix, int row, float* values) {
     }
 }
 
-// Reads as a product does, without the arithmetic.
+// Reads as a matmul does, without the arithmetic.
 uint32_t read_memory(const uint8_t* bytes, size_t count, int streams, int prefetch_distance) {
     I seen = splat_int(0);
     with_count<8>(streams, [&](auto constant) {

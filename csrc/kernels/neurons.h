@@ -1,7 +1,7 @@
 // Matrices with a row for each neuron, in which a row is read without touching any other.
 //
-// A row is a series of tiles, then its factors. The last tile holds only the columns that exist, and is padded as it
-// is read. A format has:
+// A row is a series of tiles, then its factors. Here a tile is a run of one row's columns, which one pass of an inner
+// loop takes. The last holds only the columns that exist, and is padded as it is read. A format has:
 //   kColumns, kTileBytes        of a whole tile
 //   bytes_for(columns)          the tiles of so many columns
 //   factor_bytes(columns)
@@ -9,7 +9,7 @@
 //   column_of(vector, lane)     where in its tile a value belongs
 //   Decoder                     gives a tile's values, four vectors at a time
 //   finish(low, high)           turns a block of a sum of such values into the true sum
-//   Inputs, Sums, add_products  a tile of activations, and its product with a tile of weights
+//   Inputs, Sums, add_products  a tile of activations, and its dot product with a tile of weights
 #pragma once
 
 #if defined(UNSTALL_GNU) && !defined(UNSTALL_QUICK_BUILD)
@@ -73,7 +73,7 @@ struct FloatRows {
     }
 };
 
-// A tile of activations, rounded as for a panel's product, with each block of columns in a lane of its own.
+// A tile of activations, rounded as for a panel's matmul, with each block of columns in a lane of its own.
 template <int kGroup, int kCodeBytes>
 struct RoundedTile {
     static constexpr int kGroups = kBlock / kGroup, kSteps = kQuads * kCodeBytes;
@@ -143,7 +143,8 @@ struct CodeRows {
         INLINE void seek(int q) {
             if (q % kGroupQuads == 0) {
                 line = Scales::line(tile, q / kGroupQuads);
-                second = line.step * splat(0x1p-8f), third = line.step * splat(0x1p-16f);
+                second = line.step * splat(0x1p-8f);
+                third = line.step * splat(0x1p-16f);
             }
             codes = quad(tile, q);
         }
@@ -271,7 +272,8 @@ struct RotatedRows : CodeRows<8, RotatedScales> {
             for (int lane = 0; lane < lanes; ++lane) {
                 const int b = lane % chunk.kGroups;
                 if (b == 0) fill_rotated(chunk, source + lane * kBlock, least(chunk.kGroups, lanes - lane));
-                starts[lane] = chunk.starts[b], scales[lane] = chunk.scales[b];
+                starts[lane] = chunk.starts[b];
+                scales[lane] = chunk.scales[b];
                 UNROLL
                 for (int q = 0; q < kQuads; ++q) memcpy(codes[q] + 4 * lane, chunk.codes + b * kBlock + 4 * q, 4);
             }
@@ -293,7 +295,8 @@ struct RotatedRows : CodeRows<8, RotatedScales> {
 // Rows start on a register's boundary where that costs little.
 template <class Format>
 size_t neuron_bytes(int columns) {
-    const int bytes = Format::bytes_for(columns) + Format::factor_bytes(columns), aligned = round_up(bytes, 32);
+    const int bytes = Format::bytes_for(columns) + Format::factor_bytes(columns);
+    const int aligned = round_up(bytes, 32);
     return size_t(Format::factor_bytes(columns) && (aligned - bytes) * 64 <= bytes ? aligned : bytes);
 }
 

@@ -35,19 +35,35 @@ void widen(const PackTask& task, uint8_t* staged) {
 // Leaves a vector for each column at the start of the scratch memory, and returns the free half.
 float* read_columns(const PackTask& task) {
     float* rest = task.scratch + size_t(round_up(task.columns, kBlock)) * kLanes;
-    if (task.source_encoding == Encoding::bfloat16) widen<Floats<Bfloat16Pairs>>(task, (uint8_t*)rest);
-    else if (task.source_encoding == Encoding::float16) widen<Float16>(task, (uint8_t*)rest);
+    if (task.source_kind == SourceKind::bfloat16) widen<Floats<Bfloat16Pairs>>(task, (uint8_t*)rest);
+    else if (task.source_kind == SourceKind::float16) widen<Float16>(task, (uint8_t*)rest);
     else interleave<Float32>(task, (uint8_t*)task.scratch);
     return rest;
 }
 
-template <class Format, Encoding kEncoding>
+template <class Format, SourceKind kOwnKind>
 void pack_floats(const PackTask& task) {
-    if (task.source_encoding == kEncoding) return interleave<Format>(task, task.panel);
+    if (task.source_kind == kOwnKind) return interleave<Format>(task, task.panel);
     read_columns(task);
     for (size_t pair = 0; pair < size_t(round_up(task.columns, kBlock) / 2); ++pair) {
         const float* columns = task.scratch + 2 * pair * kLanes;
         Format::Pairs::put(task.panel + pair * Format::kPairBytes, load(columns), load(columns + kLanes));
+    }
+}
+
+// From codes that an importer has read. Blocks that share a header each write the same factors there.
+template <class Format>
+void pack_codes(const PackTask& task) {
+    static constexpr uint8_t kZeros[sizeof(CodeBlock)] = {};  // for the rows that the last panel lacks
+    const int blocks = divide_up(task.columns, kBlock);
+    for (int b = 0; b < blocks; ++b) {
+        CodeBlocks source;
+        for (int row = 0; row < kLanes; ++row) {
+            const size_t index = size_t(row) * size_t(blocks) + size_t(b);
+            source.rows[row] = row < task.rows ? task.source + index * sizeof(CodeBlock) : kZeros;
+        }
+        const Slice place = slice_of<Format>(task.panel, b);
+        Format::put(source, const_cast<uint8_t*>(place.header), const_cast<uint8_t*>(place.blocks));
     }
 }
 
@@ -60,6 +76,9 @@ void store_factor(const PackTask& task, F factor) {
 
 INLINE F inverse_of(F step) { return if_less(abs(step), splat(1e-30f), zero(), splat(1.f) / step); }
 INLINE F code_between(F x, float low, float high) { return nearest(min(max(x, splat(low)), splat(high))); }
+
+// From 0 to 255, for `store_bytes`, which takes signed ones.
+INLINE I unsigned_byte(F x) { return to_int(if_less(x, splat(128), x, x - splat(256))); }
 
 // value = step x code + lowest
 struct Line {
@@ -79,14 +98,20 @@ struct Group {
         for (int k = 0; importance && k < count; ++k) largest = importance[k] > largest ? importance[k] : largest;
         total_weight = 0;
         // The floor keeps the regression well conditioned in float32 beside a column of huge activations.
-        for (int k = 0; k < count; ++k) total_weight += weights[k] = importance ? importance[k] / largest + 1e-4f : 1;
+        for (int k = 0; k < count; ++k) {
+            weights[k] = importance ? importance[k] / largest + 1e-4f : 1;
+            total_weight += weights[k];
+        }
     }
 
     INLINE F at(int k) const { return load(columns + k * kLanes); }
 
     void range(F& low, F& high) const {
         low = high = at(0);
-        for (int k = 1; k < count; ++k) low = min(at(k), low), high = max(at(k), high);
+        for (int k = 1; k < count; ++k) {
+            low = min(at(k), low);
+            high = max(at(k), high);
+        }
     }
 
     // Rounds to `line`, and returns the weighted means of the code, its square and its product with value - centre.
@@ -94,11 +119,16 @@ struct Group {
         const F inverse = inverse_of(line.step), shift = zero() - line.lowest * inverse;
         code = square = product = zero();
         for (int k = 0; k < count; ++k) {
-            const F q = code_between(fma(at(k), inverse, shift), low, high), weighted = q * splat(weights[k]);
-            code = code + weighted, square = fma(weighted, q, square), product = fma(weighted, at(k) - centre, product);
+            const F q = code_between(fma(at(k), inverse, shift), low, high);
+            const F weighted = q * splat(weights[k]);
+            code = code + weighted;
+            square = fma(weighted, q, square);
+            product = fma(weighted, at(k) - centre, product);
         }
         const F share = splat(1 / total_weight);
-        code = code * share, square = square * share, product = product * share;
+        code = code * share;
+        square = square * share;
+        product = product * share;
     }
 
     F mean() const {
@@ -126,9 +156,11 @@ struct Group {
 
 // Weighted least squares: rounding and regression take turns, from a few starts, and the best end wins.
 // Codes are counted from the middle of their range, which keeps the sums small.
+// backends/torch/quantize.py does the same on a GPU, and a test holds the two together.
 Line fit_line(const Group& group, float top_code) {
-    static constexpr float kStarts[][2] = {
-        {0, 0}, {0.45f, 0.45f}, {0.6f, -0.2f}, {-0.2f, 0.6f}, {-0.3f, -0.3f}};  // steps cut from each end
+    // The steps by which the grid stops short of the least value and of the greatest. The turns only find the nearest
+    // minimum, and it often pays to clip an extreme for a finer step.
+    static constexpr float kStarts[][2] = {{0, 0}, {0.45f, 0.45f}, {0.6f, -0.2f}, {-0.2f, 0.6f}, {-0.3f, -0.3f}};
     const float middle = (top_code + 1) / 2;
     const F mean = group.mean();
     F low, high, best_gain = splat(-1.f);
@@ -162,7 +194,8 @@ void pack_with_minimum(const PackTask& task) {
         const Line line = fit_line(Group(task, b), kTopCode);
         store(lines + 2 * b * kLanes, line.step);
         store(lines + (2 * b + 1) * kLanes, line.lowest);
-        top_step = max(line.step, top_step), top_lowest = max(abs(line.lowest), top_lowest);
+        top_step = max(line.step, top_step);
+        top_lowest = max(abs(line.lowest), top_lowest);
     }
     // Never zero, even for a constant row, as the minimums' factor is stored relative to it.
     const F factor = max(max(top_step, top_lowest * splat(1e-6f)), splat(1e-25f)) / splat(255);
@@ -174,12 +207,12 @@ void pack_with_minimum(const PackTask& task) {
         uint8_t* block = task.panel + Format::kHeaderBytes + size_t(b) * Format::kBlockBytes;
         const Line ideal = {load(lines + 2 * b * kLanes), load(lines + (2 * b + 1) * kLanes)};
         // The minimum is the coarser of the two, so it is rounded first and the scale is fitted to what it leaves.
-        const F minimum = code_between(ideal.lowest * inverse_of(minimum_factor), -127, 127),
-                lowest = minimum * minimum_factor;
+        const F minimum = code_between(ideal.lowest * inverse_of(minimum_factor), -127, 127);
+        const F lowest = minimum * minimum_factor;
         F code, square, product;
         group.moments(ideal, lowest, 0, kTopCode, code, square, product);
         const F scale = code_between(product * inverse_of(square) / factor, 0, 255);
-        store_bytes(block, to_int(if_less(scale, splat(128), scale, scale - splat(256))));
+        store_bytes(block, unsigned_byte(scale));
         store_bytes(block + kLanes, to_int(minimum));
         group.put_codes<Format::kBits>(Line{scale * factor, lowest}, block + Format::kBytes);
     }
@@ -193,8 +226,10 @@ F fit_step(const Group& group, float middle) {
     for (float cut = -1.5f; cut < 0.6f; cut += 0.25f) {
         F code, square, product;
         group.moments({extreme / splat(-middle - cut), zero()}, zero(), -middle, middle - 1, code, square, product);
-        const F step = product * inverse_of(square), gain = step * product;
-        best = if_less(best_gain, gain, step, best), best_gain = max(gain, best_gain);
+        const F step = product * inverse_of(square);
+        const F gain = step * product;
+        best = if_less(best_gain, gain, step, best);
+        best_gain = max(gain, best_gain);
     }
     return best;
 }

@@ -1,9 +1,9 @@
 // Eight-bit codes that multiply as fast as four-bit ones.
 //
-// Products of whole bytes soon overflow a 16-bit sum, and without VNNI, widening them early doubles a product's cost.
+// Products of whole bytes soon overflow a 16-bit sum, and without VNNI, widening them early doubles a matmul's cost.
 // But a sum is at most the product of the two vectors' lengths. So a block of weights or of activations is scaled by
 // its length, not only by its largest value, and then all of it fits in one run. That wastes least when the values are
-// of a size, so both are first rotated by a Hadamard matrix, which leaves their product as it was.
+// of a size, so both are first rotated by a Hadamard matrix, which leaves their dot product as it was.
 #pragma once
 
 // Each of a lane's two sums takes 16 of a block's columns, so rounding adds at most 2 to their length. The inputs' is a
@@ -14,6 +14,7 @@ static_assert((kInputLength + 2) * (kWeightLength + 2) <= INT16_MAX);
 constexpr int kLargestWeight = 114, kLargestInputPair = 142;
 static_assert(2 * kLargestWeight * (kLargestInputPair + 1) <= INT16_MAX);
 
+// One stage of the Hadamard transform: lanes that are kDistance apart become their sum and their difference.
 template <int kDistance>
 INLINE F butterflies(F x) {
     static constexpr float kAll[] = {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1,  //
@@ -33,12 +34,14 @@ INLINE void rotate_block(F& low, F& high) {
 INLINE F square(F x) { return x * x; }
 constexpr float inverse_square(int limit) { return 1.f / float(limit * limit); }
 
-struct UnsignedScale : RowFactor {
+struct RotatedScale : RowFactor {
     static constexpr int kHeaderBytes = kVectorBytes, kBytes = kLanes;
+    static constexpr bool kRotated = true;
+    static constexpr bool kTakesCodes = false;  // an importer's are of values that were not rotated
     INLINE static I scale(const uint8_t*, const uint8_t* block, int) { return load_unsigned_bytes(block); }
 };
 
-using RotatedInt8 = Groups<8, UnsignedScale, ByteDot, kLargestWeight>;
+using RotatedInt8 = Groups<8, RotatedScale, ByteDot, kLargestWeight>;
 
 // In stages over the whole chunk, as each block's work is one long chain.
 INLINE void fill_rotated(ByteChunk& chunk, const float* source, int blocks) {
@@ -46,7 +49,8 @@ INLINE void fill_rotated(ByteChunk& chunk, const float* source, int blocks) {
     for (int b = 0; b < blocks; ++b) {
         F low = load(source + b * kBlock), high = load(source + b * kBlock + kLanes);
         rotate_block(low, high);
-        store(rotated + b * kBlock, low), store(rotated + b * kBlock + kLanes, high);
+        store(rotated + b * kBlock, low);
+        store(rotated + b * kBlock + kLanes, high);
     }
     for (int b = 0; b < blocks; ++b) {
         const F low = load(rotated + b * kBlock), high = load(rotated + b * kBlock + kLanes);
@@ -55,6 +59,7 @@ INLINE void fill_rotated(ByteChunk& chunk, const float* source, int blocks) {
         lengths = lengths + swap_lanes<8>(lengths);
         lengths = lengths + swap_lanes<4>(lengths);
         lengths = lengths + swap_lanes<1>(lengths);
+        // The least step that keeps each value, each pair and each sum's length within its limit.
         const F bound = max(max(square(low), square(high)) * splat(inverse_square(127)),
                             pairs * splat(inverse_square(kLargestInputPair)));
         const float step = sqrtf(max_lanes(max(bound, lengths * splat(inverse_square(kInputLength)))));
@@ -79,7 +84,8 @@ void decode_rotated_row(const Matrix& matrix, int row, float* values) {
     for (int first = 0; first < matrix.columns; first += kBlock) {
         F low = load(values + first), high = load(values + first + kLanes);
         rotate_block(low, high);
-        store(values + first, low), store(values + first + kLanes, high);
+        store(values + first, low);
+        store(values + first + kLanes, high);
     }
 }
 
@@ -89,7 +95,8 @@ F rotate_weights(float* columns) {
     for (int distance = 1; distance < kBlock; distance *= 2) {
         for (int k = 0; k < kBlock; k = (k + distance + 1) & ~distance) {
             const F a = at(k) * splat(0.5f), b = at(k + distance) * splat(0.5f);
-            store(columns + k * kLanes, a + b), store(columns + (k + distance) * kLanes, a - b);
+            store(columns + k * kLanes, a + b);
+            store(columns + (k + distance) * kLanes, a - b);
         }
     }
     F largest = zero(), lengths[2] = {zero(), zero()};
@@ -126,10 +133,11 @@ void pack_rotated(const PackTask& task) {
                 error = error + square(exact - nearest(exact));
             }
             error = error * square(scale);
-            best = if_less(error, least_error, scale, best), least_error = min(error, least_error);
+            best = if_less(error, least_error, scale, best);
+            least_error = min(error, least_error);
         }
         uint8_t* block = task.panel + RotatedInt8::kHeaderBytes + size_t(b) * RotatedInt8::kBlockBytes;
-        store_bytes(block, to_int(if_less(best, splat(128), best, best - splat(256))));
+        store_bytes(block, unsigned_byte(best));
         group.put_codes<8>(inverse_of(best * factor), splat(kLargestWeight), block + RotatedInt8::kBytes);
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kSummedAtOnce = 16 * kLanes;  // over a longer run, float32 would lose the small terms
-constexpr float kLargestNoise = 16.7f;
+constexpr float kLargestNoise = 16.7f;      // of the Gumbel noise that a draw adds to a score
 
 float clean_scores(float* scores, int count) {
     F largest = splat(-kInfinity);

@@ -88,7 +88,9 @@ public:
     }
 
 private:
-    static constexpr int kLead = 2048, kRowsAhead = 3, kFirstLines = 4;
+    static constexpr int kLead = 2048;     // the bytes by which `fetch` is ahead of the reading, over all R streams
+    static constexpr int kRowsAhead = 3;   // the rows by which `touch` is ahead of `fetch`
+    static constexpr int kFirstLines = 4;  // of a row, that `touch` asks for
 
     INLINE const uint8_t* row_of(Pair pair) const { return rows_ + pair.neuron * row_bytes_; }
 
@@ -137,7 +139,7 @@ size_t input_bytes(int columns) {
 template <class Format>
 void prepare_tiles(const float* values, int columns, uint8_t* inputs) {
     auto* tile = (typename Format::Inputs*)inputs;
-    for (int first = 0; first < columns; first += Format::kColumns) tile++->fill(values + first, columns - first);
+    for (int first = 0; first < columns; first += Format::kColumns, ++tile) tile->fill(values + first, columns - first);
 }
 
 // A task's neurons stay in L2 while each token in turn, from L1, meets those that it needs.
@@ -179,10 +181,12 @@ constexpr int kPasses = kParts == 2 ? 2 : 1;
 template <class Format>
 INLINE void add_tiles(const Tile* tiles, const F (&x)[2], int pass, float* sums) {
     typename Format::Decoder first, second;
-    first.start(tiles[0]), second.start(tiles[1]);
+    first.start(tiles[0]);
+    second.start(tiles[1]);
     UNROLL
     for (int q = 0; q < Format::kColumns / kLanes / 4; ++q) {
-        first.seek(q), second.seek(q);
+        first.seek(q);
+        second.seek(q);
         UNROLL
         for (int k = 0; k < 4; ++k, sums += kLanes) {
             const F sum = fma(second.values(q, k), x[1], fma(first.values(q, k), x[0], load(sums)));
@@ -256,8 +260,10 @@ void add_segments(const DownTask& task, int row, const float* sums, size_t segme
 // For many rows: a band of 64 neurons is decoded once. A strip of it then stays in L1, while each token adds up its
 // own neurons in registers.
 struct DownBlock {
-    static constexpr int kNeurons = 64, kVectors = kAccumulators >= 24 ? 8 : 4, kStrip = kVectors * kLanes,
-                         kStrips = kBand / kStrip;
+    static constexpr int kNeurons = 64;                           // so that one word says which a token needs
+    static constexpr int kVectors = kAccumulators >= 24 ? 8 : 4;  // a token's sums, in registers
+    static constexpr int kStrip = kVectors * kLanes;              // columns
+    static constexpr int kStrips = kBand / kStrip;
     static_assert(kNeuronSegment % kNeurons == 0);
 
     float weights[kStrips][kNeurons + 1][kStrip];  // the spare row keeps the strips in different sets of the cache
@@ -271,7 +277,8 @@ struct DownBlock {
             const float* source = task.source + size_t(row) * task.source_stride + first;
             for (size_t line = 0; line < kNeurons * sizeof(float); line += kCacheLine)
                 prefetch(source, 8 * task.source_stride * sizeof(float) + line);
-            any |= needs[row] = chosen_among(source, task.op->weight.rows - first, nullptr);
+            needs[row] = chosen_among(source, task.op->weight.rows - first, nullptr);
+            any |= needs[row];
         }
         int count = 0;
         for (; any; any &= any - 1) pairs[count++] = {0, uint16_t(lowest_bit(any))};
@@ -348,30 +355,14 @@ void sparse_down(const DownTask& task) {
 }
 
 template <class Format>
-constexpr NeuronKernels neuron_kernels(decltype(NeuronKernels::split_panel) split = nullptr) {
+constexpr NeuronKernels neuron_kernels(decltype(NeuronKernels::split_panel) split) {
     return {neuron_bytes<Format>,  input_bytes<Format>, split,
             prepare_tiles<Format>, sparse_up<Format>,   sum_segment<Format>,
             add_segments<Format>,  sparse_down<Format>};
 }
 
-template <class Format, class Panels>
-constexpr NeuronKernels neuron_kernels() {
-    return neuron_kernels<Format>(split_panel<Format, Panels>);
-}
+template <class Pairs>
+constexpr NeuronKernels kFloatNeurons = neuron_kernels<FloatRows<Pairs>>(nullptr);
 
-NeuronKernels neuron_kernels_for(Encoding encoding) {
-    switch (encoding) {
-        case Encoding::float32: return neuron_kernels<FloatRows<Float32Pairs>>();
-        case Encoding::bfloat16: return neuron_kernels<FloatRows<Bfloat16Pairs>>();
-        case Encoding::float16: return neuron_kernels<FloatRows<Float16Pairs>>();
-        case Encoding::rotated8: return neuron_kernels<RotatedRows, RotatedInt8>();
-        case Encoding::int4: return neuron_kernels<CodeRows<4, Int4Scales>, Int4>();
-        case Encoding::q8_0: return neuron_kernels<CodeRows<8, Q_0Scales<8>>, Q8_0>();
-        case Encoding::q4_0: return neuron_kernels<CodeRows<4, Q_0Scales<4>>, Q_0<4>>();
-        case Encoding::q5_0: return neuron_kernels<CodeRows<5, Q_0Scales<5>>, Q_0<5>>();
-        case Encoding::q4_k: return neuron_kernels<CodeRows<4, Q_KScales>, Q_K<4>>();
-        case Encoding::q5_k: return neuron_kernels<CodeRows<5, Q_KScales>, Q_K<5>>();
-        case Encoding::q6_k: return neuron_kernels<CodeRows<6, Q6_KScales>, Q6_K>();
-        default: return {};
-    }
-}
+template <class Format, class Panels>
+constexpr NeuronKernels kCodeNeurons = neuron_kernels<Format>(split_panel<Format, Panels>);

@@ -40,24 +40,50 @@ namespace {
 #include "neurons.h"
 #include "sparse.h"
 
+// A row of the table. The sizes and the matmul follow from the format.
 template <class Format>
-constexpr MatrixKernels matrix_kernels(
-    decltype(MatrixKernels::pack) pack, decltype(MatrixKernels::decode_row) decode = decode_row<Format>,
-    decltype(MatrixKernels::prepare) prepare_row =
-        prepare<typename Format::Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>) {
+constexpr EncodingKernels encoding(const char* name, Packer from_floats, const NeuronKernels* neurons) {
     using Chunk = typename Format::Chunk;
-    return {Format::kHeaderBytes,
-            span_bytes<Format>() / (kSpan / kBlock),
-            Format::kFileBytes,
-            Format::kFileColumns,
-            sizeof(Chunk),
-            Chunk::kColumns,
-            pack,
-            decode,
-            prepare_row,
-            warm_up,
-            multiply<Format>};
+    EncodingKernels row{};
+    row.name = name;
+    row.header_bytes = Format::kHeaderBytes;
+    row.block_bytes = span_bytes<Format>() / (kSpan / kBlock);
+    row.column_multiple = Format::kColumnMultiple;
+    row.gguf_bytes = Format::kGgufBytes;
+    row.chunk_bytes = sizeof(Chunk);
+    row.chunk_columns = Chunk::kColumns;
+    row.from_floats = from_floats;
+    if constexpr (Format::kTakesCodes) row.from_codes = pack_codes<Format>;
+    if constexpr (Format::kGgufBytes > 0) row.from_gguf = repack<Format>;
+    if constexpr (Format::kRotated) {
+        row.decode_row = decode_rotated_row;
+        row.prepare = prepare_rotated;
+    } else {
+        row.decode_row = decode_row<Format>;
+        row.prepare = prepare<Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>;
+    }
+    row.warm_up = warm_up;
+    row.multiply = multiply<Format>;
+    row.neurons = neurons;
+    return row;
 }
+
+// Every encoding, in any order: its format, its name, how floats become it, and the sparse ops' kernels for it.
+constexpr EncodingKernels kEncodings[] = {
+    encoding<Float32>("float32", pack_floats<Float32, SourceKind::float32>, &kFloatNeurons<Float32Pairs>),
+    encoding<Bfloat16>("bfloat16", pack_floats<Bfloat16, SourceKind::bfloat16>, &kFloatNeurons<Bfloat16Pairs>),
+    encoding<Float16>("float16", pack_floats<Float16, SourceKind::float16>, &kFloatNeurons<Float16Pairs>),
+    encoding<Int8>("int8", pack_int8, nullptr),
+    encoding<Int6>("int6", pack_centred<Int6>, nullptr),
+    encoding<Int4>("int4", pack_with_minimum<Int4>, &kCodeNeurons<CodeRows<4, Int4Scales>, Int4>),
+    encoding<Q8_0>("q8_0", nullptr, &kCodeNeurons<CodeRows<8, Q_0Scales<8>>, Q8_0>),
+    encoding<Q_0<4>>("q4_0", nullptr, &kCodeNeurons<CodeRows<4, Q_0Scales<4>>, Q_0<4>>),
+    encoding<Q_0<5>>("q5_0", nullptr, &kCodeNeurons<CodeRows<5, Q_0Scales<5>>, Q_0<5>>),
+    encoding<Q_K<4>>("q4_k", nullptr, &kCodeNeurons<CodeRows<4, Q_KScales>, Q_K<4>>),
+    encoding<Q_K<5>>("q5_k", nullptr, &kCodeNeurons<CodeRows<5, Q_KScales>, Q_K<5>>),
+    encoding<Q6_K>("q6_k", nullptr, &kCodeNeurons<CodeRows<6, Q6_KScales>, Q6_K>),
+    encoding<RotatedInt8>("rotated8", pack_rotated, &kCodeNeurons<RotatedRows, RotatedInt8>),
+};
 
 template <class T>
 constexpr AttentionKernels attention_kernels() {
@@ -68,21 +94,8 @@ constexpr AttentionKernels attention_kernels() {
 
 extern const Kernels UNSTALL_TABLE;
 const Kernels UNSTALL_TABLE = {
-    {
-        matrix_kernels<Float32>(pack_floats<Float32, Encoding::float32>),
-        matrix_kernels<Bfloat16>(pack_floats<Bfloat16, Encoding::bfloat16>),
-        matrix_kernels<Float16>(pack_floats<Float16, Encoding::float16>),
-        matrix_kernels<Int8>(pack_int8),
-        matrix_kernels<Int6>(pack_centred<Int6>),
-        matrix_kernels<Int4>(pack_with_minimum<Int4>),
-        matrix_kernels<Q8_0>(repack<Q8_0>),
-        matrix_kernels<Q_0<4>>(repack<Q_0<4>>),
-        matrix_kernels<Q_0<5>>(repack<Q_0<5>>),
-        matrix_kernels<Q_K<4>>(repack<Q_K<4>>),
-        matrix_kernels<Q_K<5>>(repack<Q_K<5>>),
-        matrix_kernels<Q6_K>(repack<Q6_K>),
-        matrix_kernels<RotatedInt8>(pack_rotated, decode_rotated_row, prepare_rotated),
-    },
+    kEncodings,
+    int(sizeof kEncodings / sizeof kEncodings[0]),
     streams_for,
     attention_kernels<float>(),
     attention_kernels<Half>(),
@@ -90,7 +103,6 @@ const Kernels UNSTALL_TABLE = {
     normalize,
     write_row,
     read_memory,
-    neuron_kernels_for,
 };
 
 }  // namespace unstall

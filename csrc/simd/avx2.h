@@ -6,7 +6,7 @@ namespace raw {
 using F = __m256;
 using I = __m256i;
 constexpr int kWidth = 8;
-constexpr int kAccumulators = 6;
+constexpr int kAccumulators = 6;  // 12 of 16 registers
 
 INLINE I as_int(F x) { return _mm256_castps_si256(x); }
 INLINE F as_float(I x) { return _mm256_castsi256_ps(x); }

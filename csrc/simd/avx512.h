@@ -6,7 +6,7 @@ namespace raw {
 using F = __m512;
 using I = __m512i;
 constexpr int kWidth = 16;
-constexpr int kAccumulators = 24;
+constexpr int kAccumulators = 24;  // of 32 registers
 
 INLINE I as_int(F x) { return _mm512_castps_si512(x); }
 INLINE F as_float(I x) { return _mm512_castsi512_ps(x); }

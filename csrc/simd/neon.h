@@ -6,7 +6,7 @@ namespace raw {
 using F = float32x4_t;
 using I = uint32x4_t;
 constexpr int kWidth = 4;
-constexpr int kAccumulators = 6;
+constexpr int kAccumulators = 6;  // 24 of 32 registers
 #define UNSTALL_BYTE_DOT 1
 
 INLINE I as_int(F x) { return vreinterpretq_u32_f32(x); }

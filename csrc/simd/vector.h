@@ -1,4 +1,15 @@
-// Vectors of kLanes floats (F) and 32-bit integers (I), made of as many registers as that takes.
+// The two types that all the kernels are written in:
+//
+//   F   a vector of kLanes floats
+//   I   a vector of kLanes 32-bit integers. Where it holds codes, each lane is four bytes or two 16-bit words
+//
+// Each is made of as many registers, its parts, as that takes: one with AVX-512, two with AVX2, four with NEON. The
+// namespace `raw`, from one of this folder's other headers, has each operation on one register. That header also gives:
+//
+//   kWidth             the lanes in a register
+//   kAccumulators      the vectors that a tile may keep its sums in. The other registers hold weights and activations
+//   UNSTALL_BYTE_DOT   defined if one instruction adds four products of bytes to a 32-bit sum, as with VNNI
+//   UNSTALL_WORD_DOT   defined if there is a dot product of 16-bit words
 #pragma once
 
 #if defined(__GNUC__) || defined(__clang__)  // clang-cl has the extensions but not the first macro

@@ -13,7 +13,7 @@ class Machine:
     def pack(
         self,
         source: np.ndarray,
-        source_encoding: str,
+        source_kind: str,
         columns: int,
         importance: np.ndarray,
         encoding: str,

@@ -136,11 +136,11 @@ def test_wrong_sizes_are_refused(encoding):
         with pytest.raises(CheckpointError, match="the config implies 20 of"):
             pack_matrix(machine, matrix, FileMatrix.random(encoding, *shape), out)
     for arguments, complaint in [
-        ((rows[:-1], name, 512, alike, name, out), "not whole rows"),
-        ((rows, name, 512, alike, name, out[:-4]), "do not fit"),
-        ((rows, name, 16, alike, name, out), "not whole blocks"),
-        ((rows, "float16", 512, alike, name, out), "never made"),
-        ((rows, name, 512, alike, "int4", out), "only floats"),
+        ((rows[:-1], "gguf_blocks", 512, alike, name, out), "not whole rows"),
+        ((rows, "gguf_blocks", 512, alike, name, out[:-4]), "do not fit"),
+        ((rows, "gguf_blocks", 16, alike, name, out), "not whole blocks"),
+        ((rows, "float16", 512, alike, name, out), f"{name} cannot be made"),
+        ((rows, "gguf_blocks", 512, alike, "int4", out), "int4 cannot be made"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             machine.pack(*arguments)

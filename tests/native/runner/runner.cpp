@@ -74,7 +74,7 @@ struct Runner {
         const auto importance = array<float>();
         const std::string to = text();
         auto out = array<uint8_t>();
-        machine.pack(span(source), encoding_named(from), columns, span(importance), encoding_named(to),
+        machine.pack(span(source), source_named(from), columns, span(importance), encoding_named(to),
                      {out.data(), out.size()});
         reply("", out);
     }

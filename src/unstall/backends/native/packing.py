@@ -121,7 +121,7 @@ def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[n
             f"{matrix.name} has {rows.shape[0]} rows of {rows.shape[1]} bytes from row {start}, but the config implies "
             f"{wanted[0]} of {wanted[1]} in {encoding.name.upper()}. Download the file again."
         )
-    return rows, encoding.name
+    return rows, "gguf_blocks"
 
 
 def _read(source: Source, weight: Weight, start: int, stop: int) -> np.ndarray:
