@@ -30,7 +30,8 @@ def test_blocks_come_unchanged_in_the_programs_order_and_run(kind, contents, tmp
     matrices = ["embedding", "head", *(f"layers.0.{name}" for name in ("q", "k", "out", "gate", "up", "down"))]
     assert encodings == {**dict.fromkeys(matrices, kind.lower()), "layers.0.v": "q6_k"}
     qkv = description.open_weights()["layers.0.qkv"]
-    blocks = np.concatenate([qkv.read_blocks(0, 100), qkv.read_blocks(100, 384)])
+    stored = description.stored["layers.0.q"]
+    blocks = np.concatenate([qkv.read_codes(stored, *run).data for run in ((0, 100), (100, 384))])
     written = np.concatenate([encode(contents.tensors[f"blk.0.attn_{part}.weight"], kind) for part in "qk"])
     assert np.array_equal(pair_rows(blocks, 64), written)
     assert np.array_equal(qkv.read(0, 512)[:384], decoded(blocks, kind))
@@ -55,8 +56,11 @@ def test_a_gate_and_an_up_of_two_types_are_widened_exactly(gate, up, shared, con
     description = describe(write_gguf(tmp_path / "model.gguf", contents, "F16", {"ffn_gate": gate, "ffn_up": up}))
     for name, kind in (("gate", gate), ("up", up)):
         assert description.stored[f"layers.0.{name}"] == shared
-        values = decoded(description.open_weights()[f"layers.0.{name}"].read_blocks(0, 256), shared.name)
+        values = description.open_weights()[f"layers.0.{name}"].read_codes(shared, 0, 256).unpack().decode()
         assert np.array_equal(values, decoded(encode(contents.tensors[f"blk.0.ffn_{name}.weight"], kind), kind))
+    expected = reference_logits(description, some_ids(8))
+    with unstall.load(tmp_path / "model.gguf", device="cpu") as model:
+        assert np.abs(model.logits(some_ids(8)) - expected).max() < 0.03 * np.ptp(expected)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,18 @@ def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, 
         assert_same_logits(model.logits(some_ids(8)), expected)
     with unstall.load(path, device="cpu", quantize="int4") as model:
         assert model.placement.weight_bytes < 0.75 * path.stat().st_size
-        assert np.corrcoef(model.logits(some_ids(8)).ravel(), expected.ravel())[0, 1] > 0.95
+        narrowed = model.logits(some_ids(8))
+    # The codes must be those that the same values give when they come as floats. The head keeps the file's six bits.
+    floats = {
+        name: decoded(encode(values, "Q8_0"), "Q8_0") for name, values in contents.tensors.items() if values.ndim == 2
+    }
+    floats["output.weight"] = contents.tensors["output.weight"]
+    same = replace(contents, tensors=contents.tensors | floats)
+    with unstall.load(
+        write_gguf(tmp_path / "floats.gguf", same, "F32", {"output.": "Q6_K"}), device="cpu", quantize="int4"
+    ) as model:
+        np.testing.assert_array_equal(narrowed, model.logits(some_ids(8)))
+    assert np.linalg.norm(narrowed - expected) < 0.2 * np.linalg.norm(expected)
 
 
 def test_rows_are_read_on_their_own(tmp_path):

@@ -10,6 +10,7 @@ from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
 from unstall.ir.weights import ArraySource
 from unstall.passes.lower import qkv_widths
+from unstall.quant.gguf_blocks import GgufBlocks
 
 GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)
 # Where a block's float16 factors lie, and how large each must be for values of about 1.
@@ -29,14 +30,14 @@ class RandomBlocks:
         rng, (span, block_bytes) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[self.kind]
         blocks = rng.integers(0, 256, (shape[0], shape[1] // span, block_bytes), np.uint8)
         signs = rng.choice([-1, 1], (*blocks.shape[:2], 1))
-        for at, partition in _FACTORS[encoding].items():
-            factors = signs * rng.uniform(0.5, 1.5, signs.shape) * partition * (size or shape[1] ** -0.5)
+        for at, share in _FACTORS[encoding].items():
+            factors = signs * rng.uniform(0.5, 1.5, signs.shape) * share * (size or shape[1] ** -0.5)
             blocks[..., at : at + 2] = factors.astype(np.float16).view(np.uint8)
         self.data = blocks.reshape(shape[0], -1)
         self.data.flags.writeable = False  # as a mapped file is
 
-    def read_blocks(self, start, stop):
-        return self.data[start:stop]
+    def read_codes(self, encoding, start, stop):
+        return GgufBlocks(encoding, self.data[start:stop])
 
     def read(self, start, stop):
         return gguf.quants.dequantize(self.data[start:stop], self.kind)
@@ -51,8 +52,8 @@ class Stacked:
     def __init__(self, parts):
         self.parts, self.shape = parts, (sum(part.shape[0] for part in parts), parts[0].shape[1])
 
-    def read_blocks(self, start, stop):
-        return np.concatenate([part.data for part in self.parts])[start:stop]
+    def read_codes(self, encoding, start, stop):
+        return GgufBlocks(encoding, np.concatenate([part.data for part in self.parts])[start:stop])
 
     def release(self):
         pass

@@ -28,7 +28,7 @@ def open_op(op, dtype, monkeypatch, size=None):
         if not isinstance(weight, Matrix):
             stored = weights.vectors[weight.name] = torch.from_numpy(rng.standard_normal(weight.size, "f")).to(device)
             values[weight.name] = stored.cpu().double().numpy()
-        elif isinstance(weight.encoding, Blocks) and weight.encoding.span:
+        elif isinstance(weight.encoding, Blocks) and weight.encoding.imported:
             source = RandomBlocks(weight.encoding, weight.shape, size, seed)
             weights.matrices[weight.name] = upload_matrix(weight, source, device)
             values[weight.name] = source.read(0, weight.rows).astype(float)

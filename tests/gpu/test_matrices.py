@@ -10,13 +10,12 @@ from tests.support.opening import open_whole
 from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.backends.torch import matrices
-from unstall.backends.torch.quantize import MINIMUM_RATIO, quantize_int4
+from unstall.backends.torch.quantize import quantize
 from unstall.backends.traits import TORCH
 from unstall.ir.encodings import BFLOAT16, INT4, INT8
 from unstall.ir.operands import Matrix
 from unstall.ir.weights import ArraySource
 from unstall.placement.settings import BackendSettings
-from unstall.quant.blocks import BlockRows
 
 VALUES = np.random.default_rng(0).standard_normal((40, 512), np.float32)
 
@@ -30,22 +29,13 @@ def round_trip(values, encoding, importance=None):
 @pytest.mark.parametrize(("encoding", "error"), [(BFLOAT16, 0.002), (INT8, 0.008), (INT4, 0.078)])
 @pytest.mark.parametrize("columns", [512, 77])
 def test_values_survive(encoding, error, columns, monkeypatch):
-    monkeypatch.setattr(matrices, "_CHUNK_VALUES", 1000)
+    monkeypatch.setattr(matrices, "_CPU_CHUNK_VALUES", 1000)
     values = VALUES[:, :columns]
     assert np.sqrt(np.mean((round_trip(values, encoding)[1] - values) ** 2)) < error
 
 
 def test_int4_is_of_the_shared_family_and_takes_four_and_a_half_bits():
-    codes, scales, minimums, factors = (part.numpy() for part in quantize_int4(torch.from_numpy(VALUES)))
-    factors = factors[:, None]
-    rows = BlockRows(
-        INT4,
-        codes.astype(np.uint8),
-        factors,
-        scales.astype(np.uint8),
-        MINIMUM_RATIO * factors,
-        minimums.astype(np.int8),
-    )
+    rows = quantize(torch.from_numpy(VALUES), INT4).unpack(np.asarray)
     stored, decoded = round_trip(VALUES, INT4)
     np.testing.assert_allclose(decoded, rows.decode(), atol=1e-5)
     assert stored.nbytes == VALUES.size * 4.5 / 8 + 4 * len(VALUES)
@@ -54,7 +44,7 @@ def test_int4_is_of_the_shared_family_and_takes_four_and_a_half_bits():
 @pytest.mark.parametrize("size", [1e-5, 0.02, 3e4])  # factors that are subnormal, usual, and too large to lift
 @pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
 def test_repacking_changes_no_value(encoding, size, monkeypatch):
-    monkeypatch.setattr(matrices, "_CHUNK_VALUES", 3000)
+    monkeypatch.setattr(matrices, "_CPU_CHUNK_VALUES", 3000)
     source = RandomBlocks(encoding, (13, 3 * encoding.span), size)
     stored = matrices.upload_matrix(Matrix("w", *source.shape, encoding), source, torch.device("cpu"))
     np.testing.assert_array_equal(stored.decode(slice(None), torch.float32), source.read(0, 13))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.support.opening import open_whole
+from tests.support.opening import open_whole, whole_partition
 from tests.support.specs import SPECS, make_step
 from unstall.backends import native
 from unstall.backends.native.backend import NativeBackend, ThreadPool
@@ -15,6 +15,7 @@ from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.ops import Embed, Pick
 from unstall.ir.program import Program, logits_of
 from unstall.ir.weights import ArraySource
+from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
 
 PAGES = 24
@@ -50,6 +51,19 @@ def stored(matrix, encoding, importance=None):
         [op], {"embedding": matrix}, importance=None if importance is None else {"embedding": importance}
     )
     return outputs(backend, [min(128, len(matrix) - start) for start in range(0, len(matrix), 128)])
+
+
+def as_packed(spec, weights, quantize):
+    """A model's weights, with each matrix as the values that it has once packed with no calibration."""
+    program = whole_partition("native", spec, BackendSettings("float32", 512, quantize, cache_tokens=512)).program
+    sources, decoded = sources_for(program, weights), dict(weights)
+    for matrix in (weight for weight in program.weights if isinstance(weight, Matrix)):
+        values = stored(sources[matrix.name].read(0, matrix.rows), matrix.encoding)
+        if matrix.name.endswith(".down_t"):
+            decoded[matrix.name.removesuffix("_t")] = ArraySource(values.T)
+        else:
+            decoded[matrix.name] = ArraySource(values)
+    return decoded
 
 
 def open_model(spec, weights, precision="float32", threads=2, beside=None, cache_tokens=2048, context=512):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.native.probes import error, feed, open_ops, outputs
 from tests.native.test_matrices import normal, survives_rounding
+from tests.support.quantised import CodesSource
 from unstall.backends import native
 from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_matrix
@@ -16,6 +17,7 @@ from unstall.core.errors import CheckpointError
 from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.ops import Linear
+from unstall.quant.gguf_blocks import GgufBlocks
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
 INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale
@@ -46,10 +48,11 @@ class FileMatrix:
         return len(self.blocks), self.blocks.shape[1] * self.encoding.span
 
     def values(self):
-        return gguf.quants.dequantize(self.read_blocks(0, None), gguf.GGMLQuantizationType[self.encoding.name.upper()])
+        kind = gguf.GGMLQuantizationType[self.encoding.name.upper()]
+        return gguf.quants.dequantize(self.blocks.reshape(len(self.blocks), -1), kind)
 
-    def read_blocks(self, start, stop):
-        return self.blocks.reshape(len(self.blocks), -1)[start:stop]
+    def read_codes(self, encoding, start, stop):
+        return GgufBlocks(self.encoding, self.blocks.reshape(len(self.blocks), -1)[start:stop])
 
     def release(self):
         pass
@@ -70,6 +73,16 @@ def test_no_value_changes(encoding):
     table.set_factors(0, (2, 2))
     backend = open_ops([feed(Buffer("rows", table.shape[1]), range(37), encoding)], {"embedding": table})
     np.testing.assert_array_equal(outputs(backend, [37]), table.values())
+
+
+def test_the_short_cut_packs_what_the_importers_codes_do(encoding):
+    file, matrix = FileMatrix.random(encoding, 37, 768), Matrix("weight", 37, 768, encoding)
+    machine = start_machine(native.instruction_set(), 1)
+    quick, general = (np.zeros(NATIVE.weight_bytes(matrix), np.uint8) for _ in range(2))
+    pack_matrix(machine, matrix, file, quick)
+    pack_matrix(machine, matrix, CodesSource(file.read_codes(encoding, 0, 37).unpack()), general)
+    whole_panels = len(quick) // 3 * 2  # the rows that fill out the last one are zeros by either way, in other codes
+    np.testing.assert_array_equal(general[:whole_panels], quick[:whole_panels])
 
 
 def test_takes_hardly_more_memory_than_the_file(encoding):
@@ -133,7 +146,7 @@ def test_wrong_sizes_are_refused(encoding):
     with pytest.raises(CheckpointError, match="not whole"):
         NATIVE.weight_bytes(Matrix("weight", 20, 512 + 16, encoding))
     for shape in ((19, 512), (20, 256), (40, 256)):
-        with pytest.raises(CheckpointError, match="the config implies 20 of"):
+        with pytest.raises(CheckpointError, match=r"the config implies \(20, 512\)"):
             pack_matrix(machine, matrix, FileMatrix.random(encoding, *shape), out)
     for arguments, complaint in [
         ((rows[:-1], "gguf_blocks", 512, alike, name, out), "not whole rows"),

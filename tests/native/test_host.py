@@ -1,10 +1,12 @@
 """Cores, memory, threads and processes."""
 
+import mmap
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -123,7 +125,7 @@ def test_weights_are_read_in_blocks_and_released(monkeypatch):
             calls.append("release")
 
     wanted = logits(open_model(SPEC, WEIGHTS, "int4"), PROMPT)
-    monkeypatch.setattr(packing, "_BLOCK_VALUES", 100 * 64)
+    monkeypatch.setattr(packing, "_CHUNK_VALUES", 100 * 64)
     np.testing.assert_array_equal(logits(open_model(SPEC, {**WEIGHTS, "head": Watched()}, "int4"), PROMPT), wanted)
     assert calls == [96, "release", 96, "release", 11, "release"]
 
@@ -196,9 +198,33 @@ def test_op_timer():
     assert all(spent > 0 for _, spent in steps[0].ops)
 
 
-def test_bandwidth_is_plausible(monkeypatch):
+@pytest.mark.parametrize("undisturbed", [False, True])
+def test_bandwidth_is_that_of_the_best_way_to_read(undisturbed, monkeypatch):
+    class Clocked:
+        def time_reading(self, memory, streams, prefetch_distance):
+            return memory.size / (20e9 if streams == 4 else 8e9)
+
     monkeypatch.setattr(native.machine, "available_memory", lambda: 0)  # a small buffer
-    assert 1e7 < native.measure_bandwidth(2) < 2e12
+    monkeypatch.setattr(native.machine, "start_machine", lambda kernels, threads: Clocked())
+    assert native.measure_bandwidth(2, undisturbed) == pytest.approx(20e9)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts page faults")
+@pytest.mark.parametrize(("threads", "streams"), [(1, 1), (1, 8), (2, 4)])
+def test_timing_a_read_covers_every_page_and_counts_in_seconds(threads, streams):
+    """Each bound holds however busy the machine is."""
+    import resource
+
+    pages, machine = 8192, native.machine.start_machine(native.instruction_set(), threads)
+    mapping = mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    started, worked = time.perf_counter(), time.thread_time()
+    seconds = machine.time_reading(np.frombuffer(mapping, np.uint8), streams, 0)
+    worked, waited = time.thread_time() - worked, time.perf_counter() - started
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults >= pages
+    assert 0.5 * worked < seconds <= waited
 
 
 @pytest.mark.slow

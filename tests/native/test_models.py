@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.native.probes import error, logits, open_model
+from tests.native.probes import as_packed, error, logits, open_model
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.core.errors import ArgumentError
@@ -25,8 +25,11 @@ def test_matches_the_reference(name):
         return np.concatenate([mixed, logits(backend, (TOKENS[35:36], 35, [3, 1]), (TOKENS[53:56], 3, [2]))])
 
     wanted = run(ReferenceBackend(spec, weights, Limits(32, 8, 64, 64)))
-    for precision, limit in {"float32": 2e-6, "float16": 2e-3, "bfloat16": 0.015, "int8": 0.04, "int4": 0.25}.items():
+    for precision, limit in {"float32": 2e-6, "float16": 2e-3, "bfloat16": 0.015, "int8": 0.04}.items():
         assert error(run(open_model(spec, weights, precision)), wanted) < limit, precision
+    # Against the values that int4 holds, only the rounding of activations is left.
+    wanted = run(ReferenceBackend(spec, as_packed(spec, weights, "int4"), Limits(32, 8, 64, 64)))
+    assert error(run(open_model(spec, weights, "int4")), wanted) < 0.02
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "int8", "int4"])

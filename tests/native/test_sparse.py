@@ -150,12 +150,20 @@ def test_a_neuron_that_is_ruled_out_is_not_read(encoding, monkeypatch):
         np.testing.assert_array_equal(got, wanted)
 
 
+def unpadded_bytes(encoding, columns):
+    if encoding in DTYPES:
+        return columns * np.dtype(DTYPES[encoding]).itemsize
+    scales = columns // encoding.group if encoding.group else 0
+    factors = 2 * columns // encoding.span if encoding.span else 4
+    return columns * encoding.bits // 8 + (scales + factors) * (2 if encoding.minimum else 1)
+
+
 @each_encoding
 def test_rows_are_padded_by_little(encoding):
     for columns in (64, 256, 768, 4096, 4544, 5120):
         if columns % (getattr(encoding, "span", None) or 1) == 0:
             matrix = Matrix("weight", 11, columns, encoding, by_neuron=True)
-            assert NATIVE.weight_bytes(matrix) == pytest.approx(11 * encoding.row_bytes(columns), rel=0.05)
+            assert NATIVE.weight_bytes(matrix) == pytest.approx(11 * unpadded_bytes(encoding, columns), rel=0.05)
 
 
 @pytest.mark.parametrize("encoding", [ROTATED8, INT4, *FACTORS], ids=lambda encoding: encoding.name)

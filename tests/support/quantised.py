@@ -2,6 +2,38 @@
 
 import numpy as np
 
+from unstall.quant.codes import Codes
+
+
+class CodesSource:
+    """A matrix as an importer supplies it."""
+
+    def __init__(self, codes):
+        self.codes, self.shape = codes, codes.shape
+
+    def read_codes(self, encoding, start, stop):
+        return self.codes.pick(np.arange(start, stop)) if encoding == self.codes.encoding else None
+
+    def read(self, start, stop):
+        return self.codes.decode()[start:stop]
+
+    def release(self):
+        pass
+
+
+def random_codes(encoding, rows, columns):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(0, 2**encoding.bits, (rows, columns), np.uint8)
+    spans, dtype = (columns // encoding.span, np.float16) if encoding.span else (1, np.float32)
+    factors, minimum_factors = (rng.standard_normal((2, rows, spans)) / 256).astype(dtype)
+    if not encoding.group:
+        return Codes(encoding, codes, factors)
+    scales, minimums = rng.integers(-128, 128, (2, rows, -(-columns // encoding.group)), np.int8)
+    if not encoding.minimum:
+        return Codes(encoding, codes, factors, scales)
+    scales = scales.view(np.uint8) >> (2 if encoding.span else 0)  # under a span's factors, they have six bits
+    return Codes(encoding, codes, factors, scales, minimum_factors, minimums)
+
 
 def with_large_inputs(weights):
     """Random weights in which, as in a trained model, a few inputs of each layer dwarf the rest."""

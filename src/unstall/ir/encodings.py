@@ -18,9 +18,6 @@ class Floats:
     def label(self) -> str:
         return self.name
 
-    def row_bytes(self, columns: int) -> int:
-        return columns * (4 if self.name == "float32" else 2)
-
 
 @dataclass(frozen=True)
 class Blocks:
@@ -29,8 +26,8 @@ class Blocks:
         with a minimum:  value = factor x scale x code + minimum_factor x minimum
         without:         value = factor x scale x (code - 2 ** (bits - 1))
 
-    `span` columns share the float factors, and `group` columns share an 8-bit scale and minimum. The encodings with a
-    span are GGUF's. Their factors are float16, and they are only ever repacked from a file, never made.
+    `span` columns share the factors, and `group` columns share an 8-bit scale and minimum. The factors of a whole row
+    are float32. Those of a shorter span are float16, and a row is then whole spans.
     """
 
     name: str
@@ -38,18 +35,12 @@ class Blocks:
     group: int | None  # None: every scale is 1
     minimum: bool = False
     span: int | None = None  # None: the whole row
-    file_bytes: int = 0  # of a span, in a GGUF file
+    imported: bool = False  # no quantiser makes it, so its codes can only come from a file
     variant_of: str = ""  # the name that users know it by
 
     @property
     def label(self) -> str:
         return self.variant_of or self.name
-
-    def row_bytes(self, columns: int) -> int:
-        """Before any padding that a kernel adds."""
-        groups = -(-columns // self.group) if self.group else 0
-        spans = -(-columns // self.span) if self.span else 1
-        return -(-columns * self.bits // 8) + (groups + (2 if self.span else 4) * spans) * (2 if self.minimum else 1)
 
 
 Encoding = Floats | Blocks
@@ -62,12 +53,12 @@ INT8 = Blocks("int8", 8, group=None)
 ROTATED8 = Blocks("rotated8", 8, group=32, variant_of="int8")
 INT6 = Blocks("int6", 6, group=32)
 INT4 = Blocks("int4", 4, group=32, minimum=True)
-Q4_0 = Blocks("q4_0", 4, group=None, span=32, file_bytes=18)
-Q5_0 = Blocks("q5_0", 5, group=None, span=32, file_bytes=22)
-Q8_0 = Blocks("q8_0", 8, group=None, span=32, file_bytes=34)
-Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256, file_bytes=144)
-Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, file_bytes=176)
-Q6_K = Blocks("q6_k", 6, group=16, span=256, file_bytes=210)
+Q4_0 = Blocks("q4_0", 4, group=None, span=32, imported=True)
+Q5_0 = Blocks("q5_0", 5, group=None, span=32, imported=True)
+Q8_0 = Blocks("q8_0", 8, group=None, span=32, imported=True)
+Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256, imported=True)
+Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, imported=True)
+Q6_K = Blocks("q6_k", 6, group=16, span=256, imported=True)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import cast
 
 import numpy as np
 
-from unstall.ir.weights import BlockSource, Source
+from unstall.ir.encodings import Blocks
+from unstall.ir.weights import CodedRows, Source, read_codes
 
 
 class Joined:
@@ -24,10 +24,13 @@ class Joined:
             return np.concatenate([block.astype(np.float32) for block in blocks])
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
-    def read_blocks(self, start: int, stop: int) -> np.ndarray:
-        """For rows whose sources share an encoding."""
-        runs = self._within(start, stop)
-        return np.concatenate([cast(BlockSource, source).read_blocks(rows.start, rows.stop) for source, rows in runs])
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        parts = []
+        for source, rows in self._within(start, stop):
+            if (part := read_codes(source, encoding, rows.start, rows.stop)) is None:
+                return None
+            parts.append(part)
+        return parts[0] if len(parts) == 1 else parts[0].followed_by(parts[1:])
 
     def release(self) -> None:
         for source in {id(source): source for source, _ in self._runs}.values():
@@ -49,39 +52,40 @@ class Picked:
         self.shape = (len(rows), *stored.shape[1:])
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self._pick(self._stored.read, start, stop)
+        first, end, within = self._around(start, stop)
+        return self._stored.read(first, end)[within]
 
-    def read_blocks(self, start: int, stop: int) -> np.ndarray:
-        return self._pick(cast(BlockSource, self._stored).read_blocks, start, stop)
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        first, end, within = self._around(start, stop)
+        rows = read_codes(self._stored, encoding, first, end)
+        return None if rows is None else rows.pick(within)
 
     def release(self) -> None:
         self._stored.release()
 
-    def _pick(self, read: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
+    def _around(self, start: int, stop: int) -> tuple[int, int, np.ndarray]:
+        """The run of stored rows that holds the wanted ones, and their places in it."""
         rows = self._rows[start:stop]
-        return read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]] if len(rows) else read(0, 0)
+        return (int(rows[0]), int(rows[-1]) + 1, rows - rows[0]) if len(rows) else (0, 0, rows)
 
 
 class Columns:
-    """A run of a matrix's columns. `read_blocks` needs it to begin and end between blocks."""
+    """A run of a matrix's columns. `read_codes` needs it to begin and end between groups and spans."""
 
     def __init__(self, stored: Source, columns: range) -> None:
         self._stored, self._columns = stored, columns
         self.shape = (stored.shape[0], len(columns))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self._cut(self._stored.read(start, stop))
+        cut = self._stored.read(start, stop)[:, self._columns.start : self._columns.stop]
+        return np.ascontiguousarray(cut) if isinstance(cut, np.ndarray) else cut
 
-    def read_blocks(self, start: int, stop: int) -> np.ndarray:
-        return self._cut(cast(BlockSource, self._stored).read_blocks(start, stop))
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        rows = read_codes(self._stored, encoding, start, stop)
+        return None if rows is None else rows.cut(self._columns)
 
     def release(self) -> None:
         self._stored.release()
-
-    def _cut(self, rows: np.ndarray) -> np.ndarray:
-        first, stop = (at * rows.shape[1] // self._stored.shape[1] for at in (self._columns.start, self._columns.stop))
-        cut = rows[:, first:stop]
-        return np.ascontiguousarray(cut) if isinstance(cut, np.ndarray) else cut
 
 
 class Transposed:

@@ -1,10 +1,15 @@
 """Where a back end gets a weight's values from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from types import ModuleType
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+
+from unstall.ir.encodings import Blocks
+
+Array = Any  # of NumPy, or of torch
 
 
 class Source(Protocol):
@@ -20,11 +25,36 @@ class Source(Protocol):
         """Give back the memory that reading has touched. Later reads still work."""
 
 
-class BlockSource(Source, Protocol):
-    """A matrix that its file holds in one of GGUF's encodings. `read` decodes it."""
+class CodedRows(Protocol):
+    """Quantised rows from an importer: `quant.codes.Codes`, or a file's own bytes that `unpack` to that."""
 
-    def read_blocks(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop` in GGUF's own byte layout: uint8 of shape (rows, bytes), and C-contiguous."""
+    @property
+    def encoding(self) -> Blocks: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def unpack(self, move: Callable[[np.ndarray], Array] = ..., arrays: ModuleType = ...) -> Any:
+        """As `Codes`. For a device's, `move` takes an array there, and `arrays` is the module that works on it."""
+
+    def pick(self, rows: np.ndarray) -> "CodedRows": ...
+
+    def cut(self, columns: range) -> "CodedRows":
+        """The columns begin and end between the encoding's groups and spans."""
+
+    def followed_by(self, later: Sequence["CodedRows"]) -> "CodedRows": ...
+
+
+@runtime_checkable
+class CodedSource(Protocol):
+    """What a `Source` also has if its file may hold it quantised. Its `read` then decodes."""
+
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        """Rows `start` to `stop` in `encoding`, with no value changed. None if that encoding cannot hold them."""
+
+
+def read_codes(source: Source, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+    return source.read_codes(encoding, start, stop) if isinstance(source, CodedSource) else None
 
 
 # Keyed by the names in `Program.weights`, and already checked against their shapes.

@@ -196,7 +196,7 @@ def _sparse_mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, gate: Linear, up: L
     transposed = weights.matrix("down_t", mlp.width, stream.width, Split("rows", ("neurons",)))
     if transposed.name not in weights.precision.stored:
         encoding = down.weight.encoding
-        if not mlp.predictor and isinstance(encoding, Blocks) and encoding.span:
+        if not mlp.predictor and isinstance(encoding, Blocks) and encoding.imported:
             return ops, down  # a file's own blocks cannot be transposed without changing their values
         transposed = replace(transposed, encoding=encoding)
     return ops, SparseDown(stream, up.out, replace(transposed, by_neuron=True), down.bias, accumulate=True)

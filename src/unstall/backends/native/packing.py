@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import cast
 
 import ml_dtypes
 import numpy as np
@@ -16,18 +15,26 @@ import numpy as np
 import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
-from unstall.core.errors import CheckpointError
 from unstall.core.progress import progress
-from unstall.ir.encodings import Blocks
-from unstall.ir.operands import Matrix, Weight
+from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
-from unstall.ir.weights import BlockSource, Source, Weights
+from unstall.ir.weights import Source, Weights
+from unstall.quant.codes import Codes
+from unstall.quant.gguf_blocks import GgufBlocks
+from unstall.quant.supply import read_codes_for, read_floats
 
 LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
-_PANEL_ROWS = 16
+_PANEL_ROWS, _BLOCK_COLUMNS = 16, 32
 _ALIGNMENT = 64
-_BLOCK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
+_CHUNK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
 _UNIFORM = np.empty(0, np.float32)
+# `CodeBlock`, of csrc/kernels.h.
+_CODE_BLOCK = np.dtype(
+    [("codes", "u1", 32), ("factor", "f4"), ("minimum_factor", "f4"), ("scales", "u1", 2), ("minimum", "i1")],
+    align=True,
+)
+_REPACKED = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)  # csrc/kernels/gguf.h takes their bytes as they are, which is quicker
 
 
 def _code_digest() -> int:
@@ -71,7 +78,7 @@ def pack_weights(
             if isinstance(weight, Matrix):
                 pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
             else:
-                out.view(np.float32)[:] = _read(source, weight, 0, weight.size)
+                out.view(np.float32)[:] = read_floats(weight, source, 0, weight.size)
                 source.release()
     return packed
 
@@ -86,7 +93,7 @@ def pack_matrix(
 ) -> None:
     name, columns = matrix.encoding.name, matrix.columns
     panel_bytes = NATIVE.weight_bytes(replace(matrix, rows=_PANEL_ROWS))
-    panels = max(1, _BLOCK_VALUES // (_PANEL_ROWS * columns))
+    panels = max(1, _CHUNK_VALUES // (_PANEL_ROWS * columns))
     for start in range(0, matrix.rows, panels * _PANEL_ROWS):
         rows, kind = _read_rows(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
         block = out[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
@@ -109,23 +116,26 @@ def _starts(program: Program) -> list[int]:
 
 
 def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str]:
-    """The rows as the matrix's encoding is packed from them, and the name of their own encoding."""
-    encoding = matrix.encoding
-    if not (isinstance(encoding, Blocks) and encoding.span):
-        rows = _read(source, matrix, start, stop)
-        return rows, rows.dtype.name
-    rows = cast(BlockSource, source).read_blocks(start, stop)
-    wanted = (stop - start, encoding.file_bytes * matrix.columns // encoding.span)
-    if rows.shape != wanted:
-        raise CheckpointError(
-            f"{matrix.name} has {rows.shape[0]} rows of {rows.shape[1]} bytes from row {start}, but the config implies "
-            f"{wanted[0]} of {wanted[1]} in {encoding.name.upper()}. Download the file again."
-        )
-    return rows, "gguf_blocks"
+    """The rows that the matrix is packed from, and the kernels' name for what they consist of."""
+    coded = read_codes_for(matrix, source, start, stop)
+    if coded is None:
+        floats = read_floats(matrix, source, start, stop)
+        return floats, floats.dtype.name
+    if isinstance(coded, GgufBlocks) and coded.encoding in _REPACKED:
+        return coded.data, "gguf_blocks"
+    return _code_blocks(coded.unpack()), "code_blocks"
 
 
-def _read(source: Source, weight: Weight, start: int, stop: int) -> np.ndarray:
-    rows = source.read(start, stop)
-    if rows.shape != (stop - start, *weight.shape[1:]):
-        raise CheckpointError(f"{weight.name} has shape {source.shape}, but the config implies {weight.shape}.")
-    return rows
+def _code_blocks(rows: Codes) -> np.ndarray:
+    count, columns = rows.shape
+    codes = np.pad(rows.codes, ((0, 0), (0, -columns % _BLOCK_COLUMNS))).reshape(count, -1, _BLOCK_COLUMNS)
+    blocks = np.zeros(codes.shape[:2], _CODE_BLOCK)
+    blocks["codes"] = codes
+    blocks["factor"] = rows.spread("factors", _BLOCK_COLUMNS)
+    if rows.scales is not None:
+        halves = rows.spread("scales", _BLOCK_COLUMNS // 2).view(np.uint8)
+        blocks["scales"] = np.pad(halves, ((0, 0), (0, halves.shape[1] % 2))).reshape(count, -1, 2)
+    if rows.minimums is not None:
+        blocks["minimum_factor"] = rows.spread("minimum_factors", _BLOCK_COLUMNS)
+        blocks["minimum"] = rows.spread("minimums", _BLOCK_COLUMNS)
+    return blocks

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from unstall.backends.traits.torch_matrices import matrix_tensors
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
 from unstall.core.sizes import round_up
-from unstall.ir.encodings import INT4, INT8, Blocks, Encoding, FloatName, Floats, Precision
+from unstall.ir.encodings import INT4, INT8, Encoding, FloatName, Floats, Precision
 from unstall.ir.operands import Vector, Weight
 from unstall.ir.ops import Attend, Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
-
-COLUMN_MULTIPLE = 256  # of a matrix of codes, which keeps each row of scales on a 16-byte boundary
 
 _MIB = 2**20
 GPU_RESERVE = 384 * _MIB  # graphs, the kernels' code, cuBLAS's workspace, and temporaries while loading
@@ -52,16 +51,7 @@ class TorchTraits:
     def weight_bytes(self, weight: Weight) -> int:
         if isinstance(weight, Vector):
             return weight.nbytes
-        encoding = weight.encoding
-        if not isinstance(encoding, Blocks):
-            return weight.rows * encoding.row_bytes(weight.columns)
-        columns = round_up(weight.columns, COLUMN_MULTIPLE)
-        row_bytes = columns * encoding.bits // 8 + 4  # the codes and the row's factor
-        if encoding.group or encoding.span:
-            row_bytes += 2 * columns // 32  # each group's scale, and its minimum or second scale
-        if encoding.group and encoding.span:
-            row_bytes += 4 * columns // encoding.span
-        return weight.rows * row_bytes
+        return sum(tensor.nbytes for tensor in matrix_tensors(weight).values())
 
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         """torch gives a GPU's large tensors a multiple of 2 MiB."""

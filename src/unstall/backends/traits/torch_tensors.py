@@ -23,7 +23,7 @@ _COUNTERS = 2**14
 
 class Tensor(NamedTuple):
     shape: tuple[int, ...]
-    dtype: FloatName | Literal["int32"] = "float32"
+    dtype: FloatName | Literal["int16", "int32"] = "float32"
 
     @property
     def nbytes(self) -> int:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Encoding
+from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q4_0, Q4_K, Q5_0, Q5_K, Q8_0, Encoding
+from unstall.quant.gguf_blocks import GGUF_TYPES
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ _COMMON = (
     Kind(30, "BF16", 1, 2, BFLOAT16),
     Kind(28, "F64", 1, 8, FLOAT32),
     *(
-        Kind(number, blocks.name.upper(), blocks.span or 1, blocks.file_bytes, blocks)
-        for number, blocks in {2: Q4_0, 6: Q5_0, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K}.items()
+        Kind(known.number, encoding.name.upper(), known.block_columns, known.block_bytes, encoding)
+        for encoding, known in GGUF_TYPES.items()
     ),
 )
 _BY_NUMBER = {kind.number: kind for kind in _COMMON}
@@ -66,16 +67,3 @@ def common_encoding(first: Encoding | None, second: Encoding | None) -> Encoding
     if pair == {Q4_K, Q5_K}:
         return Q5_K
     return FLOAT32 if pair <= {FLOAT32, FLOAT16, BFLOAT16} else None
-
-
-def widen(rows: np.ndarray, kind: Kind) -> np.ndarray:
-    """Q4_K's bytes as Q5_K's, or those of Q4_0 or Q5_0 as Q8_0's, with the same values."""
-    blocks = rows.reshape(-1, kind.block_bytes)
-    if kind.encoding == Q4_K:  # the fifth bits come between the scales and the low four
-        wide = np.concatenate([blocks[:, :16], np.zeros((len(blocks), 32), np.uint8), blocks[:, 16:]], axis=1)
-    else:
-        codes = np.concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
-        if kind.encoding == Q5_0:
-            codes |= np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little") << 4
-        wide = np.concatenate([blocks[:, :2], codes - np.uint8(16 if kind.encoding == Q5_0 else 8)], axis=1)
-    return wide.reshape(len(rows), rows.shape[1] // kind.block_bytes * wide.shape[1])

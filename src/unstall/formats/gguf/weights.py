@@ -8,12 +8,13 @@ from unstall.core.errors import UnsupportedError, warn
 from unstall.core.sizes import format_bytes
 from unstall.files.tensor_file import TensorFile
 from unstall.formats.gguf.header import Extent
-from unstall.formats.gguf.kinds import common_encoding, widen
+from unstall.formats.gguf.kinds import common_encoding
 from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats
 from unstall.ir.views import Joined
-from unstall.ir.weights import Source, Weights
+from unstall.ir.weights import CodedRows, Source, Weights
+from unstall.quant.gguf_blocks import GgufBlocks
 
 _OTHER_FILE = "choose a file of the model in Q8_0, Q6_K or Q4_K_M"
 
@@ -47,10 +48,9 @@ class GgufWeights:
         model = self._model
         model.download()
         self._warn_of_decoding()
-        wanted = {run: self.stored[name] for name, run in self._matrices.items()}
 
         def source(run: RowRun) -> Source:
-            return _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run, wanted.get(run))
+            return _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
 
         return {
             name: source(runs[0]) if len(runs) == 1 else Joined([(source(run), range(len(run.rows))) for run in runs])
@@ -85,11 +85,10 @@ class GgufWeights:
 
 
 class _Rows:
-    """A `BlockSource` over one run."""
+    """A `Source` and a `CodedSource` over one run."""
 
-    def __init__(self, file: TensorFile, extent: Extent, run: RowRun, encoding: Encoding | None) -> None:
+    def __init__(self, file: TensorFile, extent: Extent, run: RowRun) -> None:
         self._file, self._kind, self._paired = file, extent.kind, run.paired
-        self._widens = isinstance(encoding, Blocks) and encoding != extent.kind.encoding
         self.shape = (len(run.rows), *extent.shape[1:])
         self._row_bytes = (extent.stop - extent.start) // extent.shape[0]
         self._start = extent.start + run.rows.start * self._row_bytes
@@ -98,9 +97,12 @@ class _Rows:
         rows = self._stored(start, stop)
         return self._kind.decode(rows).reshape(len(rows), *self.shape[1:])
 
-    def read_blocks(self, start: int, stop: int) -> np.ndarray:
-        rows = self._stored(start, stop)
-        return widen(rows, self._kind) if self._widens else rows
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        own = self._kind.encoding
+        if not isinstance(own, Blocks) or common_encoding(own, encoding) != encoding:
+            return None
+        blocks = GgufBlocks(own, self._stored(start, stop))
+        return blocks if own == encoding else blocks.unpack().widened(encoding)
 
     def release(self) -> None:
         """Nothing is held between reads."""

@@ -70,7 +70,7 @@ class TritonOps(MatmulOps):
         self._launch(
             rows.embed, (len(out), cdiv(table.columns, 1024)),
             out, index, *table.parts, table.columns, table.values.shape[1], float(op.scale),
-            BITS=table.bits, ACCUMULATE=op.accumulate, BLOCK=1024,
+            LAYOUT=table.layout, BITS=table.bits, ACCUMULATE=op.accumulate, BLOCK=1024,
         )  # fmt: skip
 
     def _flash_attend(self, op: Attend, out: torch.Tensor, inputs: Inputs) -> None:

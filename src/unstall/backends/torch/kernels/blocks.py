@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
-"""From the planes of `repack.py` to floats, in units of each row's factor.
+"""From the planes of `layouts/planes.py` to floats, in units of each row's factor.
 
 Each value is a step times a code, counted from the middle code or less a minimum. Steps and minimums are worked out in
 float32, once a group. With `PACKED`, an int32 stands for a pair of 16-bit floats, and codes become floats by being
@@ -9,10 +9,10 @@ placed in a mantissa, as in `unpack.py`. A step has too many digits for bfloat16
 import triton
 import triton.language as tl
 
-from unstall.backends.torch import repack
+from unstall.backends.traits import torch_matrices
 
-GROUP = tl.constexpr(repack.GROUP)
-SPAN = tl.constexpr(repack.SPAN)
+GROUP = tl.constexpr(torch_matrices.GROUP)
+SPAN = tl.constexpr(torch_matrices.SPAN)
 CHOICES = tl.constexpr((0x0504, 0x0706))  # for prmt: a word's first two bytes or its last two, each under an exponent
 
 

@@ -19,7 +19,7 @@ from unstall.backends.torch.kernels.common import (
     soft_cap,
     wait_for_inputs,
 )
-from unstall.backends.torch.kernels.tiles import is_repacked, load_weights, per_row
+from unstall.backends.torch.kernels.tiles import load_weights, per_row
 
 MOST_SPLITS = tl.constexpr(8)
 
@@ -30,7 +30,8 @@ def product(
     weight, factors, scales, high, spans, bias,
     gate, gate_factors, gate_scales, gate_high, gate_spans, gate_bias,
     stride, blocks_each, ahead, partials, counters, pitch, selector, listed,
-    BITS: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr,
+    ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
     PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -55,7 +56,7 @@ def product(
             return
         read_n = tl.load(listed + 1 + tl.minimum(n, count - 1))
         n = tl.where(n < count, read_n, outputs)
-    elif OVERLAP and is_repacked(weight.dtype):
+    elif OVERLAP and LAYOUT == "planes":
         start, length = first * BLOCK_K, blocks_each * BLOCK_K
         _prefetch_planes(weight, scales, high, read_n, stride, start, length, ahead, BITS)
         if gate is not None:
@@ -83,9 +84,11 @@ def product(
     for block in range(first, tl.minimum(first + blocks_each, tl.cdiv(columns, BLOCK_K))):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
         inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
-        y = _add_product(y, inputs, weight, scales, high, spans, read_n, block, stride, BITS, PACKED)
+        y = _add_product(y, inputs, weight, scales, high, spans, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate is not None:
-            g = _add_product(g, inputs, gate, gate_scales, gate_high, gate_spans, read_n, block, stride, BITS, PACKED)
+            g = _add_product(
+                g, inputs, gate, gate_scales, gate_high, gate_spans, read_n, block, stride, LAYOUT, BITS, PACKED
+            )
     if OVERLAP:
         gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
     if SLICES > 1:
@@ -133,14 +136,17 @@ def finish_product(
 @triton.jit
 def decode_rows(
     out, weight, factors, scales, high, spans, outputs, columns, stride,
-    BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Write codes out as floats, for cuBLAS."""
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)
     read_n = tl.minimum(n, outputs - 1)
     DTYPE: tl.constexpr = out.dtype.element_ty
-    tile = load_weights(weight, scales, high, spans, read_n, stride, tl.program_id(0), BLOCK_K, BITS, DTYPE, PACKED)
+    tile = load_weights(
+        weight, scales, high, spans, read_n, stride, tl.program_id(0), BLOCK_K, LAYOUT, BITS, DTYPE, PACKED
+    )
     values = tile.to(tl.float32) * per_row(factors, read_n, 1.0)
     wait_for_inputs(OVERLAP)
     tl.store(out + n[:, None] * columns + k[None, :], values, (n[:, None] < outputs) & (k[None, :] < columns))
@@ -161,14 +167,15 @@ def _prefetch_planes(weight, scales, high, n, stride, first, columns, ahead, BIT
 
 @triton.jit
 def _add_product(
-    total, inputs, weight, scales, high, spans, n, block, stride, BITS: tl.constexpr, PACKED: tl.constexpr
-):
+    total, inputs, weight, scales, high, spans, n, block, stride,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
+):  # fmt: skip
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
-    BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and is_repacked(weight.dtype) and len(total.shape) == 2
+    BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and LAYOUT == "planes" and len(total.shape) == 2
     DTYPE: tl.constexpr = tl.float32 if BY_HAND else inputs.dtype
-    tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
-    if PACKED and is_repacked(weight.dtype):
+    tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
+    if PACKED and LAYOUT == "planes":
         tile, inputs = deal_groups(tile), deal_groups(inputs)
     if BY_HAND:  # with no tensor cores, `dot` would take every weight through shared memory
         return total + tl.sum(tile * inputs.to(tl.float32), 1)[:, None]

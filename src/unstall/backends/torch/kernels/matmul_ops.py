@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, tilings
-from unstall.backends.torch.matrices import DeviceMatrix
+from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
@@ -92,7 +92,7 @@ class MatmulOps(PlainOps):
             self._multiply_with_cublas(op, out, x, epilogue)
             return
         bits, stride = stored.bits or 16, stored.values.shape[1]
-        kind = (bits, op.gate is not None, x.itemsize, stored.repacked, listed is not None)
+        kind = (bits, op.gate is not None, x.itemsize, isinstance(stored, PlaneMatrix), listed is not None)
         tiling = tilings.tile_product(self.gpu, count, outputs, columns, *kind)
         programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
         room = len(self._partials) // (2 * count * outputs) if programs <= len(self._counters) else 1
@@ -103,7 +103,7 @@ class MatmulOps(PlainOps):
             *self._matrix_arguments(op.weight, op.bias), *self._matrix_arguments(op.gate, op.gate_bias),
             stride, blocks_each, tiling.ahead if stride % 8 == 0 else 0,
             self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
-            BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
+            LAYOUT=stored.layout, BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
             SLICES=tiling.slices, BANDS=tiling.bands,
             PACKED=self._packs(stored), num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
@@ -127,7 +127,8 @@ class MatmulOps(PlainOps):
         self._launch(
             sparse.product_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
             *self._matrix_arguments(op.weight, op.bias), stored.values.shape[1],
-            self._partials if splits > 1 else None, self._counters, BITS=stored.bits or 16, ACCUMULATE=op.accumulate,
+            self._partials if splits > 1 else None, self._counters,
+            LAYOUT=stored.layout, BITS=stored.bits or 16, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
             PACKED=self._packs(stored), num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
@@ -146,11 +147,11 @@ class MatmulOps(PlainOps):
         return self._listed
 
     def _prefers_cublas(self, count: int, stored: DeviceMatrix) -> bool:
-        return tilings.prefers_cublas(self.gpu, count, stored.bits > 0, stored.repacked)
+        return tilings.prefers_cublas(self.gpu, count, stored.bits > 0, isinstance(stored, PlaneMatrix))
 
     def _packs(self, stored: DeviceMatrix) -> bool:
         """Older GPUs cannot round two floats into one register, which GGUF's encodings need."""
-        return self._packed and (self.gpu.capability >= 80 or not stored.repacked)
+        return self._packed and (self.gpu.capability >= 80 or not isinstance(stored, PlaneMatrix))
 
     def _matrix_arguments(self, matrix: Matrix | None, bias: Vector | None) -> tuple[torch.Tensor | None, ...]:
         return (None,) * 6 if matrix is None else (*self.state.matrices[matrix.name].parts, self.state.vector(bias))
@@ -181,7 +182,7 @@ class MatmulOps(PlainOps):
 
     def _as_floats(self, stored: DeviceMatrix) -> Iterator[tuple[slice, torch.Tensor]]:
         """Runs of a matrix's rows. Each overwrites the last."""
-        if stored.factors is None:
+        if isinstance(stored, FloatMatrix):
             yield slice(None), stored.values
             return
         (outputs, stride), columns = stored.values.shape, stored.columns
@@ -191,7 +192,8 @@ class MatmulOps(PlainOps):
             floats = self._decoded[: (part.stop - start) * columns].view(-1, columns)
             self._launch(
                 matmul.decode_rows, (cdiv(columns, 512), cdiv(len(floats), 16)), floats, *stored.parts_of(part),
-                len(floats), columns, stride, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packs(stored),
+                len(floats), columns, stride,
+                LAYOUT=stored.layout, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packs(stored),
             )  # fmt: skip
             yield part, floats
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from unstall.backends.torch.kernels.common import wait_for_inputs
-from unstall.backends.torch.kernels.tiles import is_repacked, load_weights
+from unstall.backends.torch.kernels.tiles import load_weights
 from unstall.backends.torch.kernels.unpack import RUN
 
 
@@ -22,17 +22,18 @@ def resolve_tokens(tokens, slots, drawn, history, rows, BLOCK: tl.constexpr):
 @triton.jit
 def embed(
     out, index, table, factors, scales, high, spans, width, stride, scale,
-    BITS: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
     wait_for_inputs(OVERLAP)
     entry = tl.load(index + tl.program_id(0)).to(tl.int64)
-    if factors is None:
+    if LAYOUT == "floats":
         values = tl.load(table + entry * stride + column, inside, 0.0).to(tl.float32)
-    elif is_repacked(table.dtype) or BITS == 4:
+    elif LAYOUT != "words" or BITS == 4:
         n = entry + tl.zeros((1,), tl.int64)
-        tile = load_weights(table, scales, high, spans, n, stride, tl.program_id(1), BLOCK, BITS, tl.float32, False)
+        block = tl.program_id(1)
+        tile = load_weights(table, scales, high, spans, n, stride, block, BLOCK, LAYOUT, BITS, tl.float32, False)
         values = tl.reshape(tile, (BLOCK,)) * tl.load(factors + entry)
     else:
         words = tl.load(table + entry * stride + column // (2 * RUN) * RUN + column % RUN, inside, 0).to(tl.int32)

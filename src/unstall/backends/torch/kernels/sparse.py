@@ -48,7 +48,7 @@ def list_neurons(
 def product_down(
     out, x, rows, neurons, columns, pitch, listed,
     weight, factors, scales, high, spans, bias, stride, partials, counters,
-    BITS: tl.constexpr, ACCUMULATE: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out (rows, columns) from x, whose rows are `pitch` apart and have a value for each neuron, or each listed one.
@@ -71,7 +71,7 @@ def product_down(
         if listed is not None:
             n = tl.load(listed + 1 + n)
         inputs = tl.load(x + m[:, None] * pitch + place[None, :], (m[:, None] < rows) & (place[None, :] < filled), 0.0)
-        tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
+        tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
         if factors is not None:
             if DTYPE.is_bf16():  # cheaper, but float16 has too little range for it
                 inputs = (inputs.to(tl.float32) * tl.load(factors + n)[None, :]).to(DTYPE)

@@ -8,26 +8,24 @@ from unstall.backends.torch.kernels.blocks import load_planes
 from unstall.backends.torch.kernels.unpack import GROUP, unpack
 
 
-@triton.constexpr_function
-def is_repacked(pointer_type):
-    return pointer_type.element_ty.is_int32()
-
-
 @triton.jit
 def load_weights(
     weight, scales, high, spans, n, stride, block,
-    BLOCK_K: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.constexpr,
+    BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Rows `n` of one block of columns, in units of each row's factor. A row of `weight` is `stride` items long."""
-    if is_repacked(weight.dtype):
+    if LAYOUT == "planes":
         tile = load_planes(weight, scales, high, spans, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
+    elif LAYOUT == "floats":
+        tile = _load_block(weight, n, stride, block, BLOCK_K)
     else:
+        tl.static_assert(LAYOUT == "words", "load_weights has no branch for this layout")
         tile = _load_block(weight, n, stride, block, BLOCK_K * BITS // 16)
         if BITS == 4:
             # A group is eight words. Written so, the compiler sees that a row of scales is a multiple of 16 bytes.
             groups = _load_block(scales, n, stride // 64 * 8, block, BLOCK_K // GROUP)
             tile = unpack(tile, groups, BITS, DTYPE, PACKED)
-        elif BITS == 8:
+        else:
             tile = unpack(tile, None, BITS, DTYPE, PACKED)
     return tile
 

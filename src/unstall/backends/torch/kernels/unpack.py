@@ -8,11 +8,12 @@ so one logic instruction and one subtraction convert a pair. With `PACKED` off, 
 import triton
 import triton.language as tl
 
-from unstall.backends.torch import matrices, quantize
+from unstall.backends.torch.layouts import words as word_layout
+from unstall.backends.traits import torch_matrices
 
-RUN = tl.constexpr(matrices.RUN)
-GROUP = tl.constexpr(quantize.GROUP)
-MINIMUM_RATIO = tl.constexpr(quantize.MINIMUM_RATIO)
+RUN = tl.constexpr(word_layout.RUN)
+GROUP = tl.constexpr(torch_matrices.GROUP)
+MINIMUM_RATIO = tl.constexpr(word_layout.MINIMUM_RATIO)
 
 
 @triton.constexpr_function

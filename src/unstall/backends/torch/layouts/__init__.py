@@ -1,0 +1,24 @@
+"""Matrices as they lie on the device. The plain ops and the kernels share each layout."""
+
+import torch
+
+from unstall.backends.torch.layouts.base import DeviceMatrix, FloatMatrix
+from unstall.backends.torch.layouts.planes import PlaneMatrix
+from unstall.backends.torch.layouts.words import WordMatrix
+from unstall.backends.traits.torch_matrices import layout_of, matrix_tensors
+from unstall.ir.encodings import Blocks
+from unstall.ir.operands import Matrix
+
+__all__ = ["DeviceMatrix", "FloatMatrix", "PlaneMatrix", "WordMatrix", "allocate"]
+
+_TYPES: tuple[type[DeviceMatrix], ...] = (FloatMatrix, WordMatrix, PlaneMatrix)
+_BY_NAME = {kind.layout: kind for kind in _TYPES}
+
+
+def allocate(matrix: Matrix, device: torch.device) -> DeviceMatrix:
+    tensors = {
+        name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=device)
+        for name, tensor in matrix_tensors(matrix).items()
+    }
+    bits = matrix.encoding.bits if isinstance(matrix.encoding, Blocks) else 0
+    return _BY_NAME[layout_of(matrix)](matrix.columns, bits=bits, **tensors)

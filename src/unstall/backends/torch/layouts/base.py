@@ -1,0 +1,61 @@
+"""What every layout has, and the one for floats."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+
+from unstall.backends.traits.torch_matrices import LayoutName
+
+
+@dataclass(frozen=True)
+class DeviceMatrix(ABC):
+    """Each tensor has a row for each row of the matrix. `matrix_tensors` gives their shapes."""
+
+    layout: ClassVar[LayoutName]  # the kernels' LAYOUT, on which kernels/tiles.py branches
+
+    columns: int
+    values: torch.Tensor
+    bits: int = 0  # of a code; 0 for floats
+    factors: torch.Tensor | None = None  # float32, one a row. Kernels multiply their sums by it at the end
+    scales: torch.Tensor | None = None
+    high: torch.Tensor | None = None
+    spans: torch.Tensor | None = None
+
+    @abstractmethod
+    def store(self, rows: slice, given: Any) -> None:
+        """From floats if the layout is for floats, and otherwise from `Codes`. They are already on the device."""
+
+    @abstractmethod
+    def decode(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor: ...
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """In the order in which kernels take them."""
+        return self.values, self.factors, self.scales, self.high, self.spans
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts if part is not None)
+
+    def parts_of(self, rows: slice | torch.Tensor) -> tuple[Any, ...]:
+        return tuple(part if part is None else part[rows] for part in self.parts)
+
+
+class FloatMatrix(DeviceMatrix):
+    """`values` is the matrix, row by row."""
+
+    layout = "floats"
+
+    def store(self, rows: slice, given: torch.Tensor) -> None:
+        self.values[rows] = given
+
+    def decode(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self.values[rows].to(dtype)
+
+
+def padded(values: torch.Tensor, width: int) -> torch.Tensor:
+    """With zeros at the end of each row."""
+    return values if values.shape[1] == width else F.pad(values, (0, width - values.shape[1]))

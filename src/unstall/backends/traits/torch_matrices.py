@@ -1,0 +1,67 @@
+"""The tensors in which the PyTorch back end holds a matrix, for its allocator and for the planner.
+
+backends/torch/layouts/ says what they hold.
+"""
+
+from typing import Literal
+
+from unstall.backends.traits.torch_tensors import Tensor
+from unstall.core.errors import UnsupportedError
+from unstall.core.sizes import round_up
+from unstall.ir import encodings
+from unstall.ir.encodings import Encoding, Floats
+from unstall.ir.operands import Matrix
+
+LayoutName = Literal["floats", "words", "planes"]
+
+GROUP, SPAN = 32, 256  # the columns under each item of `scales`, and of `spans`
+COLUMN_MULTIPLE = 256  # to which rows of codes are padded. It keeps each row of scales on a 16-byte boundary
+
+# Every encoding that the back end runs.
+LAYOUTS: dict[Encoding, LayoutName] = {
+    encodings.FLOAT32: "floats",
+    encodings.BFLOAT16: "floats",
+    encodings.FLOAT16: "floats",
+    encodings.INT8: "words",
+    encodings.INT4: "words",
+    encodings.Q4_0: "planes",
+    encodings.Q5_0: "planes",
+    encodings.Q8_0: "planes",
+    encodings.Q4_K: "planes",
+    encodings.Q5_K: "planes",
+    encodings.Q6_K: "planes",
+}
+
+
+def layout_of(matrix: Matrix) -> LayoutName:
+    if matrix.encoding not in LAYOUTS:
+        raise UnsupportedError(
+            f"{matrix.name} is in {matrix.encoding.name}, for which the torch back end has no kernels. "
+            "Use backend='native', or a file of another type."
+        )
+    return LAYOUTS[matrix.encoding]
+
+
+def matrix_tensors(matrix: Matrix) -> dict[str, Tensor]:
+    """By the field of `DeviceMatrix` that each is."""
+    layout, encoding, rows = layout_of(matrix), matrix.encoding, matrix.rows
+    if isinstance(encoding, Floats):
+        return {"values": Tensor(matrix.shape, encoding.name)}
+    columns = round_up(matrix.columns, COLUMN_MULTIPLE)
+    tensors = {"factors": Tensor((rows,))}
+    if encoding.group or encoding.span:
+        tensors["scales"] = Tensor((rows, columns // GROUP), "int16")
+    if layout == "words":
+        return {"values": Tensor((rows, columns * encoding.bits // 16), "int16"), **tensors}
+    low = low_bits(encoding.bits)
+    tensors["values"] = Tensor((rows, columns * low // 32), "int32")
+    if encoding.bits > low:
+        tensors["high"] = Tensor((rows, columns * (encoding.bits - low) // 32), "int32")
+    if encoding.span == SPAN:
+        tensors["spans"] = Tensor((rows, columns // SPAN), "int32")
+    return tensors
+
+
+def low_bits(bits: int) -> int:
+    """Those of a code that are in the first of the planes."""
+    return 8 if bits == 8 else 4

@@ -1,0 +1,77 @@
+"""Quantised rows, unpacked: the one form that every importer and quantiser yields, and every back end packs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from unstall.ir.encodings import Blocks
+from unstall.ir.weights import Array, CodedRows
+
+_ARRAYS = ("codes", "factors", "scales", "minimum_factors", "minimums")
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The terms of the formula in `Blocks`. An encoding with no `span` has one, which is the whole row."""
+
+    encoding: Blocks
+    codes: Array  # uint8 (rows, columns)
+    factors: Array  # (rows, spans): float16 where the encoding has a `span`, and otherwise float32
+    scales: Array | None = None  # (rows, groups): uint8 with a minimum, and int8 without
+    minimum_factors: Array | None = None  # as `factors`
+    minimums: Array | None = None  # int8 (rows, groups)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def unpack(self, move: Callable[[np.ndarray], Array] = np.asarray, arrays: ModuleType = np) -> "Codes":
+        return self._changed(lambda name, values: move(values))
+
+    def pick(self, rows: np.ndarray) -> "Codes":
+        return self._changed(lambda name, values: values[rows])
+
+    def cut(self, columns: range) -> "Codes":
+        def within(name: str, values: np.ndarray) -> np.ndarray:
+            run = self._run(name)
+            return values if run is None else values[:, columns.start // run : -(-columns.stop // run)]
+
+        return self._changed(within)
+
+    def followed_by(self, later: Sequence[CodedRows]) -> "Codes":
+        parts = [self, *(rows.unpack() for rows in later)]
+        return self._changed(lambda name, values: np.concatenate([getattr(part, name) for part in parts]))
+
+    def widened(self, encoding: Blocks) -> "Codes":
+        """The same values in an encoding that differs only in having more bits."""
+        if encoding.minimum:
+            return replace(self, encoding=encoding)
+        middles_apart = 2 ** (encoding.bits - 1) - 2 ** (self.encoding.bits - 1)
+        return replace(self, encoding=encoding, codes=self.codes + np.uint8(middles_apart))
+
+    def decode(self) -> np.ndarray:
+        """The float32 values that these rows stand for."""
+        step = self.spread("factors").astype(np.float32)
+        if self.scales is not None:
+            step = step * self.spread("scales")
+        if not self.encoding.minimum:
+            return step * (self.codes.astype(np.float32) - 2 ** (self.encoding.bits - 1))
+        return step * self.codes + self.spread("minimum_factors").astype(np.float32) * self.spread("minimums")
+
+    def spread(self, name: str, every: int = 1) -> np.ndarray:
+        """One of the arrays, repeated so that it has a value for each run of `every` columns."""
+        starts = np.arange(0, self.shape[1], every)
+        return getattr(self, name)[:, starts // (self._run(name) or self.shape[1])]
+
+    def _run(self, name: str) -> int | None:
+        """The columns that share one of an array's values. None for all of them."""
+        if name == "codes":
+            return 1
+        return self.encoding.group if name in ("scales", "minimums") else self.encoding.span
+
+    def _changed(self, change: Callable[[str, Any], Any]) -> "Codes":
+        present = {name: values for name in _ARRAYS if (values := getattr(self, name)) is not None}
+        return replace(self, **{name: change(name, values) for name, values in present.items()})
