@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from benchmarks.cpu.bench import INT4, Q4_0, Contender
+from benchmarks.cpu.prepare import IMATRIX
 
 BFLOAT16, INT8 = Contender("unstall", "bfloat16"), Contender("unstall", "int8")
 BF16, Q8_0, Q4_K_M = (Contender("llama.cpp", precision) for precision in ("BF16", "Q8_0", "Q4_K_M"))
@@ -16,12 +17,14 @@ WIDTHS = {
     INT8: [Q8_0, *(Contender(engine, "int8") for engine in ("openvino", "onnx", "ctranslate2")), BNB8],
     INT4: [Q4_0, Q4_K_M, *(Contender(engine, "int4") for engine in ("openvino", "onnx")), NF4],
 }
-EVERYONE = [contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)]
+# Most files that people download were made with an importance matrix. It changes their quality, and not their speed.
+WITH_IMATRIX = [Contender("llama.cpp", peer.precision + IMATRIX) for peer in (Q4_0, Q4_K_M)]
+EVERYONE = [*(contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)), *WITH_IMATRIX]
 
 # These take minutes a turn or many GB each, so they run only with --everything.
 COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4}}
 
-COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M}}
+COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M, *WITH_IMATRIX}}
 
 # Without --everything, a peer that we have only to beat gets one turn at a job if that turn was both slow and lost by
 # more than a machine's drift could explain.
@@ -66,5 +69,6 @@ def pairs(stage: str, model: str) -> list[Pair]:
         return [
             Pair(INT8, Q8_0, divergence=1.25 if small else None),
             Pair(INT4, Q4_0, divergence=0.5 if small else None),
+            *(Pair(INT4, peer) for peer in WITH_IMATRIX),
         ]
     return []

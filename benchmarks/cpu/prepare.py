@@ -37,11 +37,16 @@ OPTIMUM_INTEL = "optimum-intel==2.2.0"
 # not: CTranslate2 imports torch if it can, and that would count against its memory.
 BORROW_TORCH = {"transformers", "converters"}
 
+IMATRIX = "-imatrix"  # ends the precision of a GGUF file that is made with an importance matrix
 QUANTIZE_GGUF = """
-import sys, llama_cpp
-source, target, kind = sys.argv[1:]
+import sys, llama_cpp, numpy
+source, target, kind, *imatrix = sys.argv[1:]
 settings = llama_cpp.llama_model_quantize_default_params()
 settings.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + kind)
+if imatrix:
+    means = {name: numpy.ctypeslib.as_ctypes(values) for name, values in numpy.load(imatrix[0]).items()}
+    entries = [(name.encode(), values, len(values)) for name, values in means.items()]
+    settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)  # an empty one ends them
 sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settings))
 """
 
@@ -132,7 +137,10 @@ class Peers:
             script = self.llama_source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
             return [sys.executable, script, checkpoint(model), "--outtype", "bf16", "--outfile", target]
         if engine == "llama.cpp":
-            return [self.python(engine), "-c", QUANTIZE_GGUF, self.weights(engine, model, "BF16"), target, precision]
+            arguments = [self.weights(engine, model, "BF16"), target, precision.removesuffix(IMATRIX)]
+            if precision.endswith(IMATRIX):
+                arguments.append(self._imatrix(model))
+            return [self.python(engine), "-c", QUANTIZE_GGUF, *arguments]
         python, source = self.python("converters"), checkpoint(model)
         if engine == "ctranslate2":
             arguments = ["--model", source, "--quantization", precision, "--output_dir", target]
@@ -146,6 +154,10 @@ class Peers:
         if precision == "int4":  # the 135M's rows do not divide into its groups of 128
             arguments += ["--group-size-fallback", "adjust"]
         return [python.with_name("optimum-cli"), "export", "openvino", *arguments, target]
+
+    def _imatrix(self, model: str) -> Path:
+        name, command = f"{model}-imatrix.npz", [sys.executable, "-m", "benchmarks.cpu.imatrix", checkpoint(model)]
+        return self._once(self.folder / "models" / name, lambda target: self._run(name, *command, target))
 
     def _once(self, output: Path, make: Callable[[Path], None]) -> Path:
         """Makes `output` in a scratch folder and moves it into place, so that an interrupted step is done again."""

@@ -1,5 +1,7 @@
 """What back ends are given: each matrix's encoding, its own bytes in the program's order, and its values."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest

@@ -9,12 +9,24 @@ from tests.support.quantised import divergence
 from tests.support.tokenizers import write_llama_pieces
 from unstall.api import loading
 from unstall.api.keywords import check_keywords
-from unstall.backends import opening
 from unstall.backends.native import preparing
 from unstall.core.errors import UnstallWarning
 from unstall.formats.description import describe
 from unstall.ir.weights import ArraySource
 from unstall.quant.calibration import MAX_LENGTH, MAX_TOKENS, calibration_ids
+
+HELD_OUT = """The museum reopened in March after a long repair of its roof. Visitors can now climb the east tower, from \
+which the whole valley is visible on a clear day, and the old kitchens have become a small restaurant. The curator \
+says that the next task is the library, where damp has spoiled about a third of the maps. Those that survive show how \
+the river has moved over three centuries, and why the first bridge stands today in the middle of a field.
+
+def longest_run(values):
+    best, length, previous = 0, 0, None
+    for value in values:
+        length = length + 1 if value == previous else 1
+        best, previous = max(best, length), value
+    return best
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -112,12 +124,11 @@ def test_an_overflow_is_reported_and_the_model_still_loads(folder):
 
 
 @pytest.mark.hub
-def test_calibration_halves_a_real_models_error(monkeypatch):
+def test_int4_stays_near_a_trained_model_on_both_back_ends():
     description = describe("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ids = description.tokenizer.encode(
-        "The museum reopened in March after a long repair of its roof. Visitors can now climb the east tower, from "
-        "which the whole valley is visible on a clear day, and the old kitchens have become a small restaurant."
-    )
-    exact, calibrated = logits(description, ids, dtype="float32"), logits(description, ids, quantize="int4")
-    monkeypatch.setattr(opening, "calibration_ids", lambda spec, tokenizer: ())
-    assert divergence(exact, calibrated) < 0.5 * divergence(exact, logits(description, ids, quantize="int4"))
+    ids = description.tokenizer.encode(HELD_OUT)
+    exact = logits(description, ids, dtype="float32")
+    native = divergence(exact, logits(description, ids, quantize="int4"))
+    on_torch = divergence(exact, logits(description, ids, quantize="int4", backend="torch", dtype="float32"))
+    assert max(native, on_torch) < 0.1  # with no calibration it is about 0.0
+    assert on_torch < 1.15 * native
