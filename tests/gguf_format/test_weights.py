@@ -110,15 +110,12 @@ def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, 
     with unstall.load(path, device="cpu", quantize="int4") as model:
         assert model.placement.weight_bytes < 0.75 * path.stat().st_size
         narrowed = model.logits(some_ids(8))
-    # The codes must be those that the same values give when they come as floats. The head keeps the file's six bits.
-    floats = {
-        name: decoded(encode(values, "Q8_0"), "Q8_0") for name, values in contents.tensors.items() if values.ndim == 2
-    }
-    floats["output.weight"] = contents.tensors["output.weight"]
+    # The codes must be those that the same values give when they come as floats.
+    in_q8_0 = {name: values for name, values in contents.tensors.items() if values.ndim == 2 and "output." not in name}
+    floats = {name: decoded(encode(values, "Q8_0"), "Q8_0") for name, values in in_q8_0.items()}
     same = replace(contents, tensors=contents.tensors | floats)
-    with unstall.load(
-        write_gguf(tmp_path / "floats.gguf", same, "F32", {"output.": "Q6_K"}), device="cpu", quantize="int4"
-    ) as model:
+    as_floats = write_gguf(tmp_path / "floats.gguf", same, "F32", {"output.": "Q6_K"})
+    with unstall.load(as_floats, device="cpu", quantize="int4") as model:
         np.testing.assert_array_equal(narrowed, model.logits(some_ids(8)))
     assert np.linalg.norm(narrowed - expected) < 0.2 * np.linalg.norm(expected)
 

@@ -15,7 +15,8 @@ from unstall.formats.description import describe
 from unstall.ir.weights import ArraySource
 from unstall.quant.calibration import MAX_LENGTH, MAX_TOKENS, calibration_ids
 
-HELD_OUT = """The museum reopened in March after a long repair of its roof. Visitors can now climb the east tower, from \
+HELD_OUT = """\
+The museum reopened in March after a long repair of its roof. Visitors can now climb the east tower, from \
 which the whole valley is visible on a clear day, and the old kitchens have become a small restaurant. The curator \
 says that the next task is the library, where damp has spoiled about a third of the maps. Those that survive show how \
 the river has moved over three centuries, and why the first bridge stands today in the middle of a field.
@@ -130,5 +131,5 @@ def test_int4_stays_near_a_trained_model_on_both_back_ends():
     exact = logits(description, ids, dtype="float32")
     native = divergence(exact, logits(description, ids, quantize="int4"))
     on_torch = divergence(exact, logits(description, ids, quantize="int4", backend="torch", dtype="float32"))
-    assert max(native, on_torch) < 0.1  # with no calibration it is about 0.0
+    assert max(native, on_torch) < 0.065  # nats a token; both are near 0.05
     assert on_torch < 1.15 * native

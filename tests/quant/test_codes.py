@@ -97,7 +97,7 @@ def test_both_back_ends_fit_int4_equally_well(weighted):
     importance = np.exp(2 * rng.standard_normal(512, np.float32)) if weighted else np.ones(512, np.float32)
     native, ours = stored(values, INT4, importance), on_torch(ArraySource(values), INT4, importance)
     errors = [(importance * (found - values) ** 2).mean() for found in (ours, native)]
-    assert errors[0] == pytest.approx(errors[1], rel=0.02)
+    assert errors[0] == pytest.approx(errors[1], rel=0.04)  # the scales have seven bits on torch, and eight on native
 
 
 @each([INT8, INT4])

@@ -39,6 +39,8 @@ def _quantize_int4(rows: torch.Tensor, importance: torch.Tensor | None) -> Codes
     groups = _Groups(rows, importance)
     ideal = _fit_lines(groups)
     factors = torch.maximum(ideal.step, ideal.lowest() / MINIMUM_RATIO).amax(1, keepdim=True) / LEVELS
+    # Codes cannot hold a NaN or an infinity, so a row that has one gets NaN for its factor, and the damage shows.
+    factors = factors.where(rows.isfinite().all(1, keepdim=True), torch.nan)
     minimum_factors = MINIMUM_RATIO * factors
 
     # The minimum is the coarser of the two, so it is rounded first and the scale is fitted to what it leaves.
@@ -52,7 +54,6 @@ def _quantize_int4(rows: torch.Tensor, importance: torch.Tensor | None) -> Codes
     step = scales * factors
     codes = groups.codes_on(_Line(step, lowest + _MIDDLE * step)).add_(_MIDDLE).to(torch.uint8)
     codes = codes.permute(1, 2, 0).flatten(1)[:, : rows.shape[1]]
-    # A NaN or an infinity is in its row's factor, where it shows. As a whole number it could be anything.
     scales, minimums = scales.nan_to_num_().to(torch.uint8), minimums.nan_to_num_().to(torch.int8)
     return Codes(INT4, codes, factors, scales, minimum_factors, minimums)
 
