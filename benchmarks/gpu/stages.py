@@ -22,7 +22,8 @@ from unstall.backends.devices import live_gpu
 from unstall.backends.gpus import choose_device
 from unstall.backends.torch import measure_bandwidth
 from unstall.core.errors import CapacityError
-from unstall.formats.description import Description
+from unstall.formats.memory import MemoryCheckpoint
+from unstall.load_options import LoadOptions
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import fit_whole
 
@@ -71,8 +72,10 @@ def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: s
     spec = subject.spec
     if device != "cpu" and not fit_whole(spec, live_gpu(device), BackendSettings("bfloat16", spec.context, quantize)):
         raise CapacityError("It does not fit on the GPU.")  # and a split's speed would not be the GPU's
-    description = Description(name, spec, "bfloat16", lambda: random_weights(spec, device))
-    with start(description, device=device, backend="torch", quantize=quantize, prefix_cache=False) as model:
+    checkpoint = MemoryCheckpoint(name, spec, "bfloat16", random_weights(spec, device))
+    with start(
+        checkpoint, LoadOptions.checked(device=device, backend="torch", quantize=quantize, prefix_cache=False)
+    ) as model:
 
         def generate(batch: int, length: int, new: int, **options: Any) -> list[Any]:
             prompts = _prompts(subject, batch, length)

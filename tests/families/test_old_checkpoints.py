@@ -8,6 +8,7 @@ import pytest
 from tests.support import old_checkpoints as old
 from tests.support.checkpoints import (
     assert_same_logits,
+    checkpoint_of,
     copy_of,
     edit_json,
     oracle_logits,
@@ -16,7 +17,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.tokenizers import END_OF_TEXT, write_byte_level, write_llama_pieces
 from unstall.core.errors import UnstallWarning
-from unstall.formats.description import describe, read_config
+from unstall.formats.opening import read_config
 
 pytestmark = pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")
 
@@ -39,17 +40,17 @@ def test_old_checkpoint(name, tmp_path):
     model, ids = write(tmp_path), some_ids()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        description = describe(tmp_path)
-        logits = reference_logits(description, ids)
+        checkpoint = checkpoint_of(tmp_path)
+        logits = reference_logits(checkpoint, ids)
     assert_same_logits(logits, oracle_logits(model, ids))
     assert len(caught) == warning_count
-    assert description.spec.head.tied == model.config.tie_word_embeddings
-    assert (description.stored_dtype, description.end_tokens) == (dtype, (eos,))
-    assert [description.generation.get(f"{role}_token_id") for role in ("bos", "eos", "pad")] == [bos, eos, None]
+    assert checkpoint.spec.head.tied == model.config.tie_word_embeddings
+    assert (checkpoint.stored_dtype, checkpoint.end_tokens) == (dtype, (eos,))
+    assert [checkpoint.generation.get(f"{role}_token_id") for role in ("bos", "eos", "pad")] == [bos, eos, None]
 
-    config = transformers.AutoConfig.for_model(**description.config)
+    config = transformers.AutoConfig.for_model(**checkpoint.config)
     assert type(config) is type(model.config)
-    assert describe(tmp_path, config=config.to_dict(), tokenizer=write_plain(tmp_path)).spec == description.spec
+    assert checkpoint_of(tmp_path, config=config.to_dict(), tokenizer=write_plain(tmp_path)).spec == checkpoint.spec
     assert read_config(tmp_path)["model_type"] == config.model_type
 
 
@@ -62,17 +63,17 @@ def write_plain(folder):
 def test_early_llama_prompts_start_with_the_real_bos(tmp_path):
     old.write_early_llama(tmp_path)
     with pytest.warns(UnstallWarning, match="eos_token_id 1 is now 2; pad_token_id -1 is now unset"):
-        description = describe(tmp_path)
-    assert description.tokenizer.encode("Hello")[0] == 1
-    assert description.spec.context == 256
+        checkpoint = checkpoint_of(tmp_path)
+    assert checkpoint.tokenizer.encode("Hello")[0] == 1
+    assert checkpoint.spec.context == 256
 
 
 def test_every_end_token_counts(tmp_path):
     write_llama_pieces(copy_of("llama", tmp_path, bos_token_id=1, eos_token_id=9))
     edit_json(tmp_path / "generation_config.json", eos_token_id=[2, 7], temperature=0.6)
-    description = describe(tmp_path)
-    assert set(description.end_tokens) == {2, 7, 9}
-    assert (description.generation["eos_token_id"], description.generation["temperature"]) == ([2, 7], 0.6)
+    checkpoint = checkpoint_of(tmp_path)
+    assert set(checkpoint.end_tokens) == {2, 7, 9}
+    assert (checkpoint.generation["eos_token_id"], checkpoint.generation["temperature"]) == ([2, 7], 0.6)
 
 
 def test_a_chat_fine_tune_keeps_its_base_models_end_token(tmp_path):
@@ -81,25 +82,25 @@ def test_a_chat_fine_tune_keeps_its_base_models_end_token(tmp_path):
         special=("<pad>", "<s>", END_OF_TEXT, "<|im_end|>"),
         eos_token="<|im_end|>",
     )
-    assert set(describe(tmp_path).end_tokens) == {2, 3}
+    assert set(checkpoint_of(tmp_path).end_tokens) == {2, 3}
 
 
 def test_settings_come_from_the_config_when_there_is_no_generation_config(tmp_path):
     copy_of("llama-relu", tmp_path, max_length=4096, eos_token_id=5)
     (tmp_path / "generation_config.json").unlink()
-    description = describe(tmp_path)
-    assert description.generation == {"max_length": 4096, "eos_token_id": 5, "use_cache": True}
-    assert description.spec.context == 256
+    checkpoint = checkpoint_of(tmp_path)
+    assert checkpoint.generation == {"max_length": 4096, "eos_token_id": 5, "use_cache": True}
+    assert checkpoint.spec.context == 256
 
 
 def test_an_id_outside_the_vocabulary_gives_way_to_the_tokenizers(tmp_path):
     write_byte_level(copy_of("starcoder", tmp_path, eos_token_id=50256))
     with pytest.warns(UnstallWarning, match="eos_token_id 50256 is now 0"):
-        assert describe(tmp_path).end_tokens == (0,)
+        assert checkpoint_of(tmp_path).end_tokens == (0,)
 
 
 def test_a_prompt_wrapper_that_was_not_run_is_reported(tmp_path):
     write_byte_level(copy_of("falcon-40b", tmp_path, custom_pipelines={"text-generation": {"impl": "h2o.Pipeline"}}))
     with pytest.warns(UnstallWarning, match="was not run"):
-        describe(tmp_path)
-    assert describe(tmp_path, chat_template="{{ messages[0].content }}").tokenizer.templates.sources
+        checkpoint_of(tmp_path)
+    assert checkpoint_of(tmp_path, chat_template="{{ messages[0].content }}").tokenizer.templates.sources

@@ -7,6 +7,7 @@ import unstall
 from tests.support.checkpoints import (
     VARIANTS,
     assert_same_logits,
+    checkpoint_of,
     copy_of,
     oracle_logits,
     random_model,
@@ -16,7 +17,7 @@ from tests.support.checkpoints import (
 )
 from unstall.families import FAMILIES
 from unstall.families.positions import alibi
-from unstall.formats.description import describe, describe_loaded
+from unstall.formats.memory import MemoryCheckpoint
 from unstall.ir.weights import ArraySource
 
 
@@ -29,7 +30,7 @@ def test_every_family_has_a_variant():
 def test_logits_match_transformers(variant, backend):
     (folder, model), ids = tiny(variant), some_ids()
     if backend == "reference":
-        logits = reference_logits(describe(folder), ids)
+        logits = reference_logits(checkpoint_of(folder), ids)
     else:
         with unstall.load(folder, dtype="float32", backend=backend, device="cpu", threads=1) as loaded:
             logits = loaded.logits(ids)
@@ -40,24 +41,24 @@ def test_logits_match_transformers(variant, backend):
 def test_a_model_in_memory_matches_and_leaves_no_tensor_unused(variant, recwarn):
     model, ids = tiny(variant).model, some_ids(8)
     tensors = {name: ArraySource(tensor.numpy()) for name, tensor in model.state_dict().items()}
-    description = describe_loaded(variant, model.config.to_dict(), tensors)
-    assert description.spec == describe(tiny(variant).folder).spec
-    assert_same_logits(reference_logits(description, ids), oracle_logits(model, ids))
+    checkpoint = MemoryCheckpoint.from_state_dict(variant, model.config.to_dict(), tensors)
+    assert checkpoint.spec == checkpoint_of(tiny(variant).folder).spec
+    assert_same_logits(reference_logits(checkpoint, ids), oracle_logits(model, ids))
     assert not [warning for warning in recwarn if "no use" in str(warning.message)]
 
 
 def test_longrope_takes_its_factors_from_the_context():
     (folder, model), ids = tiny("phi3-longrope"), some_ids(80)
-    assert describe(folder).spec.context == 64
-    assert describe(folder, context=64).spec == describe(folder).spec
-    long = describe(folder, context=65)
+    assert checkpoint_of(folder).spec.context == 64
+    assert checkpoint_of(folder, context=64).spec == checkpoint_of(folder).spec
+    long = checkpoint_of(folder, context=65)
     assert long.spec.context == 256
     assert_same_logits(reference_logits(long, ids), oracle_logits(model, ids))
 
 
 def test_scaled_rotary_reaches_past_the_config_only_on_request():
     folder = tiny("llama-linear").folder
-    assert [describe(folder, context=n).spec.context for n in (None, 100, 500, 5000)] == [256, 256, 500, 1024]
+    assert [checkpoint_of(folder, context=n).spec.context for n in (None, 100, 500, 5000)] == [256, 256, 500, 1024]
 
 
 @pytest.mark.parametrize(
@@ -90,26 +91,26 @@ def test_scaled_rotary_reaches_past_the_config_only_on_request():
 )
 def test_a_config_from_transformers_4_gives_the_same_spec(variant, old_keys, tmp_path):
     old = copy_of(variant, tmp_path, rope_parameters=..., dtype=..., torch_dtype="float32", **old_keys)
-    assert describe(old).spec == describe(tiny(variant).folder).spec
+    assert checkpoint_of(old).spec == checkpoint_of(tiny(variant).folder).spec
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "llama-biased-tied", "opt-350m", "falcon-7b"])
 def test_weights_saved_from_the_base_model_load(variant, tmp_path):
     model, ids = tiny(variant).model, some_ids()
     model.base_model.save_pretrained(tmp_path)
-    assert_same_logits(reference_logits(describe(tmp_path), ids), oracle_logits(model, ids))
+    assert_same_logits(reference_logits(checkpoint_of(tmp_path), ids), oracle_logits(model, ids))
 
 
 def test_a_stored_head_that_differs_wins_over_the_configs_tying(tmp_path):
     model, ids = tiny("llama").model, some_ids()
-    description = describe(copy_of("llama", tmp_path, tie_word_embeddings=True))
-    assert_same_logits(reference_logits(description, ids), oracle_logits(model, ids))
+    checkpoint = checkpoint_of(copy_of("llama", tmp_path, tie_word_embeddings=True))
+    assert_same_logits(reference_logits(checkpoint, ids), oracle_logits(model, ids))
 
 
 @pytest.mark.parametrize(("setting", "scale"), [(0.3, 0.3), ("inv_sqrt_d_model", 160**-0.5)])
 def test_mpt_logit_scale(setting, scale, tmp_path):
-    description, ids = describe(copy_of("mpt", tmp_path, logit_scale=setting)), some_ids()
-    assert_same_logits(reference_logits(description, ids), scale * oracle_logits(tiny("mpt").model, ids))
+    checkpoint, ids = checkpoint_of(copy_of("mpt", tmp_path, logit_scale=setting)), some_ids()
+    assert_same_logits(reference_logits(checkpoint, ids), scale * oracle_logits(tiny("mpt").model, ids))
 
 
 def test_mpt_with_biases_learned_positions_and_one_kv_head_is_starcoder():
@@ -131,7 +132,9 @@ def test_mpt_with_biases_learned_positions_and_one_kv_head_is_starcoder():
         "no_bias": False,
         "attn_config": {"alibi": False, "attn_type": "multiquery_attention"},
     }
-    assert_same_logits(reference_logits(describe_loaded("mpt", config, tensors), ids), oracle_logits(model, ids))
+    assert_same_logits(
+        reference_logits(MemoryCheckpoint.from_state_dict("mpt", config, tensors), ids), oracle_logits(model, ids)
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.checkpoints import VARIANTS, copy_of, tiny
+from tests.support.checkpoints import VARIANTS, checkpoint_of, copy_of, tiny
 from unstall.core.errors import CheckpointError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.formats.description import describe
 
 
 def saved_config(variant):
@@ -45,7 +44,7 @@ def saved_config(variant):
 )
 def test_unsupported(variant, changes, message, tmp_path):
     with pytest.raises(UnsupportedError, match=message):
-        describe(tmp_path, config=saved_config(variant) | changes)
+        checkpoint_of(tmp_path, config=saved_config(variant) | changes)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_unsupported(variant, changes, message, tmp_path):
 )
 def test_invalid(changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
-        describe(tmp_path, config=saved_config("llama") | changes)
+        checkpoint_of(tmp_path, config=saved_config("llama") | changes)
 
 
 @pytest.mark.parametrize(
@@ -76,12 +75,12 @@ def test_invalid(changes, message, tmp_path):
 )
 def test_weights_that_do_not_match_the_config(changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
-        describe(copy_of("llama", tmp_path, **changes)).open_weights()
+        checkpoint_of(copy_of("llama", tmp_path, **changes)).open_weights()
 
 
 def test_tensors_that_the_config_drops_are_reported(tmp_path):
     with pytest.warns(UnstallWarning, match="no use of: 'layers.0.mlp.down_proj.bias'"):
-        describe(copy_of("llama-biased-tied", tmp_path, mlp_bias=False)).open_weights()
+        checkpoint_of(copy_of("llama-biased-tied", tmp_path, mlp_bias=False)).open_weights()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -94,7 +93,7 @@ def test_any_value_for_any_key_gives_a_model_or_a_clear_error(variant, tmp_path)
             for section[key] in rng.sample(junk, 5):
                 refused += 1
                 with suppress(UnstallError):
-                    describe(tmp_path, config=config)
+                    checkpoint_of(tmp_path, config=config)
                     refused -= 1
             section[key] = kept
     assert refused

@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.checkpoints import (
     assert_same_logits,
+    checkpoint_of,
     copy_of,
     edit_json,
     oracle_logits,
@@ -24,13 +25,12 @@ from tests.support.old_checkpoints import write_bin
 from tests.support.tokenizers import write_byte_level
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallError, UnsupportedError
 from unstall.files.shards import open_shards
-from unstall.formats.description import describe
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 
 def load(source):
-    return describe(source).open_weights()
+    return checkpoint_of(source).open_weights()
 
 
 def without_weights(folder):
@@ -52,7 +52,7 @@ def save(path, state, zipped=True):
 def test_shards_and_a_missing_one(tmp_path):
     model, ids = tiny("llama").model, some_ids()
     model.save_pretrained(tmp_path, max_shard_size="100KB")
-    assert_same_logits(reference_logits(describe(tmp_path), ids), oracle_logits(model, ids))
+    assert_same_logits(reference_logits(checkpoint_of(tmp_path), ids), oracle_logits(model, ids))
     shard = sorted(tmp_path.glob("model-*"))[1]
     shard.unlink()
     with pytest.raises(CheckpointError, match=f"1 of . files are missing .{shard.name}"):
@@ -156,20 +156,20 @@ def test_a_folder_that_is_not_what_it_seems(name, content, message, tmp_path):
 def test_a_single_file(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UnstallError, match=message):
-        describe(tmp_path / name)
+        checkpoint_of(tmp_path / name)
 
 
 def test_sources_that_are_not_models(tmp_path):
     with pytest.raises(CheckpointError, match="no folder"):
-        describe(tmp_path / "absent")
+        checkpoint_of(tmp_path / "absent")
     with pytest.raises(CheckpointError, match=r"no config\.json"):
-        describe(tmp_path)
-    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="owner/base")
-    with pytest.raises(CheckpointError, match="Load owner/base with adapter="):
-        describe(tmp_path)
+        checkpoint_of(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/no/such/base")
+    with pytest.raises(CheckpointError, match=r"adapter for '/no/such/base'.*Load the base model with adapter="):
+        checkpoint_of(tmp_path)
     for source in (None, "", 7):
         with pytest.raises(ArgumentError):
-            describe(source)
+            checkpoint_of(source)
 
 
 @pytest.mark.parametrize(
@@ -188,29 +188,32 @@ def test_quantised_tensors_under_an_ordinary_config(suffix, dtype, message, tmp_
 def test_the_stored_type_comes_from_the_tensors_when_the_config_is_silent(tmp_path):
     edit_json(without_weights(tmp_path) / "config.json", dtype=...)
     write_bin(tmp_path, {name: tensor.half() for name, tensor in tiny("llama").model.state_dict().items()})
-    assert describe(tmp_path).stored_dtype == "float16"
+    assert checkpoint_of(tmp_path).stored_dtype == "float16"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(encoding, tmp_path):
     path = copy_of("llama", tmp_path) / "config.json"
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert describe(tmp_path).spec == describe(tiny("llama").folder).spec
+    assert checkpoint_of(tmp_path).spec == checkpoint_of(tiny("llama").folder).spec
 
 
 def test_identity_follows_the_weights_and_the_config(tmp_path):
-    first = describe(copy_of("llama", tmp_path)).identity()
-    assert first == describe(tmp_path).identity()
+    first = checkpoint_of(copy_of("llama", tmp_path)).identity()
+    assert first == checkpoint_of(tmp_path).identity()
     config = json.loads((tmp_path / "config.json").read_text()) | {"rms_norm_eps": 0.5}
-    assert first != describe(tmp_path, config=config).identity()
+    assert first != checkpoint_of(tmp_path, config=config).identity()
     path = tmp_path / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    assert first != describe(tmp_path).identity()
+    assert first != checkpoint_of(tmp_path).identity()
 
 
 def test_loading_imports_nothing_heavy(tmp_path):
     write_bin(write_byte_level(without_weights(tmp_path), chat_template="{{ 1 }}"), tiny("llama").model.state_dict())
-    script = "import sys, unstall.formats.description as d; d.describe(sys.argv[1]).open_weights(); print(*sys.modules)"
+    script = (
+        "import sys, unstall.formats.opening as o; "
+        "o.open_checkpoint(sys.argv[1], o.LoadOptions()).open_weights(); print(*sys.modules)"
+    )
     modules = subprocess.run(
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True
     ).stdout

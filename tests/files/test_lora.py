@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import (
     assert_same_logits,
+    checkpoint_of,
     edit_json,
     oracle_logits,
     random_model,
@@ -12,7 +13,6 @@ from tests.support.checkpoints import (
     tiny,
 )
 from unstall.core.errors import CheckpointError, UnsupportedError
-from unstall.formats.description import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -52,9 +52,9 @@ def adapted(base, folder, safe_serialization=True, **settings):
 def test_merged_logits_match_peft(case, tmp_path):
     (variant, settings), ids = CASES[case], some_ids()
     model = adapted(random_model(variant), tmp_path, safe_serialization=case != "default", **settings)
-    description = describe(tiny(variant).folder, adapter=tmp_path)
-    assert_same_logits(reference_logits(description, ids), oracle_logits(model, ids))
-    assert description.identity() != describe(tiny(variant).folder).identity()
+    checkpoint = checkpoint_of(tiny(variant).folder, adapter=tmp_path)
+    assert_same_logits(reference_logits(checkpoint, ids), oracle_logits(model, ids))
+    assert checkpoint.identity() != checkpoint_of(tiny(variant).folder).identity()
 
 
 def test_an_adapter_that_brings_a_larger_vocabulary(tmp_path):
@@ -62,7 +62,7 @@ def test_an_adapter_that_brings_a_larger_vocabulary(tmp_path):
     base.resize_token_embeddings(323, mean_resizing=False)
     model = adapted(base, tmp_path, modules_to_save=["embed_tokens", "lm_head"])
     assert_same_logits(
-        reference_logits(describe(tiny("llama").folder, adapter=tmp_path), ids), oracle_logits(model, ids)
+        reference_logits(checkpoint_of(tiny("llama").folder, adapter=tmp_path), ids), oracle_logits(model, ids)
     )
 
 
@@ -78,14 +78,14 @@ def test_an_adapter_that_brings_a_larger_vocabulary(tmp_path):
 def test_unsupported_adapters(setting, tmp_path):
     edit_json(tmp_path / "adapter_config.json", **setting)
     with pytest.raises(UnsupportedError, match=f"IA3|{next(iter(setting))}"):
-        describe(tiny("llama").folder, adapter=tmp_path)
+        checkpoint_of(tiny("llama").folder, adapter=tmp_path)
 
 
 def test_an_adapter_for_another_model(tmp_path):
     with pytest.raises(CheckpointError, match="not a PEFT adapter"):
-        describe(tiny("llama").folder, adapter=tmp_path)
+        checkpoint_of(tiny("llama").folder, adapter=tmp_path)
     adapted(random_model("llama"), tmp_path)
     with pytest.raises(CheckpointError, match="does not fit"):
-        describe(tiny("llama-relu").folder, adapter=tmp_path).open_weights()
+        checkpoint_of(tiny("llama-relu").folder, adapter=tmp_path).open_weights()
     with pytest.raises(CheckpointError, match=r"q_proj.*does not have"):
-        describe(tiny("gpt2").folder, adapter=tmp_path).open_weights()
+        checkpoint_of(tiny("gpt2").folder, adapter=tmp_path).open_weights()

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.support.checkpoints import tiny
+from tests.support.checkpoints import checkpoint_of, tiny
 from unstall.files.shards import open_shards
-from unstall.formats.description import describe
 from unstall.ir.views import Joined, Transposed
 from unstall.ir.weights import ArraySource
 
@@ -35,7 +34,7 @@ class Counted:
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "falcon-40b", "phi3", "opt", "gemma2"])
 def test_blocks_add_up_to_the_whole(variant):
-    for source in describe(tiny(variant).folder).open_weights().values():
+    for source in checkpoint_of(tiny(variant).folder).open_weights().values():
         for rows in (1, 7):
             assert np.array_equal(np.concatenate([*in_blocks(source, rows)]), source.read(0, source.shape[0]))
 

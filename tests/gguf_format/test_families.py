@@ -3,9 +3,15 @@
 import pytest
 
 import unstall
-from tests.support.checkpoints import assert_same_logits, oracle_logits, random_model, reference_logits, some_ids
+from tests.support.checkpoints import (
+    assert_same_logits,
+    checkpoint_of,
+    oracle_logits,
+    random_model,
+    reference_logits,
+    some_ids,
+)
 from tests.support.gguf_files import converted, write_gguf
-from unstall.formats.description import describe
 
 # The changes undo what the converter does not record.
 TWINS = {
@@ -24,8 +30,8 @@ TWINS = {
 @pytest.mark.parametrize("variant", TWINS)
 def test_a_file_gives_the_logits_of_its_original(variant, tmp_path):
     model = random_model(variant, **TWINS[variant])
-    description = describe(write_gguf(tmp_path / "model.gguf", converted(model)))
-    assert_same_logits(reference_logits(description, some_ids()), oracle_logits(model, some_ids()))
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model)))
+    assert_same_logits(reference_logits(checkpoint, some_ids()), oracle_logits(model, some_ids()))
 
 
 def test_keys_are_put_back_in_order_by_their_own_head_count(tmp_path):
@@ -36,12 +42,12 @@ def test_keys_are_put_back_in_order_by_their_own_head_count(tmp_path):
 
 def test_a_long_context_takes_the_long_rotary_factors(tmp_path):
     model, ids = random_model("phi3-longrope"), some_ids(70)
-    description = describe(write_gguf(tmp_path / "model.gguf", converted(model)), context=256)
-    assert_same_logits(reference_logits(description, ids), oracle_logits(model, ids))
-    assert describe(tmp_path / "model.gguf").spec.context == 64
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model)), context=256)
+    assert_same_logits(reference_logits(checkpoint, ids), oracle_logits(model, ids))
+    assert checkpoint_of(tmp_path / "model.gguf").spec.context == 64
 
 
 def test_gemma_27b_is_known_by_its_depth(tmp_path):
     model = random_model("gemma2", num_hidden_layers=46, query_pre_attn_scalar=12)
-    spec = describe(write_gguf(tmp_path / "model.gguf", converted(model))).spec
+    spec = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model))).spec
     assert spec.layers[0].attention.scale == 12**-0.5

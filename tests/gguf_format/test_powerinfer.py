@@ -7,10 +7,16 @@ import pytest
 import torch
 
 import unstall
-from tests.support.checkpoints import assert_same_logits, oracle_logits, random_model, reference_logits, some_ids
+from tests.support.checkpoints import (
+    assert_same_logits,
+    checkpoint_of,
+    oracle_logits,
+    random_model,
+    reference_logits,
+    some_ids,
+)
 from tests.support.gguf_files import converted, relu_llama, with_predictors, write_gguf, write_powerinfer
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallWarning
-from unstall.formats.description import describe
 from unstall.ir.spec import Predictor
 
 RANKS = (8, 16)
@@ -44,18 +50,18 @@ def test_neurons_that_the_predictor_rules_out_count_as_zero(architecture, tmp_pa
         silence_unpredicted(layer.get_submodule(norm), layer.get_submodule(down), *predictor, 0.1)
         if architecture == "bamboo":
             layer.mlp.up_proj.register_forward_hook(lambda _, __, output: output.relu())
-    description = describe(write_gguf(tmp_path / "model.powerinfer.gguf", sparse))
-    assert [layer.mlp.predictor for layer in description.spec.layers] == [Predictor(rank, 0.1) for rank in RANKS]
-    assert_same_logits(reference_logits(description, some_ids()), oracle_logits(model, some_ids()))
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.powerinfer.gguf", sparse))
+    assert [layer.mlp.predictor for layer in checkpoint.spec.layers] == [Predictor(rank, 0.1) for rank in RANKS]
+    assert_same_logits(reference_logits(checkpoint, some_ids()), oracle_logits(model, some_ids()))
 
 
 def test_with_every_neuron_active_it_is_the_dense_model(tmp_path):
     made = write_powerinfer(tmp_path, all_active=True)
-    sparse, dense = describe(made.path), describe(made.dense, activation="ReLU")
+    sparse, dense = checkpoint_of(made.path), checkpoint_of(made.dense, activation="ReLU")
     assert_same_logits(reference_logits(sparse, some_ids()), reference_logits(dense, some_ids()))
     assert sparse.neuron_counts() is None
     with pytest.raises(ArgumentError, match="cannot be changed"):
-        describe(made.path, activation="silu")
+        checkpoint_of(made.path, activation="silu")
 
 
 @pytest.mark.parametrize(("kind", "quantize"), [("F16", "int4"), ("Q4_0", None)])
@@ -63,17 +69,17 @@ def test_a_narrow_model_keeps_its_predictors(kind, quantize, tmp_path):
     made, ids = write_powerinfer(tmp_path, kind), some_ids()
     with unstall.load(made.path, quantize=quantize, device="cpu") as model:
         logits = model.logits(ids)
-    sparse, dense = (reference_logits(describe(path, activation="relu"), ids) for path in (made.path, made.dense))
+    sparse, dense = (reference_logits(checkpoint_of(path, activation="relu"), ids) for path in (made.path, made.dense))
     assert np.abs(logits - sparse).mean() < 0.7 * np.abs(logits - dense).mean()
 
 
 def test_a_changed_magic_does_not_bring_silu_back_and_a_missing_predictor_is_refused(tmp_path):
     sparse = with_predictors(relu_llama(), RANKS)
     sparse.magic = b"GGUF"
-    assert describe(write_gguf(tmp_path / "model.gguf", sparse)).spec.layers[0].mlp.activation == "relu"
+    assert checkpoint_of(write_gguf(tmp_path / "model.gguf", sparse)).spec.layers[0].mlp.activation == "relu"
     del sparse.tensors["blk.1.fc1.weight"]
     with pytest.raises(CheckpointError, match="layer 1 has no predictor"):
-        describe(write_gguf(tmp_path / "other.gguf", sparse))
+        checkpoint_of(write_gguf(tmp_path / "other.gguf", sparse))
 
 
 @pytest.mark.filterwarnings("error::unstall.UnstallWarning")
@@ -87,8 +93,8 @@ def test_a_dense_file_with_a_telling_name_gets_a_warning(name, title, warns, tmp
     path = write_gguf(tmp_path / f"{name}.gguf", contents)
     if warns:
         with pytest.warns(UnstallWarning, match="activation='relu'"):
-            describe(path)
-    assert describe(path, activation="silu" if warns else None).spec.layers[0].mlp.activation == "silu"
+            checkpoint_of(path)
+    assert checkpoint_of(path, activation="silu" if warns else None).spec.layers[0].mlp.activation == "silu"
 
 
 def test_statistics_go_by_layer_number_in_any_type_and_format(tmp_path):
@@ -96,7 +102,9 @@ def test_statistics_go_by_layer_number_in_any_type_and_format(tmp_path):
     second = torch.from_numpy(made.counts[2])
     torch.save(second.float(), tmp_path / "activation" / "activation_2.pt", _use_new_zipfile_serialization=False)
     torch.save(torch.stack([second] * 2, 1).int()[:, 1], tmp_path / "activation" / "activation_3.pt")
-    assert np.array_equal(describe(made.path).neuron_counts(), [*made.counts[:3], made.counts[2], *made.counts[4:]])
+    assert np.array_equal(
+        checkpoint_of(made.path).neuron_counts(), [*made.counts[:3], made.counts[2], *made.counts[4:]]
+    )
 
 
 class RunsCode:
@@ -121,5 +129,5 @@ def test_statistics_that_do_not_fit_cost_a_warning(spoil, message, tmp_path):
     made = write_powerinfer(tmp_path, statistics=True)
     spoil(tmp_path / "activation" / "activation_1.pt")
     with pytest.warns(UnstallWarning, match=f"statistics.*not used.*{message}"):
-        assert describe(made.path).neuron_counts() is None
+        assert checkpoint_of(made.path).neuron_counts() is None
     assert not (tmp_path / "activation" / "ran").exists()

@@ -8,9 +8,9 @@ import warnings
 import numpy as np
 import pytest
 
+from tests.support.checkpoints import checkpoint_of
 from tests.support.gguf_files import relu_llama, write_gguf
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallError, UnstallWarning, UnsupportedError
-from unstall.formats.description import describe
 from unstall.formats.gguf.header import read_header
 
 HUGE = struct.pack("<Q", 2**62)
@@ -34,7 +34,7 @@ def test_a_file_cut_anywhere_is_refused(content, tmp_path):
     for length in (0, 3, 4, 23, *random.Random(0).sample(range(len(content)), 60), len(content) - 1):
         (path := tmp_path / f"{length}.gguf").write_bytes(content[:length])
         with pytest.raises(CheckpointError, match="truncated"):
-            describe(path)
+            checkpoint_of(path)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_lie_is_refused_in_bounded_memory_though_the_file_is_huge(mark, skip, 
     tracemalloc.start()
     try:
         with pytest.raises(UnstallError, match=message):
-            describe(tmp_path / "model.gguf")
+            checkpoint_of(tmp_path / "model.gguf")
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
@@ -90,7 +90,7 @@ def test_random_damage_to_the_header_is_refused_or_harmless(content, tmp_path):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UnstallWarning)
-                for source in describe(path).open_weights().values():
+                for source in checkpoint_of(path).open_weights().values():
                     assert source.read(0, source.shape[0]).shape == source.shape
         except UnstallError:
             refused += 1
@@ -116,7 +116,7 @@ def test_what_cannot_be_expressed_is_refused_by_name(settings, message, tmp_path
     contents = relu_llama()
     contents.settings |= settings
     with pytest.raises(UnsupportedError, match=message):
-        describe(write_gguf(tmp_path / "model.gguf", contents))
+        checkpoint_of(write_gguf(tmp_path / "model.gguf", contents))
 
 
 @pytest.mark.parametrize(("architecture", "message"), [("mamba", "'mamba'.*It runs these"), ("clip", "companion")])
@@ -124,27 +124,27 @@ def test_other_architectures(architecture, message, tmp_path):
     contents = relu_llama()
     contents.architecture = architecture
     with pytest.raises(UnstallError, match=message):
-        describe(write_gguf(tmp_path / "model.gguf", contents))
+        checkpoint_of(write_gguf(tmp_path / "model.gguf", contents))
 
 
 def test_nothing_is_ignored_in_silence(tmp_path):
     with pytest.warns(UnstallWarning, match=r"llama\.residual_scale"):
-        describe(write_gguf(tmp_path / "model.gguf", relu_llama().set(residual_scale=0.5)))
+        checkpoint_of(write_gguf(tmp_path / "model.gguf", relu_llama().set(residual_scale=0.5)))
     contents = relu_llama()
     contents.tensors["blk.1.attn_q_norm.weight"] = np.ones(16)
     with pytest.raises(UnsupportedError, match=r"blk\.1\.attn_q_norm"):
-        describe(write_gguf(tmp_path / "other.gguf", contents))
+        checkpoint_of(write_gguf(tmp_path / "other.gguf", contents))
 
 
 def test_keywords_that_do_not_go_with_the_source(folder, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", relu_llama())
     with pytest.raises(UnsupportedError, match="adapter="):
-        describe(path, adapter=tmp_path)
-    assert describe(path, activation="gelu_tanh").spec.layers[0].mlp.activation == "gelu_tanh"
+        checkpoint_of(path, adapter=tmp_path)
+    assert checkpoint_of(path, activation="gelu_tanh").spec.layers[0].mlp.activation == "gelu_tanh"
     with pytest.raises(ArgumentError, match="activation must be"):
-        describe(path, activation="mish")
+        checkpoint_of(path, activation="mish")
     with pytest.raises(ArgumentError, match="activation is for GGUF"):
-        describe(folder, activation="relu")
+        checkpoint_of(folder, activation="relu")
 
 
 def test_an_ambiguous_yarn_factor_is_not_taken_for_the_attentions_scale(tmp_path):
@@ -152,5 +152,5 @@ def test_an_ambiguous_yarn_factor_is_not_taken_for_the_attentions_scale(tmp_path
     contents.settings |= {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
     contents.settings["llama.rope.scaling.yarn_attn_factor"] = 0.878
     with pytest.warns(UnstallWarning, match="yarn_attn_factor"):
-        spec = describe(write_gguf(tmp_path / "model.gguf", contents)).spec
+        spec = checkpoint_of(write_gguf(tmp_path / "model.gguf", contents)).spec
     assert spec.layers[0].attention.position.scale == pytest.approx(1 + 0.1 * np.log(4))

@@ -3,11 +3,10 @@
 import pytest
 
 import unstall
-from tests.support.checkpoints import copy_of, reference_logits, some_ids
+from tests.support.checkpoints import checkpoint_of, copy_of, reference_logits, some_ids
 from tests.support.gguf_files import relu_llama, write_gguf, write_powerinfer
 from tests.support.hub import COMMIT, NAME, serving
 from unstall.core.errors import ArgumentError, CheckpointError
-from unstall.formats.description import describe
 
 TYPES = {"Q8_0": "Q8_0", "F16": "F16", "BF16": "BF16", "Q6_K": "Q5_0", "Q6_K_L": "F32", "UD-Q8_0": "Q4_0"}
 
@@ -29,8 +28,8 @@ def hub(repository, tmp_path, monkeypatch):
         yield served
 
 
-def kind_of(description):
-    return description.stored["head"].name
+def kind_of(checkpoint):
+    return checkpoint.stored["head"].name
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def kind_of(description):
     [("q8_0", "q8_0"), ("F16", "float16"), ("Q6_K", "q5_0"), ("ud-q8_0", "q4_0"), ("tiny-bf16.GGUF", "bfloat16")],
 )
 def test_a_type_or_a_files_name_chooses_in_any_letter_case(wanted, kind, repository):
-    assert kind_of(describe(f"{repository}:{wanted}")) == kind
+    assert kind_of(checkpoint_of(f"{repository}:{wanted}")) == kind
 
 
 def test_a_bare_repository_lists_its_choices(hub):
@@ -51,8 +50,8 @@ def test_a_bare_repository_lists_its_choices(hub):
 
 
 def test_describing_reads_only_the_header_and_loading_only_the_chosen_files(hub, repository):
-    description = describe(f"{NAME}:f16")
-    assert description.tokenizer and description.identity() is None and not hub.downloads
+    checkpoint = checkpoint_of(f"{NAME}:f16")
+    assert checkpoint.tokenizer and checkpoint.identity() is None and not hub.downloads
     assert hub.ranged_bytes < (repository / "Tiny-F16.gguf").stat().st_size / 10
     for _ in range(2):
         hub.requests.clear()
@@ -63,8 +62,8 @@ def test_describing_reads_only_the_header_and_loading_only_the_chosen_files(hub,
 
 
 def test_a_cached_file_does_not_stand_in_for_another(hub):
-    describe(f"{NAME}:UD-Q8_0").open_weights()
-    assert kind_of(describe(f"{NAME}:Q8_0")) == "q8_0"
+    checkpoint_of(f"{NAME}:UD-Q8_0").open_weights()
+    assert kind_of(checkpoint_of(f"{NAME}:Q8_0")) == "q8_0"
 
 
 def test_a_files_address_and_a_revision(hub):
@@ -72,49 +71,49 @@ def test_a_files_address_and_a_revision(hub):
         f"{NAME}/Tiny-Q8_0.gguf",
         f"https://huggingface.co/{NAME}/resolve/main/Tiny-Q8_0.gguf?download=true",
     ):
-        assert kind_of(describe(source)) == "q8_0"
+        assert kind_of(checkpoint_of(source)) == "q8_0"
     with pytest.raises(CheckpointError, match="no revision 'other'"):
-        describe(f"{NAME}:Q8_0", revision="other")
+        checkpoint_of(f"{NAME}:Q8_0", revision="other")
     assert COMMIT in hub.requests[-2]
 
 
 def test_statistics_are_downloaded_with_their_model(tmp_path, monkeypatch):
     made = write_powerinfer(tmp_path / "repository", statistics=True)
     with serving(tmp_path / "repository", tmp_path / "cache", monkeypatch) as hub:
-        assert (describe(f"{NAME}:powerinfer").neuron_counts()[1] == made.counts[1]).all()
+        assert (checkpoint_of(f"{NAME}:powerinfer").neuron_counts()[1] == made.counts[1]).all()
         assert not any(name.endswith(".gguf") for name in hub.downloads)
-        describe(f"{NAME}:powerinfer").download()
+        checkpoint_of(f"{NAME}:powerinfer").download()
         hub.requests.clear()
-        assert len(describe(f"{NAME}:powerinfer").neuron_counts()) == 2 and not hub.requests
+        assert len(checkpoint_of(f"{NAME}:powerinfer").neuron_counts()) == 2 and not hub.requests
 
 
 def test_a_split_model_equals_the_whole_and_needs_every_part(tmp_path):
-    whole = reference_logits(describe(write_gguf(tmp_path / "whole" / "model.gguf", relu_llama())), some_ids(4))
+    whole = reference_logits(checkpoint_of(write_gguf(tmp_path / "whole" / "model.gguf", relu_llama())), some_ids(4))
     first = write_gguf(tmp_path / "split" / "model.gguf", relu_llama(), parts=3)
     second, third = (first.with_name(f"model-0000{part}-of-00003.gguf") for part in (2, 3))
     for source in (first, third, first.parent):
-        assert (reference_logits(describe(source), some_ids(4)) == whole).all()
+        assert (reference_logits(checkpoint_of(source), some_ids(4)) == whole).all()
     second.unlink()
     with pytest.raises(CheckpointError, match=f"split into 3 files.*{second.name}"):
-        describe(first)
+        checkpoint_of(first)
     with pytest.raises(CheckpointError, match="under their own names"):
-        describe(first.rename(tmp_path / "renamed.gguf"))
+        checkpoint_of(first.rename(tmp_path / "renamed.gguf"))
 
 
 def test_a_file_is_known_by_its_content_and_safetensors_beside_it_come_first(tmp_path):
-    assert describe(write_gguf(tmp_path / "sha256-0123", relu_llama())).spec.width == 64
+    assert checkpoint_of(write_gguf(tmp_path / "sha256-0123", relu_llama())).spec.width == 64
     both = copy_of("llama", tmp_path / "both")
     write_gguf(both / "model-F32.gguf", relu_llama())
-    assert (describe(both).spec.width, describe(f"{both}:F32").spec.width) == (48, 64)
+    assert (checkpoint_of(both).spec.width, checkpoint_of(f"{both}:F32").spec.width) == (48, 64)
     with pytest.raises(CheckpointError, match="no file"):
-        describe(tmp_path / "absent.gguf")
+        checkpoint_of(tmp_path / "absent.gguf")
 
 
 def test_the_identity_follows_the_file_and_the_activation(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", relu_llama())
-    first = describe(path).identity()
-    assert describe(path).identity() == first != describe(path, activation="relu").identity()
-    assert describe(write_gguf(path, relu_llama(seed=1), "F16")).identity() != first
+    first = checkpoint_of(path).identity()
+    assert checkpoint_of(path).identity() == first != checkpoint_of(path, activation="relu").identity()
+    assert checkpoint_of(write_gguf(path, relu_llama(seed=1), "F16")).identity() != first
 
 
 def test_a_draft_in_another_type_leaves_the_text_alone(repository):

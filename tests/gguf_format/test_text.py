@@ -7,11 +7,12 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 import unstall
+from tests.support.checkpoints import checkpoint_of
 from tests.support.gguf_files import Contents, llama_vocabulary, relu_llama, write_gguf
 from tests.support.tokenizers import CORPUS, llama_piece_model, write_llama_pieces
 from unstall.core.errors import ArgumentError, CheckpointError, UnstallWarning, UnsupportedError
-from unstall.formats.description import describe, read_tokenizer
 from unstall.formats.gguf.splitting import RULES
+from unstall.formats.tokenizer_files import read_tokenizer
 
 AWKWARD = ["1234567", "it's...ok?!", "a  \n\n b", " Hello  big\tworld 🦙", "x=12+3; $5 café\r\n"]
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -111,10 +112,10 @@ def test_a_prompt_has_exactly_one_bos(tmp_path):
 def test_end_tokens_are_known_by_id_and_by_text_and_a_pad_token_stays_text(tmp_path):
     tokens = [*llama_vocabulary()["tokenizer.ggml.tokens"][:-1], "<|eot_id|>"]
     ids = {"tokenizer__ggml__eom_token_id": 318, "tokenizer__ggml__padding_token_id": 300}
-    description = describe(write_model(tmp_path, tokenizer__ggml__tokens=tokens, **ids))
-    assert description.end_tokens == (2, 318, 319)
-    assert description.tokenizer.encode("<|eot_id|>") == [1, 319]
-    assert description.tokenizer.special_ids == {0, 1, 2, 318, 319}
+    checkpoint = checkpoint_of(write_model(tmp_path, tokenizer__ggml__tokens=tokens, **ids))
+    assert checkpoint.end_tokens == (2, 318, 319)
+    assert checkpoint.tokenizer.encode("<|eot_id|>") == [1, 319]
+    assert checkpoint.tokenizer.special_ids == {0, 1, 2, 318, 319}
 
 
 @pytest.mark.parametrize(("kind", "ends"), [(3, (318, 2)), (1, (318,))])
@@ -122,11 +123,11 @@ def test_a_closing_tag_ends_a_text_only_as_a_control_token(kind, ends, tmp_path)
     kinds = llama_vocabulary()["tokenizer.ggml.token_type"]
     kinds[2] = kind
     path = write_model(tmp_path, tokenizer__ggml__token_type=kinds, tokenizer__ggml__eos_token_id=318)
-    assert describe(path).end_tokens == ends
+    assert checkpoint_of(path).end_tokens == ends
 
 
 def test_sampling_settings_are_the_defaults(tmp_path):
-    assert "do_sample" not in describe(write_model(tmp_path)).generation
+    assert "do_sample" not in checkpoint_of(write_model(tmp_path)).generation
     path = write_model(tmp_path, general__sampling__temp=0.6, general__sampling__top_k=20)
     with unstall.load(path, device="cpu") as model:
         drawn = [
@@ -139,14 +140,14 @@ def test_sampling_settings_are_the_defaults(tmp_path):
 def test_the_tokenizer_and_the_template_can_be_overruled(tmp_path):
     path = write_model(tmp_path, tokenizer__ggml__model="rwkv")
     with pytest.raises(UnsupportedError, match=r"'rwkv'.*tokenizer="):
-        describe(path)
-    assert describe(path, tokenizer=write_llama_pieces(tmp_path / "other")).tokenizer.size == 318
-    tokenizer = describe(write_model(tmp_path), chat_template="{{ messages[0].content }}!").tokenizer
+        checkpoint_of(path)
+    assert checkpoint_of(path, tokenizer=write_llama_pieces(tmp_path / "other")).tokenizer.size == 318
+    tokenizer = checkpoint_of(write_model(tmp_path), chat_template="{{ messages[0].content }}!").tokenizer
     assert tokenizer.decode(tokenizer.encode_chat(CHAT)) == "Hello!"
     path = write_model(tmp_path, tokenizer__ggml__model="none")
-    assert describe(path).tokenizer is None
+    assert checkpoint_of(path).tokenizer is None
     with pytest.raises(ArgumentError, match="no tokenizer"):
-        describe(path, chat_template="{{ 1 }}")
+        checkpoint_of(path, chat_template="{{ 1 }}")
 
 
 def test_a_named_template_is_kept(tmp_path):
@@ -159,4 +160,4 @@ def test_a_named_template_is_kept(tmp_path):
 )
 def test_a_vocabulary_of_the_wrong_shape_is_refused_by_key(key, value, tmp_path):
     with pytest.raises(CheckpointError, match=rf"tokenizer\.ggml\.{key}"):
-        describe(write_model(tmp_path, **{f"tokenizer__ggml__{key}": value}))
+        checkpoint_of(write_model(tmp_path, **{f"tokenizer__ggml__{key}": value}))

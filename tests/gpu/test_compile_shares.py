@@ -11,13 +11,13 @@ pytest.importorskip("triton")
 from benchmarks.gpu.models import REAL, random_weights
 from tests.gpu.harness import one_layer
 from tests.gpu.no_gpu import DeviceOnly, pretend
+from tests.support.checkpoints import checkpoint_of
 from tests.support.opening import META_GPU
 from tests.support.real_configs import write_config
 from tests.support.specs import make_step
 from unstall.backends.partitions import open_partition
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.traits import NATIVE
-from unstall.formats.description import describe
 from unstall.ir.spec import GatedMlp, Predictor
 from unstall.placement.hardware import Device
 from unstall.placement.planner import plan_shards
@@ -42,7 +42,7 @@ def compiled(capability, spec, partition, new, group=None):
 @pytest.mark.parametrize("ranks", [2, 8])
 @pytest.mark.parametrize(("quantize", "new"), [(None, 1), ("int4", 1), (None, 256)])
 def test_falcon_40bs_shards(tmp_path, ranks, quantize, new):
-    spec = one_layer(describe(write_config(tmp_path, "falcon-40b")).spec)
+    spec = one_layer(checkpoint_of(write_config(tmp_path, "falcon-40b")).spec)
     layout = plan_shards(spec, BackendSettings("float16", 2048, quantize, cache_tokens=1024), [META_GPU] * ranks)
     attention = layout.partitions[0].program.spec.layers[0].attention
     assert (attention.heads, attention.kv_heads) == (128 // ranks, 8 // ranks)

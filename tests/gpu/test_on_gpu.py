@@ -14,9 +14,10 @@ from tests.support.specs import make_step, random_weights
 from unstall.api.loading import start
 from unstall.backends.torch import toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
-from unstall.formats.description import Description
+from unstall.formats.memory import MemoryCheckpoint
 from unstall.ir.ops import Linear, SparseDown, SparseUp
 from unstall.ir.sampling import Sampling
+from unstall.load_options import LoadOptions
 
 pytestmark = [*NEEDS_KERNELS, pytest.mark.gpu]
 GPU = "cuda:0"
@@ -40,7 +41,10 @@ def open_kind(kind):
 
 
 def tiny_model(**keywords):
-    return start(Description("tiny", SPEC, "float32", lambda: random_weights(SPEC)), dtype="float32", **keywords)
+    return start(
+        MemoryCheckpoint("tiny", SPEC, "float32", random_weights(SPEC)),
+        LoadOptions.checked(dtype="float32", **keywords),
+    )
 
 
 @pytest.mark.parametrize("name", models.REAL)

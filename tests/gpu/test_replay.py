@@ -7,7 +7,8 @@ from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, make_step, random_weights
 from unstall.api.loading import start
-from unstall.formats.description import Description
+from unstall.formats.memory import MemoryCheckpoint
+from unstall.load_options import LoadOptions
 
 pytestmark = NEEDS_KERNELS
 
@@ -29,8 +30,8 @@ def test_replays_follow_each_tokens_own_neurons(capture):
 
 
 def test_the_public_model_generates_the_same_through_the_kernels():
-    description = Description("tiny", SPEC, "float32", lambda: random_weights(SPEC))
-    with start(description, backend="torch", device=DEVICE, dtype="float32") as model:
+    checkpoint = MemoryCheckpoint("tiny", SPEC, "float32", random_weights(SPEC))
+    with start(checkpoint, LoadOptions(backend="torch", device=DEVICE, dtype="float32")) as model:
         assert {part.kernels for part in model.placement.parts} == {"Triton"}
         tokens = model.generate([5, 6, 7], max_new_tokens=2).token_ids
     expected = ReferenceBackend(SPEC, random_weights(SPEC)).submit(make_step(([5, 6, 7, tokens[0]], 0, [0]))).result()

@@ -17,7 +17,7 @@ from tests.support.checkpoints import copy_of, edit_json, random_model, tiny
 from tests.support.old_checkpoints import write_early_llama, write_launch_falcon, write_replit
 from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces, write_replit_pieces
 from unstall import UnstallError, UnstallWarning
-from unstall.formats.description import read_tokenizer
+from unstall.formats.tokenizer_files import read_tokenizer
 from unstall.hf import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 IDS = torch.tensor([[5, 9, 4, 30]])

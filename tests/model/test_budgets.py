@@ -6,7 +6,7 @@ import pytest
 import unstall
 from tests.support.checkpoints import tiny
 from unstall import UnstallError, UnstallWarning
-from unstall.api.keywords import check_keywords
+from unstall.load_options import LoadOptions
 
 STAND_IN = {"backend": "torch", "device": "cpu", "dtype": "float32", "cache_tokens": 64}
 
@@ -16,7 +16,7 @@ STAND_IN = {"backend": "torch", "device": "cpu", "dtype": "float32", "cache_toke
     [(5, 5 * 2**30), ("5", 5 * 2**30), (0.5, 2**29), (" 5 GiB ", 5 * 2**30), ("5gb", 5e9), ("4500M", 4.5e9), (0, 0)],
 )
 def test_sizes(typed, size):
-    assert check_keywords(device="cpu", vram_budget=typed).allowed.budget == size
+    assert LoadOptions.checked(vram_budget=typed).vram_budget == size
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@
 import pytest
 
 from benchmarks.gpu.models import REAL
-from unstall.api.keywords import check_keywords
 from unstall.backends import devices as this_machine
 from unstall.backends import gpus
 from unstall.backends import torch as torch_backend
 from unstall.backends.traits import gpu
+from unstall.load_options import LoadOptions
 from unstall.placement.settings import BackendSettings
 
 GIB = 2**30
@@ -32,7 +32,7 @@ def machine(monkeypatch):
 
 
 def devices(quantize=None, **keywords):
-    allowed = check_keywords(**keywords).allowed
+    allowed = this_machine.allowed_devices(LoadOptions.checked(**keywords))
     layout = this_machine.plan_here(REAL["Llama-7B"].spec, BackendSettings("float16", 4096, quantize), allowed)
     return [partition.device.name for partition in layout.partitions]
 

@@ -58,6 +58,10 @@ VARIANTS = {
     ),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
     "mistral-no-window": ("mistral", {**_GROUPED, "sliding_window": None, "head_dim": 16}),
+    "ministral": (
+        "ministral",
+        {**_GROUPED, "head_dim": 16, "sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2": ("qwen2", {**_GROUPED, "sliding_window": 5, "tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", {**_GROUPED, **_QWEN_WINDOW}),
     "qwen3": ("qwen3", {**_GROUPED, "head_dim": 16}),
@@ -65,6 +69,7 @@ VARIANTS = {
     "phi-head-norms": ("phi", {**_GROUPED, "qk_layernorm": True}),
     "phi3": ("phi3", {**_GROUPED, "sliding_window": 5}),
     "phi3-longrope": ("phi3", {**_GROUPED, "partial_rotary_factor": 0.5, _ORIGINAL: 64, "rope_parameters": _LONGROPE}),
+    "gemma": ("gemma", {**_GROUPED, "head_dim": 16}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3-multimodal": (
@@ -178,11 +183,19 @@ def assert_same_logits(actual, expected):
     assert np.abs(actual - expected).max() <= 1e-4 * np.ptp(expected)
 
 
-def reference_logits(description, ids):
-    """Through the plain NumPy back end, which checks a description without any kernel."""
+def checkpoint_of(source, **keywords):
+    """Opened as `unstall.load` would with these keywords."""
+    from unstall.formats.opening import open_checkpoint
+    from unstall.load_options import LoadOptions
+
+    return open_checkpoint(source, LoadOptions.checked(**keywords))
+
+
+def reference_logits(checkpoint, ids):
+    """Through the plain NumPy back end, which checks a checkpoint without any kernel."""
     from tests.support.reference import ReferenceBackend
     from tests.support.specs import make_step
 
-    backend = ReferenceBackend(description.spec, description.open_weights())
+    backend = ReferenceBackend(checkpoint.spec, checkpoint.open_weights())
     step = make_step((ids, 0, range(len(ids) // backend.limits.page_size + 1)))
     return np.stack([drawn.logits for drawn in backend.submit(step).result()])

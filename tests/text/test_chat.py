@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.tokenizers import CHAT_TEMPLATE, write_byte_level, write_llama_pieces
 from unstall.core.errors import ArgumentError, UnsupportedError
-from unstall.formats.description import read_tokenizer
+from unstall.formats.tokenizer_files import read_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 DIALECT = """

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tokenizers import write_byte_level, write_llama_pieces
-from unstall.formats.description import read_tokenizer
+from unstall.formats.tokenizer_files import read_tokenizer
 from unstall.text import TextStream, Tokenizer
 from unstall.text.chat import ChatTemplates
 from unstall.text.tokenizer import Framing

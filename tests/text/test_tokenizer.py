@@ -23,7 +23,7 @@ from tests.support.tokenizers import (
     write_tekken,
 )
 from unstall.core.errors import ArgumentError, CheckpointError
-from unstall.formats.description import read_tokenizer
+from unstall.formats.tokenizer_files import read_tokenizer
 from unstall.text.pieces import PieceModel
 
 PARTS = [
@@ -136,7 +136,7 @@ def test_ids_and_text_match_transformers(kind, tmp_path):
 def test_real_tokenizers_follow_their_files(name):
     import transformers
 
-    from unstall.formats.description import tokenizer_folder
+    from unstall.formats.tokenizer_files import tokenizer_folder
 
     ours, theirs = read_tokenizer(name), transformers.AutoTokenizer.from_pretrained(tokenizer_folder(name))
     file = tokenizers.Tokenizer.from_file(str(tokenizer_folder(name) / "tokenizer.json"))

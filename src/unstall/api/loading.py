@@ -1,15 +1,14 @@
-"""`load`: checks its keywords, then wires a checkpoint, a back end and the engine together."""
+"""`load`, in a straight line: options, checkpoint, layout, weights, back end, runtime."""
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from unstall.api.keywords import Keywords, ModelName, check_keywords
 from unstall.api.options import checkpoint_defaults
 from unstall.api.prompts import Prompter
 from unstall.api.runtime import Runtime
-from unstall.backends.devices import AllowedDevices, plan_here, under_torchrun
-from unstall.backends.opening import open_layout
+from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
+from unstall.backends.opening import backend_settings, open_layout
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
 from unstall.core.errors import ArgumentError, UnsupportedError, warn
@@ -18,7 +17,9 @@ from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.speculation import Drafter, Speculation
-from unstall.formats.description import Description, describe
+from unstall.formats.checkpoint import Checkpoint
+from unstall.formats.opening import open_checkpoint
+from unstall.load_options import LoadOptions, ModelName
 from unstall.model import Model, runtime_of
 from unstall.placement.layout import Layout
 from unstall.placement.report import Placement
@@ -43,14 +44,14 @@ def load(
     draft: ModelName | None = "auto",
     vram_budget: float | str | None = None,
     tensor_parallel: int = 1,
-    adapter: ModelName | None = None,
+    adapter: ModelName | Literal[False] | None = None,
     tokenizer: ModelName | None = None,
     chat_template: ModelName | None = None,
     revision: str | None = None,
     activation: str | None = None,
     **unknown: Any,
 ) -> Model:
-    """Load a model from a hub name, a folder, a GGUF file or "owner/repository:Q4_K_M".
+    """Load a model from a hub name, a folder, a GGUF file or "owner/repository:Q4_K_M". A LoRA's loads its base too.
 
     Args:
         quantize: "int8" or "int4". None keeps the checkpoint's precision.
@@ -66,162 +67,140 @@ def load(
         vram_budget: the most to take on each GPU, as GiB or as text such as "5GB". By default, what is free.
             What does not fit runs on the CPU.
         tensor_parallel: shard every layer over this many GPUs, or processes where there is no GPU.
-        adapter: a LoRA to merge into the weights.
+        adapter: a LoRA to merge into the weights. By default the one that `source` holds, if any; False for none.
         tokenizer: where to take the tokenizer from, in place of the checkpoint's.
         chat_template: a Jinja template, or its file, in place of the checkpoint's.
         revision: a branch, tag or commit on the hub.
         activation: "relu" for the GGUF file of a ReLU model, as such files do not name their activation.
     """
     checks.known_names("keyword", unknown, list(load.__kwdefaults__ or ()))
-    keywords = check_keywords(
-        quantize,
-        dtype,
-        device,
-        backend,
-        threads,
-        context,
-        cache_tokens,
-        prefix_cache,
-        draft,
-        vram_budget,
-        tensor_parallel,
-    )
-    description = describe(
-        source,
-        context=keywords.context,
-        revision=revision,
+    options = LoadOptions.checked(
+        quantize=quantize,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        threads=threads,
+        context=context,
+        cache_tokens=cache_tokens,
+        prefix_cache=prefix_cache,
+        draft=draft,
+        vram_budget=vram_budget,
+        tensor_parallel=tensor_parallel,
+        adapter=adapter,
         tokenizer=tokenizer,
         chat_template=chat_template,
-        adapter=adapter,
+        revision=revision,
         activation=activation,
     )
-    return _assemble(description, keywords)
+    allowed = allowed_devices(options)  # first, so that a wrong device costs no download
+    return start(open_checkpoint(source, options), options, allowed)
 
 
-def start(description: Description, **keywords: Any) -> Model:
-    """`load`, for a model that is already described."""
-    return _assemble(description, check_keywords(**keywords))
+def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices | None = None) -> Model:
+    """`load`, for a checkpoint that is already open."""
+    allowed = allowed or allowed_devices(options)
+    notes = _check_request(checkpoint, options, allowed)
+    small = None if options.draft_model is None else open_checkpoint(options.draft_model, LoadOptions())
+    if small is not None:
+        _check_vocabularies(small, checkpoint)
 
+    _download(checkpoint, backend_settings(checkpoint, options, allowed.device), allowed)
+    settings = backend_settings(checkpoint, options, allowed.device)
+    layout = _plan(checkpoint, settings, allowed)
 
-def open_draft(model: Model, draft: ModelName | Description, **keywords: Any) -> Speculation:
-    """For `Engine.speculate`, on a model that was started with these keywords. It takes what memory that left."""
-    runtime = runtime_of(model)
-    target = runtime.checkpoint
-    checked = check_keywords(**keywords, draft=draft)
-    small = _describe_draft(checked.draft, target)
-    if small is None:
-        return Speculation(LookupDrafter())
-    like = replace(checked.settings(target), context=runtime.prompter.context)
-    allowed = _after(checked.allowed, model.placement)
-    return Speculation(_open_draft(small, target, checked, like, allowed, runtime.backend)[2])
-
-
-def _assemble(description: Description, keywords: Keywords) -> Model:
-    allowed, notes = keywords.allowed, _check_request(description, keywords)
-    small = _describe_draft(keywords.draft, description)
-    description, settings, layout = _download(description, keywords.settings(description), allowed)
     with ExitStack() as unless_loaded:
         drafter: Drafter | None = None
-        beside = None
+        draft_backend = None
         if small is not None:
             # The small model comes first, so that the KV cache's share is taken from what both models leave.
-            beside, used, drafter = _open_draft(small, description, keywords, settings, _before(allowed, layout))
-            unless_loaded.callback(beside.close)
-            allowed = _after(allowed, used)
-            layout = plan_here(description.spec, settings, allowed, description.neuron_counts)
-        backend, placement = _open(
-            description, settings, allowed, replace(layout, notes=(*notes, *layout.notes)), beside
-        )
+            left_for_draft = _reserving(allowed, layout)
+            draft_backend, taken, drafter = _open_draft(small, checkpoint, options, settings, left_for_draft)
+            unless_loaded.callback(draft_backend.close)
+            allowed = _sharing_budget(allowed, taken)
+            layout = _plan(checkpoint, settings, allowed)
+        backend, placement = _open(checkpoint, replace(layout, notes=(*notes, *layout.notes)), allowed, draft_backend)
         unless_loaded.callback(backend.close)
+
         native = placement.backend == "native"
-        if keywords.draft == "lookup" or (keywords.draft == "auto" and native):
+        if options.draft == "lookup" or (options.draft == "auto" and native):
             drafter = LookupDrafter()
-        prompter = _prompter(description, keywords, settings.context, backend)
-        retained = _retained_tokens(backend, keywords, prompter.context)
+        prompter = _prompter(checkpoint, options, settings.context, backend)
+        retained = _retained_tokens(backend, options, allowed, prompter.context)
         loop = Loop(backend, retained, Speculation(drafter) if drafter else None)
         unless_loaded.pop_all()
-    return Model(Runtime(description, Engine(loop, survives_fork=native), prompter, placement))
+    return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement))
 
 
-def _check_request(description: Description, keywords: Keywords) -> tuple[str, ...]:
+def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Speculation:
+    """For `Engine.speculate`, on a model that was started with these options. It takes what memory that left."""
+    runtime = runtime_of(model)
+    target = runtime.checkpoint
+    _check_vocabularies(small, target)
+    allowed = _sharing_budget(allowed_devices(options), model.placement)
+    like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context)
+    _, _, drafter = _open_draft(small, target, options, like, allowed, runtime.backend)
+    return Speculation(drafter)
+
+
+def _check_request(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices) -> tuple[str, ...]:
     """Returns a note for each keyword that can have no effect."""
-    allowed = keywords.allowed
-    if allowed.backend == "torch" or allowed.ranks > 1:
-        keyword = "backend='torch'" if allowed.backend == "torch" else "tensor_parallel"
-        extras.require(keyword, [extras.TORCH])
-    if allowed.ranks > 1 and description.again is None:
-        raise UnsupportedError("Each rank reads its shard from the model's files. Load it by name, not from memory.")
-    if allowed.ranks > 1 and under_torchrun(allowed.ranks) and keywords.draft not in ("auto", None):
-        raise UnsupportedError("Under torchrun the ranks would each time their drafts and differ. Leave out draft.")
+    if allowed.backend == "torch":
+        extras.require("backend='torch'", [extras.TORCH])
+    if allowed.ranks > 1:
+        extras.require("tensor_parallel", [extras.TORCH])
+        checkpoint.reopener()  # refuses one that has no files
+        if under_torchrun(allowed.ranks) and options.draft not in ("auto", None):
+            raise UnsupportedError("Under torchrun the ranks would each time their drafts and differ. Leave out draft.")
     if allowed.budget is not None and allowed.backend == "native":
         return ("vram_budget has no effect, as no GPU is in use: the whole model runs on the CPU.",)
     return ()
 
 
-def _download(
-    description: Description, settings: BackendSettings, allowed: AllowedDevices
-) -> tuple[Description, BackendSettings, Layout]:
-    """The plan is made from the config alone first, and again with what the weights have settled."""
-    layout = plan_here(description.spec, settings, allowed, description.neuron_counts)
-    if description.download is None:
-        return description, settings, layout
-    description = replace(description.download(), again=description.again)
-    return _download(description, replace(settings, stored_dtype=description.stored_dtype), allowed)
+def _download(checkpoint: Checkpoint, settings: BackendSettings, allowed: AllowedDevices) -> None:
+    """A model that cannot fit is refused first. That plan is not kept, as the weights can settle the head and dtype."""
+    if not checkpoint.is_downloaded:
+        _plan(checkpoint, settings, allowed)
+        checkpoint.download()
+
+
+def _plan(checkpoint: Checkpoint, settings: BackendSettings, allowed: AllowedDevices) -> Layout:
+    return plan_here(checkpoint.spec, settings, allowed, checkpoint.neuron_counts)
 
 
 def _open(
-    description: Description, settings: BackendSettings, allowed: AllowedDevices, layout: Layout, beside: Backend | None
+    checkpoint: Checkpoint, layout: Layout, allowed: AllowedDevices, threads_of: Backend | None
 ) -> tuple[Backend, Placement]:
     for note in layout.notes:  # before the wait for the weights, so that the user can still change their mind
         warn(note)
-    backend = open_layout(layout, description, allowed, beside)
+    backend = open_layout(layout, checkpoint, allowed, threads_of)
     own = backend.placement
     devices = own.devices or tuple(partition.footprint for partition in layout.partitions)
     return backend, replace(own, devices=devices, notes=(*layout.notes, *own.notes))
-
-
-def _before(allowed: AllowedDevices, target: Layout) -> AllowedDevices:
-    """A draft model gets no place on a GPU that its target's weights, and a modest KV cache, could have."""
-    reserved = {
-        partition.device.name: partition.footprint.total
-        - partition.footprint.cache * max(0, partition.cache_tokens - SHORT_CONTEXT) // partition.cache_tokens
-        for partition in target.partitions
-        if not partition.device.backend.is_host
-    }
-    return replace(allowed, reserved=reserved)
-
-
-def _after(allowed: AllowedDevices, other: Placement) -> AllowedDevices:
-    """A draft model and its target share each budget. Both count the CUDA context, which errs on the safe side."""
-    return replace(allowed, taken={device.device: device.total for device in other.devices})
 
 
 def _capacity(backend: Backend) -> int:
     return backend.limits.pages * backend.limits.page_size
 
 
-def _retained_tokens(backend: Backend, keywords: Keywords, context: int) -> int:
-    if not keywords.prefix_cache:
+def _retained_tokens(backend: Backend, options: LoadOptions, allowed: AllowedDevices, context: int) -> int:
+    if not options.prefix_cache:
         return 0
-    return max(RETAINED_TOKENS, context) if keywords.allowed.device == "cpu" else _capacity(backend)
+    return max(RETAINED_TOKENS, context) if allowed.device == "cpu" else _capacity(backend)
 
 
-def _prompter(description: Description, keywords: Keywords, context: int, backend: Backend) -> Prompter:
-    spec = description.spec
-    longest = max(spec.context, description.longest_context)
+def _prompter(checkpoint: Checkpoint, options: LoadOptions, context: int, backend: Backend) -> Prompter:
+    spec = checkpoint.spec
+    longest = max(spec.context, checkpoint.longest_context)
     cure = f", or load with a context of up to {longest}" if context < longest else ""
-    if (capacity := min(_capacity(backend), keywords.cache_tokens or context)) < context:
-        if (keywords.context or capacity < SHORT_CONTEXT) and not keywords.cache_tokens:
+    if (capacity := min(_capacity(backend), options.cache_tokens or context)) < context:
+        if (options.context or capacity < SHORT_CONTEXT) and not options.cache_tokens:
             warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
         context, cure = capacity, ", or load with more cache_tokens, as the KV cache sets this limit"
-    defaults = checkpoint_defaults(description.generation)
-    return Prompter(description.tokenizer, spec.vocabulary, context, cure, frozenset(description.end_tokens), defaults)
+    defaults = checkpoint_defaults(checkpoint.generation)
+    return Prompter(checkpoint.tokenizer, spec.vocabulary, context, cure, frozenset(checkpoint.end_tokens), defaults)
 
 
-def _describe_draft(draft: ModelName | Description | None, target: Description) -> Description | None:
-    if draft is None or draft in ("auto", "lookup"):
-        return None
-    small = draft if isinstance(draft, Description) else describe(draft)
+def _check_vocabularies(small: Checkpoint, target: Checkpoint) -> None:
     if small.tokenizer and target.tokenizer:
         ids = range(max(small.tokenizer.size, target.tokenizer.size))
         same = all(small.tokenizer.token_bytes(token) == target.tokenizer.token_bytes(token) for token in ids)
@@ -232,26 +211,48 @@ def _describe_draft(draft: ModelName | Description | None, target: Description) 
             f"The draft model {small.name!r} has another vocabulary than {target.name!r}. Choose a small model of the "
             "same family, or draft='lookup'."
         )
-    return small
+
+
+def _reserving(allowed: AllowedDevices, target: Layout) -> AllowedDevices:
+    """A draft model gets no place on a GPU that its target's weights, and a modest KV cache, could have."""
+    reserved = {}
+    for partition in target.partitions:
+        if not partition.device.backend.is_host:
+            spare_tokens = max(0, partition.cache_tokens - SHORT_CONTEXT)
+            spare_bytes = partition.footprint.cache * spare_tokens // partition.cache_tokens
+            reserved[partition.device.name] = partition.footprint.total - spare_bytes
+    return replace(allowed, reserved=reserved)
+
+
+def _sharing_budget(allowed: AllowedDevices, other: Placement) -> AllowedDevices:
+    """A draft model and its target share each budget. Both count the CUDA context, which errs on the safe side."""
+    return replace(allowed, taken={device.device: device.total for device in other.devices})
 
 
 def _open_draft(
-    small: Description,
-    target: Description,
-    keywords: Keywords,
+    small: Checkpoint,
+    target: Checkpoint,
+    options: LoadOptions,
     like: BackendSettings,
     allowed: AllowedDevices,
-    beside: Backend | None = None,
+    threads_of: Backend | None = None,
 ) -> tuple[Backend, Placement, Drafter]:
-    context, allowed = min(like.context, small.spec.context), replace(allowed, ranks=1)
-    cache_tokens = keywords.cache_tokens or max(context, RETAINED_TOKENS)
-    settings = replace(like, context=context, cache_tokens=cache_tokens)
-    settings = replace(settings, stored_dtype=small.stored_dtype, stored=small.stored)
-    if allowed.backend == "torch" and plan_here(small.spec, settings, allowed).on_gpus < 1:
-        settings = replace(settings, cache_tokens=keywords.cache_tokens)  # as much as there is room for
-    small, settings, layout = _download(small, settings, allowed)
+    """`like` are the target's settings."""
+    allowed = replace(allowed, ranks=1)
+    _download(small, _draft_settings(small, like, allowed), allowed)
+    settings = _draft_settings(small, like, allowed)
+    layout = _plan(small, settings, allowed)
     notes = tuple(f"Of the draft model, which gets what its target leaves: {note}" for note in layout.notes)
-    backend, placement = _open(small, settings, allowed, replace(layout, notes=notes), beside)
+    backend, placement = _open(small, replace(layout, notes=notes), allowed, threads_of)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
-    retained = _retained_tokens(backend, keywords, context)
-    return backend, placement, ModelDrafter(backend, min(context, _capacity(backend)), vocabulary, retained)
+    retained = _retained_tokens(backend, options, allowed, settings.context)
+    return backend, placement, ModelDrafter(backend, min(settings.context, _capacity(backend)), vocabulary, retained)
+
+
+def _draft_settings(small: Checkpoint, like: BackendSettings, allowed: AllowedDevices) -> BackendSettings:
+    context = min(like.context, small.spec.context)
+    settings = replace(like, context=context, stored_dtype=small.stored_dtype, stored=small.stored)
+    bounded = replace(settings, cache_tokens=like.cache_tokens or max(context, RETAINED_TOKENS))
+    if allowed.backend == "torch" and plan_here(small.spec, bounded, allowed).on_gpus < 1:
+        return settings  # its KV cache is then as large as there is room for
+    return bounded

@@ -13,7 +13,7 @@ from unstall.backends.protocol import Backend
 from unstall.engine.engine import Engine
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Request, Sequence
-from unstall.formats.description import Description
+from unstall.formats.checkpoint import Checkpoint
 from unstall.placement.report import Placement
 
 # Log-probabilities take several times the memory until a reader packs them, so they do not wait for the text's end.
@@ -27,7 +27,7 @@ News = tuple[int, Reader]
 class Runtime:
     """The model closes when the last reference to this goes."""
 
-    checkpoint: Description
+    checkpoint: Checkpoint
     engine: Engine
     prompter: Prompter
     placement: Placement

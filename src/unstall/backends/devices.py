@@ -11,6 +11,7 @@ from unstall.backends import gpus
 from unstall.backends.traits import NATIVE, TORCH, stand_in
 from unstall.core.errors import ArgumentError
 from unstall.ir.spec import ModelSpec
+from unstall.load_options import LoadOptions
 from unstall.passes.shard import obstacle
 from unstall.placement.advice import plan_model
 from unstall.placement.hardware import Device, Hardware
@@ -44,6 +45,19 @@ class AllowedDevices:
         budget = min((limit for limit in limits if limit is not None), default=None)
         memory = device.within(budget and budget - self.taken.get(device.name, 0)).memory
         return replace(device, memory=max(0, memory - self.reserved.get(device.name, 0)))
+
+
+def allowed_devices(options: LoadOptions) -> AllowedDevices:
+    """Settles "auto" for the device and the back end."""
+    ranks, is_auto = options.tensor_parallel, options.device == "auto"
+    own_gpu = local_rank()[0] if ranks > 1 and under_torchrun(ranks) else None
+    asked = "cpu" if is_auto and options.backend == "native" else options.device
+    device = gpus.choose_device(asked, own_gpu, launch=ranks == 1)
+    backend = options.backend
+    if backend == "auto":
+        backend = "native" if device == "cpu" else "torch"
+    spills = is_auto or bool(options.allowances)
+    return AllowedDevices(backend, device, spills, options.vram_budget, options.allowances, ranks)
 
 
 def plan_here(

@@ -1,4 +1,4 @@
-"""From a layout and a checkpoint to a running back end."""
+"""From a checkpoint to the settings that it is planned with, and from its layout to a running back end."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +7,38 @@ from warnings import catch_warnings, simplefilter
 from unstall.backends.devices import AllowedDevices
 from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.protocol import Backend
-from unstall.formats.description import Description
+from unstall.core.errors import ArgumentError
+from unstall.formats.checkpoint import Checkpoint
+from unstall.ir.spec import Alibi
+from unstall.load_options import LoadOptions
 from unstall.placement.layout import Layout
+from unstall.placement.settings import BackendSettings
 from unstall.quant.calibration import Sequences, calibration_ids, needs_calibration
 from unstall.quant.supply import WeightSupply
 
 
+def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str = "cpu") -> BackendSettings:
+    spec = checkpoint.spec
+    context = options.context or spec.context
+    # Only ALiBi is made to reach past the length that it was trained on.
+    if context > spec.context and not all(isinstance(layer.attention.position, Alibi) for layer in spec.layers):
+        longest = max(spec.context, checkpoint.longest_context)
+        raise ArgumentError(f"context is {context}, but this model has positions for {longest} tokens. Lower it.")
+    return BackendSettings(
+        checkpoint.stored_dtype,
+        context,
+        options.quantize,
+        options.dtype,
+        device,
+        options.threads,
+        options.cache_tokens,
+        stored=checkpoint.stored,
+        context_asked=options.context is not None,
+    )
+
+
 def open_layout(
-    layout: Layout, checkpoint: Description, allowed: AllowedDevices, threads_of: Backend | None = None
+    layout: Layout, checkpoint: Checkpoint, allowed: AllowedDevices, threads_of: Backend | None = None
 ) -> Backend:
     """On the CPU, it takes turns on the threads of the back end `threads_of`, if there is one."""
     calibration: Sequences = ()
@@ -24,19 +48,18 @@ def open_layout(
     if layout.kind == "ranks":
         from unstall.backends.ranks import RankConfig, open_ranks
 
-        assert checkpoint.again is not None
-        open_supply = partial(_supply_again, checkpoint.again, calibration)
+        open_supply = partial(_supply_again, checkpoint.reopener(), calibration)
         return open_ranks(RankConfig(checkpoint.spec, layout.partitions[0].settings, allowed, open_supply))
     if layout.kind == "split":
         return open_split(layout, supply, threads_of)
     return open_partition(layout.partitions[0], supply, threads_of)
 
 
-def _supply(checkpoint: Description, calibration: Sequences) -> WeightSupply:
+def _supply(checkpoint: Checkpoint, calibration: Sequences) -> WeightSupply:
     return WeightSupply(checkpoint.open_weights(), checkpoint.name, checkpoint.identity(), calibration)
 
 
-def _supply_again(open_checkpoint: Callable[[], Description], calibration: Sequences) -> WeightSupply:
+def _supply_again(open_checkpoint: Callable[[], Checkpoint], calibration: Sequences) -> WeightSupply:
     with catch_warnings():
         simplefilter("ignore")  # the user has had them once
         return _supply(open_checkpoint(), calibration)

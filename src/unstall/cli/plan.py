@@ -34,11 +34,11 @@ class HardwareFlags:
 
 def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False) -> None:
     """Say what fits where, and how fast it should run. Needs no weights and no GPU."""
-    from unstall.api.keywords import check_keywords
     from unstall.core import checks
     from unstall.core.sizes import parse_gibibytes, parse_rate
     from unstall.doctor.forecast import AssumedHardware, forecast, gpus_for
-    from unstall.formats.description import describe
+    from unstall.formats.opening import open_checkpoint
+    from unstall.load_options import LoadOptions
 
     given = {name: value for name, value in asdict(hardware).items() if value is not None}
     for name, parse in (
@@ -59,20 +59,20 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
     backend = checks.choice("--backend", loading.backend or "auto", ("auto", "native", "torch"))
     device = checks.choice("--device", (loading.device or "auto").partition(":")[0], ("auto", "cpu", "cuda"))
     gpus = () if hardware.gpus == 0 or device == "cpu" or backend == "native" else gpus_for(assumed)
-    keywords = check_keywords(
-        loading.quantize,
-        loading.dtype,
-        "cpu",
+    options = LoadOptions.checked(
+        quantize=loading.quantize,
+        dtype=loading.dtype,
         threads=loading.threads,
         context=loading.context or None,
         cache_tokens=loading.cache_tokens,
         vram_budget=loading.vram_budget,
         tensor_parallel=loading.tensor_parallel or hardware.gpus or 1,
+        revision=loading.revision,
+        activation=loading.activation,
     )
     name = loading.name
     source = os.path.dirname(name) or "." if os.path.basename(name) == "config.json" else name
-    description = describe(source, context=keywords.context, revision=loading.revision, activation=loading.activation)
-    answer = forecast(description, keywords, gpus, assumed)
+    answer = forecast(open_checkpoint(source, options), options, gpus, assumed)
     print(json.dumps(answer.to_dict()) if as_json else "\n".join(_report(answer)))
 
 

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from unstall.api.keywords import check_keywords
+from unstall.backends.devices import allowed_devices
 from unstall.backends.native.host import available_memory
 from unstall.cli.flags import LoadFlags
 from unstall.core import extras
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError
+from unstall.load_options import LoadOptions
 
 _ACCELERATE = extras.Package("accelerate", "accelerate")
 _BITSANDBYTES = extras.Package("bitsandbytes", "bitsandbytes")
@@ -38,25 +39,24 @@ def load(flags: LoadFlags) -> Any:
 
     from unstall.hf.keywords import BITSANDBYTES_FLAGS
 
-    wishes = check_keywords(
+    wishes = LoadOptions.checked(
         quantize=flags.quantize,
         dtype=flags.dtype,
         device=flags.device,
         threads=flags.threads,
         vram_budget=flags.vram_budget,
     )
-    device = wishes.allowed.device
+    allowed = allowed_devices(wishes)
+    device = allowed.device
     if wishes.threads:
         torch.set_num_threads(wishes.threads)
     keywords: dict[str, Any] = {"dtype": wishes.dtype or "auto", "revision": flags.revision, "trust_remote_code": False}
     if wishes.quantize:
         keywords["quantization_config"] = transformers.BitsAndBytesConfig(**{BITSANDBYTES_FLAGS[wishes.quantize]: True})
     if find_spec("accelerate") and (wishes.quantize or device != "cpu"):
-        keywords["device_map"] = (
-            "auto" if device != "cpu" and (wishes.allowed.spills or wishes.allowed.budget) else device
-        )
-        if wishes.allowed.budget and device != "cpu":
-            keywords["max_memory"] = {torch.device(device).index: wishes.allowed.budget, "cpu": available_memory()}
+        keywords["device_map"] = "auto" if device != "cpu" and (allowed.spills or allowed.budget) else device
+        if allowed.budget and device != "cpu":
+            keywords["max_memory"] = {torch.device(device).index: allowed.budget, "cpu": available_memory()}
     transformers.logging.set_verbosity_error()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it has a remark for every product
     transformers.logging.disable_progress_bar()

@@ -5,13 +5,14 @@ from typing import Any, get_args
 
 import psutil
 
-from unstall.api.keywords import Keywords
-from unstall.backends.devices import measured_cpu, native_cpu
+from unstall.backends.devices import AllowedDevices, measured_cpu, native_cpu
 from unstall.backends.gpus import find_driver
+from unstall.backends.opening import backend_settings
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
-from unstall.formats.description import Description
+from unstall.formats.checkpoint import Checkpoint
 from unstall.ir.encodings import Quantize
+from unstall.load_options import LoadOptions
 from unstall.placement import costs
 from unstall.placement.advice import plan_model, width_of
 from unstall.placement.catalogue import find_gpu
@@ -99,31 +100,31 @@ class Forecast:
 
 
 def forecast(
-    description: Description, keywords: Keywords, gpus: tuple[Device, ...], assumed: AssumedHardware
+    checkpoint: Checkpoint, options: LoadOptions, gpus: tuple[Device, ...], assumed: AssumedHardware
 ) -> Forecast:
-    settings, ranks = keywords.settings(description), keywords.allowed.ranks
-    gpus = tuple(map(keywords.allowed.limit, gpus))
+    settings, ranks = backend_settings(checkpoint, options), options.tensor_parallel
+    gpus = tuple(map(AllowedDevices("torch", budget=options.vram_budget).limit, gpus))
     if gpus and ranks > len(gpus):
         raise ArgumentError(f"--tensor-parallel {ranks} needs that many GPUs, and there are {len(gpus)}. Set --gpus.")
 
     # The CPU's speed takes half a second to measure, and does not matter if the GPUs hold the widest precision.
-    unaided = Hardware(replace(cpu := native_cpu(keywords.threads), memory=0), gpus)
+    unaided = Hardware(replace(cpu := native_cpu(options.threads), memory=0), gpus)
     if assumed.cpu_bandwidth is not None:
         cpu = replace(cpu, bandwidth=assumed.cpu_bandwidth)
-    elif find_layout(description.spec, replace(settings, quantize=None), unaided, ranks) is None:
-        cpu = measured_cpu(keywords.threads)
+    elif find_layout(checkpoint.spec, replace(settings, quantize=None), unaided, ranks) is None:
+        cpu = measured_cpu(options.threads)
     # With a GPU named, the question is about a machine at rest, and not about what runs on this one now.
     memory = assumed.ram or (psutil.virtual_memory().total if assumed.gpu or assumed.vram else cpu.memory)
     hardware = Hardware(replace(cpu, memory=memory), gpus)
     outlooks = {
-        width: _outlook(description, replace(settings, quantize=width), hardware, ranks, width == keywords.quantize)
+        width: _outlook(checkpoint, replace(settings, quantize=width), hardware, ranks, width == options.quantize)
         for width in (None, *get_args(Quantize))
     }
-    asked = outlooks[keywords.quantize]
-    if keywords.allowed.budget is not None and not gpus:
+    asked = outlooks[options.quantize]
+    if options.vram_budget is not None and not gpus:
         notes = (*asked.layout.notes, "--vram-budget has no effect, as there is no GPU. Name one with --gpu.")
         asked = replace(asked, layout=replace(asked.layout, notes=notes))
-    return Forecast(description.name, asked, tuple(outlooks.values()))
+    return Forecast(checkpoint.name, asked, tuple(outlooks.values()))
 
 
 def gpus_for(assumed: AssumedHardware) -> tuple[Device, ...]:
@@ -164,14 +165,14 @@ def holdings(partition: Partition) -> str:
 
 
 def _outlook(
-    description: Description, settings: BackendSettings, hardware: Hardware, ranks: int, advised: bool
+    checkpoint: Checkpoint, settings: BackendSettings, hardware: Hardware, ranks: int, advised: bool
 ) -> Prediction:
-    spec, counts = description.spec, description.neuron_counts() if hardware.gpus else None
+    spec, counts = checkpoint.spec, checkpoint.neuron_counts() if hardware.gpus else None
     notes: tuple[str, ...] = ()
     try:
         if layout := (plan_model if advised else find_layout)(spec, settings, hardware, ranks, counts):
             return Prediction(
-                settings.quantize, _beside_one_device(layout, description, hardware) if advised else layout, fits=True
+                settings.quantize, _beside_one_device(layout, checkpoint, hardware) if advised else layout, fits=True
             )
     except CapacityError as refusal:
         notes = (str(refusal),)
@@ -186,9 +187,9 @@ def _outlook(
     return Prediction(settings.quantize, replace(layout, partitions=partitions, notes=notes), fits=False)
 
 
-def _beside_one_device(layout: Layout, description: Description, hardware: Hardware) -> Layout:
+def _beside_one_device(layout: Layout, checkpoint: Checkpoint, hardware: Hardware) -> Layout:
     """A small model's ranks spend longer exchanging rows than they save."""
-    alone = find_layout(description.spec, layout.partitions[0].settings, hardware) if layout.kind == "ranks" else None
+    alone = find_layout(checkpoint.spec, layout.partitions[0].settings, hardware) if layout.kind == "ranks" else None
     if alone is None or alone.seconds > layout.seconds:
         return layout
     note = f"It would be faster without --tensor-parallel, at about {1000 * alone.seconds:.2g} ms a token."

@@ -77,12 +77,12 @@ def measure(
         tokens = settings.length(room, min(_timed(model, generate, 4).timing.step_seconds))
         with with_torch.sampling_utilization(gpus) if gpus else nullcontext([]) as samples:
             run = _timed(model, generate, tokens)
-        description, backend = runtime_of(model).checkpoint, _backend(model)
+        checkpoint, backend = runtime_of(model).checkpoint, _backend(model)
         weights = tuple(WeightGroup(p.name, p.device, p.encoding, p.bytes, read) for p, read in speed.bytes_read(model))
         # Only the back end knows of kernels that failed after loading.
         notes = tuple(dict.fromkeys(model.placement.notes + backend.placement.notes))
         m = Measurements(
-            name=description.name,
+            name=checkpoint.name,
             interface=interface,
             weights=weights,
             sequences=min(run.tokens),
@@ -94,7 +94,7 @@ def measure(
             threads=backend.placement.threads if any(p.device == "cpu" and p.read_bytes for p in weights) else None,
             busy_cores=run.timing.busy_cores,
             card_utilization=mean(samples) if samples else None,
-            outlook=outlook.from_description(description, machine),
+            outlook=outlook.from_checkpoint(checkpoint, machine),
             notes=notes + (DRAFTS_OFF,) * (drafted or settings.drafted),
         )
         if hasattr(backend, "tracing"):

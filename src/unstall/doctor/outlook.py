@@ -7,7 +7,8 @@ from typing import Any
 from unstall.backends import traits
 from unstall.core.errors import UnstallError
 from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
-from unstall.formats.description import Description, describe_loaded
+from unstall.formats.checkpoint import Checkpoint
+from unstall.formats.memory import MemoryCheckpoint
 from unstall.ir.encodings import Blocks, FloatName, Quantize
 from unstall.placement import hardware
 from unstall.placement.catalogue import find_gpu
@@ -28,12 +29,12 @@ def from_config(config: Mapping[str, Any], machine: MachineInfo) -> tuple[Outloo
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they concern loading, which is not happening
-            return from_description(describe_loaded("the model", kept, {}), machine)
+            return from_checkpoint(MemoryCheckpoint.from_state_dict("the model", kept, {}), machine)
     except UnstallError:
         return None
 
 
-def from_description(description: Description, machine: MachineInfo) -> tuple[Outlook, ...]:
+def from_checkpoint(checkpoint: Checkpoint, machine: MachineInfo) -> tuple[Outlook, ...]:
     """For each precision that fits, once this process has given up what it holds now."""
     memory = machine.memory_limit or machine.memory_bytes
     cpu = hardware.Device("cpu", traits.NATIVE, memory, machine.bandwidth, measured=True, threads=machine.cores)
@@ -42,13 +43,13 @@ def from_description(description: Description, machine: MachineInfo) -> tuple[Ou
         for index, gpu in enumerate(machine.cards)
         if gpu.published_bandwidth
     )
-    floats: FloatName = "float16" if description.stored_dtype == "float16" else "bfloat16"
-    quantized = any(isinstance(encoding, Blocks) for encoding in description.stored.values())
+    floats: FloatName = "float16" if checkpoint.stored_dtype == "float16" else "bfloat16"
+    quantized = any(isinstance(encoding, Blocks) for encoding in checkpoint.stored.values())
     choices: tuple[Quantize | None, ...] = ("int4",) if quantized else (None, "int8", "int4")  # it cannot be had wider
     outlooks = []
     for quantize in choices:
-        settings = BackendSettings(floats, description.spec.context, quantize, stored=description.stored)
-        if layout := find_layout(description.spec, settings, hardware.Hardware(cpu, gpus)):
+        settings = BackendSettings(floats, checkpoint.spec.context, quantize, stored=checkpoint.stored)
+        if layout := find_layout(checkpoint.spec, settings, hardware.Hardware(cpu, gpus)):
             device = max((partition.device for partition in layout.partitions), key=lambda device: device.is_gpu)
             outlooks.append(Outlook(quantize or floats, device.name, *layout.expected_seconds))
     return tuple(outlooks)

@@ -1,53 +1,60 @@
 """From a config to a `ModelSpec` and a weight map. This is the lowest layer that knows a family by name."""
 
+import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from unstall.core.errors import UnsupportedError
-from unstall.families import falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, starcoder2
-from unstall.families.config import Config
-from unstall.families.layout import Architecture
-from unstall.files.recognise import USE_ORIGINAL
+from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
+from unstall.families import falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2
+from unstall.families.config import MAX_CONTEXT, Config, Values
+from unstall.families.family import modernise_common_keys
+from unstall.families.weight_map import Architecture
 
-FAMILIES: dict[str, Callable[[Config], Architecture]] = {
-    "falcon": falcon.falcon,
-    "gemma2": gemma.gemma2,
-    "gemma3_text": gemma.gemma3,
-    "gpt2": gpt2.gpt2,
-    "gpt_bigcode": gpt2.gpt_bigcode,
-    "gpt_neox": gpt_neox.gpt_neox,
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "mpt": mpt.mpt,
-    "opt": opt.opt,
-    "phi": phi.phi,
-    "phi3": llama.phi3,
-    "qwen2": llama.qwen2,
-    "qwen3": llama.qwen3,
-    "starcoder2": starcoder2.starcoder2,
-}
+_FILES = (falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2)
 
-_QUANTISERS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
+FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
+GGUF_FORMS = {form.name: (family, form) for family in FAMILIES.values() for form in family.gguf}
+
+_BY_ANY_TYPE = {kind: family for family in FAMILIES.values() for kind in (family.model_type, *family.old_types)}
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _ENCODER_DECODERS = re.compile(r"(m|u|um|long)?t5|m?bart|marian|pegasus|whisper")
 _ENCODERS = re.compile(r".*bert.*|electra|mpnet")
 _OTHER_TASKS = re.compile(r"\w+For(SequenceClassification|TokenClassification|QuestionAnswering)")
 
-# What transformers' AutoTokenizer falls back on, and the types for which it overrules the checkpoint's own word.
-_DEFAULT_TOKENIZERS = {
-    "GPT2Tokenizer": ("gpt2", "opt", "phi", "starcoder2"),
-    "GPTNeoXTokenizer": ("gpt_neox", "mpt"),
-    "GemmaTokenizer": ("gemma2", "gemma3_text"),
-    "Qwen2Tokenizer": ("qwen2", "qwen3"),
-}
-_OVERRULED = ("gpt_bigcode", "mistral", "phi3", "qwen2")
+
+def modernise(name: str, config: Mapping[str, Any]) -> Values:
+    """A copy in today's keys, which transformers can build its own config class from. Doing it twice changes nothing.
+
+    What decides is the content, never the repository's name.
+    """
+    if not isinstance(config, Mapping):
+        raise ArgumentError(f"config must be a mapping, not {type(config).__name__}.")
+    try:
+        values = copy.deepcopy(dict(config))
+    except RecursionError:
+        raise CheckpointError(f"The config of {name} is nested too deeply to be a model's.") from None
+    modernise_common_keys(values)
+    kind = values.get("model_type")
+    if kind is None and "llamaforcausallm" in str(values.get("architectures")).lower():
+        kind = "llama"
+    if not isinstance(kind, str):
+        return values
+    values["model_type"] = kind = kind.strip().lower()
+    if family := _BY_ANY_TYPE.get(kind):
+        if family.modernise:
+            family.modernise(values)
+        values["model_type"] = family.model_type
+        if isinstance(classes := values.get("architectures"), list):
+            spellings = [each.lower() for each in (family.class_name, *family.old_class_names)]
+            values["architectures"] = [family.class_name if str(one).lower() in spellings else one for one in classes]
+    return values
 
 
 def architecture_of(name: str, values: Mapping[str, Any], context: int | None = None) -> Architecture:
-    """`values` is a config that has been through `legacy.modernise`."""
+    """`values` is a config that has been through `modernise`, and `context` the one that the user asked for."""
     config = Config(name, values, context)
-    _refuse_quantised(config)
     kind = config.get("model_type")
     if not isinstance(kind, str):
         config.reject("model_type", "the name of a family, such as 'llama'")
@@ -59,14 +66,19 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
     config.refuse_if_set("per_layer_config")
     if not config.flag("is_causal", True):
         config.refuse("is_causal")
-    return FAMILIES[kind](config)
+    architecture = FAMILIES[kind].read(config)
+    for note in config.notes:
+        warn(note)
+    longest = FAMILIES[kind].read(Config(name, values, MAX_CONTEXT)).spec.context
+    return replace(architecture, longest_context=longest)
 
 
 def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | None:
     """The class that transformers would read this model's tokenizer with; None for its generic one."""
-    kind = values.get("model_type")
-    default = next((name for name, kinds in _DEFAULT_TOKENIZERS.items() if kind in kinds), None)
-    return default if kind in _OVERRULED else declared or values.get("tokenizer_class") or default
+    family = FAMILIES.get(str(values.get("model_type")))
+    if family and family.overrules_tokenizer:
+        return family.tokenizer_class
+    return declared or values.get("tokenizer_class") or (family.tokenizer_class if family else None)
 
 
 def _unsupported_sort(config: Config, kind: str) -> str | None:
@@ -81,16 +93,3 @@ def _unsupported_sort(config: Config, kind: str) -> str | None:
     if task := _OTHER_TASKS.search(classes):
         return f"a {task[0]} model, with no head for generating text,"
     return None
-
-
-def _refuse_quantised(config: Config) -> None:
-    settings = config.section("quantization_config")
-    if config.get("quantization") and not settings.get("quant_method"):
-        method = "MLX"
-    elif settings.values:
-        eight_or_four = settings.get("load_in_8bit") or settings.get("load_in_4bit")
-        method = str(settings.get("quant_method", "bitsandbytes" if eight_or_four else "an unnamed method"))
-    else:
-        return
-    method = _QUANTISERS.get(method.lower(), method)
-    raise UnsupportedError(f"{config.name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any, get_args
 
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
 from unstall.families.config import MAX_SIZE
-from unstall.families.layout import Architecture, Shape
+from unstall.families.weight_map import Architecture, Shape
 from unstall.files.lora import Lora
-from unstall.files.recognise import USE_ORIGINAL
+from unstall.ir.encodings import FloatName
 from unstall.ir.views import Transposed, same_values
 from unstall.ir.weights import Source
 from unstall.passes.lower import weight_shapes
@@ -21,7 +22,7 @@ _NOT_WEIGHTS = re.compile(
     r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias"
     r"|(vision_tower|multi_modal_projector)\..*"
 )
-_QUANTISED = {"qweight": "GPTQ or AWQ", "SCB": "bitsandbytes", "absmax": "bitsandbytes", "biases": "MLX"}
+_FLOAT_NAMES: dict[str, FloatName] = {name: name for name in get_args(FloatName)}
 
 
 def _plain(architecture: Architecture, name: str) -> str:
@@ -37,8 +38,14 @@ def _ends(architecture: Architecture) -> tuple[str, str]:
     return f"{architecture.weights['embedding']}.weight", f"{architecture.weights['head']}.weight"
 
 
-def stored_embedding(architecture: Architecture, tensors: Mapping[str, Source]) -> Source | None:
-    return _by_plain_name(architecture, tensors).get(_ends(architecture)[0])
+def stored_dtype(config: Mapping[str, Any], architecture: Architecture, tensors: Mapping[str, Source]) -> FloatName:
+    """The config's, or else that of the embedding."""
+    if dtype := _FLOAT_NAMES.get(str(config.get("dtype"))):
+        return dtype
+    embedding = _by_plain_name(architecture, tensors).get(_ends(architecture)[0])
+    if embedding is None or not embedding.shape:
+        return "float32"
+    return _FLOAT_NAMES.get(embedding.read(0, 0).dtype.name, "float32")
 
 
 def fit(architecture: Architecture, tensors: Mapping[str, Source], lora: Lora | None) -> Architecture:
@@ -80,7 +87,6 @@ def bind(
     name: str, architecture: Architecture, tensors: Mapping[str, Source], tied: bool, lora: Lora | None = None
 ) -> dict[str, Source]:
     """`tied` is the config's word: the embedding and the head may then stand in for each other."""
-    _refuse_quantised(name, tensors)
     stored = _by_plain_name(architecture, tensors)
     embedding, head = _ends(architecture)
     if tied and (either := stored.get(embedding) or stored.get(head)):
@@ -135,9 +141,3 @@ def _checked(name: str, key: str, source: Source | None, shape: Shape) -> Source
 def _unused(keys: Iterable[str], used: set[str]) -> str:
     strays = sorted(key for key in keys if key not in used and not _NOT_WEIGHTS.fullmatch(key))
     return ", ".join(map(repr, strays[:3])) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
-
-
-def _refuse_quantised(name: str, keys: Iterable[str]) -> None:
-    for key in keys:
-        if method := _QUANTISED.get(key.rpartition(".")[2]):
-            raise UnsupportedError(f"{name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")

@@ -11,6 +11,9 @@ MAX_LAYERS = 1024
 MAX_HEADS = 1024
 MAX_SIZE = 2**21  # of any other dimension of a weight
 MAX_CONTEXT = 2**30
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+Values = dict[str, Any]  # a config, in transformers' keys
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -32,10 +35,19 @@ class Config:
     def __init__(self, name: str, values: Mapping[str, Any], context: int | None = None, prefix: str = "") -> None:
         self.name, self.values, self._prefix = name, values, prefix
         self.wanted_context = context
+        self.notes: list[str] = []  # for the user, where the result will differ from transformers'
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """For keys that are absent; a null stays."""
-        return Config(self.name, {**defaults, **self.values}, self.wanted_context, self._prefix)
+        return self._with({**defaults, **self.values}, self._prefix)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return self._with({**self.values, **values}, self._prefix)
+
+    def _with(self, values: Mapping[str, Any], prefix: str) -> "Config":
+        derived = Config(self.name, values, self.wanted_context, prefix)
+        derived.notes = self.notes
+        return derived
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -75,7 +87,7 @@ class Config:
         values = self.get(key, {})
         if not isinstance(values, Mapping):
             self.reject(key, "an object")
-        return Config(self.name, values, self.wanted_context, f"{self._prefix}{key}.")
+        return self._with(values, f"{self._prefix}{key}.")
 
     def activation(self, key: str, default: str) -> Activation:
         return self.choice(key, default, _ACTIVATIONS)

@@ -1,8 +1,10 @@
 """Falcon: the 7B's decoder with one norm a layer, the 40B's with two, and the sequential ALiBi one."""
 
-from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config
-from unstall.families.layout import Architecture, Entry, grouped_qkv
+from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config, Values
+from unstall.families.family import Family, GgufForm, rename
+from unstall.families.gguf_settings import GgufSettings, rope_parameters
 from unstall.families.positions import alibi, rotary
+from unstall.families.weight_map import Architecture, Entry, grouped_qkv
 from unstall.ir.spec import Alibi, Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Rotary, Wiring
 
 
@@ -47,3 +49,42 @@ def falcon(config: Config) -> Architecture:
         "head": "lm_head",
     }
     return Architecture(ModelSpec(config.count("vocab_size"), width, context, Embedding(), layers, norm, head), weights)
+
+
+def _modernise(values: Values) -> None:
+    if values["model_type"] == "refinedweb":
+        values.setdefault("new_decoder_architecture", True)
+    elif values["model_type"] == "refinedwebmodel":
+        values.setdefault("multi_query", False)  # the defaults of the launch-day code
+        values.setdefault("parallel_attn", False)
+    rename(values, n_layer="num_hidden_layers", n_embed="hidden_size")
+    rename(values, n_head="num_attention_heads", n_head_kv="num_kv_heads")
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    two_norms = settings.has("blk.0.attn_norm_2.weight")
+    return {
+        **settings.size_keys(),
+        "rope_parameters": rope_parameters(settings),
+        "ffn_hidden_size": settings.mlp_width,
+        "layer_norm_epsilon": settings.layer_norm_epsilon(),
+        "new_decoder_architecture": two_norms or settings.kv_heads > 1,
+        "num_kv_heads": settings.kv_heads,
+        "num_ln_in_parallel_attn": 2 if two_norms else 1,
+    }
+
+
+_GGUF_NORMS = {"attention_norm": ("attn_norm_2", "attn_norm"), "mlp_norm": ("attn_norm",)}
+
+FAMILIES = (
+    Family(
+        "falcon",
+        "FalconForCausalLM",
+        falcon,
+        modernise=_modernise,
+        old_types=("refinedweb", "refinedwebmodel"),
+        old_class_names=("RWForCausalLM",),
+        activation_key="activation",
+        gguf=(GgufForm("falcon", _from_gguf, tensors=_GGUF_NORMS),),
+    ),
+)

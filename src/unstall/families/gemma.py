@@ -1,11 +1,14 @@
-"""Gemma 2 and Gemma 3's text model: four norms a layer, each stored as its weight minus one."""
+"""Gemma, Gemma 2 and Gemma 3's text model, which store each norm as its weight minus one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from unstall.families.config import MAX_CONTEXT, Config
-from unstall.families.layout import Adjusted, Architecture, separate_qkv
-from unstall.families.llama import WEIGHTS
+from unstall.families.config import MAX_CONTEXT, Config, Values
+from unstall.families.family import Family, GgufForm, modernise_common_keys
+from unstall.families.gguf_settings import GgufSettings
+from unstall.families.llama import WEIGHTS, llama_like
 from unstall.families.positions import rotary, scaled_rotary, windows
+from unstall.families.weight_map import Adjusted, Architecture, separate_qkv
 from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Rotary, Wiring
 
 # Multimodal checkpoints leave out every setting that has its default value.
@@ -21,6 +24,25 @@ _NORMS = {
 }
 
 
+def gemma(config: Config) -> Architecture:
+    """Llama's layers, with their two norms."""
+    config = config.with_defaults(
+        max_position_embeddings=8192,
+        num_key_value_heads=16,
+        head_dim=256,
+        hidden_act="gelu_pytorch_tanh",
+        tie_word_embeddings=True,
+    )
+    config.refuse_if_set("use_bidirectional_attention")
+    bias = config.flag("attention_bias")
+    plain = llama_like(config, qkv_bias=bias, out_bias=bias)
+    spec = replace(plain.spec, embedding=Embedding(scale=plain.spec.width**0.5))
+    norms = {
+        name: Adjusted(str(WEIGHTS[name]), offset=1.0) for name in ("N.attention_norm", "N.mlp_norm", "final_norm")
+    }
+    return Architecture(spec, {**plain.weights, **norms})
+
+
 def gemma2(config: Config) -> Architecture:
     config = config.with_defaults(
         **_DEFAULTS,
@@ -31,7 +53,7 @@ def gemma2(config: Config) -> Architecture:
     )
     position, context = rotary(config, config.heads(config.count("hidden_size"))[2])
     layers = [(window, position) for window in windows(config, lambda layer: layer % 2 == 0)]
-    return _gemma(config, layers, context, head_norms=False)
+    return _four_norms(config, layers, context, head_norms=False)
 
 
 def gemma3(config: Config) -> Architecture:
@@ -44,14 +66,16 @@ def gemma3(config: Config) -> Architecture:
         config.reject("rope_parameters", "keyed by sliding_attention and full_attention")
     near = ropes.section("sliding_attention").with_defaults(rope_theta=config.get("rope_local_base_freq"))
     far = ropes.section("full_attention").with_defaults(rope_theta=config.get("rope_theta", 1e6))
-    far.values = {**far.values, **config.section("rope_scaling").values}
+    far = far.with_values(config.section("rope_scaling").values)
     local, overall = (scaled_rotary(rope, head_size, context)[0] for rope in (near, far))
     period = config.count("sliding_window_pattern", 6)
     layers = [(w, local if w else overall) for w in windows(config, lambda layer: (layer + 1) % period != 0)]
-    return _gemma(config, layers, context, head_norms=True)
+    return _four_norms(config, layers, context, head_norms=True)
 
 
-def _gemma(config: Config, layers: Sequence[tuple[int | None, Rotary]], context: int, head_norms: bool) -> Architecture:
+def _four_norms(
+    config: Config, layers: Sequence[tuple[int | None, Rotary]], context: int, head_norms: bool
+) -> Architecture:
     config.refuse_if_set("use_bidirectional_attention")
     width, bias = config.count("hidden_size"), config.flag("attention_bias")
     norm = Norm("rms", config.number("rms_norm_eps", 1e-6))
@@ -74,3 +98,89 @@ def _gemma(config: Config, layers: Sequence[tuple[int | None, Rotary]], context:
     spec = ModelSpec(config.count("vocab_size"), width, context, Embedding(scale=width**0.5), stack, norm, head)
     norms = {name: Adjusted(module, offset=1.0) for name, module in _NORMS.items()}
     return Architecture(spec, {**WEIGHTS, **norms, "N.qkv": separate_qkv("layers.N.self_attn", attentions[0])})
+
+
+def _modernise_gemma(values: Values) -> None:
+    if values.get("hidden_act") == "gelu":  # as the first releases say, though they were trained with the tanh form
+        values["hidden_act"] = "gelu_pytorch_tanh"
+
+
+def _keep_text_model(values: Values) -> None:
+    """Of a multimodal Gemma 3 only the text model runs, so the config becomes that model's."""
+    if values["model_type"] != "gemma3":
+        return
+    text = values.get("text_config")
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "tie_word_embeddings", "quantization_config")
+    outer = {key: values[key] for key in (*kept, "quantization") if values.get(key) is not None}
+    values.clear()
+    values.update(text if isinstance(text, dict) else {})
+    modernise_common_keys(values)
+    values.update(outer, architectures=["Gemma3ForCausalLM"])
+
+
+def _window_keys(settings: GgufSettings, window: int | None, period: int) -> Values:
+    slides = settings.get("attention.sliding_window_pattern")
+    if not isinstance(slides, list):
+        period = settings.count("attention.sliding_window_pattern", period)
+        slides = [(layer + 1) % period != 0 for layer in range(settings.layers)]
+    kinds = ["sliding_attention" if window and sliding else "full_attention" for sliding in slides]
+    return {"sliding_window": window or settings.context, "layer_types": kinds}
+
+
+def _query_scalar(settings: GgufSettings, layers_of_27b: int) -> int:
+    """No file records this. Only the 27B models depart from the head size, and llama.cpp too goes by their depth."""
+    return settings.width // settings.query_heads if settings.layers == layers_of_27b else settings.head_size
+
+
+def _gemma2_from_gguf(settings: GgufSettings) -> Values:
+    values = settings.llama_keys()
+    settings.insist("rope.freq_base_swa", values["rope_parameters"]["rope_theta"])
+    return {
+        **values,
+        **_window_keys(settings, settings.window(4096), period=2),
+        "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=46),
+        "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
+        "final_logit_softcapping": settings.get("final_logit_softcapping", 30.0),
+    }
+
+
+def _gemma3_from_gguf(settings: GgufSettings) -> Values:
+    values = settings.llama_keys()
+    near = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10000.0)}
+    return {
+        **values,
+        **_window_keys(settings, settings.window(), period=6),
+        "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=62),
+        "rope_parameters": {"full_attention": values["rope_parameters"], "sliding_attention": near},
+        "final_logit_softcapping": settings.optional_number("final_logit_softcapping"),
+    }
+
+
+FAMILIES = (
+    Family(
+        "gemma",
+        "GemmaForCausalLM",
+        gemma,
+        modernise=_modernise_gemma,
+        tokenizer_class="GemmaTokenizer",
+        gguf=(GgufForm("gemma", GgufSettings.llama_keys),),
+    ),
+    Family(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        gemma2,
+        activation_key="hidden_activation",
+        tokenizer_class="GemmaTokenizer",
+        gguf=(GgufForm("gemma2", _gemma2_from_gguf),),
+    ),
+    Family(
+        "gemma3_text",
+        "Gemma3ForCausalLM",
+        gemma3,
+        modernise=_keep_text_model,
+        old_types=("gemma3",),
+        activation_key="hidden_activation",
+        tokenizer_class="GemmaTokenizer",
+        gguf=(GgufForm("gemma3", _gemma3_from_gguf),),
+    ),
+)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, Conv1D, grouped_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm, rename
+from unstall.families.gguf_settings import GgufSettings
+from unstall.families.weight_map import Architecture, Conv1D, grouped_qkv
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _WEIGHTS = {
@@ -43,3 +45,46 @@ def _spec(config: Config, kv_heads: int | None, score_divisors: Sequence[int]) -
     head = Head(tied=config.flag("tie_word_embeddings", True))
     context = config.count("n_positions", 1024)
     return ModelSpec(config.count("vocab_size"), width, context, Embedding(learned_positions=True), layers, norm, head)
+
+
+def _modernise(values: Values) -> None:
+    rename(values, hidden_size="n_embd", num_hidden_layers="n_layer")
+    rename(values, num_attention_heads="n_head", max_position_embeddings="n_positions")
+
+
+def _gpt2_from_gguf(settings: GgufSettings) -> Values:
+    return {
+        "n_embd": settings.width,
+        "n_layer": settings.layers,
+        "n_head": settings.query_heads,
+        "n_inner": settings.mlp_width,
+        "n_positions": settings.context,
+        "layer_norm_epsilon": settings.layer_norm_epsilon(),
+    }
+
+
+def _starcoder_from_gguf(settings: GgufSettings) -> Values:
+    settings.insist("attention.head_count_kv", 1)  # the converter does not regroup a multi-head model's rows
+    return {**_gpt2_from_gguf(settings), "multi_query": True}
+
+
+FAMILIES = (
+    Family(
+        "gpt2",
+        "GPT2LMHeadModel",
+        gpt2,
+        modernise=_modernise,
+        activation_key="activation_function",
+        tokenizer_class="GPT2Tokenizer",
+        gguf=(GgufForm("gpt2", _gpt2_from_gguf),),
+    ),
+    Family(
+        "gpt_bigcode",
+        "GPTBigCodeForCausalLM",
+        gpt_bigcode,
+        modernise=_modernise,
+        activation_key="activation_function",
+        overrules_tokenizer=True,
+        gguf=(GgufForm("starcoder", _starcoder_from_gguf),),
+    ),
+)

@@ -1,8 +1,10 @@
 """GPT-NeoX, which is also Pythia, Dolly 2 and RedPajama-INCITE."""
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, Entry, grouped_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm, rename
+from unstall.families.gguf_settings import GgufSettings
 from unstall.families.positions import rotary
+from unstall.families.weight_map import Architecture, Entry, grouped_qkv
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
@@ -30,3 +32,34 @@ def gpt_neox(config: Config) -> Architecture:
         "head": "lm_head",
     }
     return Architecture(spec, weights, renamed={"embed_out": "lm_head"})
+
+
+def _modernise(values: Values) -> None:
+    rename(values, rotary_emb_base="rope_theta", rotary_pct="partial_rotary_factor")
+    if isinstance(rope := values.get("rope_scaling") or values.get("rope_parameters") or {}, dict):
+        inner = {key: values.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in values}
+        values.pop("rope_scaling", None)
+        values["rope_parameters"] = {**inner, **rope}
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    values = {
+        **settings.rope_keys(),
+        "layer_norm_eps": settings.layer_norm_epsilon(),
+        "use_parallel_residual": settings.flag("use_parallel_residual", True),
+        "attention_bias": settings.has("blk.0.attn_qkv.bias"),
+    }
+    values["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    return values
+
+
+FAMILIES = (
+    Family(
+        "gpt_neox",
+        "GPTNeoXForCausalLM",
+        gpt_neox,
+        modernise=_modernise,
+        tokenizer_class="GPTNeoXTokenizer",
+        gguf=(GgufForm("gptneox", _from_gguf),),
+    ),
+)

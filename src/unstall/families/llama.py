@@ -1,12 +1,14 @@
-"""Llama, and the families that are Llama with a detail changed."""
+"""Llama, Mistral and Ministral, and `llama_like`, for the families that are Llama with a detail changed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, Entry, Rows, separate_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm, rename
+from unstall.families.gguf_settings import GgufSettings
 from unstall.families.positions import rotary, windows
+from unstall.families.weight_map import Architecture, Entry, separate_qkv
 from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Wiring
 
 WEIGHTS: dict[str, Entry] = {
@@ -35,7 +37,7 @@ def llama_like(
     width = config.count("hidden_size")
     heads, kv_heads, head_size = config.heads(width)
     position, context = rotary(config, head_size, rotary_share)
-    norm = _norm(config)
+    norm = rms_norm(config)
     attention = Attention(heads, kv_heads, head_size, head_size**-0.5, position, **details)
     mlp = GatedMlp(config.count("intermediate_size"), config.activation("hidden_act", "silu"), mlp_bias)
     layers = tuple(
@@ -59,33 +61,33 @@ def mistral(config: Config) -> Architecture:
     return llama_like(config, windows(config, lambda layer: True))
 
 
-def qwen2(config: Config) -> Architecture:
-    config = config.with_defaults(max_position_embeddings=32768)
-    return llama_like(config, _qwen_windows(config), qkv_bias=True)
-
-
-def qwen3(config: Config) -> Architecture:
-    config = config.with_defaults(max_position_embeddings=32768, head_dim=128)
-    bias = config.flag("attention_bias")
-    return llama_like(config, _qwen_windows(config), qkv_bias=bias, out_bias=bias, head_norm=_norm(config))
-
-
-def phi3(config: Config) -> Architecture:
-    config = config.with_defaults(
-        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
-    )
-    spec = llama_like(config, windows(config, lambda layer: True), rotary_share=1.0).spec
-    rows, fused = spec.layers[0].mlp.width, "layers.N.mlp.gate_up_proj"
-    gate, up = (Rows(fused, 2 * rows, [range(start, start + rows)]) for start in (0, rows))
-    return Architecture(spec, {**WEIGHTS, "N.qkv": "layers.N.self_attn.qkv_proj", "N.gate": gate, "N.up": up})
-
-
-def _norm(config: Config) -> Norm:
+def rms_norm(config: Config) -> Norm:
     return Norm("rms", config.number("rms_norm_eps", 1e-6))
 
 
-def _qwen_windows(config: Config) -> list[int | None] | None:
-    if not config.flag("use_sliding_window"):
-        return None
-    first = config.count("max_window_layers", 28, least=0)
-    return windows(config.with_defaults(sliding_window=4096), lambda layer: layer >= first)
+def _modernise(values: Values) -> None:
+    rename(values, max_sequence_length="max_position_embeddings")
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    if window := settings.window():
+        return {**settings.llama_keys(), "model_type": "mistral", "sliding_window": window}
+    biases = {"attention_bias": settings.has("blk.0.attn_q.bias"), "mlp_bias": settings.has("blk.0.ffn_up.bias")}
+    return {**settings.llama_keys(), **biases}
+
+
+FAMILIES = (
+    Family(
+        "llama",
+        "LlamaForCausalLM",
+        llama,
+        modernise=_modernise,
+        gguf=(
+            GgufForm("llama", _from_gguf, paired_rope=True),
+            GgufForm("bamboo", _from_gguf, paired_rope=True, relu_up=True),
+        ),
+    ),
+    Family("mistral", "MistralForCausalLM", mistral, overrules_tokenizer=True),
+    # Mistral with `layer_types`, which `windows` reads for any family.
+    Family("ministral", "MinistralForCausalLM", mistral, overrules_tokenizer=True),
+)

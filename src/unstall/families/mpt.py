@@ -1,8 +1,10 @@
 """MPT and Replit. The settings are those of MosaicML's own code; transformers acts on only a few of them."""
 
-from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config
-from unstall.families.layout import Adjusted, Architecture, Entry
+from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config, Values
+from unstall.families.family import Family, GgufForm, rename
+from unstall.families.gguf_settings import GgufSettings
 from unstall.families.positions import alibi
+from unstall.families.weight_map import Adjusted, Architecture, Entry
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _NORMS = {"layernorm": "layer", "low_precision_layernorm": "layer", "rmsnorm": "rms", "low_precision_rmsnorm": "rms"}
@@ -13,6 +15,17 @@ _EARLY_NAMES = {
     "mlp": "ffn",
     "mlp_up": "up_proj",
     "mlp_down": "down_proj",
+}
+_EARLY_ATTENTION_KEYS = {
+    "alibi": "alibi",
+    "alibi_bias_max": "alibi_bias_max",
+    "attn_clip_qkv": "clip_qkv",
+    "attn_impl": "attn_impl",
+    "attn_pdrop": "attn_pdrop",
+    "attn_qk_ln": "qk_ln",
+    "attn_uses_sequence_id": "attn_uses_sequence_id",
+    "prefix_lm": "prefix_lm",
+    "softmax_scale": "softmax_scale",
 }
 
 
@@ -61,3 +74,46 @@ def mpt(config: Config) -> Architecture:
         "head": "lm_head",
     }
     return Architecture(spec, weights, _EARLY_NAMES)
+
+
+def _modernise(values: Values) -> None:
+    if values["model_type"] != "mpt":
+        moved = {new: values.pop(old) for old, new in _EARLY_ATTENTION_KEYS.items() if old in values}
+        values.setdefault("attn_config", {"alibi": False, **moved})
+        values.setdefault("no_bias", False)
+        values.pop("low_precision_layernorm", None)
+    rename(values, mlp_ratio="expansion_ratio", hidden_size="d_model")
+    rename(values, num_attention_heads="n_heads", num_hidden_layers="n_layers")
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    bias_max = settings.optional_number("attention.max_alibi_bias")
+    options: Values = {"alibi": bool(bias_max), "alibi_bias_max": bias_max or 8}
+    if settings.kv_heads != settings.query_heads:
+        options |= {"attn_type": "grouped_query_attention", "kv_n_heads": settings.kv_heads}
+    return {
+        "d_model": settings.width,
+        "n_heads": settings.query_heads,
+        "n_layers": settings.layers,
+        "max_seq_len": settings.context,
+        "layer_norm_epsilon": settings.layer_norm_epsilon(),
+        "attn_config": {**options, "clip_qkv": settings.optional_number("attention.clamp_kqv")},
+        "ffn_config": {"ffn_hidden_size": settings.mlp_width},
+        "learned_pos_emb": settings.has("position_embd.weight"),
+        "no_bias": not settings.has("blk.0.attn_norm.bias"),
+    }
+
+
+FAMILIES = (
+    Family(
+        "mpt",
+        "MptForCausalLM",
+        mpt,
+        modernise=_modernise,
+        old_types=("replit_lm", "mosaic_gpt"),
+        old_class_names=("ReplitLM", "MosaicGPT"),
+        activation_key=None,
+        tokenizer_class="GPTNeoXTokenizer",
+        gguf=(GgufForm("mpt", _from_gguf),),
+    ),
+)

@@ -1,7 +1,9 @@
 """OPT, including the 350m with its narrow embedding and its norms after each branch."""
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, Entry, Ones, Rows, separate_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm
+from unstall.families.gguf_settings import GgufSettings
+from unstall.families.weight_map import Architecture, Entry, Ones, Rows, separate_qkv
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 _POSITION_OFFSET = 2  # the table's first rows once stood for padding
@@ -41,3 +43,22 @@ def opt(config: Config) -> Architecture:
         "head": "lm_head",
     }
     return Architecture(spec, weights)
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    """PowerInfer's. Its context counts the rows of the position table that no token uses."""
+    settings.insist("attention.layer_norm_epsilon", 1e-5)
+    context = settings.context - _POSITION_OFFSET
+    return {**settings.size_keys(), "ffn_dim": settings.mlp_width, "max_position_embeddings": context}
+
+
+FAMILIES = (
+    Family(
+        "opt",
+        "OPTForCausalLM",
+        opt,
+        activation_key="activation_function",
+        tokenizer_class="GPT2Tokenizer",
+        gguf=(GgufForm("opt", _from_gguf, position_offset=_POSITION_OFFSET),),
+    ),
+)

@@ -1,8 +1,10 @@
 """Phi-1, Phi-1.5 and Phi-2: one norm feeds both branches, and the head has a bias."""
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, Entry, separate_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm
+from unstall.families.gguf_settings import GgufSettings
 from unstall.families.positions import rotary
+from unstall.families.weight_map import Architecture, Entry, separate_qkv
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
@@ -31,3 +33,25 @@ def phi(config: Config) -> Architecture:
         "head": "lm_head",
     }
     return Architecture(ModelSpec(config.count("vocab_size"), width, context, Embedding(), layers, norm, head), weights)
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    values = {
+        **settings.rope_keys(),
+        "num_key_value_heads": settings.kv_heads,
+        "layer_norm_eps": settings.layer_norm_epsilon(),
+        "qk_layernorm": settings.has("blk.0.attn_q_norm.weight"),
+    }
+    values["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    return values
+
+
+FAMILIES = (
+    Family(
+        "phi",
+        "PhiForCausalLM",
+        phi,
+        tokenizer_class="GPT2Tokenizer",
+        gguf=(GgufForm("phi2", _from_gguf, tensors={"mlp_norm": ("attn_norm",)}),),
+    ),
+)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unstall.families.config import MAX_CONTEXT, Config, is_number
+from unstall.families.config import MAX_CONTEXT, ORIGINAL_CONTEXT, Config, is_number
 from unstall.ir.spec import Alibi, Rotary
-
-_ORIGINAL = "original_max_position_embeddings"
 
 
 def alibi(heads: int, bias_max: float = 8.0, scale: float = 1.0) -> Alibi:
@@ -38,8 +36,8 @@ def rotary(config: Config, head_size: int, share: float | None = None) -> tuple[
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         rope.refuse(nested[0])
-    if config.get(_ORIGINAL):
-        rope.values = {**rope.values, _ORIGINAL: config.get(_ORIGINAL)}
+    if config.get(ORIGINAL_CONTEXT):
+        rope = rope.with_values({ORIGINAL_CONTEXT: config.get(ORIGINAL_CONTEXT)})
     rope = rope.with_defaults(
         rope_theta=config.get("rope_theta"), partial_rotary_factor=config.get("partial_rotary_factor")
     )
@@ -55,11 +53,17 @@ def scaled_rotary(rope: Config, head_size: int, context: int, share: float | Non
         rope.reject("partial_rotary_factor", f"a share of the head size, {head_size}, that comes to an even number")
     if (theta := rope.number("rope_theta", 10000.0)) <= 1:
         rope.reject("rope_theta", "greater than 1")
-    # In float32 like transformers, because a position in the thousands magnifies the last bit.
-    frequencies = 1 / (theta ** (np.arange(0, size, 2, dtype=np.float32) / size).astype(float)).astype(np.float32)
+    frequencies = _frequencies(theta, size)
     scaling = rope.choice("rope_type" if rope.get("rope_type") else "type", "default", _SCALINGS)
     frequencies, scale, context = scaling(rope, frequencies, context)
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale), context
+
+
+def _frequencies(theta: float, size: int) -> np.ndarray:
+    """In float32 like transformers, because a position in the thousands magnifies the last bit."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    with np.errstate(over="ignore"):
+        return 1 / (theta ** exponents.astype(float)).astype(np.float32)
 
 
 _Scaled = tuple[np.ndarray, float, int]  # frequencies, scale, context
@@ -79,15 +83,36 @@ def _linear(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     return frequencies / factor, 1.0, _stretched(rope, context, context * factor)
 
 
+def _dynamic(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
+    """Past its context, transformers raises the base with each new token. Here it is raised once, for the longest."""
+    if (rope.wanted_context or 0) <= context:
+        return frequencies, 1.0, context
+    factor, size = rope.number("factor"), 2 * len(frequencies)
+    longest = _stretched(rope, context, context * factor)
+    if longest == context or size == 2:  # a single frequency is 1, whatever the base
+        return frequencies, 1.0, longest
+    growth = (factor * longest / context - (factor - 1)) ** (size / (size - 2))
+    _note_scaled_for_all(rope, "dynamic RoPE scaling", context, "shorter ones")
+    return _frequencies(rope.number("rope_theta", 10000.0) * growth, size), 1.0, longest
+
+
+def _note_scaled_for_all(rope: Config, scaling: str, unscaled_context: int, affected: str) -> None:
+    rope.notes.append(
+        f"With context={rope.wanted_context}, {rope.name} uses its {scaling} for sequences of every length, so "
+        f"{affected} get other logits than in transformers, which scales by each sequence's length. "
+        f"For the same logits, load it with a context of up to {unscaled_context}."
+    )
+
+
 def _llama3(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = rope.count(_ORIGINAL, context, MAX_CONTEXT) * frequencies / (2 * math.pi)
+    turns = rope.count(ORIGINAL_CONTEXT, context, MAX_CONTEXT) * frequencies / (2 * math.pi)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return (1 - kept) * frequencies / rope.number("factor") + kept * frequencies, 1.0, context
 
 
 def _yarn(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
-    original = rope.count(_ORIGINAL, context, MAX_CONTEXT)
+    original = rope.count(ORIGINAL_CONTEXT, context, MAX_CONTEXT)
     factor, pairs = rope.number("factor", context / original), len(frequencies)
 
     def pair_that_turns(times: float) -> float:
@@ -110,12 +135,14 @@ def _yarn(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
 def _longrope(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     """transformers changes factors in mid-generation, which spoils its cached keys. Here the choice is made once."""
     rope.refuse_if_set("short_mscale", "long_mscale")
-    original = rope.count(_ORIGINAL, context, MAX_CONTEXT, least=2)
+    original = rope.count(ORIGINAL_CONTEXT, context, MAX_CONTEXT, least=2)
     is_long = (rope.wanted_context or 0) > original
     key = "long_factor" if is_long else "short_factor"
     factors = rope.get(key)
     if not isinstance(factors, list) or len(factors) != len(frequencies) or not all(map(_is_positive, factors)):
         rope.reject(key, f"a list of {len(frequencies)} positive numbers")
+    if is_long and context > original and factors != rope.get("short_factor"):
+        _note_scaled_for_all(rope, "LongRoPE factors for long texts", original, f"those of up to {original} tokens")
     stretch = max(rope.number("factor", context / original), 1)
     scale = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
     return frequencies / np.array(factors, np.float32), scale, context if is_long else min(original, context)
@@ -127,7 +154,7 @@ def _is_positive(value: float) -> bool:
 
 _SCALINGS = {
     "default": _unscaled,
-    "dynamic": _unscaled,  # it acts only past max_position_embeddings, which is where the context ends
+    "dynamic": _dynamic,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

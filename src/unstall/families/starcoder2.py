@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from unstall.families.config import Config
-from unstall.families.layout import Architecture, separate_qkv
+from unstall.families.config import Config, Values
+from unstall.families.family import Family, GgufForm
+from unstall.families.gguf_settings import GgufSettings
 from unstall.families.llama import WEIGHTS
 from unstall.families.positions import rotary, windows
+from unstall.families.weight_map import Architecture, separate_qkv
 from unstall.ir.spec import Attention, Embedding, Head, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
 
 
@@ -25,3 +27,24 @@ def starcoder2(config: Config) -> Architecture:
     spec = ModelSpec(config.count("vocab_size"), width, context, Embedding(), layers, norm, head)
     qkv = separate_qkv("layers.N.self_attn", attention)
     return Architecture(spec, {**WEIGHTS, "N.qkv": qkv, "N.up": "layers.N.mlp.c_fc", "N.down": "layers.N.mlp.c_proj"})
+
+
+def _from_gguf(settings: GgufSettings) -> Values:
+    settings.get("attention.layer_norm_rms_epsilon")  # the converter writes the one epsilon under both names
+    return {
+        **settings.rope_keys(),
+        "num_key_value_heads": settings.kv_heads,
+        "norm_epsilon": settings.layer_norm_epsilon(),
+        "sliding_window": settings.window(),
+    }
+
+
+FAMILIES = (
+    Family(
+        "starcoder2",
+        "Starcoder2ForCausalLM",
+        starcoder2,
+        tokenizer_class="GPT2Tokenizer",
+        gguf=(GgufForm("starcoder2", _from_gguf),),
+    ),
+)

@@ -16,6 +16,8 @@ MAX_TEXT_BYTES = 2**27  # the largest tokenizer.json files are a quarter of this
 class Files:
     """A local folder."""
 
+    is_on_hub = False
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder

@@ -47,6 +47,8 @@ class Unreachable(CheckpointError):
 
 
 class HubFiles(Files):
+    is_on_hub = True
+
     def __init__(
         self,
         name: str,

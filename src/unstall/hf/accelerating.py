@@ -8,9 +8,10 @@ from unstall.core.errors import warn
 from unstall.core.sizes import format_bytes
 from unstall.hf.causal_lm import CausalLM
 from unstall.hf.generating import generate
-from unstall.hf.in_memory import describe_loaded, fingerprint
+from unstall.hf.in_memory import checkpoint_of, fingerprint
 from unstall.hf.keywords import RUNNING, device_name
 from unstall.hf.runner import Runner
+from unstall.load_options import LoadOptions
 
 
 def accelerate(model: Any, **keywords: Any) -> Any:
@@ -59,12 +60,13 @@ class _Generate:
 
     def _copy(self) -> None:
         model = self._model
-        description = describe_loaded(model, "accelerate's model", self._keywords.get("context"))
+        context = LoadOptions.checked(context=self._keywords.get("context")).context
+        checkpoint = checkpoint_of(model, "accelerate's model", context)
         like = {"device": "cpu" if model.device.type != "cuda" else str(model.device), "dtype": model.dtype}
         if self._keywords.get("quantize"):
             del like["dtype"]
         if "device" in self._keywords:
             like["device"] = device_name(self._keywords["device"])
-        self._runner = Runner(description, {**like, **self._keywords, "device": like["device"]})
+        self._runner = Runner(checkpoint, LoadOptions.checked(**{**like, **self._keywords, "device": like["device"]}))
         self._fingerprint = fingerprint(model)
         model.unstall_model = self._runner.model

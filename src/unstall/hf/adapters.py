@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from unstall.core.errors import ArgumentError, warn
-from unstall.formats.description import Description
+from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.keywords import take
 from unstall.hf.rejections import unsupported
 
@@ -27,14 +27,14 @@ Self = TypeVar("Self", bound="AdapterMethods")
 
 @dataclass(frozen=True)
 class Adapters:
-    loaded: Mapping[str, Description] = field(default_factory=dict)  # the model with each merged in, by its name
+    loaded: Mapping[str, Checkpoint] = field(default_factory=dict)  # the model with each merged in, by its name
     active: str | None = None
     enabled: bool = True
     as_peft: bool = False  # the script takes the model for a PeftModel, whose methods differ from transformers'
-    permanent: Description | None = None  # what `merge_and_unload` has made the base model
+    permanent: Checkpoint | None = None  # what `merge_and_unload` has made the base model
 
     @property
-    def checkpoint(self) -> Description | None:
+    def checkpoint(self) -> Checkpoint | None:
         """The checkpoint that must run. None stands for the one with no adapter."""
         return self.loaded[self.active] if self.enabled and self.active is not None else self.permanent
 
@@ -44,11 +44,11 @@ class AdapterMethods:
 
     _adapters: Adapters
 
-    def _with_adapter(self, source: Any) -> Description:
+    def _with_adapter(self, source: Any) -> Checkpoint:
         """The base model with the adapter of this hub name or folder merged in, or with None, alone."""
         raise NotImplementedError
 
-    def _load_weights(self, checkpoint: Description) -> None:
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
         raise NotImplementedError
 
     def load_adapter(self, peft_model_id: Any = None, adapter_name: str | None = None, **keywords: Any) -> None:

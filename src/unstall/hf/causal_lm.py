@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from functools import cache
 from typing import Any, get_args
 
@@ -9,9 +10,9 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from unstall.api.keywords import check_keywords
+from unstall.backends.devices import allowed_devices
 from unstall.core.errors import ArgumentError
-from unstall.formats.description import Description
+from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.adapters import AdapterMethods, Adapters
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
@@ -20,6 +21,7 @@ from unstall.hf.pretrained import Pretrained, read_pretrained
 from unstall.hf.rejections import rejection, unsupported
 from unstall.hf.runner import Runner
 from unstall.ir.encodings import FloatName
+from unstall.load_options import LoadOptions
 from unstall.model import Model
 from unstall.passes.lower import weight_shapes
 from unstall.placement.report import Placement
@@ -52,14 +54,14 @@ class CausalLM(AdapterMethods, torch.nn.Module):
         self._pretrained = pretrained
         self._adapters = Adapters()
         if pretrained.adapter_name is not None:
-            self._adapters = Adapters({pretrained.adapter_name: pretrained.description}, pretrained.adapter_name)
-        self._start(pretrained.description, pretrained.running)
+            self._adapters = Adapters({pretrained.adapter_name: pretrained.checkpoint}, pretrained.adapter_name)
+        self._start(pretrained.checkpoint, pretrained.options)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **keywords: Any) -> "CausalLM":
         """Takes transformers' keywords and those of `unstall.load`. No code of the checkpoint's is run."""
         pretrained = read_pretrained(pretrained_model_name_or_path, keywords)
-        family = pretrained.description.config["model_type"]
+        family = pretrained.checkpoint.config["model_type"]
         return (class_named(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, "")) or CausalLM)(pretrained)
 
     @torch.compiler.disable
@@ -90,22 +92,21 @@ class CausalLM(AdapterMethods, torch.nn.Module):
         held = {part.encoding for part in self.unstall_model.placement.parts}
         if len(held) == 1 and held <= set(get_args(FloatName)):
             return getattr(torch, held.pop())
-        asked = check_keywords(dtype=self._runner.keywords["dtype"], device="cpu").dtype
-        return getattr(torch, asked or self._runner.description.stored_dtype)
+        return getattr(torch, self._runner.options.dtype or self._runner.checkpoint.stored_dtype)
 
     @property
     def is_loaded_in_8bit(self) -> bool:
-        return bool(self._runner.keywords["quantize"] == "int8")
+        return self._runner.options.quantize == "int8"
 
     @property
     def is_loaded_in_4bit(self) -> bool:
-        return bool(self._runner.keywords["quantize"] == "int4")
+        return self._runner.options.quantize == "int4"
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         return self.unstall_model.placement.weight_bytes
 
     def num_parameters(self, only_trainable: bool = False) -> int:
-        return 0 if only_trainable else sum(map(math.prod, weight_shapes(self._runner.description.spec).values()))
+        return 0 if only_trainable else sum(map(math.prod, weight_shapes(self._runner.checkpoint.spec).values()))
 
     def to(self, *arguments: Any, **keywords: Any) -> "CausalLM":
         """A change of device or dtype loads the weights again."""
@@ -117,18 +118,18 @@ class CausalLM(AdapterMethods, torch.nn.Module):
                 dtype = argument
             elif not isinstance(argument, bool):  # non_blocking
                 device = argument
-        running = self._runner.keywords
+        options = self._runner.options
         changes: dict[str, Any] = {}
         name = str(self.device) if device is None else usable_device(device_name(device))
         if name not in (str(self.device), self.device.type):
             changes |= {"device": name, "backend": "auto", "threads": None}
         if dtype is not None:
-            asked, wanted = (check_keywords(dtype=one, device="cpu").dtype for one in (running["dtype"], dtype))
+            wanted = LoadOptions.checked(dtype=dtype).dtype
             # float32 weights alone are not yet the parity mode.
-            if wanted != asked and (dtype != self.dtype or wanted == "float32" or changes):
+            if wanted != options.dtype and (dtype != self.dtype or wanted == "float32" or changes):
                 changes["dtype"] = wanted
         if changes:
-            self._restart(self._runner.description, {**running, **changes})
+            self._restart(self._runner.checkpoint, replace(options, **changes))
         return self
 
     def cuda(self, device: Any = None) -> "CausalLM":
@@ -174,7 +175,7 @@ class CausalLM(AdapterMethods, torch.nn.Module):
         raise unsupported("save_pretrained", "The checkpoint is unchanged, so load it again where it is needed.")
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *arguments: Any, **keywords: Any) -> None:
-        if new_num_tokens not in (None, self._runner.description.spec.vocabulary):
+        if new_num_tokens not in (None, self._runner.checkpoint.spec.vocabulary):
             raise unsupported("resize_token_embeddings", "Padding needs no row: ids under a zero mask are never read.")
 
     def extra_repr(self) -> str:
@@ -201,30 +202,30 @@ class CausalLM(AdapterMethods, torch.nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ArgumentError("A model cannot be pickled or copied. Share it among threads, or load it in each process.")
 
-    def _with_adapter(self, source: Any) -> Description:
-        return self._pretrained.describe(adapter=source)
+    def _with_adapter(self, source: Any) -> Checkpoint:
+        return self._pretrained.checkpoint.with_adapter(source)
 
-    def _load_weights(self, checkpoint: Description) -> None:
-        self._restart(checkpoint, self._runner.keywords)
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        self._restart(checkpoint, self._runner.options)
         self.config.vocab_size = checkpoint.spec.vocabulary
 
-    def _start(self, description: Description, running: dict[str, Any]) -> None:
-        self._runner = Runner(description, running)
+    def _start(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self._runner = Runner(checkpoint, options)
         # Scripts ask `next(model.parameters())` for the device and the dtype.
         self.marker = torch.nn.Parameter(torch.empty(0, device=self.device, dtype=self.dtype), requires_grad=False)
         # Only where transformers has one, since its pipeline refuses `device=` for a model that does.
         if self._pretrained.mapped:
             self.hf_device_map = _device_map(self.unstall_model.placement)
 
-    def _restart(self, description: Description, running: dict[str, Any]) -> None:
+    def _restart(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
         """The old weights go first, as two copies may not fit. They come back if the new ones do not load."""
-        check_keywords(**running)
+        allowed_devices(options)  # refuses a wrong device while the old weights are still here
         old = self._runner
         old.model.close()
         try:
-            self._start(description, running)
+            self._start(checkpoint, options)
         except BaseException:
-            self._start(old.description, old.keywords)
+            self._start(old.checkpoint, old.options)
             raise
 
 

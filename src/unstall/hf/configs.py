@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from unstall.formats.description import read_config
+from unstall.formats.opening import read_config
 from unstall.hf.keywords import WITHOUT_EFFECT, take, take_hub, take_source
 from unstall.hf.versions import PreTrainedConfig, config_keywords, rope_parameters_of
 

@@ -1,4 +1,4 @@
-"""Describing a model that transformers or PEFT has loaded, without changing it."""
+"""Reading a model that transformers or PEFT has loaded, without changing it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from unstall.core import checks
 from unstall.files.lora import Update
-from unstall.formats import description
+from unstall.formats.memory import MemoryCheckpoint
 from unstall.hf.rejections import unsupported
 from unstall.ir.views import Transposed
 from unstall.ir.weights import Source
@@ -37,7 +37,7 @@ class _Tensor:
         """The tensor stays its model's."""
 
 
-def describe_loaded(model: Any, role: str, context: int | None = None) -> description.Description:
+def checkpoint_of(model: Any, role: str, context: int | None = None) -> MemoryCheckpoint:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(base, PreTrainedModel):
         raise checks.refuse(role, type(model), "a transformers or PEFT model")
@@ -55,7 +55,9 @@ def describe_loaded(model: Any, role: str, context: int | None = None) -> descri
     # Its token ids are the script's business, and are read from `generation_config` at each call.
     values = {key: value for key, value in base.config.to_dict().items() if not key.endswith("_token_id")}
     name = base.name_or_path or type(base).__name__
-    return description.describe_loaded(name, {**values, "dtype": base.dtype}, dict(_tensors(base, "")), context=context)
+    return MemoryCheckpoint.from_state_dict(
+        name, {**values, "dtype": base.dtype}, dict(_tensors(base, "")), context=context
+    )
 
 
 def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:

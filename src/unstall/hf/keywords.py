@@ -91,7 +91,7 @@ def take_hub(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def take_running(keywords: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """The keywords for `loading.start`, and the bytes that `max_memory` allows if all is on the CPU."""
+    """Keywords for `LoadOptions`, and the bytes that `max_memory` allows if all is on the CPU."""
     take(keywords, WITHOUT_EFFECT)
     for name, value in take(keywords, UNSUPPORTED).items():
         if value:

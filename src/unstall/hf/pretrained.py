@@ -1,34 +1,35 @@
 """All that `from_pretrained` settles before a weight is read."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from transformers import GenerationConfig
 
-from unstall.api.keywords import Keywords, check_keywords
+from unstall.backends.devices import allowed_devices
+from unstall.backends.opening import backend_settings
 from unstall.backends.traits import NATIVE
 from unstall.core import checks
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
-from unstall.formats.description import Description, describe, read_config
+from unstall.formats.checkpoint import Checkpoint
+from unstall.formats.opening import open_checkpoint, read_config
 from unstall.hf.adapters import DEFAULT_NAME
 from unstall.hf.configs import make_config, take_overrides, with_scaling
 from unstall.hf.keywords import BITSANDBYTES_FLAGS, DESCRIBING, take, take_hub, take_running, take_source
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.hf.versions import PreTrainedConfig
 from unstall.ir.encodings import Quantize
+from unstall.load_options import LoadOptions
 from unstall.passes.lower import lower
 
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str
-    describe: Callable[..., Description]  # again, with other keywords
-    description: Description
-    running: dict[str, Any]  # the keywords of `loading.start`
+    checkpoint: Checkpoint
+    options: LoadOptions
     config: Any
     generation_config: GenerationConfig
     mapped: bool  # transformers would have made a device map
@@ -41,7 +42,8 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     hub, describing = take_hub(keywords), take(keywords, DESCRIBING)
     adapter_name = keywords.pop("adapter_name", None) or DEFAULT_NAME
     running, limit = take_running(keywords)
-    checked = check_keywords(**running)
+    options = LoadOptions.checked(**running, **describing, hub=hub)
+    allowed_devices(options)  # a wrong device should cost no download
     generation = keywords.pop("generation_config", None)
     if not isinstance(generation, GenerationConfig | None):
         raise checks.refuse("generation_config", generation, "a GenerationConfig")
@@ -53,22 +55,20 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     if unknown := sorted(keywords.keys() - settings.keys()):
         raise rejection(TypeError, f"from_pretrained got an unexpected keyword argument {unknown[0]!r}.")
 
-    describe_it = partial(describe, source, context=checked.context, config=values, hub=hub, **describing)
-    description = describe_it()
+    checkpoint = open_checkpoint(source, replace(options, config=values))
     if limit is not None:
-        _check_limit(description, checked, limit)
+        _check_limit(checkpoint, options, limit)
     with checked_by_transformers():
-        generation = copy.deepcopy(generation) or GenerationConfig(**{**description.generation, **settings})
-    config = make_config({**description.config, "vocab_size": description.spec.vocabulary}, str(source))
+        generation = copy.deepcopy(generation) or GenerationConfig(**{**checkpoint.generation, **settings})
+    config = make_config({**checkpoint.config, "vocab_size": checkpoint.spec.vocabulary}, str(source))
     return Pretrained(
         str(source),
-        describe_it,
-        description,
-        running,
+        checkpoint,
+        options,
         config,
         generation,
-        mapped or bool(checked.quantize),
-        adapter_name if describing.get("adapter") else None,
+        mapped or bool(options.quantize),
+        adapter_name if checkpoint.adapter else None,
     )
 
 
@@ -87,15 +87,15 @@ def _given_config(config: Any, source: Any, hub: dict[str, Any]) -> Mapping[str,
     raise checks.refuse("config", config, "a config object, a hub name or a folder")
 
 
-def _check_limit(description: Description, keywords: Keywords, limit: int) -> None:
+def _check_limit(checkpoint: Checkpoint, options: LoadOptions, limit: int) -> None:
     """As in transformers, `max_memory` bounds the weights on the CPU. `cache_tokens` bounds the KV cache."""
-    settings = keywords.settings(description)
+    settings = backend_settings(checkpoint, options)
 
     def weight_bytes(quantize: Quantize | None) -> int:
         precision = NATIVE.precision(None, replace(settings, quantize=quantize))
-        return sum(map(NATIVE.weight_bytes, lower(description.spec, precision).weights))
+        return sum(map(NATIVE.weight_bytes, lower(checkpoint.spec, precision).weights))
 
-    if (needed := weight_bytes(keywords.quantize)) > limit:
+    if (needed := weight_bytes(options.quantize)) > limit:
         cures = [f"{flag}=True" for width, flag in BITSANDBYTES_FLAGS.items() if weight_bytes(width) <= limit]
         raise CapacityError(
             f"The weights take {format_bytes(needed)}, and max_memory allows {format_bytes(limit)} on the CPU. "

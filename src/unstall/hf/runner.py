@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,19 +12,19 @@ from weakref import WeakKeyDictionary
 import torch
 
 from unstall.api import loading
+from unstall.engine.lookup import LookupDrafter
 from unstall.engine.speculation import Speculation
-from unstall.formats.description import Description
-from unstall.hf.in_memory import describe_loaded
+from unstall.formats.checkpoint import Checkpoint
+from unstall.hf.in_memory import checkpoint_of
+from unstall.load_options import LoadOptions
 from unstall.model import runtime_of
 
 
 class Runner:
-    def __init__(self, description: Description, keywords: dict[str, Any]) -> None:
-        """The keywords are those of `loading.start`."""
-        self.keywords = keywords
-        self.model = loading.start(description, **keywords)
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self.checkpoint, self.options = checkpoint, options
+        self.model = loading.start(checkpoint, options)
         self.runtime = runtime_of(self.model)
-        self.description = self.runtime.checkpoint
         gpus = sorted({part.device for part in self.model.placement.parts} - {"cpu"})
         current = f"cuda:{torch.cuda.current_device()}" if len(gpus) > 1 else None  # under torchrun, this rank's
         self.device = torch.device(current if current in gpus else next(iter(gpus), "cpu"))
@@ -40,7 +41,7 @@ class Runner:
             if assistant is not None:
                 draft: Speculation | None = self._assistant(assistant)
             elif lookup:
-                draft = self._lookup = self._lookup or loading.open_draft(self.model, "lookup", **self._like())
+                draft = self._lookup = self._lookup or Speculation(LookupDrafter())
             else:
                 draft = self._own_draft
             if draft is not self._draft:
@@ -67,13 +68,10 @@ class Runner:
     def _assistant(self, assistant: Any) -> Speculation:
         if not isinstance(assistant, torch.nn.Module) or assistant not in self._assistants:
             ours = getattr(assistant, "unstall_model", None)
-            small = runtime_of(ours).checkpoint if ours else describe_loaded(assistant, "assistant_model")
-            self._assistants[assistant] = loading.open_draft(self.model, small, **self._like())
+            small = runtime_of(ours).checkpoint if ours else checkpoint_of(assistant, "assistant_model")
+            options = replace(self.options, device=str(self.device))
+            self._assistants[assistant] = loading.add_draft_model(self.model, small, options)
         return self._assistants[assistant]
-
-    def _like(self) -> dict[str, Any]:
-        keywords = {name: value for name, value in self.keywords.items() if name != "draft"}
-        return {**keywords, "device": str(self.device)}
 
 
 @cache

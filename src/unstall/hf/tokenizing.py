@@ -11,7 +11,8 @@ import transformers
 from unstall.core.errors import CheckpointError
 from unstall.families import FAMILIES
 from unstall.files.folder import Files
-from unstall.formats.description import read_config, read_tokenizer, tokenizer_folder
+from unstall.formats.opening import read_config
+from unstall.formats.tokenizer_files import read_tokenizer, tokenizer_folder
 from unstall.hf.configs import make_config
 from unstall.hf.keywords import take, take_hub, take_source
 from unstall.hf.rejections import checked_by_transformers

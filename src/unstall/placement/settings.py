@@ -1,11 +1,9 @@
-"""What the planner and the back ends are told of a load."""
+"""What the planner and the back ends are told: `LoadOptions`, settled for one checkpoint on one device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from unstall.ir.encodings import Encoding, FloatName, Quantize
-
-MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -17,6 +15,6 @@ class BackendSettings:
     device: str = "cpu"  # or "cuda:N"
     threads: int | None = None
     cache_tokens: int | None = None  # None: a bounded share of what the weights leave
-    # What the file has for each matrix, named as in `Precision.own`. Empty where `stored_dtype` says it all.
+    # What the file has for each matrix, named as in `Precision.stored`. Empty where `stored_dtype` says it all.
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     context_asked: bool = False  # the user set it, so a split leaves room for all of it

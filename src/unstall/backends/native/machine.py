@@ -9,7 +9,7 @@ import unstall._native as _native
 from unstall.backends.native.host import available_memory, reserve
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError
-from unstall.placement.settings import MAX_THREADS
+from unstall.load_options import MAX_THREADS
 
 INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
 

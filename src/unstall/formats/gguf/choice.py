@@ -25,9 +25,16 @@ _HUB_FILE = re.compile(
 
 
 def find(
-    source: Location, needs: Sequence[Sequence[str]], revision: str | None = None, hub: Mapping[str, Any] | None = None
+    source: Location,
+    needs: Sequence[Sequence[str]],
+    revision: str | None = None,
+    hub: Mapping[str, Any] | None = None,
+    or_else: Sequence[str] = (),
 ) -> Files | Gguf:
-    """`locate`, with GGUF. A folder's GGUF file is taken only where nothing meets the first of `needs`."""
+    """`locate`, with GGUF. A folder's GGUF file is taken only where nothing meets the first of `needs`.
+
+    A cached snapshot with one of the files `or_else` needs no others.
+    """
     typed = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
     path = Path(os.path.expanduser(typed))
     if os.path.isfile(path):
@@ -41,7 +48,7 @@ def find(
             return _choose(typed, locate(address[1], [], revision or address[2], hub), address[3])
         if path.suffix.lower() == ".gguf":
             raise CheckpointError(f"There is no file {typed!r}. For one on the hub, write owner/repository:file.gguf.")
-    files = locate(source, needs, revision, hub)
+    files = locate(source, [(*group, *or_else) for group in needs], revision, hub)
     if files.first(needs[0]) is None and _models(files):
         return _choose(typed, files, None)
     return files

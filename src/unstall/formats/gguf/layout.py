@@ -1,16 +1,17 @@
 """Which rows of which tensor each of a program's weights is. It needs only the header, and checks every shape.
 
-GGUF names a tensor by its job and has undone most families' quirks, so one map serves them all.
+GGUF names a tensor by its job and has undone most families' quirks, so one map serves them all. A family's
+`GgufForm` has the rest.
 """
 
 from dataclasses import dataclass, replace
 
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.families.config import MAX_SIZE, is_number
-from unstall.formats.gguf.config import architecture_name, is_sparse
+from unstall.families.gguf_settings import ROTARY_TENSORS
+from unstall.formats.gguf.config import family_of, is_sparse
 from unstall.formats.gguf.parts import Gguf
-from unstall.formats.gguf.settings import ROTARY_TENSORS
-from unstall.ir.spec import GatedMlp, LayerSpec, ModelSpec, Predictor, Wiring
+from unstall.ir.spec import GatedMlp, LayerSpec, ModelSpec, Predictor
 from unstall.passes.lower import qkv_widths, weight_shapes
 
 _NAMES = {
@@ -32,7 +33,6 @@ _NAMES = {
     "predictor_out": "fc2",
     "mlp_out_norm": "post_ffw_norm",
 }
-_PAIRED = ("llama", "bamboo")  # these rotate neighbouring elements of a head, where programs rotate its two halves
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
             )
         mlp = replace(mlp, activation="relu", predictor=Predictor(first.shape[0], float(threshold)))
         if isinstance(mlp, GatedMlp):
-            mlp = replace(mlp, relu_up=architecture_name(model) == "bamboo")
+            mlp = replace(mlp, relu_up=family_of(model)[1].relu_up)
     return replace(layer, attention=attention, mlp=mlp)
 
 
@@ -74,7 +74,7 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
     if strays := sorted(name for name in model.tensors if name not in used and "attn_rot_embd" not in name):
         raise UnsupportedError(
-            f"{model.name} has tensors that unstall has no use for in a {architecture_name(model)} model, such as "
+            f"{model.name} has tensors that unstall has no use for in a {family_of(model)[1].name} model, such as "
             f"{strays[0]!r:.80}, so its results would be wrong. Run this file with llama.cpp."
         )
     return layout
@@ -83,7 +83,8 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
 def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> list[RowRun]:
     weight, suffix = (name.removesuffix(".bias"), "bias") if name.endswith(".bias") else (name, "weight")
     *place, part = weight.split(".")
-    prefix, rows, architecture = f"blk.{place[1]}." if place else "", shape[0], architecture_name(model)
+    prefix = f"blk.{place[1]}." if place else ""
+    rows, form = shape[0], family_of(model)[1]
 
     def has(tensor: str) -> bool:
         return f"{prefix}{tensor}.weight" in model.tensors
@@ -93,27 +94,25 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
         _check_shape(model, tensor, (height, *shape[1:]))
         return RowRun(tensor, range(start, start + count), paired)
 
-    if part == "positions" and architecture == "opt":
-        return [run("position_embd", 2, height=rows + 2)]
+    if part == "positions":
+        return [run("position_embd", form.position_offset, height=rows + form.position_offset)]
     if not place:
         return [run(_NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
     if part == "qkv":
         runs, start = [], 0
         for letter, count in qkv_widths(layer.attention).items():
-            paired = layer.attention.head_size if architecture in _PAIRED and letter != "v" else 0
+            paired = layer.attention.head_size if form.paired_rope and letter != "v" else 0
             if has("attn_qkv"):
                 runs.append(run("attn_qkv", start, count, rows, paired))
             else:
                 runs.append(run(f"attn_{letter}", 0, count, count, paired))
             start += count
         return runs
-    if part in ("gate", "up") and architecture == "phi3":
-        return [run("ffn_up", rows * (part == "up"), height=2 * rows)]
-    if part == "attention_norm" and architecture == "falcon" and has("attn_norm_2"):
-        return [run("attn_norm_2")]
-    if part == "mlp_norm" and layer.wiring is Wiring.PARALLEL and architecture != "gptneox":
-        return [run("attn_norm")]
+    if part in ("gate", "up") and form.fused_gate_up:
+        return [run("ffn_up", rows if part == "up" else 0, height=2 * rows)]
+    if choices := form.tensors.get(part):
+        return [run(next(filter(has, choices), choices[-1]))]
     return [run("ffn_down_t" if part == "down" and layer.mlp.predictor else _NAMES[part])]
 
 

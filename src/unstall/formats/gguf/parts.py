@@ -45,11 +45,15 @@ class Gguf:
     def versions(self) -> list[tuple[object, ...]]:
         return [self._opened[part].version for part in self.parts]
 
-    def values(self, tensor: str) -> np.ndarray:
+    def floats(self, tensor: str, count: int) -> list[float]:
         """A short vector, wherever the file is."""
         extent = self.tensors[tensor]
+        if extent.shape != (count,) or extent.kind.block_values > 1 or extent.kind.encoding is None:
+            raise CheckpointError(
+                f"In {self.name}, {tensor} is not a list of {count} floats. Convert or download it again."
+            )
         content = self._read(self._homes[tensor], extent.start, extent.stop)
-        return extent.kind.decode(np.frombuffer(content, np.uint8)[None])[0]
+        return extent.kind.decode(np.frombuffer(content, np.uint8)[None])[0].astype(np.float32).tolist()
 
     def download(self) -> None:
         self.files.fetch(self.parts)

@@ -86,6 +86,7 @@ class Architecture:
     spec: ModelSpec
     weights: Mapping[str, Entry]
     renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
+    longest_context: int = 0  # what `context=` may ask for, where RoPE scaling reaches past the spec's
 
 
 def separate_qkv(prefix: str, attention: Attention) -> Stacked:

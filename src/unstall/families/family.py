@@ -1,0 +1,55 @@
+"""What a family's file declares, and helpers for rewriting the keys of old configs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from unstall.families.config import Config, Values
+from unstall.families.gguf_settings import GgufSettings
+from unstall.families.weight_map import Architecture
+
+
+@dataclass(frozen=True)
+class GgufForm:
+    """How one value of a GGUF file's `general.architecture` is read.
+
+    GGUF names a tensor by its job and has undone most quirks, so `formats/gguf/layout.py` has one weight map for all
+    families. The fields after `config` say where this one departs from it.
+    """
+
+    name: str
+    config: Callable[[GgufSettings], Values]  # the transformers config that the converter read, as far as it is kept
+    tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for a weight: the first that the file has
+    paired_rope: bool = False  # it rotates neighbouring elements of a head, where programs rotate the two halves
+    fused_gate_up: bool = False  # ffn_up has the gate's rows, and then its own
+    position_offset: int = 0  # rows of the position table before the first position's
+    relu_up: bool = False  # a ReLU follows the up projection too. Only PowerInfer's sparse MLP has that
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str  # as in config.json
+    class_name: str  # of transformers' model
+    read: Callable[[Config], Architecture]
+    modernise: Callable[[Values], None] | None = None  # rewrites old keys in place, and changes nothing a second time
+    old_types: tuple[str, ...] = ()  # other values of `model_type`, which `modernise` still sees
+    old_class_names: tuple[str, ...] = ()
+    activation_key: str | None = "hidden_act"  # None: no key changes it
+    tokenizer_class: str | None = None  # what transformers' AutoTokenizer falls back on. None: its generic class
+    overrules_tokenizer: bool = False  # it takes that class whatever the checkpoint declares
+    gguf: tuple[GgufForm, ...] = ()
+
+
+def rename(values: Values, **new_names: str) -> None:
+    """Today's key wins when both are set, and a null counts as unset."""
+    for old, new in new_names.items():
+        value = values.pop(old, None)
+        if value is not None and values.get(new) is None:
+            values[new] = value
+
+
+def modernise_common_keys(values: Values) -> None:
+    for key in ("auto_map", "custom_pipelines"):  # these name code of the checkpoint's own, which is never run
+        values.pop(key, None)
+    rename(values, torch_dtype="dtype")
+    if values.get("dtype") is not None:
+        values["dtype"] = str(values["dtype"]).removeprefix("torch.")

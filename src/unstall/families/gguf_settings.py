@@ -1,0 +1,118 @@
+"""Typed access to a GGUF file's settings, and the parts of a transformers config that many families make of them."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Config, Values
+from unstall.ir.spec import MAX_HEAD_SIZE
+
+ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_WITHOUT_EFFECT = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"}
+
+
+class GgufFile(Protocol):
+    name: str
+    settings: dict[str, Any]
+
+    @property
+    def tensors(self) -> Mapping[str, object]: ...
+
+    def floats(self, tensor: str, count: int) -> list[float]: ...
+
+
+class GgufSettings(Config):
+    """Those under the architecture's own prefix. It notes which were read, so that none is ignored in silence."""
+
+    def __init__(self, model: GgufFile, architecture: str) -> None:
+        prefix = f"{architecture}."
+        own = {key.removeprefix(prefix): value for key, value in model.settings.items() if key.startswith(prefix)}
+        super().__init__(model.name, own, prefix=prefix)
+        self.model, self.unread = model, set(own) - _WITHOUT_EFFECT
+        self.width = self.count("embedding_length")
+        self.layers = self.layer_count("block_count")
+        self.query_heads = self.count("attention.head_count", most=MAX_HEADS)
+        self.kv_heads = self.count("attention.head_count_kv", self.query_heads, MAX_HEADS)
+        self.head_size = self.count("attention.key_length", max(1, self.width // self.query_heads))
+        self.mlp_width = self.count("feed_forward_length")
+        self.context = self.count("context_length", most=MAX_CONTEXT)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
+
+    def refuse(self, key: str, advice: str = "Run this file with llama.cpp.") -> NoReturn:
+        super().refuse(key, advice)
+
+    def insist(self, key: str, *allowed: Any) -> None:
+        if self.get(key, allowed[0]) not in allowed:
+            self.refuse(key)
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self.model.tensors
+
+    def window(self, default: int = 0) -> int | None:
+        return self.count("attention.sliding_window", default, MAX_CONTEXT, least=0) or None
+
+    def rms_epsilon(self) -> float:
+        return self.number("attention.layer_norm_rms_epsilon")
+
+    def layer_norm_epsilon(self) -> float:
+        return self.number("attention.layer_norm_epsilon")
+
+    def size_keys(self) -> Values:
+        return {
+            "hidden_size": self.width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.query_heads,
+            "max_position_embeddings": self.context,
+        }
+
+    def rope_keys(self) -> Values:
+        """Those of `size_keys`, with the MLP's width and RoPE."""
+        return {**self.size_keys(), "intermediate_size": self.mlp_width, "rope_parameters": rope_parameters(self)}
+
+    def llama_keys(self) -> Values:
+        """Those of `rope_keys`, with grouped heads and an RMS norm."""
+        heads = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
+        return {**self.rope_keys(), **heads, "rms_norm_eps": self.rms_epsilon()}
+
+
+def rope_parameters(settings: GgufSettings) -> Values:
+    size = settings.count("rope.dimension_count", settings.head_size, MAX_HEAD_SIZE)
+    rope: Values = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", 10000.0)}
+    if size != settings.head_size:
+        share = size / settings.head_size
+        rope["partial_rotary_factor"] = (
+            share if int(settings.head_size * share) == size else (size + 0.5) / settings.head_size
+        )
+    kind = settings.choice(
+        "rope.scaling.type", "linear", {name: name for name in ("none", "linear", "yarn", "longrope")}
+    )
+    factor = settings.optional_number("rope.scaling.factor") or settings.optional_number("rope.scale_linear") or 1.0
+    original = (
+        settings.count("rope.scaling.original_context_length", settings.context, MAX_CONTEXT, least=0)
+        or settings.context
+    )
+    gain = settings.number("rope.scaling.attn_factor", 1.0)
+    always, short, long = (
+        settings.model.floats(name, size // 2) if settings.has(name) else [] for name in ROTARY_TENSORS
+    )
+    if kind == "yarn":
+        if always or short or long or gain != 1:
+            settings.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
+        settings.insist("rope.scaling.yarn_ext_factor", 1)
+        settings.insist("rope.scaling.yarn_log_multiplier", 0)
+        # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
+        keys = ("beta_fast", "beta_slow", "truncate")
+        tuning = {key: value for key in keys if (value := settings.get(f"rope.scaling.yarn_{key}")) is not None}
+        return {**rope, "rope_type": "yarn", "factor": factor, ORIGINAL_CONTEXT: original, **tuning}
+    factor = factor if kind == "linear" else 1.0
+    if not (always or short or long or gain != 1):
+        return rope if factor == 1 else {**rope, "rope_type": "linear", "factor": factor}
+    # Llama 3's scaling comes as a divisor for each frequency, which only LongRoPE's settings can say.
+    if always or not (short or long):
+        short = long = always or [1.0] * (size // 2)
+        original = settings.context
+    divisors = {"short_factor": [factor * x for x in short], "long_factor": [factor * x for x in long]}
+    stretch = {"factor": settings.context / original, "attention_factor": gain, ORIGINAL_CONTEXT: original}
+    return {**rope, "rope_type": "longrope", **divisors, **stretch}

@@ -1,0 +1,1 @@
+"""Folders and hub repositories as transformers and PEFT save them."""

@@ -1,0 +1,104 @@
+"""A config.json with safetensors or .bin files, and perhaps a LoRA."""
+
+from collections.abc import Callable
+from functools import partial
+
+from unstall.core.errors import ArgumentError, CheckpointError, warn
+from unstall.families import architecture_of, modernise
+from unstall.families.binding import bind, fit, stored_dtype
+from unstall.families.generation import resolve_generation
+from unstall.files.folder import Files
+from unstall.files.lora import Lora
+from unstall.files.shards import WEIGHT_FILES, open_shards, shard_names, versions
+from unstall.files.tensor_file import FileChanged, StoredTensor
+from unstall.formats.checkpoint import Checkpoint, identity_of
+from unstall.formats.tokenizer_files import checkpoint_tokenizer
+from unstall.formats.transformers.adapters import find_adapter, read_adapter
+from unstall.formats.transformers.config import CONFIG, saved_config
+from unstall.formats.transformers.quantised import refuse_quantised
+from unstall.ir.weights import Weights
+from unstall.load_options import LoadOptions, ModelName
+from unstall.text.reading import VOCABULARY_FILES
+
+
+class TransformersCheckpoint(Checkpoint):
+    def __init__(self, named: Files, base: Files, adapter: Files | None, options: LoadOptions) -> None:
+        """`named` is what the user named, which is `base` or an adapter for it."""
+        if options.activation is not None:
+            raise ArgumentError(
+                f"activation is for GGUF files, which name none. The config of {base.name} names its own."
+            )
+        self._named, self._base, self._adapter_files, self._options = named, base, adapter, options
+        self.name, self.adapter = named.name, adapter.name if adapter else None
+
+        # The config comes first, so that a model which cannot run costs one small download.
+        self._values = modernise(base.name, saved_config(base) if options.config is None else options.config)
+        refuse_quantised(base.name, self._values, {}, base.names())
+        self._configured = architecture_of(base.name, self._values, options.context)
+        self.longest_context = self._configured.longest_context
+        self._lora: Lora | None = None
+        self._lora_versions: list[object] = []
+        if adapter:
+            self._lora, self._lora_versions = read_adapter(adapter)
+        self._tensors: dict[str, StoredTensor] | None = None
+        self._fit_to({})
+
+        # A fine-tune's own tokenizer has the tokens and the chat template that it was trained with.
+        tokenizer_files = named if named.first(VOCABULARY_FILES) else base
+        self.tokenizer = checkpoint_tokenizer(tokenizer_files, self._values, options)
+        self._warn_of_pipeline_code()
+        self.config, self.generation, self.end_tokens = resolve_generation(
+            base.name, self._values, base.json("generation_config.json"), self.tokenizer, self.spec.vocabulary
+        )
+        self._open_local_weights()
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self._tensors is not None
+
+    def download(self) -> None:
+        if self._tensors is None:
+            tensors = open_shards(self._base.fetch(shard_names(self._base)))
+            refuse_quantised(self._base.name, {}, tensors)
+            self._fit_to(tensors)
+            self._tensors = tensors
+
+    def open_weights(self) -> Weights:
+        self.download()
+        tied = self._configured.spec.head.tied
+        return bind(self._base.name, self._architecture, self._tensors or {}, tied, self._lora)
+
+    def identity(self) -> str | None:
+        if self._tensors is None:
+            return None
+        return identity_of([*versions(self._tensors), *self._lora_versions], self._values)
+
+    def with_adapter(self, adapter: ModelName | None) -> Checkpoint:
+        files = None if adapter is None else find_adapter(adapter, self._options)
+        return TransformersCheckpoint(self._named, self._base, files, self._options)
+
+    def reopener(self) -> Callable[[], Checkpoint]:
+        return partial(TransformersCheckpoint, self._named, self._base, self._adapter_files, self._options)
+
+    def _fit_to(self, tensors: dict[str, StoredTensor]) -> None:
+        self._architecture = fit(self._configured, tensors, self._lora)
+        self.spec = self._architecture.spec
+        self.stored_dtype = stored_dtype(self._values, self._architecture, tensors)
+
+    def _open_local_weights(self) -> None:
+        base = self._base
+        try:
+            if any(map(base.is_local, WEIGHT_FILES)) and all(map(base.is_local, shard_names(base))):
+                self.download()
+        except FileChanged:
+            raise
+        except CheckpointError:
+            pass  # a plan needs only the config. Whoever needs the weights calls `download`, and gets this error
+
+    def _warn_of_pipeline_code(self) -> None:
+        saved = self._base.json(CONFIG) or self._options.config or {}  # `modernise` drops the key
+        if saved.get("custom_pipelines") and self._options.chat_template is None:
+            warn(
+                f"{self._base.name} wraps its prompts in pipeline code of its own, which was not run. "
+                "Write prompts in the form that its model card shows, or give that form as chat_template=."
+            )
