@@ -20,7 +20,7 @@ Length = Annotated[int | None, Field(ge=1), must_be("a whole number of at least 
 class Message(Fields):
     """The keys that a chat template may see. The library checks what they hold."""
 
-    role: str = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    role: str = Field(default=None, validate_default=True)
     content: Any = None
     name: str = ""
     refusal: Any = None
@@ -55,7 +55,7 @@ Messages = Annotated[
 
 
 class ChatBody(CompletionBody):
-    messages: Messages = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    messages: Messages = Field(default=None, validate_default=True)
     max_tokens: Length = None
     max_completion_tokens: Length = None
     logprobs: bool = False

@@ -18,7 +18,7 @@ Length = Annotated[int | None, Field(ge=0), must_be("a whole number of at least 
 
 
 class TextBody(CompletionBody):
-    prompt: list[Any] = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    prompt: list[Any] = Field(default=None, validate_default=True)
     max_tokens: Length = None
     max_completion_tokens: Length = None
     logprobs: TopCount | None = None
