@@ -84,8 +84,7 @@ class Model:
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """The float32 logits that follow each token, of shape (tokens, vocabulary)."""
         prompter = self._runtime.prompter
-        ids = checks.token_ids("token_ids", token_ids, prompter.vocabulary)
-        prompter.room_after(ids, least=0)
+        ids = prompter.fitting_ids("token_ids", token_ids)
         rows = np.empty((len(ids), prompter.vocabulary), np.float32)
         with closing(self._runtime.logits([ids], every_position=True)) as results:
             for position, (_, row) in enumerate(results):

@@ -111,7 +111,7 @@ def test_a_rule_that_is_interrupted_is_not_asked_again_and_only_its_sequence_end
     class Interrupted:
         calls = 0
 
-        def mask(self, tokens):
+        def mask(self, tokens, drafts):
             self.calls += 1
             if self.calls == 3:
                 raise KeyboardInterrupt

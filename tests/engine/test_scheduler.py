@@ -18,14 +18,16 @@ END = 7
 
 
 class NoRepeats:
-    def mask(self, tokens):
+    def mask(self, tokens, drafts):
+        tokens = tokens + drafts
         return np.array([0xFFF & ~(1 << tokens[-2 % len(tokens)])], np.uint32)
 
 
 class Forcing:
     """Of every seven positions, the first four allow one token each."""
 
-    def mask(self, tokens):
+    def mask(self, tokens, drafts):
+        tokens = tokens + drafts
         forced = (tokens[-1] + len(tokens)) % 12
         return np.array([1 << forced if len(tokens) % 7 < 4 else 0xFFF], np.uint32)
 
@@ -43,7 +45,7 @@ def alone(request):
     tokens = list(request.prompt)
     while len(tokens) - len(request.prompt) < request.max_new_tokens:
         token = next_token(tokens, derive_key(request.key, len(tokens) - 1) if request.sampling.temperature else 0)
-        while request.rule and not request.rule.mask(tokens)[0] >> token & 1:
+        while request.rule and not request.rule.mask(tokens, [])[0] >> token & 1:
             token = (token + 1) % 32
         tokens.append(token)
         if token in request.end_tokens:
@@ -269,7 +271,7 @@ def test_a_step_that_fails_ends_only_the_sequence_that_fails_alone(runs_ahead):
 
 def test_a_broken_rule_and_an_empty_distribution_each_end_only_their_own_sequence():
     class Broken:
-        def mask(self, tokens):
+        def mask(self, tokens, drafts):
             raise KeyError
 
     loop = Loop(FakeBackend(choose=lambda history, key: NO_TOKEN if history[0] == 30 else next_token(history)), 0)
@@ -284,8 +286,8 @@ def test_a_broken_rule_and_an_empty_distribution_each_end_only_their_own_sequenc
 
 def test_a_rule_that_breaks_under_speculation_does_not_fail_the_next_request():
     class BreaksLater:
-        def mask(self, tokens):
-            return [None, None][len(tokens)]
+        def mask(self, tokens, drafts):
+            return [None, None][len(tokens + drafts)]
 
     loop = Loop(FakeBackend(), 0, Speculation(LookupDrafter()))
     _, broken = start(loop, Request([1], 9, rule=BreaksLater()))

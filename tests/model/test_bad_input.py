@@ -1,4 +1,6 @@
+import asyncio
 import gc
+import itertools
 import pickle
 import weakref
 from contextlib import suppress
@@ -6,8 +8,10 @@ from contextlib import suppress
 import pytest
 
 import unstall
+from tests.server.tiny import write_tiny_model
 from tests.support.checkpoints import copy_of, tiny
 from tests.support.tokenizers import write_byte_level
+from unstall.model import runtime_of
 
 
 def refused(match):
@@ -185,3 +189,46 @@ def test_a_model_that_is_dropped_after_an_error_closes_without_the_cycle_collect
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        lambda: "a b " * 2_000_000,
+        lambda: [{"role": "user", "content": "a b " * 2_000_000}],
+        lambda: [{"role": "user", "content": [{"type": "text", "text": "a b " * 200_000}]}],
+        lambda: [{"role": "user", "content": ""}] * 250_000,
+        lambda: range(10**12),
+        lambda: itertools.repeat(5),
+    ],
+    ids=["text", "message", "parts", "messages", "ids", "endless"],
+)
+def test_what_cannot_fit_is_refused_with_little_of_it_tokenized(model, prompt, monkeypatch):
+    codec, lengths = runtime_of(model).prompter.tokenizer.codec, []
+    encode = codec.encode
+    monkeypatch.setattr(codec, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    for generate in (model.generate, lambda given: asyncio.run(model.agenerate(given))):
+        with refused("context of 256") as caught:
+            generate(prompt())
+        assert (caught.value.parameter, caught.value.code) == ("prompt", "context_length_exceeded")
+    assert sum(lengths) < 100_000
+
+
+def test_a_long_text_or_chat_that_fits_is_not_refused(tmp_path):
+    folder = write_tiny_model(tmp_path, context=20_000)
+    last_only = "{{ messages[-1].content }}"
+    with unstall.load(folder, device="cpu", chat_template=last_only) as model:
+        fitting = " llama" * 19_999
+        assert len(model.tokenize(fitting)) == 19_999
+        model.stream(fitting).close()
+        model.stream([{"role": "user", "content": "a" * 200}] * 25_000).close()
+        with refused("20000 tokens, which leaves no room"):
+            model.stream(fitting + " llama")
+
+
+def test_an_error_says_which_parameter_is_at_fault(model):
+    for options in ({"top_p": 2}, {"logit_bias": {"cat": 1}}, {"zzz": 1}, {"max_new_tokens": 1, "min_new_tokens": 2}):
+        with pytest.raises(unstall.UnstallError) as caught:
+            model.generate("Hello", **options)
+        copy = pickle.loads(pickle.dumps(caught.value))
+        assert (copy.parameter, copy.code) == (list(options)[-1], "unknown_parameter" if "zzz" in options else None)

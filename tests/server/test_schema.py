@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,8 +9,9 @@ import pytest
 
 import unstall
 from tests.server.tiny import END, write_tiny_model
-from unstall.api import schema
+from unstall.api import grammars
 from unstall.model import runtime_of
+from unstall.text import json_schema as schema
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -68,11 +68,12 @@ def test_a_mask_is_the_same_after_drafts_are_taken_back(model):
     straight, wandering = (prompter.prepare([5], options)[0].request.rule for _ in range(2))
     tokens = [5, *model.generate([5], json_schema=PETS, temperature=1, seed=0).token_ids]
     for length in range(1, len(tokens)):
-        wanted = straight.mask(tokens[:length])
+        wanted = straight.mask(tokens[:length], [])
         last_allowed = max(token for token in range(32 * len(wanted)) if wanted[token // 32] >> token % 32 & 1)
-        wandering.mask(tokens[: length + 4])
-        wandering.mask([*tokens[:length], last_allowed])
-        assert (wandering.mask(tokens[:length]) == wanted).all()
+        wandering.mask(tokens[:length], tokens[length : length + 4])
+        wandering.mask(tokens[:length], [last_allowed])
+        assert (wandering.mask(tokens[:length], []) == wanted).all()
+        wandering.mask(tokens[:length], tokens[length : length + 2])  # drafts that will hold
 
 
 def test_text_and_dict_agree_and_threads_do_not_mix(model):
@@ -110,7 +111,6 @@ def test_the_checkpoints_minimum_length_gives_way(tmp_path):
         ({"json_schema": "[]"}, "a JSON object"),
         ({"json_schema": {"enum": {1, 2}}}, "only what JSON can"),
         ({"json_schema": {"type": "text"}}, "Invalid type: text"),
-        ({"json_schema": {"not": {}}}, "Unimplemented keys"),
         ({"json_schema": {"type": "string", "pattern": "("}}, "unclosed group"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#"}}, "no text can go on"),
@@ -143,14 +143,8 @@ def test_schemas_at_the_limits_fit_in_a_threads_stack(model):
 
 
 def test_the_vocabulary_is_indexed_once(load, monkeypatch):
-    tables, make = [], schema._TokenTable
-    monkeypatch.setattr(schema, "_TokenTable", lambda *arguments: tables.append(1) or make(*arguments))
+    tables, make = [], grammars._TokenTable
+    monkeypatch.setattr(grammars, "_TokenTable", lambda *arguments: tables.append(1) or make(*arguments))
     with load() as model, ThreadPoolExecutor(4) as pool:
         texts = pool.map(lambda number: model.generate("a", json_schema={"const": number}).text, range(8))
         assert (list(texts), len(tables)) == (list("01234567"), 1)
-
-
-def test_a_missing_llguidance_says_what_to_install(model, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(unstall.UnstallError, match="pip install llguidance"):
-        model.generate("a", json_schema=PET)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
-from unstall.api.options import checkpoint_defaults
+from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_followed
 from unstall.api.prompts import Prompter
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
@@ -93,7 +93,10 @@ def load(
         activation=activation,
     )
     allowed = allowed_devices(options)  # first, so that a wrong device costs no download
-    return start(open_checkpoint(source, options), options, allowed)
+    checkpoint = open_checkpoint(source, options)
+    model = start(checkpoint, options, allowed)
+    warn_of_settings_not_followed(checkpoint.name, checkpoint.generation, model.context)
+    return model
 
 
 def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices | None = None) -> Model:
@@ -196,7 +199,7 @@ def _prompter(checkpoint: Checkpoint, options: LoadOptions, context: int, backen
         if (options.context or capacity < SHORT_CONTEXT) and not options.cache_tokens:
             warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
         context, cure = capacity, ", or load with more cache_tokens, as the KV cache sets this limit"
-    defaults = checkpoint_defaults(checkpoint.generation)
+    defaults = checkpoint_defaults(checkpoint.generation, spec.vocabulary)
     return Prompter(checkpoint.tokenizer, spec.vocabulary, context, cure, frozenset(checkpoint.end_tokens), defaults)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unstall.api.answers import ANSWER_OPTIONS, Answer, read_answer
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, blaming, warn
 from unstall.ir.sampling import Sampling
@@ -20,7 +21,7 @@ MAX_LOGPROBS = 100
 COLDEST = 1e-5
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
-_FILTERS = ("top_k", "top_p", "min_p", "typical_p")
+FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 
 
 @dataclass(frozen=True)
@@ -33,54 +34,67 @@ class Options:
     seed: int | None = None
     logprobs: int | None = None
     ignore_eos: bool = False
-    json_schema: Mapping[str, Any] | str | None = None  # checked when it is compiled
-    strict_schema: bool = False
+    answer: Answer | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
-def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> Options:
-    """Check a caller's options and lay them over the defaults. None means unset."""
-    checks.known_names("option", given, (*_CHECKS, "logit_bias"))
+def resolve_options(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int, strict_schema: bool = False
+) -> Options:
+    """Check a caller's options and lay them over the defaults. None means unset.
+
+    With `strict_schema`, a keyword of `json_schema` that cannot be enforced is an error, not a warning.
+    """
+    checks.known_names("option", given, (*_CHECKS, "logit_bias", *ANSWER_OPTIONS))
     given = {name: value for name, value in given.items() if value is not None}
-    values: dict[str, Any] = {}
-    for name, value in given.items():
-        with blaming(name):
-            values[name] = _bias(value, vocabulary) if name == "logit_bias" else _CHECKS[name](name, value)
-    if values.get("min_new_tokens", 0) > values.get("max_new_tokens", math.inf):
-        raise ArgumentError(
-            "min_new_tokens is larger than max_new_tokens. Lower the one or raise the other.",
-            parameter="min_new_tokens",
-        )
-    if "json_schema" in values:
-        for name in ("min_new_tokens", "ignore_eos"):
-            if values.get(name):
-                raise ArgumentError(
-                    f"{name} cannot go with json_schema, whose text ends with the JSON. Leave it out.", parameter=name
-                )
-        values["min_new_tokens"] = 0  # nor the checkpoint's
-    values = {**defaults, **values}
+    own = {name: check_option(name, value, vocabulary) for name, value in given.items() if name not in ANSWER_OPTIONS}
+    if own.get("min_new_tokens", 0) > own.get("max_new_tokens", math.inf):
+        message = "min_new_tokens is larger than max_new_tokens. Lower the one or raise the other."
+        raise ArgumentError(message, parameter="min_new_tokens")
+    values = {**defaults, **own}
+    values["logit_bias"] = _as_arrays({**defaults.get("logit_bias", {}), **own.get("logit_bias", {})})
+    values["answer"] = answer = _answer(given, strict_schema)
+    if answer:
+        _leave_the_end_to(answer.option, own, values)
+    if answer or own.get("ignore_eos"):
+        values["stop"] = own.get("stop", ())  # the checkpoint's would cut short a text that was asked for whole
+    sampling = _sampling({name: values.pop(name) for name in _SAMPLING if name in values}, own, vocabulary)
+    return Options(sampling, **values)
+
+
+def check_option(name: str, value: Any, vocabulary: int) -> Any:
+    with blaming(name):
+        return _bias(value, vocabulary) if name == "logit_bias" else _CHECKS[name](name, value)
+
+
+def _answer(given: Mapping[str, Any], strict: bool) -> Answer | None:
+    names = [name for name in ANSWER_OPTIONS if name in given]
+    if not names:
+        return None
+    with blaming(names[-1]):
+        if len(names) > 1:
+            raise ArgumentError(f"{' and '.join(names)} each say what the whole text must be. Give one of them.")
+        return read_answer(names[0], given[names[0]], strict)
+
+
+def _leave_the_end_to(option: str, own: Mapping[str, Any], values: dict[str, Any]) -> None:
+    """Under a grammar, there comes a point where only an end token may follow."""
+    for name in ("min_new_tokens", "ignore_eos"):
+        if own.get(name):
+            message = f"{name} cannot go with {option}, which decides where the text ends. Leave it out."
+            raise ArgumentError(message, parameter=name)
+    values["min_new_tokens"] = 0  # nor the checkpoint's
+
+
+def _sampling(values: dict[str, Any], own: Mapping[str, Any], vocabulary: int) -> Sampling:
     if values.get("temperature", 0.0) < COLDEST:
-        idle = [name for name in _FILTERS if name in given and values[name] != getattr(Sampling, name)]
-        if idle and "temperature" not in given:
+        idle = [name for name in FILTERS if name in own and own[name] != getattr(Sampling, name)]
+        if idle and "temperature" not in own:
             warn(f"{' and '.join(idle)} will do nothing, as decoding is greedy. Pass a temperature above 0 to sample.")
-        values = {name: value for name, value in values.items() if name not in ("temperature", *_FILTERS)}
+        values = {name: value for name, value in values.items() if name not in ("temperature", *FILTERS)}
     if values.get("top_k", 0) >= vocabulary:
         values["top_k"] = 0
-    return Options(Sampling(**{name: values.pop(name) for name in _SAMPLING if name in values}), **values)
-
-
-def checkpoint_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that a checkpoint's generation settings imply. transformers' implicit top-k of 50 is not one."""
-    defaults: dict[str, Any] = {"temperature": 1.0}
-    for name in ("max_new_tokens", "min_new_tokens", "temperature", "repetition_penalty", *_FILTERS):
-        if generation.get(name) is not None:
-            try:
-                defaults[name] = _CHECKS[name](name, generation[name])
-            except ArgumentError as error:
-                warn(f"Ignoring one of the checkpoint's generation settings: {error}")
-    if not generation.get("do_sample"):
-        del defaults["temperature"]
-    return defaults
+    return Sampling(**values)
 
 
 def _stop(name: str, value: Any) -> tuple[str, ...]:
@@ -98,19 +112,13 @@ def _logprobs(name: str, value: Any) -> int | None:
     return checks.whole_number(name, value, 0, MAX_LOGPROBS)
 
 
-def _json_schema(name: str, value: Any) -> Mapping[str, Any] | str:
-    if not isinstance(value, Mapping | str):
-        raise checks.refuse(name, value, "a dict or JSON text")
-    return value
-
-
 def _template_kwargs(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value) or "messages" in value:
         raise checks.refuse(name, value, "a dict from the template's variable names, other than messages, to values")
     return value
 
 
-def _bias(value: Any, vocabulary: int) -> Bias | None:
+def _bias(value: Any, vocabulary: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.refuse("logit_bias", value, "a dict from token ids to numbers")
     # JSON has only text for keys.
@@ -119,7 +127,10 @@ def _bias(value: Any, vocabulary: int) -> Bias | None:
         if not hasattr(key, "__index__"):
             raise checks.refuse("Each logit_bias key", key, f"a token id from 0 to {vocabulary - 1}")
     amounts = [checks.real_number("Each logit_bias", amount, -math.inf, 1e6) for amount in value.values()]
-    biases = dict(zip(checks.token_ids("logit_bias", keys, vocabulary), amounts, strict=True))
+    return dict(zip(checks.token_ids("logit_bias", keys, vocabulary), amounts, strict=True))
+
+
+def _as_arrays(biases: Mapping[int, float]) -> Bias | None:
     with np.errstate(over="ignore"):
         return Bias(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)) if biases else None
 
@@ -141,6 +152,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": checks.whole_number,
     "logprobs": _logprobs,
     "ignore_eos": checks.flag,
-    "json_schema": _json_schema,
     "chat_template_kwargs": _template_kwargs,
 }

@@ -14,6 +14,7 @@ class Reader:
         self.reasoning_tokens = 0
         self.stop_string: str | None = None  # the one that ended the text
         self._unscored = len(sequence.request.prompt) - 1 if sequence.request.score_prompt else 0
+        self._answer = generation.answer
         tokenizer = generation.tokenizer
         self._text = TextStream(tokenizer, sequence.request.prompt, generation.stop) if tokenizer else None
         self._pieces: list[str] = []
@@ -48,7 +49,7 @@ class Reader:
             if event.finish_reason and not self._text.stopped:
                 piece += self._text.finish()
             if self._text.stopped:
-                self.finish_reason = "stop"
+                self.finish_reason, self.stop_string = "stop", self._text.stop_string
         self._pieces.append(piece)
 
     def chunk(self) -> Chunk:
@@ -61,7 +62,16 @@ class Reader:
     def completion(self) -> Completion:
         assert self.finish_reason
         text = "".join(self._pieces)
-        return Completion(text, self._token_ids, self.finish_reason, self._logprobs or None, self._timings())
+        is_whole = self.finish_reason == "stop" and self.stop_string is None
+        return Completion(
+            text,
+            self._token_ids,
+            self.finish_reason,
+            self._logprobs or None,
+            self._timings(),
+            parsed=self._answer.parse(text) if self._answer and is_whole else None,
+            message={"role": "assistant", "content": text},
+        )
 
     def _timings(self) -> Timings:
         sequence = self.sequence

@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-FinishReason = Literal["stop", "length"]
+from unstall.core.tool_call import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 _TOP_ENTRY = struct.Struct("if")  # a token id and its log-probability, which back ends work out in float32
 
@@ -34,9 +36,10 @@ class Timings:
     def __str__(self) -> str:
         cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
         drafts = f"; {self.accepted_tokens} of {self.drafted_tokens} drafts accepted" if self.drafted_tokens else ""
+        rate = f" at {self.decode_tokens_per_second:,.1f}/s" if self.new_tokens > 1 else ""
         return (
             f"{self.prompt_tokens} prompt tokens{cached} at {self.prefill_tokens_per_second:,.0f}/s; "
-            f"{self.new_tokens} new at {self.decode_tokens_per_second:,.1f}/s{drafts}"
+            f"{self.new_tokens} new{rate}{drafts}"
         )
 
 
@@ -77,6 +80,10 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[TokenLogprobs] | None
     timings: Timings
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None  # None unless there is some, and it was split from the text
+    parsed: Any = None  # an instance of the pydantic model given as `json_schema`, if the JSON is whole
+    message: dict[str, Any] = field(default_factory=dict)  # the assistant's turn, to append to a chat
 
 
 @dataclass(frozen=True)
@@ -88,3 +95,5 @@ class Chunk:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None  # on the last chunk only, as are the timings
     timings: Timings | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes once, and whole

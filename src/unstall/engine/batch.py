@@ -34,7 +34,7 @@ class Segment:
     def apply_rule(self, rule: Rule, spare_rows: int) -> None:
         """Work out each draw's mask. Drop the guesses from the first that is forbidden, then add what is forced."""
         sequence = self.sequence
-        self.masks = [rule.mask(sequence.tokens)]
+        self.masks = [rule.mask(sequence.tokens, [])]
         guesses, self.drafts = self.drafts, []
         for token in guesses:
             if not _allows(self.masks[-1], token):
@@ -53,7 +53,7 @@ class Segment:
 
     def _add_draft(self, rule: Rule, token: int) -> None:
         self.drafts.append(token)
-        self.masks.append(rule.mask(self.sequence.tokens + self.drafts))
+        self.masks.append(rule.mask(self.sequence.tokens, self.drafts))
 
 
 def _allows(mask: np.ndarray | None, token: int) -> bool:

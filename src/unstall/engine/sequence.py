@@ -15,14 +15,11 @@ from unstall.ir.step import Bias, Drawn
 class Rule(Protocol):
     """A constraint on the next token, such as a grammar. It runs on whichever thread drives the steps."""
 
-    def mask(self, tokens: list[int]) -> np.ndarray | None:
-        """The tokens that may follow, as `Draw.mask`; None allows all.
+    def mask(self, tokens: list[int], drafts: list[int]) -> np.ndarray | None:
+        """The tokens that may follow `tokens` and then `drafts`, as `Draw.mask`; None allows all.
 
-        `tokens` starts with the prompt. Its end may be a draft that a later call takes back, but it never holds a
-        token that an earlier mask forbade.
-
-        A mask that allows one token forces it, and the next mask is asked for at once: a run of forced tokens takes
-        one step. If Ctrl-C lands in this method, its sequence ends with an error and the rule is not used again.
+        `tokens` starts with the prompt, and only grows unless the sequence is steered. A later call may take drafts
+        back. Neither holds a token that an earlier mask forbade. Where a mask allows one token, it needs no step.
         """
 
 

@@ -86,9 +86,9 @@ class Bans:
         self._ngram = ngram
         self._at_first = at_first
 
-    def mask(self, tokens: list[int]) -> np.ndarray | None:
-        text = self._padded + tokens[self._prompt_length :]
-        banned = list(self._at_first) if len(tokens) == self._prompt_length else []
+    def mask(self, tokens: list[int], drafts: list[int]) -> np.ndarray | None:
+        text = self._padded + tokens[self._prompt_length :] + drafts
+        banned = list(self._at_first) if len(text) == len(self._padded) else []
         for length in self._lengths:
             banned += self._phrases.get(tuple(text[-length:]), ())
         if 0 < self._ngram <= len(text):

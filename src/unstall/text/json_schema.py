@@ -1,6 +1,7 @@
 """Makes a JSON schema acceptable to llguidance, which enforces it, and says what that leaves unenforced."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ MAX_SCHEMA_DEPTH = 64
 MAX_REFERENCE_DEPTH = 1000
 MAX_PROPERTIES = 2000
 MAX_PATTERN_PROPERTIES = 64
+# Under `minProperties`, its time grows with nearly the cube of an object's optional properties.
+MAX_COUNTED_PROPERTIES = 200
 
 # A space, or a line break and an indent. Given unlimited white space, a model at a loss writes nothing else.
 _LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
@@ -39,9 +42,9 @@ def enforceable(schema: Mapping[str, Any] | str, name: str, strict: bool) -> dic
     """
     result = {"x-guidance": dict(_LAYOUT), **_read(schema, name)}
     _check_extent(result, name)
-    if not _compile(result)[0]:
+    unenforced = _drop_costly_counts(result)
+    if not unenforced and not _compile(result)[0]:
         return result
-    unenforced = []
     for node in _subschemas(result):
         _rephrase(node)
         unenforced += _drop_hard_patterns(node)
@@ -113,6 +116,23 @@ def _rephrase(node: dict[str, Any]) -> None:
     kind = node.get("format")
     if isinstance(kind, str) and kind in _UUID_FORMATS and "pattern" not in node:
         node["pattern"] = _UUID_FORMATS[node.pop("format")]
+
+
+def _drop_costly_counts(schema: dict[str, Any]) -> list[str]:
+    """All objects count, as a `$ref` or an `allOf` may bring any of them under a `minProperties`."""
+    nodes = list(_subschemas(schema))
+    counting = [
+        node
+        for node in nodes
+        if isinstance(least := node.get("minProperties"), int | float) and least > len(_names(node.get("required")))
+    ]
+    optional = [len({*_names(node.get("properties"))} - {*_names(node.get("required"))}) for node in nodes]
+    merges = any(isinstance(parts := node.get("allOf"), list) and len(parts) > 1 for node in nodes)
+    if not counting or (sum(optional) if merges else math.hypot(*optional)) <= MAX_COUNTED_PROPERTIES:
+        return []
+    for node in counting:
+        del node["minProperties"]
+    return [f"minProperties, beside more than {MAX_COUNTED_PROPERTIES} optional properties"]
 
 
 def _drop_hard_patterns(node: dict[str, Any]) -> list[str]:
