@@ -12,16 +12,18 @@ from unstall.core.errors import UnstallError, UnstallWarning
 if TYPE_CHECKING:
     from unstall.api.loading import load
     from unstall.core.results import Chunk, Completion
+    from unstall.core.tool_call import ToolCall
     from unstall.doctor import diagnose
     from unstall.model import Model
 
-__all__ = ["Chunk", "Completion", "Model", "UnstallError", "UnstallWarning", "diagnose", "load"]
+__all__ = ["Chunk", "Completion", "Model", "ToolCall", "UnstallError", "UnstallWarning", "diagnose", "load"]
 
 # Imported at first use, so that `unstall --help` and programs that only sometimes generate start quickly.
 _HOMES = {
     "Chunk": "core.results",
     "Completion": "core.results",
     "Model": "model",
+    "ToolCall": "core.tool_call",
     "load": "api.loading",
     "diagnose": "doctor",
 }

@@ -19,8 +19,12 @@ class Model:
 
     A prompt is text, a list of token ids or a list of chat messages. The options are `max_new_tokens`,
     `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `typical_p`, `repetition_penalty`,
-    `frequency_penalty`, `presence_penalty`, `logit_bias`, `stop`, `seed`, `logprobs`, `ignore_eos`, `json_schema`
-    (a dict or JSON text) and `chat_template_kwargs`. Unset ones follow the checkpoint's generation settings.
+    `frequency_penalty`, `presence_penalty`, `logit_bias`, `stop`, `seed`, `logprobs`, `ignore_eos` and
+    `chat_template_kwargs`. Unset ones follow the checkpoint's generation settings.
+
+    One of these may bind the text: `json_schema` (a dict, JSON text or a pydantic model), `choices` (a list of
+    strings), `regex` and `grammar` (in Lark's notation). For agents there are `tools` (OpenAI's dicts, typed functions
+    or pydantic models), `tool_choice`, `parallel_tool_calls`, `split_reasoning` and `max_reasoning_tokens`.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -70,10 +74,12 @@ class Model:
             async for _, reader in tokens:
                 yield reader.chunk()
 
-    def tokenize(self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None, tools: Any = None
+    ) -> list[int]:
         """The ids that `generate` would use."""
         prompter = self._runtime.prompter
-        options = prompter.options({"chat_template_kwargs": chat_template_kwargs})
+        options = prompter.options({"chat_template_kwargs": chat_template_kwargs, "tools": tools})
         return prompter.tokenize(prompt, options)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:

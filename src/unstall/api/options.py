@@ -13,6 +13,7 @@ from unstall.core import checks
 from unstall.core.errors import ArgumentError, blaming, warn
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Bias
+from unstall.tools import ToolUse, read_tool_use
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
@@ -22,6 +23,7 @@ COLDEST = 1e-5
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
 FILTERS = ("top_k", "top_p", "min_p", "typical_p")
+_TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Options:
     logprobs: int | None = None
     ignore_eos: bool = False
     answer: Answer | None = None
+    tool_use: ToolUse = ToolUse()  # noqa: RUF009 (it is frozen)
+    split_reasoning: bool = False
+    max_reasoning_tokens: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
@@ -45,17 +50,20 @@ def resolve_options(
 
     With `strict_schema`, a keyword of `json_schema` that cannot be enforced is an error, not a warning.
     """
-    checks.known_names("option", given, (*_CHECKS, "logit_bias", *ANSWER_OPTIONS))
+    checks.known_names("option", given, (*_CHECKS, "logit_bias", *ANSWER_OPTIONS, *_TOOL_OPTIONS))
     given = {name: value for name, value in given.items() if value is not None}
-    own = {name: check_option(name, value, vocabulary) for name, value in given.items() if name not in ANSWER_OPTIONS}
+    plain = [name for name in given if name not in (*ANSWER_OPTIONS, *_TOOL_OPTIONS)]
+    own = {name: check_option(name, given[name], vocabulary) for name in plain}
     if own.get("min_new_tokens", 0) > own.get("max_new_tokens", math.inf):
         message = "min_new_tokens is larger than max_new_tokens. Lower the one or raise the other."
         raise ArgumentError(message, parameter="min_new_tokens")
     values = {**defaults, **own}
     values["logit_bias"] = _as_arrays({**defaults.get("logit_bias", {}), **own.get("logit_bias", {})})
     values["answer"] = answer = _answer(given, strict_schema)
-    if answer:
-        _leave_the_end_to(answer.option, own, values)
+    values["tool_use"] = use = read_tool_use(*map(given.get, _TOOL_OPTIONS))
+    values.setdefault("split_reasoning", bool(use.tools) or "max_reasoning_tokens" in own)
+    if answer or use.tools:
+        _leave_the_end_to(answer.option if answer else "tools", own, values)
     if answer or own.get("ignore_eos"):
         values["stop"] = own.get("stop", ())  # the checkpoint's would cut short a text that was asked for whole
     sampling = _sampling({name: values.pop(name) for name in _SAMPLING if name in values}, own, vocabulary)
@@ -81,7 +89,7 @@ def _leave_the_end_to(option: str, own: Mapping[str, Any], values: dict[str, Any
     """Under a grammar, there comes a point where only an end token may follow."""
     for name in ("min_new_tokens", "ignore_eos"):
         if own.get(name):
-            message = f"{name} cannot go with {option}, which decides where the text ends. Leave it out."
+            message = f"{name} cannot go with {option}, whose grammar decides where the text ends. Leave it out."
             raise ArgumentError(message, parameter=name)
     values["min_new_tokens"] = 0  # nor the checkpoint's
 
@@ -152,5 +160,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": checks.whole_number,
     "logprobs": _logprobs,
     "ignore_eos": checks.flag,
+    "split_reasoning": checks.flag,
+    "max_reasoning_tokens": partial(checks.whole_number, low=0),
     "chat_template_kwargs": _template_kwargs,
 }

@@ -7,19 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from unstall.api.answers import Answer
+from unstall.api.answers import ANSWER_OPTIONS, Answer
 from unstall.api.fitting import Context
 from unstall.api.forcing import Forcing
 from unstall.api.grammars import Grammars
 from unstall.api.options import Options, resolve_options
-from unstall.api.rules import GrammarRule
+from unstall.api.rules import BudgetRule, GrammarRule
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, blaming
 from unstall.engine.sequence import Request, Rule
 from unstall.ir.sampling import derive_key
 from unstall.text import Tokenizer
+from unstall.tools import Turn, TurnFormat
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_NEED_TOKENIZER = ("stop", "tools", "split_reasoning", "max_reasoning_tokens", *ANSWER_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Generation:
 
     request: Request
     stop: tuple[str, ...]
-    tokenizer: Tokenizer | None
+    turn: Turn | None  # None without a tokenizer
     answer: Answer | None
 
 
@@ -49,13 +52,15 @@ class Prompter:
         self.end_tokens = end_tokens
         self.defaults = defaults
         self._context = Context(context, context_cure)
+        self.turn_format = TurnFormat(tokenizer, end_tokens) if tokenizer else None
         self._grammars = Grammars(tokenizer, vocabulary, end_tokens) if tokenizer else None
 
     def options(self, given: Mapping[str, Any], strict_schema: bool = False) -> Options:
         options = resolve_options(given, self.defaults, self.vocabulary, strict_schema)
-        if given.get("stop"):
-            with blaming("stop"):
-                self.need_tokenizer("stop strings")
+        for name in _NEED_TOKENIZER:
+            if given.get(name):
+                with blaming(name):
+                    self.need_tokenizer("stop strings" if name == "stop" else name)
         return options
 
     def prepare(self, prompt: Prompt, options: Options, count: int = 1) -> list[Generation]:
@@ -63,6 +68,8 @@ class Prompter:
         with blaming("prompt"):
             ids = self._ids(prompt, options, self._context)
             room = self.room_after(ids)
+        turn = self._turn(ids, options, options.split_reasoning)
+        end_tokens = turn.end_tokens if turn else self.end_tokens
         seed = secrets.randbits(64) if options.seed is None else options.seed
         generations = []
         for index in range(count):
@@ -71,13 +78,13 @@ class Prompter:
                 min(options.max_new_tokens or room, room),
                 options.sampling,
                 derive_key(seed, index),
-                frozenset() if options.ignore_eos else self.end_tokens,
+                frozenset() if options.ignore_eos else end_tokens,
                 options.min_new_tokens,
                 options.logit_bias,
-                self._rule(options, len(ids)),
+                self._rule(turn, options) if turn else None,
                 options.logprobs,
             )
-            generations.append(Generation(request, options.stop, self.tokenizer, options.answer))
+            generations.append(Generation(request, options.stop, turn, options.answer))
         return generations
 
     def tokenize(self, prompt: Any, options: Options) -> list[int]:
@@ -106,15 +113,18 @@ class Prompter:
         ids: Any
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer("text")
+            if options.tool_use.tools:
+                raise ArgumentError(
+                    "tools are shown to the model by its chat template, so the prompt must be chat messages, such as "
+                    "[{'role': 'user', 'content': 'Hello'}], and not text."
+                )
             if context:
                 context.check_text(prompt, tokenizer)
             ids = tokenizer.encode(prompt)
         elif _is_chat(prompt):
-            tokenizer, variables = self.need_tokenizer("chat messages"), options.chat_template_kwargs or {}
             if context:
-                context.check_start_of_chat(prompt, lambda start: tokenizer.encode_chat(start, **variables))
-                context.check_text(tokenizer.render_chat(prompt, **variables), tokenizer)
-            ids = tokenizer.encode_chat(prompt, **variables)
+                context.check_start_of_chat(prompt, lambda start: self._chat_ids(start, options, context))
+            ids = self._chat_ids(prompt, options, context)
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
             raise ArgumentError("The prompt is a list of texts. Pass one text, or give the list to generate_batch.")
         elif isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__iter__"):
@@ -123,17 +133,44 @@ class Prompter:
             ids = context.bounded_ids(prompt) if context else prompt
         return checks.token_ids("The prompt", ids, self.vocabulary)
 
-    def _rule(self, options: Options, prompt_length: int) -> Rule | None:
-        if options.answer is None:
+    def _chat_ids(self, chat: Sequence[Any], options: Options, context: Context | None) -> list[int]:
+        tokenizer = self.need_tokenizer("chat messages")
+        assert self.turn_format
+        messages, variables = self.turn_format.for_template(chat, options.tool_use, options.chat_template_kwargs)
+        if context:
+            context.check_text(tokenizer.render_chat(messages, **variables), tokenizer)
+        return tokenizer.encode_chat(messages, **variables)
+
+    def _turn(self, ids: list[int], options: Options, split_reasoning: bool) -> Turn | None:
+        if self.turn_format is None:
             return None
-        name = options.answer.option
+        answer = options.answer.grammar if options.answer else None
+        is_prefilled = bool((options.chat_template_kwargs or {}).get("continue_final_message"))
+        return self.turn_format.turn(ids, options.tool_use, split_reasoning, answer, is_prefilled)
+
+    def _rule(self, turn: Turn, options: Options) -> Rule | None:
+        """A new one for each sequence."""
+        rule = self._grammar_rule(turn, options)
+        # An answer that is not split from reasoning binds from the first token, and leaves none to limit.
+        if options.max_reasoning_tokens is None or (options.answer and not options.split_reasoning):
+            return rule
+        ids = list(turn.prompt_ids)
+        splitting = turn if options.split_reasoning else self._turn(ids, options, split_reasoning=True)
+        assert splitting
+        if not (splitting.offer and splitting.offer.format.reasoning):
+            return rule  # the model does not reason
+        return BudgetRule(splitting.budget(options.max_reasoning_tokens), len(ids), self.vocabulary, rule)
+
+    def _grammar_rule(self, turn: Turn, options: Options) -> Rule | None:
+        if turn.grammar is None:
+            return None
+        name = options.answer.option if options.answer and not options.tool_use.tools else "tools"
+        assert self._grammars
         with blaming(name):
-            tokenizer = self.need_tokenizer(name)
-            assert self._grammars
-            matcher = self._grammars.matcher(name, options.answer.grammar, self.end_tokens)
+            matcher = self._grammars.matcher(name, turn.grammar, turn.end_tokens)
         # Forcing would change the tokens that json_schema has always given.
-        forcing = None if name == "json_schema" else Forcing(tokenizer, self.vocabulary, _banned(options))
-        return GrammarRule(name, matcher, prompt_length, self.end_tokens, forcing)
+        forcing = None if name == "json_schema" else Forcing(turn.tokenizer, self.vocabulary, _banned(options))
+        return GrammarRule(name, matcher, len(turn.prompt_ids), turn.end_tokens, forcing)
 
 
 def _is_chat(prompt: Any) -> bool:

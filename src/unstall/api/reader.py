@@ -1,9 +1,9 @@
-"""Turns one sequence's events into text. It runs on the caller's thread, outside the loop."""
+"""Turns one sequence's events into text, reasoning and calls. It runs on the caller's thread, outside the loop."""
 
 from unstall.api.prompts import Generation
 from unstall.core.results import Chunk, Completion, FinishReason, Timings, TokenLogprobs
 from unstall.engine.sequence import Event, Sequence
-from unstall.text import TextStream
+from unstall.tools import Delta, ReplyParser, ToolCall, assistant_message
 
 
 class Reader:
@@ -15,9 +15,11 @@ class Reader:
         self.stop_string: str | None = None  # the one that ended the text
         self._unscored = len(sequence.request.prompt) - 1 if sequence.request.score_prompt else 0
         self._answer = generation.answer
-        tokenizer = generation.tokenizer
-        self._text = TextStream(tokenizer, sequence.request.prompt, generation.stop) if tokenizer else None
-        self._pieces: list[str] = []
+        self._parser = generation.turn.parser(generation.stop) if generation.turn else None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[ToolCall] = []
+        self._has_called = False
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._new_tokens = 0
@@ -42,26 +44,26 @@ class Reader:
         if logprobs:
             self._logprobs.append(TokenLogprobs.packed(token, *logprobs))
         self.finish_reason = event.finish_reason
-        piece = ""
-        if self._text:
-            if event.finish_reason != "stop":
-                piece = self._text.push(token)
-            if event.finish_reason and not self._text.stopped:
-                piece += self._text.finish()
-            if self._text.stopped:
-                self.finish_reason, self.stop_string = "stop", self._text.stop_string
-        self._pieces.append(piece)
+        if self._parser:
+            self._parse(self._parser, token)
 
     def chunk(self) -> Chunk:
         """What has been read since the last chunk, which the reader then forgets."""
-        timings = self._timings() if self.finish_reason else None
-        chunk = Chunk("".join(self._pieces), self._token_ids, self._logprobs or None, self.finish_reason, timings)
-        self._pieces, self._token_ids, self._logprobs = [], [], []
+        chunk = Chunk(
+            "".join(self._text),
+            self._token_ids,
+            self._logprobs or None,
+            self.finish_reason,
+            self._timings() if self.finish_reason else None,
+            "".join(self._reasoning),
+            self._calls,
+        )
+        self._text, self._reasoning, self._calls, self._token_ids, self._logprobs = [], [], [], [], []
         return chunk
 
     def completion(self) -> Completion:
         assert self.finish_reason
-        text = "".join(self._pieces)
+        text, reasoning = "".join(self._text), "".join(self._reasoning) or None
         is_whole = self.finish_reason == "stop" and self.stop_string is None
         return Completion(
             text,
@@ -69,9 +71,31 @@ class Reader:
             self.finish_reason,
             self._logprobs or None,
             self._timings(),
-            parsed=self._answer.parse(text) if self._answer and is_whole else None,
-            message={"role": "assistant", "content": text},
+            self._calls,
+            reasoning,
+            self._answer.parse(text) if self._answer and is_whole else None,
+            assistant_message(text, reasoning, self._calls),
         )
+
+    def _parse(self, parser: ReplyParser, token: int) -> None:
+        if self.finish_reason != "stop":  # an end token is no part of the reply
+            self._keep(parser.push(token))
+        if self.finish_reason and not parser.stopped:
+            self._keep(parser.finish())
+        self.reasoning_tokens = parser.reasoning_tokens
+        if parser.stopped:
+            self.finish_reason, self.stop_string = "stop", parser.stop_string
+        if self.finish_reason == "stop" and self._has_called:
+            self.finish_reason = "tool_calls"
+
+    def _keep(self, delta: Delta) -> None:
+        if delta.text:
+            self._text.append(delta.text)
+        if delta.reasoning:
+            self._reasoning.append(delta.reasoning)
+        if delta.tool_calls:
+            self._calls += delta.tool_calls
+            self._has_called = True
 
     def _timings(self) -> Timings:
         sequence = self.sequence

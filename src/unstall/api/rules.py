@@ -1,12 +1,14 @@
-"""The engine's `Rule` for a text that must follow a grammar."""
+"""The engine's `Rule`s: for a text that must follow a grammar, and for reasoning that must end."""
 
 from typing import Any
 
 import numpy as np
 
-from unstall.api.forcing import CONTEXT_TOKENS, Forcing
+from unstall.api.forcing import CONTEXT_TOKENS, Forcing, only
 from unstall.core.errors import ArgumentError
+from unstall.engine.sequence import Rule
 from unstall.text.json_schema import llguidance_cause
+from unstall.tools.budget import ReasoningBudget
 
 
 class GrammarRule:
@@ -52,3 +54,22 @@ class GrammarRule:
         if kept < len(unsettled):
             self._matcher.consume_tokens(unsettled[kept:])
         self._settled, self._drafts = len(tokens), list(drafts)
+
+
+class BudgetRule:
+    """Closes the reasoning once its budget is spent, and otherwise leaves the choice to `inner`."""
+
+    def __init__(self, budget: ReasoningBudget, prompt_length: int, rows: int, inner: Rule | None) -> None:
+        self._budget = budget
+        self._prompt_length = prompt_length
+        self._rows = rows
+        self._inner = inner
+        self._reply: list[int] = []  # the new tokens, and then the last call's drafts
+        self._settled = 0  # how many of them are no drafts
+
+    def mask(self, tokens: list[int], drafts: list[int]) -> np.ndarray | None:
+        self._reply[self._settled :] = [*tokens[self._prompt_length + self._settled :], *drafts]
+        self._settled = len(tokens) - self._prompt_length
+        if due := self._budget.due(self._reply):
+            return only(due[0], self._rows)
+        return self._inner.mask(tokens, drafts) if self._inner else None
