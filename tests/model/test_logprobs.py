@@ -24,6 +24,7 @@ from unstall.core.results import TokenLogprobs
         lambda entry: list(entry.top_items()),
         lambda entry: (entry.top.pop(9), entry.top, list(entry.top_items())),
         lambda entry: hasattr(entry, "other"),
+        lambda entry: [name for name in dir(entry) if not name.startswith("_")],
     ],
 )
 def test_a_packed_entry_behaves_as_a_plain_one(use):

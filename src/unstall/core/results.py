@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from unstall.core.tool_call import ToolCall
 
@@ -65,12 +65,16 @@ class TokenLogprobs:
         held = vars(self)
         return held["top"].items() if "top" in held else _TOP_ENTRY.iter_unpack(held["_packed_top"])
 
-    if not TYPE_CHECKING:  # or any misspelt attribute would pass
 
-        def __getattr__(self, name: str) -> dict[int, float]:
-            if name != "top":
-                raise AttributeError(f"'TokenLogprobs' object has no attribute {name!r}")
-            return vars(self).setdefault("top", dict(self.top_items()))
+class _UnpackedWhenRead:
+    """Stands in for `top` in an entry that has none of its own yet."""
+
+    def __get__(self, entry: TokenLogprobs | None, owner: type) -> Any:
+        return self if entry is None else vars(entry).setdefault("top", dict(entry.top_items()))
+
+
+# Not in the class's body, where `dataclass` would take it for a default.
+TokenLogprobs.top = _UnpackedWhenRead()  # type: ignore[assignment, misc]
 
 
 @dataclass(frozen=True)
