@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,10 +19,10 @@ class Checkpoint(Protocol):
     name: str  # as the user gave it
     spec: ModelSpec
     stored_dtype: FloatName
+    stored: Mapping[str, Encoding]  # for each matrix. Empty where `stored_dtype` says it all
     config: Mapping[str, Any]  # in today's transformers keys
     longest_context: int  # what `context=` may ask for, where RoPE scaling reaches past the spec's
     generation: Mapping[str, Any]  # the settings of generation_config.json
-    stored: Mapping[str, Encoding] = MappingProxyType({})  # for each matrix, where `stored_dtype` does not say it all
     tokenizer: Tokenizer | None = None
     end_tokens: tuple[int, ...] = ()
     adapter: str | None = None  # the name of the LoRA that is merged in

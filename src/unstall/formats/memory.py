@@ -9,7 +9,7 @@ from unstall.families import architecture_of, modernise
 from unstall.families.binding import bind, fit, stored_dtype
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.transformers.quantised import refuse_quantised
-from unstall.ir.encodings import FloatName
+from unstall.ir.encodings import Encoding, FloatName
 from unstall.ir.spec import ModelSpec
 from unstall.ir.weights import Source, Weights
 from unstall.load_options import ModelName
@@ -24,6 +24,7 @@ class MemoryCheckpoint(Checkpoint):
     config: Mapping[str, Any] = field(default_factory=dict)
     generation: Mapping[str, Any] = field(default_factory=dict)
     longest_context: int = 0
+    stored: Mapping[str, Encoding] = field(default_factory=dict)
 
     @classmethod
     def from_state_dict(

@@ -41,6 +41,7 @@ class TransformersCheckpoint(Checkpoint):
         if adapter:
             self._lora, self._lora_versions = read_adapter(adapter)
         self._tensors: dict[str, StoredTensor] | None = None
+        self.stored = {}
         self._fit_to({})
 
         # A fine-tune's own tokenizer has the tokens and the chat template that it was trained with.
