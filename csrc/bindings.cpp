@@ -32,10 +32,13 @@ struct SharedMachine {
 };
 
 // Keeps the weights' arrays alive for as long as the executor reads them.
+using Named = std::vector<std::pair<std::string, Fields>>;
+
 struct BoundExecutor {
     BoundExecutor(const SharedMachine& shared, const Fields& limits, const std::vector<Fields>& buffers,
-                  const std::vector<Weight>& weights, const std::vector<std::pair<std::string, Fields>>& ops)
-        : arrays(weights), executor(shared.machine, {limits, buffers, describe(weights), ops}) {}
+                  const std::vector<Weight>& weights, const Named& ops, const std::vector<Fields>& pools,
+                  const Named& stores)
+        : arrays(weights), executor(shared.machine, {limits, buffers, describe(weights), ops, pools, stores}) {}
 
     static std::vector<WeightDescription> describe(const std::vector<Weight>& weights) {
         std::vector<WeightDescription> described;
@@ -117,7 +120,7 @@ NB_MODULE(_native, module) {
     using Integers = Array<const int32_t>;
     nb::class_<BoundExecutor>(module, "Executor")
         .def(nb::init<const SharedMachine&, const Fields&, const std::vector<Fields>&, const std::vector<Weight>&,
-                      const std::vector<std::pair<std::string, Fields>>&>())
+                      const Named&, const std::vector<Fields>&, const Named&>())
         .def("run",
              [](BoundExecutor& self, const Integers& tokens, const Integers& positions, const Integers& starts,
                 const Integers& page_tables, const std::vector<int32_t>& copies, const nb::bytes& draws,

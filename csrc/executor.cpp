@@ -24,8 +24,6 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     : machine_(std::move(machine)),
       kernels_(machine_->kernels),
       program_(description),
-      cache_(size_t(program_.pages) * program_.page_bytes),
-      history_(size_t(program_.pages) * kPageSize * sizeof(int32_t)),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
     size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0;
@@ -110,26 +108,31 @@ void Executor::add_squares(Team& team, const Op& op, int rows) {
 }
 
 void Executor::store_history() {
-    int32_t* history = history_.data<int32_t>();
-    for (size_t i = 0; i < step_.copies.size(); i += 2) {
-        std::memmove(history + size_t(step_.copies[i + 1]) * kPageSize, history + size_t(step_.copies[i]) * kPageSize,
+    int32_t* history = program_.history.data<int32_t>();
+    for (const PageCopy& copy : step_.copies) {
+        if (copy.pool != 0) continue;
+        std::memmove(history + size_t(copy.target) * kPageSize, history + size_t(copy.source) * kPageSize,
                      kPageSize * sizeof(int32_t));
     }
     for (size_t row = 0; row < step_.tokens.size(); ++row)
-        history[step_.slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
+        history[step_.history_slot(step_.sequence_of[row], step_.positions[row])] = step_.tokens[row];
+}
+
+// Each task takes the same strip of every page, which keeps the copies in order.
+void Executor::copy_pages(Team& team, size_t index) {
+    constexpr size_t kStrip = 64 << 10;
+    const PagePool& pool = program_.pools[index];
+    team.each(int(divide_up(pool.page_bytes, kStrip)), [&](int task) {
+        const size_t offset = size_t(task) * kStrip, bytes = std::min(kStrip, pool.page_bytes - offset);
+        const auto strip = [&](int32_t page) { return pool.memory.data() + size_t(page) * pool.page_bytes + offset; };
+        for (const PageCopy& copy : step_.copies) {
+            if (size_t(copy.pool) == index) std::memmove(strip(copy.target), strip(copy.source), bytes);
+        }
+    });
 }
 
 void Executor::replay(Team& team, size_t first, size_t stop) {
-    // Each task takes the same strip of every page, which keeps the copies in order.
-    constexpr size_t kStrip = 64 << 10;
-    team.each(step_.copies.empty() ? 0 : int(divide_up(program_.page_bytes, kStrip)), [&](int task) {
-        const size_t offset = size_t(task) * kStrip;
-        const auto strip = [&](size_t i) {
-            return cache_.data() + size_t(step_.copies[i]) * program_.page_bytes + offset;
-        };
-        for (size_t i = 0; i < step_.copies.size(); i += 2)
-            std::memmove(strip(i + 1), strip(i), std::min(kStrip, program_.page_bytes - offset));
-    });
+    for (size_t pool = 0; !step_.copies.empty() && pool < program_.pools.size(); ++pool) copy_pages(team, pool);
 
     using Clock = std::chrono::steady_clock;
     const bool timed = team.index == 0 && !seconds_.empty();
@@ -142,10 +145,10 @@ void Executor::replay(Team& team, size_t first, size_t stop) {
         run_op(team, program_.ops[index]);
         if (timed) lap(index);
     }
+    const int32_t* history = program_.history.data<int32_t>();
     team.each(int(drawn_.size()), [&](int index) {
         Sampler& sampler = workspaces_[size_t(team.index)].sampler;
-        drawn_[size_t(index)] =
-            sampler.draw(program_.logits->row(index), step_.draws[size_t(index)], step_, history_.data<int32_t>());
+        drawn_[size_t(index)] = sampler.draw(program_.logits->row(index), step_.draws[size_t(index)], step_, history);
     });
     if (timed) lap(program_.ops.size());
 }
@@ -234,6 +237,7 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
 
 SequenceView Executor::view(const Op& op, int sequence) const {
     const int row = step_.starts[size_t(sequence)];
+    const PagePool& pool = program_.pools[op.store->pool];
     return {&op.attention,
             op.source->row(row),
             op.rotation ? op.rotation->row(row) : nullptr,
@@ -242,13 +246,13 @@ SequenceView Executor::view(const Op& op, int sequence) const {
             op.rotation ? op.rotation->stride : 0,
             op.out->stride,
             step_.positions[size_t(row)],
-            step_.pages(sequence),
-            cache_.data(),
-            program_.page_bytes};
+            step_.pages(op.store->pool, sequence),
+            pool.memory.data(),
+            pool.page_bytes};
 }
 
 void Executor::attend(Team& team, const Op& op) {
-    const AttentionKernels& kernels = program_.wide_cache ? kernels_.attention_float32 : kernels_.attention_float16;
+    const AttentionKernels& kernels = op.store->wide ? kernels_.attention_float32 : kernels_.attention_float16;
     const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(),
                                                  [&](const auto& tasks) { return tasks.suits(op.attention); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();

@@ -28,7 +28,7 @@ public:
     std::vector<std::vector<double>> record_inputs(bool on);
 
     const Program& program() const { return program_; }
-    size_t cache_bytes() const { return size_t(program_.pages) * (program_.page_bytes + kPageSize * sizeof(int32_t)); }
+    size_t cache_bytes() const { return program_.cache_bytes; }
 
 private:
     // Up to here each thread prepares a matmul's inputs for itself, which is quicker than a phase to share them.
@@ -40,6 +40,7 @@ private:
     };
 
     void store_history();
+    void copy_pages(Team&, size_t pool);
     void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
     void multiply(Team&, const Op&, int rows);
@@ -54,7 +55,7 @@ private:
     const std::shared_ptr<Machine> machine_;
     const Kernels& kernels_;
     const Program program_;
-    os::Memory cache_, history_, inputs_, partials_, segment_sums_;
+    os::Memory inputs_, partials_, segment_sums_;
     std::vector<Workspace> workspaces_;  // one for each thread
     std::vector<AttentionTasks> attention_;
     std::vector<std::atomic<int>> finished_segments_;

@@ -15,6 +15,12 @@ struct OpReader {
 
     const Buffer* buffer(const char* name) { return &program.buffers[fields.index(name, program.buffers.size())]; }
 
+    const Store* store(const char* name, Store::Kind kind) {
+        const Store& store = program.stores[fields.index(name, program.stores.size())];
+        require(store.kind == kind, "an op's store is of another kind");
+        return &store;
+    }
+
     void read_source() {
         op.source = buffer("source");
         require(op.out->outputs == op.source->outputs, "an op's rows differ");
@@ -161,10 +167,12 @@ struct OpReader {
         attention.slopes = optional_vector("slopes", heads);
         attention.query_norm = optional_norm("query_norm", size);
         attention.key_norm = optional_norm("key_norm", size);
-        fields.whole("layer", 0);  // each op has its own place in a page
-        attention.cache_offset = program.page_bytes;
-        attention.head_bytes = size_t(kPageSize * (size + round_up(size, kLanes))) * (program.wide_cache ? 4 : 2);
-        program.page_bytes += size_t(kv_heads) * attention.head_bytes;
+        op.store = store("store", Store::key_values);
+        require(op.store->kv_heads == kv_heads && op.store->head_size == size, "attention's store does not suit it");
+        const int kept = program.pools[op.store->pool].window;
+        require(!kept || (attention.window && attention.window <= kept), "attention sees further than its store keeps");
+        attention.cache_offset = op.store->offset;
+        attention.head_bytes = op.store->head_bytes;
     }
 
     // By the names of the classes in ir/ops.py.
@@ -204,16 +212,64 @@ void allocate_buffers(Program& program, const std::vector<Fields>& described) {
     for (size_t i = 0; i < owners.size(); ++i) program.buffers[i].values = program.memories[owners[i]].data<float>();
 }
 
+void read_pools(Program& program, const std::vector<Fields>& described) {
+    for (const Fields& given : described) {
+        FieldReader fields("a pool", given);
+        const int window = program.pools.empty() ? 0 : fields.whole("window", 1);
+        program.pools.push_back({fields.whole("pages", 1), window, 0, os::Memory()});
+        fields.finish();
+    }
+}
+
+// By the names of the classes in ir/stores.py.
+Store read_store(Program& program, const std::string& name, const Fields& given) {
+    FieldReader fields(name, given);
+    Store store{};
+    store.pool = fields.index("pool", program.pools.size());
+    PagePool& pool = program.pools[store.pool];
+    if (name == "History") {
+        store.kind = Store::history;
+        require(store.pool == 0 && !program.history.data(), "a program has one history, which keeps every position");
+        const size_t bytes = size_t(pool.pages) * kPageSize * sizeof(int32_t);
+        program.history = os::Memory(bytes);
+        program.cache_bytes += bytes;
+    } else if (name == "KeyValues") {
+        store.kind = Store::key_values;
+        store.kv_heads = fields.whole("kv_heads", 1, 4096);
+        store.head_size = fields.whole("head_size", 1, kMaxHeadSize);
+        store.wide = fields.choice<bool>("encoding", {{"operand", false}, {"float32", true}});
+        const int values = kPageSize * (store.head_size + round_up(store.head_size, kLanes));
+        store.head_bytes = size_t(values) * (store.wide ? 4 : 2);
+        store.offset = pool.page_bytes;
+        pool.page_bytes += size_t(store.kv_heads) * store.head_bytes;
+    } else {
+        throw std::invalid_argument("there is no store " + name);
+    }
+    fields.finish();
+    return store;
+}
+
+void allocate_pages(Program& program) {
+    for (PagePool& pool : program.pools) {
+        // An odd number of 4 KiB, or a head's keys in all pages would compete for the same few sets of the cache.
+        if (pool.page_bytes) pool.page_bytes = (divide_up<size_t>(pool.page_bytes, 4096) | 1) * 4096;
+        require(pool.page_bytes <= SIZE_MAX / 2 / size_t(pool.pages), "the KV cache is too large");
+        pool.memory = os::Memory(size_t(pool.pages) * pool.page_bytes);
+        program.cache_bytes += size_t(pool.pages) * pool.page_bytes;
+    }
+}
+
 }  // namespace
 
 Program::Program(const Description& description) {
     FieldReader limits("a program", description.limits);
     vocabulary = limits.whole("vocabulary", 1);
     context = limits.whole("context", 1);
-    pages = limits.whole("pages", 1);
     step_tokens = limits.whole("step_tokens", 1, kMaxStepRows);
     step_draws = limits.whole("step_draws", 1, kMaxStepRows);
-    wide_cache = limits.flag("wide_cache");
+    read_pools(*this, description.pools);
+    for (const auto& [name, fields] : description.stores) stores.push_back(read_store(*this, name, fields));
+    require(history.data() != nullptr, "a program lacks its history");
     allocate_buffers(*this, description.buffers);
     for (const WeightDescription& weight : description.weights) {
         std::vector<float>& values = vectors.emplace_back();
@@ -233,9 +289,7 @@ Program::Program(const Description& description) {
         require(logits->outputs && logits->width == vocabulary, "the logits' buffer has the wrong shape");
     }
     limits.finish();
-    // An odd number of 4 KiB, or a head's keys in all pages would compete for the same few sets of the cache.
-    if (page_bytes) page_bytes = (divide_up<size_t>(page_bytes, 4096) | 1) * 4096;
-    require(page_bytes <= SIZE_MAX / 2 / size_t(pages), "the KV cache is too large");
+    allocate_pages(*this);
 }
 
 }  // namespace unstall

@@ -22,6 +22,8 @@ struct Description {
     std::vector<Fields> buffers;
     std::vector<WeightDescription> weights;
     std::vector<std::pair<std::string, Fields>> ops;
+    std::vector<Fields> pools;
+    std::vector<std::pair<std::string, Fields>> stores;
 };
 
 struct Buffer {
@@ -31,6 +33,23 @@ struct Buffer {
     bool outputs;  // a row for each draw, not for each token
 
     float* row(int index) const { return values + size_t(index) * stride; }
+};
+
+// Pages that one page table refers to. A page has a place for each of the pool's stores of keys and values.
+struct PagePool {
+    int pages;
+    int window;  // a step needs no page that lies further back than this; 0 in the first pool, which keeps them all
+    size_t page_bytes = 0;
+    os::Memory memory;
+};
+
+// ir/stores.py says what each kind is.
+struct Store {
+    enum Kind { history, key_values } kind;
+    size_t pool;
+    int kv_heads, head_size;
+    bool wide;                  // float32, not float16
+    size_t offset, head_bytes;  // in a page; of each KV head
 };
 
 struct Op {
@@ -47,6 +66,7 @@ struct Op {
     bool by_position;
     const float* frequencies;
     Attention attention;
+    const Store* store;
     const Buffer* rotation;  // or null
 
     // Its source is normalised and rounded for a matmul.
@@ -56,10 +76,12 @@ struct Op {
 struct Program {
     explicit Program(const Description&);
 
-    int vocabulary, context, pages, step_tokens, step_draws;
-    bool wide_cache;                 // float32, not float16
+    int vocabulary, context, step_tokens, step_draws;
     const Buffer* logits = nullptr;  // null in a partition of a model that leaves the draws to another
-    size_t page_bytes = 0;
+    std::vector<PagePool> pools;
+    std::vector<Store> stores;
+    os::Memory history;  // the token in each slot of the first pool
+    size_t cache_bytes = 0;
     std::vector<Buffer> buffers;
     std::vector<os::Memory> memories;         // by buffer index; empty for one that shares an earlier buffer's
     std::vector<std::vector<float>> vectors;  // by weight index

@@ -70,7 +70,7 @@ void Sampler::constrain(const Draw& draw, const Step& step) {
 void Sampler::penalise(const Draw& draw, const Step& step, const int32_t* history) {
     int distinct = 0;
     for (int position = 0; position <= step.positions[size_t(draw.row)]; ++position) {
-        const int32_t token = history[step.slot(draw.sequence, position)];
+        const int32_t token = history[step.history_slot(draw.sequence, position)];
         if (!seen_[token]) seen_[token] = 1, tokens_[distinct++] = token;
         seen_[token] += position >= draw.prompt_length;
     }

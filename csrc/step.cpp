@@ -42,6 +42,24 @@ void check_draw(const Draw& draw, const Step& step, size_t results, int vocabula
             "a draw's results do not fit");
 }
 
+void check_pages(const Step& step, const Program& program) {
+    for (const PageCopy& copy : step.copies) {
+        require(copy.pool >= 0 && size_t(copy.pool) < program.pools.size(), "a copy is in no pool");
+        const int32_t pages[] = {copy.source, copy.target};
+        require(all_below(pages, 2, program.pools[size_t(copy.pool)].pages), "a copied page is outside the cache");
+    }
+    for (size_t index = 0; index < program.pools.size(); ++index) {
+        const PagePool& pool = program.pools[index];
+        for (int sequence = 0; sequence < step.sequences(); ++sequence) {
+            const int position = step.positions[size_t(step.starts[size_t(sequence)])];
+            const int first = pool.window ? std::max(0, position + 1 - pool.window) / kPageSize : 0;
+            const int last = (position + step.length(sequence) - 1) / kPageSize;
+            require(all_below(step.pages(index, sequence) + first, size_t(last + 1 - first), pool.pages),
+                    "a page that it reads is missing, or outside the cache");
+        }
+    }
+}
+
 }  // namespace
 
 void Step::read(const StepArrays& arrays, const Program& program) {
@@ -57,14 +75,12 @@ void Step::read(const StepArrays& arrays, const Program& program) {
     require(all_below(tokens.data(), tokens.size(), program.vocabulary), "a token is outside the vocabulary");
     require(positions.size() == tokens.size(), "it needs one position for each token");
     require(all_below(positions.data(), positions.size(), program.context), "a position is outside the context");
-    require(all_below(page_tables.data(), page_tables.size(), program.pages), "a page is outside the cache");
-    require(copies.size() % 2 == 0 && all_below(copies.data(), copies.size(), program.pages),
-            "a copied page is outside the cache");
-    require(page_tables.size() % size_t(sequences()) == 0, "it needs one page table for each sequence");
+    const size_t tables = program.pools.size() * size_t(sequences());
+    require(page_tables.size() % tables == 0, "it needs one page table for each sequence in each pool");
     require(starts.front() == 0 && starts.back() == int(tokens.size()) &&
                 std::adjacent_find(starts.begin(), starts.end(), std::greater_equal<>()) == starts.end(),
             "its starts must rise from 0 to the number of tokens");
-    table_width = page_tables.size() / size_t(sequences());
+    table_width = page_tables.size() / tables;
     sequence_of.clear();
     for (int sequence = 0; sequence < sequences(); ++sequence) {
         const int32_t* position = positions.data() + starts[size_t(sequence)];
@@ -74,6 +90,7 @@ void Step::read(const StepArrays& arrays, const Program& program) {
             sequence_of.push_back(sequence);
         }
     }
+    check_pages(*this, program);
     for (const Draw& draw : draws) check_draw(draw, *this, arrays.results.size, program.vocabulary);
 }
 

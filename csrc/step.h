@@ -19,6 +19,10 @@ struct Draw {
 };
 static_assert(sizeof(Draw) == 80);
 
+struct PageCopy {
+    int32_t pool, source, target;
+};
+
 struct StepArrays {
     Span<const int32_t> tokens, positions, starts, page_tables, copies;
     Span<const uint8_t> draws, operands;
@@ -31,12 +35,16 @@ struct Step {
 
     int sequences() const { return int(starts.size()) - 1; }
     int length(int sequence) const { return starts[size_t(sequence) + 1] - starts[size_t(sequence)]; }
-    const int32_t* pages(int sequence) const { return page_tables.data() + size_t(sequence) * table_width; }
-    size_t slot(int sequence, int position) const {
-        return size_t(pages(sequence)[position / kPageSize]) * kPageSize + size_t(position % kPageSize);
+    const int32_t* pages(size_t pool, int sequence) const {
+        return page_tables.data() + (pool * size_t(sequences()) + size_t(sequence)) * table_width;
+    }
+    size_t history_slot(int sequence, int position) const {
+        return size_t(pages(0, sequence)[position / kPageSize]) * kPageSize + size_t(position % kPageSize);
     }
 
-    std::vector<int32_t> tokens, positions, starts, page_tables, copies, operands;
+    std::vector<int32_t> tokens, positions, starts, operands;
+    std::vector<int32_t> page_tables;  // (pools, sequences, table_width). Only entries that it reads are checked
+    std::vector<PageCopy> copies;
     std::vector<int32_t> sequence_of;  // each row
     std::vector<Draw> draws;
     size_t table_width = 0;

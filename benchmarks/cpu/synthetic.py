@@ -111,7 +111,9 @@ class SyntheticModel:
         return np.array(active)
 
     def _open(self, program: Program) -> NativeBackend:
-        return NativeBackend(self._pool, program, self._packed, BackendSettings("bfloat16", CONTEXT), PAGES)
+        return NativeBackend(
+            self._pool, program, self._packed, BackendSettings("bfloat16", CONTEXT), replace(LIMITS, pages=PAGES)
+        )
 
 
 def _pack(pool: ThreadPool, program: Program, shape: Shape) -> dict[str, np.ndarray]:

@@ -31,6 +31,8 @@ class Executor:
         buffers: Sequence[Mapping[str, float]],
         weights: Sequence[tuple[str, int, int, np.ndarray]],
         ops: Sequence[tuple[str, Mapping[str, float]]],
+        pools: Sequence[Mapping[str, float]],
+        stores: Sequence[tuple[str, Mapping[str, float]]],
         /,
     ) -> None: ...
     def run(

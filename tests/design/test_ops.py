@@ -18,6 +18,7 @@ from unstall.ir import ops
 from unstall.ir.encodings import FLOAT32, Blocks, Precision
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.program import stream_of
+from unstall.ir.stores import BaseStore
 from unstall.passes.lower import lower, lower_layer
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
@@ -34,6 +35,10 @@ class Unheard(ops.BaseOp):
 
     source: Buffer
     experts: tuple[Matrix, ...] = ()
+
+
+class Forgotten(BaseStore):
+    pass
 
 
 def test_the_union_and_the_torch_tables_have_every_op():
@@ -70,6 +75,40 @@ def test_what_a_back_end_lacks_is_refused_by_name_at_load(backend, lacking):
         open_partition(
             replace(partition, program=replace(partition.program, ops=changed)), WeightSupply(random_weights(spec))
         )
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_so_is_a_store_both_by_the_plan_and_by_the_allocator(backend):
+    spec = SPECS["grouped-rotary"]
+    partition = whole_partition(backend, spec, SETTINGS)
+    changed = tuple(op.with_stores(lambda store: Forgotten()) for op in partition.program.ops)
+    partition = replace(partition, program=replace(partition.program, ops=changed))
+    with pytest.raises(UnsupportedError, match="no store Forgotten"):
+        partition.tokens_within(2**20)
+    with pytest.raises(UnsupportedError, match="no store Forgotten"):
+        open_partition(partition, WeightSupply(random_weights(spec)))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda stores: stores[1][1].update(bits=4), "KeyValues has no field bits"),
+        (lambda stores: stores[1][1].pop("kv_heads"), "KeyValues lacks its field kv_heads"),
+        (lambda stores: stores[1][1].update(kv_heads=1), "store does not suit it"),
+        (lambda stores: stores.pop(0), "lacks its history"),
+    ],
+)
+def test_the_executor_checks_the_stores(change, complaint, monkeypatch):
+    honest = serialize.SerializedProgram.__init__
+
+    def careless(self, *arguments):
+        honest(self, *arguments)
+        change(self.stores)
+
+    monkeypatch.setattr(serialize.SerializedProgram, "__init__", careless)
+    spec = SPECS["grouped-rotary"]
+    with pytest.raises(UnsupportedError, match=complaint):
+        open_whole("native", spec, random_weights(spec), SETTINGS)
 
 
 @pytest.mark.parametrize(

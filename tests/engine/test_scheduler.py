@@ -1,4 +1,6 @@
 import sys
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -72,10 +74,10 @@ def drawn(events):
 
 
 def assert_no_page_is_held(loop):
-    pages = loop.scheduler.cache.pages
-    assert pages.available == pages.total
-    assert not loop.scheduler.cache.holders
-    assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
+    for manager in loop.scheduler.cache.managers:
+        pool = manager.pool
+        assert pool.available == pool.total and not manager.tables
+        assert sorted(pool.take() for _ in range(pool.total)) == list(range(pool.total))
 
 
 endings = st.lists(st.integers(0, 2), min_size=1, max_size=8)
@@ -97,18 +99,47 @@ actions = st.one_of(
 )
 
 
+scripts = st.lists(actions, min_size=4, max_size=30)
+modes = st.sampled_from(["plain", "ahead", "lookup", "model"])
+steps = st.sampled_from([(3, 2), (16, 8)])
+retained = st.sampled_from([0, 8, 1000])
+
+
 @pytest.mark.filterwarnings("ignore:The draft model's KV cache is full")
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(scripts, st.sampled_from([8, 11, 64]), steps, modes, retained)
+def test_whatever_arrives_or_is_cancelled_each_gets_its_own_tokens_and_no_page_leaks(script, pages, step, mode, retain):
+    play(script, FakeBackend(4, pages, *step, runs_ahead=mode == "ahead"), FakeBackend(3, 12), mode, retain)
+
+
+@pytest.mark.filterwarnings("ignore:The draft model's KV cache is full")
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(actions, min_size=4, max_size=30),
-    st.sampled_from([8, 11, 64]),
-    st.sampled_from([(3, 2), (16, 8)]),
-    st.sampled_from(["plain", "ahead", "lookup", "model"]),
+    scripts,
+    st.sampled_from([15, 64]),
+    st.sampled_from([{1: 6}, {6: 8}, {6: 24}, {5: 12, 11: 14}]),
+    st.sampled_from([(5, 2), (32, 8)]),
+    modes,
+    retained,
     st.sampled_from([0, 8, 1000]),
 )
-def test_whatever_arrives_or_is_cancelled_each_gets_its_own_tokens_and_no_page_leaks(script, pages, step, mode, retain):
-    backend = FakeBackend(4, pages, *step, runs_ahead=mode == "ahead")
-    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(FakeBackend(3, 12), 36, 12, retain)}.get(mode)
+def test_the_same_holds_when_windows_give_their_pages_back(script, pages, windows, step, mode, retain, kept):
+    def lengthened(request):
+        *shared, last = request.prompt
+        return replace(
+            request, prompt=[*sorted(shared * 2)[::-1], last], max_new_tokens=request.max_new_tokens * 3 // 2
+        )
+
+    script = [(action, lengthened(value) if action == "arrive" else value) for action, value in script]
+    backend = FakeBackend(4, pages, *step, runs_ahead=mode == "ahead", windows=windows)
+    sizes = dict.fromkeys(["_START_TOKENS", "_QUESTION_TOKENS", "_LEAST_END_TOKENS"], kept)
+    with patch.multiple("unstall.engine.state.window", **sizes):
+        play(script, backend, FakeBackend(3, 40, windows={4: 20}), mode, retain)
+
+
+def play(script, backend, small, mode, retain):
+    context = min(60, small.limits.pages * small.limits.page_size)
+    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(small, context, 12, retain)}.get(mode)
     loop = Loop(backend, retain, drafter and EagerSpeculation(drafter))
     started, cancelled = [], set()
     for action, value in script:
@@ -138,11 +169,11 @@ def test_whatever_arrives_or_is_cancelled_each_gets_its_own_tokens_and_no_page_l
     assert_no_page_is_held(loop)
 
 
-@pytest.mark.parametrize("pages", [5, 64])
+@pytest.mark.parametrize(("pages", "windows"), [(11, {}), (64, {}), (63, {6: 8}), (64, {6: 30})])
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, runs_ahead):
-    loop = Loop(FakeBackend(pages=pages, runs_ahead=runs_ahead), retain_tokens=100)
-    request = Request([1, 2, 3], 12, steered=True)
+def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, windows, runs_ahead):
+    loop = Loop(FakeBackend(pages=pages, runs_ahead=runs_ahead, windows=windows), retain_tokens=100)
+    request = Request([1, 2, 3] * 9, 12, steered=True)
     beams = [start(loop, request)]
     for _ in range(12):
         finish(loop)
@@ -154,7 +185,7 @@ def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, 
         loop.scheduler.steer(kept, [6])
         beams = [beams[-1], *children]
     if pages == 64:
-        assert loop.backend.tokens_computed == 3 + 3 * 11
+        assert loop.backend.tokens_computed == 27 + 3 * 11
     for beam, _ in beams:
         loop.scheduler.release(beam)
     assert_no_page_is_held(loop)

@@ -82,7 +82,7 @@ def compare_ops(backend, steps, only=object, skip=0):
             out = state.buffers[op.out]
             real = len(step.tokens) if op.out.rows == "tokens" else len(step.draws)
             padded = len(plain.rows(op.out, inputs))
-            written = [out, state.cache[op.layer][:, :-16]] if isinstance(op, Attend) else [out]
+            written = [out, state.cache[op.store][:, :-16]] if isinstance(op, Attend) else [out]
             if not op.accumulate and op.out != getattr(op, "source", None):
                 out[:, getattr(op, "first_column", 0) :].fill_(torch.nan)
             before = [tensor.clone() for tensor in written]

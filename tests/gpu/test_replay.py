@@ -1,13 +1,24 @@
 """The kernels' step as a graph: a real one on a GPU, and a tape in the interpreter."""
 
+import numpy as np
 import pytest
 
-from tests.gpu.harness import DEVICE, INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
+from tests.gpu.harness import (
+    DEVICE,
+    INTERPRETED,
+    NEEDS_KERNELS,
+    assert_close,
+    compare_ops,
+    conversation,
+    one_layer,
+    open_tiny,
+)
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import PREDICTED_SPECS, make_step, random_weights
+from tests.support.specs import PREDICTED_SPECS, SPECS, WINDOW, make_step, random_weights
 from unstall.api.loading import start
 from unstall.formats.memory import MemoryCheckpoint
+from unstall.ir.step import NO_PAGE, Limits, Paging
 from unstall.load_options import LoadOptions
 
 pytestmark = NEEDS_KERNELS
@@ -38,6 +49,19 @@ def test_the_public_model_generates_the_same_through_the_kernels():
     assert list(tokens) == [drawn.token for drawn in expected[2:]]
 
 
+def test_a_window_has_its_own_pages_and_lacks_those_behind_it(capture):
+    spec = SPECS["sandwich-windowed"]
+    backend = open_tiny(spec, cache_tokens=2048, capture=capture)
+    reference = ReferenceBackend(spec, random_weights(spec), Limits(16, 128, 64, 64))
+    assert backend.ops.name == "Triton" and backend.limits.windows[WINDOW] < 100
+    turns = [(0, 29), (29, 2), (31, 1), (32, 1), (33, 1), (34, 1)]
+    for first, count in turns:
+        step = make_step((range(first, first + count), first, [100, 101, 102]), last_only=True)
+        tables = np.array([[NO_PAGE if first else 2, 0, 2 if first else NO_PAGE]], np.int32)  # a page is used again
+        (ours,) = backend.submit(step._replace(windows={WINDOW: Paging(tables)})).result()
+        assert_close(ours.logits, reference.submit(step).result()[0].logits, 1e-4)
+
+
 def test_a_host_value_in_a_launch_is_caught(capture, monkeypatch):
     from unstall.backends.torch.kernels import TritonOps
 
@@ -46,7 +70,7 @@ def test_a_host_value_in_a_launch_is_caught(capture, monkeypatch):
     def begin(self, inputs, begin=TritonOps.begin):
         calls.append(None)
         if inputs.shape.tokens == 1:
-            inputs.tiles[:, 3].fill_(3 + len(calls))  # the position, right until it is replayed
+            inputs.pools[None].tiles[:, 3].fill_(3 + len(calls))  # the position, right until it is replayed
         begin(self, inputs)
 
     monkeypatch.setattr(TritonOps, "begin", begin)

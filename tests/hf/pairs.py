@@ -56,7 +56,7 @@ def record_steps(model, monkeypatch):
 def assert_idle(model):
     scheduler = loop_of(model).scheduler
     assert not scheduler.sequences
-    assert scheduler.cache.pages.available == loop_of(model).backend.limits.pages
+    assert scheduler.cache.held_tokens == 0
 
 
 def skip_what_transformers_has_changed(call):

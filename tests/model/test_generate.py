@@ -135,12 +135,12 @@ def test_a_filter_without_a_temperature_is_pointed_out(model):
 
 
 def test_closing_a_stream_frees_its_pages(model):
-    pages = runtime_of(model).loop.scheduler.cache.pages
+    cache = runtime_of(model).loop.scheduler.cache
     stream = model.stream("Hello", ignore_eos=True)
     next(stream)
-    assert pages.available < pages.total
+    assert cache.held_tokens > 0
     stream.close()
-    assert pages.available == pages.total
+    assert cache.held_tokens == 0
 
 
 def test_a_stream_keeps_its_model_open(folder):

@@ -105,7 +105,6 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(folder):
         except KeyboardInterrupt:
             pass
     assert model.generate([5] * 40, **options).token_ids == expected
-    pages = runtime_of(model).loop.scheduler.cache.pages
-    print(pages.total - pages.available)
+    print(runtime_of(model).loop.scheduler.cache.held_tokens)
     """
     assert run_script(folder, body) == "0\n"

@@ -10,6 +10,7 @@ from unstall.backends import native
 from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_weights
+from unstall.backends.traits.native import LIMITS
 from unstall.ir.encodings import FLOAT32
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.ops import Embed, Pick
@@ -21,15 +22,15 @@ from unstall.placement.settings import BackendSettings
 PAGES = 24
 
 
-def open_ops(ops, values, wide_cache=True, importance=None, threads=2):
+def open_ops(ops, values, importance=None, threads=2):
     last = ops[-1].out
     spec = replace(SPECS["grouped-rotary"], vocabulary=last.width)
     program = Program(spec, (*ops, Pick(logits_of(spec), last)))
     pool = ThreadPool(start_machine(native.instruction_set(), threads), native.instruction_set(), threads)
     sources = {name: ArraySource(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
     packed = pack_weights(pool.machine, program, sources, importance)
-    settings = BackendSettings("float32", values["embedding"].shape[0], dtype="float32" if wide_cache else None)
-    return NativeBackend(pool, program, packed, settings, PAGES)
+    settings = BackendSettings("float32", values["embedding"].shape[0])
+    return NativeBackend(pool, program, packed, settings, replace(LIMITS, pages=PAGES))
 
 
 def feed(out, rows, encoding=FLOAT32):

@@ -9,11 +9,12 @@ from tests.support.specs import LAYER, RMS, rotary
 from unstall.ir.operands import Buffer, Vector, WeightedNorm
 from unstall.ir.ops import Attend
 from unstall.ir.spec import Alibi, Attention
+from unstall.ir.stores import KeyValues
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.parametrize("wide", [True, False], ids=["32", "16"])]
 
 
-def prepare(spec, tokens):
+def prepare(spec, tokens, wide):
     rng = np.random.default_rng(spec.head_size)
     qkv = Buffer("qkv", spec.query_width + 2 * spec.kv_width)
     values = {name: rng.standard_normal(spec.head_size, np.float32) for name in ("query", "key", "bias")}
@@ -22,16 +23,17 @@ def prepare(spec, tokens):
         spec.head_norm and WeightedNorm(spec.head_norm, Vector(name, spec.head_size), Vector("bias", spec.head_size))
         for name in ("query", "key")
     ]
-    return [feed(qkv, range(tokens)), Attend(Buffer("out", spec.query_width), qkv, 0, spec, *norms)], values
+    store = KeyValues(0, spec.kv_heads, spec.head_size, "float32" if wide else "operand", spec.window)
+    return [feed(qkv, range(tokens)), Attend(Buffer("out", spec.query_width), qkv, store, spec, *norms)], values
 
 
 def check(spec, wide, chunks, other_chunks):
-    ops, values = prepare(spec, sum(chunks))
+    ops, values = prepare(spec, sum(chunks), wide)
     positions = np.arange(sum(chunks))
     q, k, v = reference.split_heads(values["embedding"].astype(float), positions, ops[1], values)
-    got = outputs(open_ops(ops, values, wide, threads=3), chunks)
+    got = outputs(open_ops(ops, values, threads=3), chunks)
     assert error(got, reference.attend(q, positions, k, v, spec)) < (3e-6 if wide else 2e-3)
-    np.testing.assert_array_equal(outputs(open_ops(ops, values, wide, threads=1), other_chunks), got)
+    np.testing.assert_array_equal(outputs(open_ops(ops, values, threads=1), other_chunks), got)
 
 
 @pytest.mark.parametrize("size", [2, 6, 16, 30, 48, 64, 80, 112, 128, 254, 256])
@@ -59,6 +61,6 @@ def test_one_kv_head_under_many_queries(wide):
 
 
 def test_huge_keys_and_values_stay_finite(wide):
-    ops, values = prepare(Attention(2, 1, 8, 1.0), 20)
+    ops, values = prepare(Attention(2, 1, 8, 1.0), 20, wide)
     values["embedding"] *= 1e6
-    assert np.isfinite(outputs(open_ops(ops, values, wide), [19, 1])).all()
+    assert np.isfinite(outputs(open_ops(ops, values), [19, 1])).all()

@@ -12,11 +12,12 @@ from tests.support.opening import whole_partition
 from tests.support.specs import SPECS, random_weights
 from unstall.backends.devices import native_cpu
 from unstall.backends.partitions import open_partition
-from unstall.backends.traits import stand_in
+from unstall.backends.traits import NATIVE, stand_in
 from unstall.backends.traits.torch import GPU_RESERVE, TORCH
-from unstall.placement.hardware import Hardware
+from unstall.placement.hardware import Device, Hardware
 from unstall.placement.planner import find_layout
 from unstall.placement.settings import BackendSettings
+from unstall.placement.sizing import fit_whole, room_for
 from unstall.quant.supply import WeightSupply
 
 SPEC = llama(2000, 256, 4, 4, 2, 768, tied=False).spec
@@ -64,6 +65,48 @@ def test_so_do_those_of_shapes_that_need_padding(name, quantize, backend):
     partition = whole_partition(backend, SPECS[name], settings)
     placement = open_partition(partition, WeightSupply(random_weights(SPECS[name]))).placement
     assert (placement.weight_bytes, placement.cache_bytes) == (partition.footprint.weights, partition.footprint.cache)
+
+
+def windowed(spec, windows):
+    first = spec.layers[0]
+    return replace(spec, layers=tuple(replace(first, attention=replace(first.attention, window=w)) for w in windows))
+
+
+@pytest.mark.parametrize("windows", [(40, None, 40, None), (40,) * 4, (7, 100, 4096, None)], ids=str)
+def test_so_do_those_of_sliding_windows(windows):
+    spec, cpu = windowed(SPEC, windows), native_cpu(1)
+    settings = BackendSettings("float16", 1024, cache_tokens=1024)
+    layout = find_layout(spec, settings, Hardware(cpu, (stand_in(cpu, 9 * 2**20),)))
+    assert layout.kind == "split" and any(partition.limits.windows for partition in layout.partitions)
+    wholes = [whole_partition(backend, spec, settings) for backend in ("native", "torch")]
+    weights = random_weights(spec)
+    for partition in (*layout.partitions, *wholes):
+        assert open_partition(partition, WeightSupply(weights)).placement.cache_bytes == partition.footprint.cache
+
+
+@pytest.mark.parametrize("backend", [NATIVE, TORCH], ids=["native", "torch"])
+@pytest.mark.parametrize(
+    ("layers", "kv_heads", "head_size", "window"),
+    [(26, 1, 256, 512), (34, 4, 256, 1024), (48, 8, 256, 1024), (62, 16, 128, 1024)],
+    ids=["1B", "4B", "12B", "27B"],
+)
+def test_gemma_3_at_16384_tokens_holds_under_30_percent_of_every_position(backend, layers, kv_heads, head_size, window):
+    spec = llama(2000, kv_heads * head_size, layers, kv_heads, kv_heads, 768, tied=False).spec
+    spec = windowed(spec, [window if (index + 1) % 6 else None for index in range(layers)])
+    settings = BackendSettings("bfloat16", 16384, cache_tokens=16384)
+    partition = fit_whole(spec, Device("cpu", backend, 2**40, 1e10), settings)
+    every_position = 16384 * layers * 2 * kv_heads * head_size * 2
+    assert partition.cache_tokens == 16384 and 1 / 7 < partition.footprint.cache / every_position <= 0.3
+
+
+@pytest.mark.parametrize("backend", [NATIVE, TORCH], ids=["native", "torch"])
+@pytest.mark.parametrize("windows", [(512, None), (512, 512)], ids=str)
+def test_the_room_that_is_reported_for_windows_is_the_most_that_fits(backend, windows):
+    spec, device = windowed(SPEC, windows), Device("cpu", backend, 2**26, 1e10)
+    settings = BackendSettings("float16", 16384)
+    room = room_for(fit_whole(spec, device, settings))
+    assert fit_whole(spec, device, replace(settings, cache_tokens=room))
+    assert not fit_whole(spec, device, replace(settings, cache_tokens=room + 32))
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

@@ -88,7 +88,7 @@ def loop_of(model):
 
 def is_idle(model):
     scheduler = loop_of(model).scheduler
-    return not scheduler.sequences and scheduler.cache.pages.available == scheduler.cache.pages.total
+    return not scheduler.sequences and scheduler.cache.held_tokens == 0
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.reference import Done
-from unstall.ir.step import Drawn, Limits, Logprobs
+from unstall.ir.step import NO_PAGE, Drawn, Limits, Logprobs
 from unstall.placement.report import Placement
 
 
@@ -14,14 +14,19 @@ def next_token(history, key=0):
 
 
 class FakeBackend:
-    """Each slot holds a token and a digest of all before it, so a stale, shared or miscopied page is caught."""
+    """Each slot holds a token and a digest of all before it, so a stale, shared, freed or miscopied page is caught.
 
-    def __init__(self, page_size=4, pages=64, step_tokens=16, step_draws=8, runs_ahead=False, choose=next_token):
-        self.limits = Limits(page_size, pages, step_tokens, step_draws, runs_ahead)
+    `windows` gives the pages of each pool whose layers read only that many positions.
+    """
+
+    def __init__(
+        self, page_size=4, pages=64, step_tokens=16, step_draws=8, runs_ahead=False, choose=next_token, windows=None
+    ):
+        self.limits = Limits(page_size, pages, step_tokens, step_draws, runs_ahead, windows or {})
         self.placement = Placement("native", (), page_size * pages, 0)
         self.choose = choose
         self.before_step = lambda step: None
-        self.slots = {}
+        self.slots = {pool: {} for pool in self.limits.pools}
         self.steps = []
         self.previous = []
         self.closed = False
@@ -34,33 +39,53 @@ class FakeBackend:
         assert not self.closed
         assert 0 < len(step.tokens) <= self.limits.step_tokens
         assert max(len(step.draws), len(step.page_tables)) <= self.limits.step_draws
-        assert step.page_tables.max() < self.limits.pages
         assert self.limits.runs_ahead or step.tokens.min() >= 0
         self.before_step(step)
         self.steps.append(step)
         size = self.limits.page_size
-        for source, target in step.copies:
-            self.slots.update({(target, slot): self.slots.get((source, slot)) for slot in range(size)})
-        histories, written = {}, {}
-        for table, start, stop in zip(step.page_tables.tolist(), step.starts, step.starts[1:], strict=False):
-            history = []
-            for position in range(step.positions[start]):
-                token, digest = self.slots[table[position // size], position % size]
-                assert digest == hash(tuple(history)), "a page holds another text's state"
-                history.append(token)
+        for pool, pages in self.limits.pools.items():
+            tables, copies = step.paging(pool)
+            assert tables.shape == step.page_tables.shape and tables.max() < pages
+            slots = self.slots[pool]
+            for source, target in copies:
+                slots.update({(target, slot): slots.get((source, slot)) for slot in range(size)})
+        histories = {}
+        read, written = {pool: set() for pool in self.slots}, {pool: {} for pool in self.slots}
+        for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
+            tables = {pool: step.paging(pool).tables[sequence].tolist() for pool in self.slots}
+            history = self._read(tables, step.positions[start], read)
             for row in range(start, stop):
                 assert step.positions[row] == len(history)
                 token = int(step.tokens[row]) if step.tokens[row] >= 0 else self.previous[~step.tokens[row]].token
-                slot = table[len(history) // size], len(history) % size
-                assert slot not in written, "two sequences write one slot"
-                written[slot] = token, hash(tuple(history))
+                for pool, table in tables.items():
+                    slot = table[len(history) // size], len(history) % size
+                    assert slot[0] != NO_PAGE and slot not in written[pool], "a slot is missing, or written twice"
+                    written[pool][slot] = token, hash(tuple(history))
                 histories[row] = history = [*history, token]
-        self.slots.update(written)
+        for pool, slots in written.items():
+            assert read[pool].isdisjoint(slots), "one sequence writes a slot that another reads"
+            self.slots[pool].update(slots)
         self.previous = [self._draw(draw, histories[draw.row]) for draw in step.draws]
         return Done(self.previous)
 
     def close(self):
         self.closed = True
+
+    def _read(self, tables, length, read):
+        """The tokens before a position, once each pool is seen to hold all of them that it will attend to."""
+        size, history = self.limits.page_size, []
+        for position in range(length):
+            digest, tokens = hash(tuple(history)), set()
+            for pool, table in tables.items():
+                if pool is None or length - position < pool:
+                    slot = table[position // size], position % size
+                    assert slot[0] != NO_PAGE, "a page that was freed is read"
+                    assert self.slots[pool][slot][1] == digest, "a page holds another text's state"
+                    tokens.add(self.slots[pool][slot][0])
+                    read[pool].add(slot)
+            assert len(tokens) == 1, "two pools hold different tokens"
+            history += tokens
+        return history
 
     def _draw(self, draw, history):
         token = self.choose(history, draw.key)

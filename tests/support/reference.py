@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from unstall.ir.encodings import FLOAT32, Precision
-from unstall.ir.ops import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp, stores_of
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Drawn, Limits, Logprobs
@@ -168,12 +168,15 @@ class ReferenceBackend:
         pages = (self.limits.pages, self.limits.page_size)
         self.placement = Placement("reference", (), math.prod(pages), 0)
         self.history = np.full(pages, -1)
-        self.kv = [np.full((*pages, 2, la.attention.kv_heads, la.attention.head_size), np.nan) for la in spec.layers]
+        self.kv = {
+            store: np.full((*pages, 2, store.kv_heads, store.head_size), np.nan)
+            for store in stores_of(self.program.ops)
+        }
         self.previous = []
 
     def submit(self, step):
         for source, target in step.copies:
-            for store in (self.history, *self.kv):
+            for store in (self.history, *self.kv.values()):
                 store[target] = store[source]
         tokens = np.array([t if t >= 0 else max(self.previous[~t].token, 0) for t in step.tokens])
         self._store(self.history, step, tokens)
@@ -206,10 +209,10 @@ class ReferenceBackend:
                 return buffers[op.source][[draw.row for draw in step.draws]]
             case Attend():
                 q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
-                self._store(self.kv[op.layer], step, np.stack([k, v], 1))
+                self._store(self.kv[op.store], step, np.stack([k, v], 1))
                 rows = []
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
-                    kv = self._load(self.kv[op.layer], step, sequence, stop - 1)
+                    kv = self._load(self.kv[op.store], step, sequence, stop - 1)
                     rows.append(attend(q[start:stop], step.positions[start:stop], kv[:, 0], kv[:, 1], op.attention))
                 return np.concatenate(rows)
         raise NotImplementedError(f"The reference has no form of the op {type(op).__name__}.")

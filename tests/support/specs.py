@@ -17,11 +17,12 @@ from unstall.ir.spec import (
     Rotary,
     Wiring,
 )
-from unstall.ir.step import Draw, Step
+from unstall.ir.step import Draw, Paging, Step
 from unstall.ir.weights import ArraySource
 from unstall.passes.lower import weight_shapes
 
 RMS, LAYER = Norm("rms", 1e-5), Norm("layer", 1e-5, bias=True)
+WINDOW = 11  # `make_step` gives its pool the same pages as the full one
 
 
 def rotary(size, scale=1.0):
@@ -73,7 +74,7 @@ SPECS = {
         *(
             LayerSpec(Wiring.SANDWICH, RMS, attention, GatedMlp(96, "gelu_tanh"))
             for attention in (
-                Attention(4, 2, 32, 0.2, rotary(32), window=11, soft_cap=2.0, head_norm=RMS),
+                Attention(4, 2, 32, 0.2, rotary(32), window=WINDOW, soft_cap=2.0, head_norm=RMS),
                 Attention(4, 2, 32, 0.2, rotary(16), head_norm=RMS),
             )
         ),
@@ -122,4 +123,5 @@ def make_step(*sequences, last_only=False, copies=(), sampling=None, **wanted):
         tables,
         tuple(draws),
         tuple(copies),
+        {WINDOW: Paging(tables, tuple(copies))},
     )

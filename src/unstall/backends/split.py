@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from unstall.backends.protocol import Handle, PartitionBackend, StartAgain
-from unstall.ir.step import Limits, Step, first_step
+from unstall.ir.step import NO_PAGE, Limits, Paging, Step, first_step
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.report import Placement, joined
 
@@ -24,10 +24,13 @@ class SplitBackend:
             min(partition.cache_tokens for partition in layout.partitions) // page_size,
             min(each.step_tokens for each in limits),
             min(each.step_draws for each in limits),
+            windows={
+                window: pages * each.page_size // page_size for each in limits for window, pages in each.windows.items()
+            },
         )
         if any(partition.device.is_gpu for partition in layout.partitions):
             for _ in range(2):  # build and capture the one-token step, so that `load` reports a broken toolchain
-                self.submit(first_step(0)).result()
+                self.submit(first_step(self.limits)).result()
 
     @property
     def placement(self) -> Placement:
@@ -42,7 +45,7 @@ class SplitBackend:
         try:
             return self._run(step)
         except StartAgain:
-            return self.submit(step._replace(copies=()))
+            return self.submit(step.without_copies())
 
     def close(self) -> None:
         for backend in self._backends:
@@ -67,6 +70,12 @@ class SplitBackend:
 def _in_smaller_pages(step: Step, pieces: int) -> Step:
     if pieces == 1:
         return step
-    tables = step.page_tables[..., None] * pieces + np.arange(pieces, dtype=np.int32)
-    copies = [(old * pieces + at, new * pieces + at) for old, new in step.copies for at in range(pieces)]
-    return step._replace(page_tables=tables.reshape(len(tables), -1), copies=tuple(copies))
+
+    def divided(paging: Paging) -> Paging:
+        tables = np.maximum(paging.tables[..., None] * pieces + np.arange(pieces, dtype=np.int32), NO_PAGE)
+        copies = [(old * pieces + at, new * pieces + at) for old, new in paging.copies for at in range(pieces)]
+        return Paging(tables.reshape(len(tables), -1), tuple(copies))
+
+    tables, copies = divided(step.paging(None))
+    windows = {window: divided(paging) for window, paging in step.windows.items()}
+    return step._replace(page_tables=tables, copies=copies, windows=windows)

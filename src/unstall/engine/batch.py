@@ -1,4 +1,4 @@
-"""One step's share of each sequence, and the `Step` that this makes."""
+"""One step's segment of each sequence, and the `Step` that this makes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unstall.engine.sequence import Request, Rule, Sequence
+from unstall.engine.state.cache import Cache
 from unstall.ir.sampling import Sampling, derive_key
 from unstall.ir.step import Bias, Draw, Step
 
@@ -80,14 +81,13 @@ class Batch(NamedTuple):
     entries: list[BatchEntry]
 
 
-def make_batch(segments: list[Segment], copies: tuple[tuple[int, int], ...]) -> Batch:
-    """Lay the shares end to end, and mark their positions as stored."""
+def make_batch(segments: list[Segment], cache: Cache) -> Batch:
+    """Lay the segments end to end, and mark their positions as stored."""
     tokens: list[int] = []
     positions: list[int] = []
     starts = [0]
     draws: list[Draw] = []
     entries = []
-    tables = np.zeros((len(segments), max(len(segment.sequence.pages) for segment in segments)), np.int32)
     for index, segment in enumerate(segments):
         sequence = segment.sequence
         first_row, first_draw = len(tokens) - segment.start, len(draws)
@@ -96,7 +96,6 @@ def make_batch(segments: list[Segment], copies: tuple[tuple[int, int], ...]) -> 
         sequence.stored = segment.stop + len(segment.drafts)
         positions += range(segment.start, sequence.stored)
         starts.append(len(tokens))
-        tables[index, : len(sequence.pages)] = sequence.pages
         draws += [_score(sequence.request, first_row + position, index, position) for position in segment.scored]
         sequence.last_draw = len(draws)
         if segment.stop >= len(sequence.tokens):
@@ -107,7 +106,8 @@ def make_batch(segments: list[Segment], copies: tuple[tuple[int, int], ...]) -> 
             BatchEntry(segment, range(first_draw, sequence.last_draw), range(sequence.last_draw, len(draws)))
         )
     arrays = np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
-    return Batch(Step(*arrays, tables, tuple(draws), copies), entries)
+    state = cache.describe([segment.sequence for segment in segments])
+    return Batch(Step(*arrays, draws=tuple(draws), **state), entries)
 
 
 def _draw(request: Request, row: int, sequence: int, position: int, mask: np.ndarray | None) -> Draw:

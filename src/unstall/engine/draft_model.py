@@ -9,6 +9,7 @@ from unstall.core.errors import warn
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Sequence
 from unstall.engine.speculation import MAX_DRAFTS, Draft
+from unstall.engine.state.manager import Manager
 
 _CONFIDENCE_GRADES = 8
 
@@ -23,12 +24,13 @@ class ModelDrafter:
         self._vocabulary = vocabulary
         self._followers: dict[Sequence, Sequence] = {}
         self._events: dict[Sequence, Event] = {}
-        self._room = 0  # pages that this round of guesses has not yet promised
+        self._room: dict[Manager, int] = {}  # what this round of guesses has not yet promised
 
     def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
         for leader in [leader for leader in self._followers if leader.ended]:
             self._drop(leader)
-        self._events, self._room = {}, self._loop.scheduler.cache.pages.available
+        self._events = {}
+        self._room = {manager: manager.room_to_stay() for manager in self._loop.scheduler.cache.managers}
         followers = [self._follow(draft) if self._has_room(draft.sequence) else None for draft in drafts]
         while self._loop.step():
             pass
@@ -48,17 +50,18 @@ class ModelDrafter:
 
     def _has_room(self, leader: Sequence) -> bool:
         """Followers that took pages from each other would read their whole texts again for every guess."""
-        cache, follower = self._loop.scheduler.cache, self._followers.get(leader)
-        held = len(follower.pages) if follower else 0
-        # A newcomer leaves the others a page each to grow into.
-        spare = 0 if held else len(self._followers) * cache.page_size
+        follower, room = self._followers.get(leader), self._room
         length = min(len(leader.tokens) + MAX_DRAFTS, self._context)
-        if length + spare <= (held + self._room) * cache.page_size:
-            self._room -= max(0, -(-length // cache.page_size) - held)
+        held = {manager: manager.held(follower) if follower else 0 for manager in room}
+        growth = {manager: max(0, manager.needed_to_stay(length) - held[manager]) for manager in room}
+        # A newcomer leaves the others a page each to grow into.
+        spare = 0 if any(held.values()) else len(self._followers)
+        if all(growth[manager] + spare <= max(0, room[manager]) for manager in room):
+            self._room = {manager: room[manager] - growth[manager] for manager in room}
             return True
         warn("The draft model's KV cache is full, so some sequences go without drafts. Load with more cache_tokens.")
         if follower:
-            self._room += held
+            self._room = {manager: room[manager] + held[manager] for manager in room}
             self._drop(leader)
         return False
 

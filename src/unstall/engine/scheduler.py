@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from unstall.core.errors import UnstallError
 from unstall.core.results import FinishReason
 from unstall.engine.batch import Batch, Segment, make_batch
-from unstall.engine.cache import Cache
 from unstall.engine.sequence import Event, Sequence
+from unstall.engine.state.cache import Cache
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.step import Drawn, Limits
 
@@ -40,7 +40,7 @@ class Scheduler:
     def release(self, sequence: Sequence) -> None:
         sequence.ended = True
         self._hand_down(sequence)
-        self.cache.truncate(sequence, 0)
+        self.cache.release(sequence)
         self.sequences.pop(sequence, None)
         self._suspects.pop(sequence, None)
 
@@ -53,14 +53,14 @@ class Scheduler:
         """Continue a paused sequence with these tokens, after its first `keep` or else all of them."""
         keep = len(sequence.tokens) if keep is None else keep
         sequence.tokens[keep:] = tokens
-        self.cache.truncate(sequence, min(keep, len(sequence.tokens) - 1))
+        self.cache.rewind(sequence, min(keep, len(sequence.tokens) - 1))
         sequence.paused = False
 
     def restart(self, suspects: list[Sequence]) -> None:
         """Forget every page, after a step that may have left them or our counts half changed."""
         self.cache = Cache(self._limits, self._retain_tokens)
         for sequence in self.sequences:  # ended ones too, whose release was cut short and may come again
-            sequence.pages, sequence.prefixes, sequence.stored = [], [], 0
+            sequence.prefixes, sequence.stored = [], 0
         self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
         self._suspects = {sequence: None for sequence in (*self._suspects, *suspects) if not sequence.ended}
         self._children = {parent: children for parent, children in self._children.items() if not parent.ended}
@@ -84,7 +84,7 @@ class Scheduler:
             if segment.drafts:
                 self._reserve_drafts(segment)
         if running:
-            return make_batch(running, self.cache.take_copies())
+            return make_batch(running, self.cache)
         return self.batch(propose) if segments else None
 
     def commit(self, batch: Batch, drawn: list[Drawn]) -> None:
@@ -101,11 +101,11 @@ class Scheduler:
                 self._suspects.pop(sequence, None)
                 self._advance(segment, drawn[draws.start : draws.stop], now)
             else:
-                self.cache.remember(sequence, segment.stop)
+                self.cache.advance(sequence, segment.stop)
             self._changing = None
 
     def _choose(self) -> Iterator[Sequence]:
-        """The sequences that can run now, with pages reserved for all their known tokens."""
+        """The sequences that can run now, with room reserved for their known tokens."""
         room = 1 if self._suspects else min(self._limits.step_draws, self._limits.step_tokens)
         count = 0
         evicted: set[Sequence] = set()
@@ -115,6 +115,7 @@ class Scheduler:
             if sequence in evicted:  # it may have a draw in flight, and would make that draw again
                 return
             if len(sequence.tokens) - sequence.stored > 1:
+                self.cache.advance(sequence, sequence.stored)  # its last chunk may still be in flight
                 saved = self.cache.reuse_prefix(sequence)
                 if not sequence.new_tokens:
                     sequence.cached_tokens = min(sequence.cached_tokens + saved, sequence.stored)
@@ -164,29 +165,29 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, older: int, evicted: set[Sequence]) -> bool:
         length = max(len(sequence.tokens), sequence.stored + 1)
-        starting = len(sequence.pages) * self.cache.page_size < len(sequence.tokens) - 1
+        if length <= self.cache.reserved.get(sequence, 0):
+            return True
         # A newcomer leaves each older sequence a page to grow into, or it would be the next to lose its own.
-        spare = older if starting else 0
-        if (missing := self.cache.shortfall(sequence, length) + spare) > 0:
-            victims = self._victims(sequence)
-            if missing > sum(len(victim.pages) for victim in victims):
-                return False
-            for victim in victims:
-                self.cache.truncate(victim, 0)
-                evicted.add(victim)
-                if self.cache.shortfall(sequence, length) + spare <= 0:
-                    break
-            else:
-                return False
-        self.cache.reserve(sequence, length)
-        return True
+        spare = 0 if self.cache.has_begun(sequence) else older
+        if self.cache.reserve(sequence, length, spare):
+            return True
+        victims = self._victims(sequence)
+        if not self.cache.might_reserve(sequence, length, spare, victims):
+            return False
+        for victim in victims:
+            self.cache.release(victim)
+            evicted.add(victim)
+            if self.cache.reserve(sequence, length, spare):
+                return True
+        return False
 
     def _victims(self, sequence: Sequence) -> list[Sequence]:
         """Paused ones go first, whatever their age: their caller may be waiting for this very sequence."""
         numbers = self.sequences
         own = -1 if self._suspects else numbers[sequence]
-        others = [other for other in self.cache.holders - {sequence} if other.paused or numbers[other] > own]
-        return sorted(others, key=lambda other: (other.paused, numbers[other]), reverse=True)
+        others = [other for other in self.cache.holders if other is not sequence]
+        victims = [other for other in others if other.paused or numbers[other] > own]
+        return sorted(victims, key=lambda other: (other.paused, numbers[other]), reverse=True)
 
     def _chunk_prompts(self, reading: list[Sequence], decoding: int) -> list[Segment]:
         limits = self._limits
@@ -201,7 +202,7 @@ class Scheduler:
                 spare -= unread
         segments = []
         for sequence in dict.fromkeys((*short, *reading)):
-            count = min(len(sequence.tokens) - sequence.stored, tokens)
+            count = min(min(len(sequence.tokens), self.cache.reach(sequence)) - sequence.stored, tokens)
             if sequence.request.score_prompt:
                 count = min(count, draws)
             if count <= 0 or draws <= 0:
@@ -242,11 +243,10 @@ class Scheduler:
 
     def _reserve_drafts(self, segment: Segment) -> None:
         """Drafts are never worth another sequence's pages."""
-        length = segment.stop + len(segment.drafts)
-        if self.cache.shortfall(segment.sequence, length) <= 0:
-            self.cache.reserve(segment.sequence, length)
-        else:
-            segment.drafts, segment.guessed = [], 0
+        del segment.drafts[self.cache.reach(segment.sequence) - segment.stop :]
+        if not self.cache.reserve(segment.sequence, segment.stop + len(segment.drafts)):
+            segment.drafts = []
+        segment.guessed = min(segment.guessed, len(segment.drafts))
 
     def _advance(self, segment: Segment, draws: list[Drawn], now: float) -> None:
         """Take the first draw, and one more for each draft that equals the draw before it."""
@@ -270,8 +270,8 @@ class Scheduler:
             if reason or segment.drafts[accepted : accepted + 1] != [drawn.token]:
                 break
         if segment.drafts:
-            self.cache.truncate(sequence, segment.stop + accepted)
-        self.cache.remember(sequence, segment.stop + accepted)
+            self.cache.rewind(sequence, segment.stop + accepted)
+        self.cache.advance(sequence, segment.stop + accepted)
         if reason:
             self.release(sequence)
 

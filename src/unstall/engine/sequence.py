@@ -59,9 +59,8 @@ class Sequence:
     tokens: list[int]
     parent: "Sequence | None" = None  # starts with all our tokens but perhaps the last, so its pages can be shared
 
-    pages: list[int] = field(default_factory=list)
-    prefixes: list[int] = field(default_factory=list)  # the prefix cache's id for each full page so far
-    stored: int = 0  # positions whose keys and values are in the pages, or on their way
+    prefixes: list[int] = field(default_factory=list)  # for each full page, a name for all tokens up to its end
+    stored: int = 0  # positions whose state is in the stores, or on its way
     scored: int = 0  # prompt rows reported so far
     last_draw: int = 0  # our index among the draws of the step in flight
     paused: bool = False

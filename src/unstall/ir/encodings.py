@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from unstall.ir.stores import StoreEncoding
+
 FloatName = Literal["float32", "bfloat16", "float16"]
 Quantize = Literal["int8", "int4"]
 # What a weight is for. "embedding" and "head" include the projections that lead in and out.
@@ -73,6 +75,7 @@ class Precision:
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     keeps_floats: bool = False  # the file's own stay in their type
     keeps_blocks: bool = True  # the file's own stay, where floats are wanted
+    cache: StoreEncoding = "operand"  # of keys and values
     skips_zeros: bool = False  # a ReLU MLP with no predictor is lowered to the sparse ops too
 
     def encoding_of(self, name: str, role: Role) -> Encoding:

@@ -1,16 +1,18 @@
 """The ops. They are coarse and already fused, as every back end wants the same fusions.
 
-An op's fields are its declaration: each buffer but `out` is an input, and each matrix and vector a weight. Loading,
-planning, sharding, calibration and the doctor work from that and from its `kind`, and name no op.
+An op's fields are its declaration: each buffer but `out` is an input, each matrix and vector a weight, and each store
+state that it keeps. Loading, planning, sharding, calibration and the doctor work from that and from its `kind`, and
+name no op.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.spec import Activation, Attention
+from unstall.ir.stores import BaseStore, KeyValues, Store
 
 # lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
 # mixer: a token's result depends on earlier tokens.     rowwise: anything else.
@@ -44,6 +46,11 @@ class BaseOp:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(_weights_in(tuple(self.arguments().values())))
 
+    @cached_property
+    def stores(self) -> tuple[Store, ...]:
+        found: Any = [value for value in self.arguments().values() if isinstance(value, BaseStore)]
+        return tuple(found)
+
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return tuple(weight for weight in self.weights if isinstance(weight, Matrix))
@@ -60,6 +67,10 @@ class BaseOp:
 
     def with_buffers(self: _Self, change: Callable[[Buffer], Buffer]) -> _Self:
         changed: Any = {name: change(value) for name, value in self.arguments().items() if isinstance(value, Buffer)}
+        return replace(self, **changed)
+
+    def with_stores(self: _Self, change: Callable[[Any], Store]) -> _Self:
+        changed: Any = {name: change(value) for name, value in self.arguments().items() if isinstance(value, BaseStore)}
         return replace(self, **changed)
 
     def __str__(self) -> str:
@@ -164,7 +175,7 @@ class SparseDown(BaseOp):
 
 @dataclass(frozen=True)
 class Attend(BaseOp):
-    """Store the step's keys and values in `layer`'s pages, then attend over those pages.
+    """Write the step's keys and values to `store`, then attend over it.
 
     A row of `source` is all query heads, all key heads, all value heads. The op may overwrite it.
     """
@@ -172,7 +183,7 @@ class Attend(BaseOp):
     kind = "mixer"
 
     source: Buffer
-    layer: int
+    store: KeyValues
     attention: Attention
     query_norm: WeightedNorm | None = None
     key_norm: WeightedNorm | None = None
@@ -189,3 +200,8 @@ class Pick(BaseOp):
 
 Matmul = Linear | SparseUp | SparseDown
 Op = Embed | Normalize | Matmul | Attend | Pick
+
+
+def stores_of(ops: Iterable[Op]) -> tuple[Store, ...]:
+    """In order of first use. One that several ops name comes once."""
+    return tuple(dict.fromkeys(store for op in ops for store in op.stores))

@@ -1,11 +1,13 @@
 """`Program`: what to compute. A straight list of ops over preallocated buffers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from unstall.ir.operands import Buffer, Matrix, Weight
-from unstall.ir.ops import Op
+from unstall.ir.ops import Op, stores_of
 from unstall.ir.spec import ModelSpec
+from unstall.ir.stores import History, Store
 
 
 def stream_of(spec: ModelSpec) -> Buffer:
@@ -67,6 +69,10 @@ class Program:
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return tuple(weight for weight in self.weights if isinstance(weight, Matrix))
+
+    @cached_property
+    def stores(self) -> tuple[Store, ...]:
+        return History(), *stores_of(self.ops)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.ops))

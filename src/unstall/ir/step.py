@@ -3,13 +3,18 @@
 Prefill, a chunk of it, decode, a mixed batch, draft verification and scoring are all values of the one type.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unstall.ir.operands import Buffer
 from unstall.ir.sampling import Sampling
+from unstall.ir.stores import Store, window_tokens
+
+MAX_PAGES = 2**24
+NO_PAGE = -1  # in a page table, where the step reads nothing
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,26 @@ class Limits:
     # `submit` returns before the step has run, a second step may be submitted meanwhile, and that step's tokens may
     # refer to the first one's draws. Otherwise tokens are never negative.
     runs_ahead: bool = False
+    # The stores with one of these windows have a smaller pool of their own, of this many pages. All others use `pages`.
+    windows: Mapping[int, int] = field(default_factory=dict)
+
+    def with_cache(self, tokens: int, stores: Iterable[Store], context: int) -> "Limits":
+        """With the pools that these stores need, for a KV cache of this many tokens."""
+        pages = min(-(-tokens // self.page_size), MAX_PAGES)
+        sizes = window_tokens(stores, pages * self.page_size, context)
+        return replace(self, pages=pages, windows={window: size // self.page_size for window, size in sizes.items()})
+
+    def pool_of(self, window: int | None) -> int | None:
+        """A pool of pages goes by its window. None is the one that keeps every position."""
+        return window if window in self.windows else None
+
+    @property
+    def pools(self) -> dict[int | None, int]:
+        """The pages in each."""
+        return dict([(None, self.pages), *self.windows.items()])
+
+    def stores_in(self, pool: int | None, stores: Iterable[Store]) -> list[Store]:
+        return [store for store in stores if self.pool_of(store.window) == pool]
 
     def rows(self, buffer: Buffer) -> int:
         return self.step_tokens if buffer.rows == "tokens" else self.step_draws
@@ -36,8 +61,8 @@ class Bias(NamedTuple):
 class Draw(NamedTuple):
     """What is wanted from one row's logits.
 
-    It carries no history for the penalties. A back end keeps each token's id in its KV slot, so the history is the
-    sequence's slots up to this row, and includes tokens that the host has not read yet.
+    It carries no history for the penalties. A back end keeps each token's id in its `History` store, so the history
+    is the sequence's slots up to this row, and includes tokens that the host has not read yet.
     """
 
     row: int  # index into `Step.tokens`
@@ -52,25 +77,46 @@ class Draw(NamedTuple):
     keep_scores: bool = False  # return the row as it stood before the noise
 
 
+class Paging(NamedTuple):
+    """Where a step finds one pool's pages."""
+
+    tables: np.ndarray  # (sequences, pages)
+    copies: tuple[tuple[int, int], ...] = ()
+
+
 class Step(NamedTuple):
     """The new tokens of one or more sequences, end to end. Every array is int32.
 
     Position p of sequence s lives in slot p % page_size of page `page_tables[s, p // page_size]`. A sequence's new
-    tokens have consecutive positions, and every earlier position is already stored.
+    tokens have consecutive positions, and every earlier position that they attend to is already stored.
     """
 
     tokens: np.ndarray  # (tokens,); a negative value ~i stands for draw i of the step submitted just before
     positions: np.ndarray  # (tokens,)
     starts: np.ndarray  # (sequences + 1,); sequence s has tokens starts[s] to starts[s + 1]
-    page_tables: np.ndarray  # (sequences, pages); padded with 0
+    page_tables: np.ndarray  # (sequences, pages)
     draws: tuple[Draw, ...] = ()  # by ascending row; none while a long prompt is being read
     copies: tuple[tuple[int, int], ...] = ()  # (source page, target page), made in order before anything else
+    # The same for each of `Limits.windows`, with tables of the same shape. Pages that have left the window are missing.
+    windows: Mapping[int, Paging] = {}
+
+    def paging(self, pool: int | None) -> Paging:
+        if pool is None:
+            return Paging(self.page_tables, self.copies)
+        if pool not in self.windows:
+            raise ValueError(f"it has no page tables for the window of {pool} tokens")
+        return self.windows[pool]
+
+    def without_copies(self) -> "Step":
+        """To run it again, once they have been made."""
+        return self._replace(copies=(), windows={pool: Paging(each.tables) for pool, each in self.windows.items()})
 
 
-def first_step(page: int) -> Step:
-    """One token at the start of a sequence, to warm a back end up with."""
-    zero = np.zeros(1, np.int32)
-    return Step(zero, zero, np.arange(2, dtype=np.int32), np.full((1, 1), page, np.int32), (Draw(0, 0, Sampling()),))
+def first_step(limits: Limits) -> Step:
+    """One token at the start of a sequence, in the first page of each pool, to warm a back end up with."""
+    zero, tables = np.zeros(1, np.int32), np.zeros((1, 1), np.int32)
+    windows = dict.fromkeys(limits.windows, Paging(tables))
+    return Step(zero, zero, np.arange(2, dtype=np.int32), tables, (Draw(0, 0, Sampling()),), windows=windows)
 
 
 class Logprobs(NamedTuple):

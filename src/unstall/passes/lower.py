@@ -21,6 +21,7 @@ from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight
 from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
 from unstall.ir.program import Program, logits_of, stream_of
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
+from unstall.ir.stores import KeyValues
 
 # Ops that read the residual stream and add to it. Nothing else is live between two, so a program can be cut at any.
 Branch = tuple[Op, ...]
@@ -159,7 +160,8 @@ def _attention(
     if attention.head_norm:
         query_norm = weights.norm("query_norm", attention.head_norm, attention.head_size)
         key_norm = weights.norm("key_norm", attention.head_norm, attention.head_size)
-    ops.append(Attend(attended, qkv, index, attention, query_norm, key_norm))
+    store = KeyValues(index, attention.kv_heads, attention.head_size, weights.precision.cache, attention.window)
+    ops.append(Attend(attended, qkv, store, attention, query_norm, key_norm))
     return ops, replace(weights.linear("out", stream, attended, attention.out_bias), accumulate=True)
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix
-from unstall.ir.ops import Op
+from unstall.ir.ops import Op, stores_of
 from unstall.placement.hardware import Device
-from unstall.placement.settings import BackendSettings
 
 DEPTH = 128  # tokens already in the context
 ACTIVE = 0.3  # assumed of a ReLU model's neurons. It depends on the model and the text
@@ -22,9 +21,9 @@ def read_bytes(ops: Sequence[Op], device: Device, active: Active) -> float:
     return sum(size for _, size in _reads(ops, device, active))
 
 
-def seconds(ops: Sequence[Op], device: Device, settings: BackendSettings, active: Active) -> float:
+def seconds(ops: Sequence[Op], device: Device, active: Active) -> float:
     costs = device.costs
-    effective_bytes = DEPTH * device.backend.token_bytes(ops, settings) / costs.wide_share
+    effective_bytes = DEPTH * sum(map(device.backend.token_bytes, stores_of(ops))) / costs.wide_share
     for matrix, size in _reads(ops, device, active):
         narrow = isinstance(matrix.encoding, Blocks) and matrix.encoding.bits < 8
         effective_bytes += size / (costs.narrow_share if narrow else costs.wide_share)

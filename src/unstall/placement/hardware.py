@@ -9,6 +9,7 @@ from unstall.ir.operands import Weight
 from unstall.ir.ops import Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
+from unstall.ir.stores import Store
 from unstall.placement.settings import BackendSettings
 
 
@@ -46,14 +47,14 @@ class Traits(Protocol):
     def rounding_bytes(self, ops: Sequence[Op], device: "Device") -> int:
         """What the device's allocator is expected to waste on these ops' weights."""
 
-    def token_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        """The keys and values that these ops store for each token."""
+    def token_bytes(self, store: Store) -> int:
+        """What it keeps of each token. Raises an `UnsupportedError` for a store that the back end lacks."""
 
-    def page_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        """A page of a program that has these ops, with its tokens' ids and its padding."""
+    def page_bytes(self, stores: Sequence[Store]) -> int:
+        """A page of a pool that has these stores, with its padding."""
 
     def most_page_overhead(self) -> int:
-        """By which `page_bytes` can exceed its tokens' `token_bytes`."""
+        """By which `page_bytes` can exceed the `token_bytes` of its tokens' keys and values."""
 
     def working_bytes(self, program: Program, device: "Device", settings: BackendSettings, limits: Limits) -> int:
         """All that is neither weights nor KV cache."""

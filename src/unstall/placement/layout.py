@@ -1,21 +1,19 @@
 """`Layout`: what each device holds and runs, and what that is expected to cost. Loading follows it."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from unstall.core.sizes import divide_up
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Program
-from unstall.ir.step import Limits
+from unstall.ir.step import MAX_PAGES, Limits
 from unstall.ir.weights import Weights
 from unstall.placement import costs
 from unstall.placement.hardware import Device
 from unstall.placement.report import Footprint
 from unstall.placement.settings import BackendSettings
-
-MAX_PAGES = 2**24
 
 
 class Run(NamedTuple):
@@ -62,25 +60,35 @@ class Partition:
         return self.limits.pages * self.limits.page_size
 
     def with_cache(self, tokens: int) -> "Partition":
-        pages = min(divide_up(tokens, self.limits.page_size), MAX_PAGES)
-        return replace(self, limits=replace(self.limits, pages=pages))
+        return replace(self, limits=self.limits.with_cache(tokens, self.program.stores, self.settings.context))
 
-    @cached_property
-    def page_bytes(self) -> int:
-        return self.device.backend.page_bytes(self.program.ops, self.settings)
+    @property
+    def cache_bytes(self) -> int:
+        backend, limits = self.device.backend, self.limits
+        return sum(
+            (pages + backend.spare_pages) * backend.page_bytes(limits.stores_in(pool, self.program.stores))
+            for pool, pages in limits.pools.items()
+        )
+
+    def tokens_within(self, size: int) -> int:
+        """The largest KV cache that takes no more bytes, in whole pages. Negative if even an empty one takes more."""
+        page = self.limits.page_size
+        sizes = range(0, (MAX_PAGES + 1) * page, page)
+        return (bisect_right(sizes, size, key=lambda tokens: self.with_cache(tokens).cache_bytes) - 1) * page
 
     @cached_property
     def footprint(self) -> Footprint:
         ops, device, backend = self.program.ops, self.device, self.device.backend
-        cache = (self.limits.pages + backend.spare_pages) * self.page_bytes
         working = backend.working_bytes(self.program, device, self.settings, self.limits)
         working += backend.rounding_bytes(ops, device)
-        return Footprint(device.name, device.weight_bytes(ops), cache, working, device.memory, self.read_bytes)
+        return Footprint(
+            device.name, device.weight_bytes(ops), self.cache_bytes, working, device.memory, self.read_bytes
+        )
 
     @cached_property
     def seconds(self) -> float:
         """For which a token keeps this device busy."""
-        return costs.seconds(self.program.ops, self.device, self.settings, self.active)
+        return costs.seconds(self.program.ops, self.device, self.active)
 
     @cached_property
     def read_bytes(self) -> float:

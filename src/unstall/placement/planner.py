@@ -69,8 +69,8 @@ def _split_tokens(spec: ModelSpec, settings: BackendSettings, cpu: Device, gpu: 
     tokens = settings.cache_tokens or settings.context
     if not settings.cache_tokens and not settings.context_asked:
         whole = whole_partition(spec, gpu, settings)
-        cheap_pages = int(_SPLIT_SHARE * whole.footprint.weights) // whole.page_bytes
-        tokens = min(tokens, max(_SPLIT_TOKENS, cheap_pages * whole.limits.page_size))
+        cheap = whole.tokens_within(whole.cache_bytes + int(_SPLIT_SHARE * whole.footprint.weights))
+        tokens = min(tokens, max(_SPLIT_TOKENS, cheap))
     return round_up(tokens, max(device.backend.limits(device).page_size for device in (cpu, gpu)))
 
 

@@ -10,8 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from unstall.core.sizes import divide_up
-from unstall.ir.ops import Op
+from unstall.ir.ops import Op, stores_of
 from unstall.ir.program import Program
 from unstall.ir.spec import ModelSpec
 from unstall.passes.hot_and_cold import Divided, divide
@@ -43,12 +42,11 @@ class Search:
         self, spec: ModelSpec, settings: BackendSettings, devices: Sequence[Device], tokens: int, counts: Counts | None
     ) -> None:
         self._spec, self._settings, self._devices = spec, settings, devices
-        self._limits = [split_limits(device, devices[CPU]) for device in devices]
-        self._pages = [
-            divide_up(tokens, limits.page_size) + device.backend.spare_pages
-            for device, limits in zip(devices, self._limits, strict=True)
-        ]
         self._precisions = [device.precision(settings) for device in devices]
+        self._limits = [
+            split_limits(device, devices[CPU]).with_cache(tokens, stores_of(self._ops(at)), settings.context)
+            for at, device in enumerate(devices)
+        ]
         self._ranking = Ranking(counts)
         self._layers = [
             [
@@ -192,11 +190,17 @@ class Search:
         device, end_ops = self._devices[at], self._end_ops(ends, at)
         program = Program(self._spec, (*ops, *end_ops))
         working = device.backend.working_bytes(program, device, self._settings, self._limits[at])
-        overhead = self._pages[at] * device.backend.most_page_overhead()
+        pages = sum(self._pages(at, pool) for pool in self._limits[at].pools)
+        overhead = pages * device.backend.most_page_overhead()
         return device.memory - working - overhead - self._cost(end_ops, at, {}).bytes
 
     def _cost(self, ops: Sequence[Op], at: int, active: costs.Active) -> _Cost:
         device = self._devices[at]
-        cache = self._pages[at] * self._limits[at].page_size * device.backend.token_bytes(ops, self._settings)
+        pages = {store: self._pages(at, store.window) for store in stores_of(ops)}
+        cache = self._limits[at].page_size * sum(pages[store] * device.backend.token_bytes(store) for store in pages)
         held = device.weight_bytes(ops) + device.backend.rounding_bytes(ops, device) + cache
-        return _Cost(held, costs.seconds(ops, device, self._settings, active))
+        return _Cost(held, costs.seconds(ops, device, active))
+
+    def _pages(self, at: int, window: int | None) -> int:
+        limits = self._limits[at]
+        return limits.pools[limits.pool_of(window)] + self._devices[at].backend.spare_pages

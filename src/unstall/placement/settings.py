@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from unstall.ir.encodings import Encoding, FloatName, Quantize
+from unstall.ir.stores import StoreEncoding
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,7 @@ class BackendSettings:
     # What the file has for each matrix, named as in `Precision.stored`. Empty where `stored_dtype` says it all.
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     context_asked: bool = False  # the user set it, so a split leaves room for all of it
+
+    @property
+    def cache_encoding(self) -> StoreEncoding:
+        return "float32" if self.dtype == "float32" else "operand"

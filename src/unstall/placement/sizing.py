@@ -6,6 +6,7 @@ from dataclasses import replace
 from unstall.core.sizes import round_up
 from unstall.ir.program import Program
 from unstall.ir.spec import ModelSpec
+from unstall.ir.step import MAX_PAGES
 from unstall.passes.lower import lower
 from unstall.placement.hardware import Device
 from unstall.placement.layout import Partition
@@ -37,21 +38,24 @@ def least_tokens(settings: BackendSettings) -> int:
 
 def room_for(partition: Partition) -> int:
     """The tokens that fit beside the weights, in whole pages. Negative if the weights themselves do not fit."""
-    left = partition.device.memory - partition.with_cache(0).footprint.total
-    return left // partition.page_bytes * partition.limits.page_size
+    # The largest cache has every window's pool, each of which takes some working space.
+    footprint = partition.with_cache(MAX_PAGES * partition.limits.page_size).footprint
+    return partition.tokens_within(partition.device.memory - footprint.weights - footprint.working)
 
 
 def with_caches(partitions: Sequence[Partition], least: int) -> tuple[Partition, ...] | None:
     """Partitions of one model hold the same tokens. None if there is no room for `least`."""
     partitions = _with_long_steps(partitions, least)
     page = max(partition.limits.page_size for partition in partitions)
-    tokens = round_up(least, page)
-    rooms = [room_for(partition) // page * page for partition in partitions]
-    if min(rooms) < tokens:
-        return None
+    sizes = [round_up(least, page)]
     if partitions[0].settings.cache_tokens is None:
-        tokens = max(tokens, _default_tokens(partitions, rooms, page))
-    return tuple(partition.with_cache(tokens) for partition in partitions)
+        rooms = [room_for(partition) // page * page for partition in partitions]
+        sizes.insert(0, max(sizes[0], _default_tokens(partitions, rooms, page)))
+    for tokens in sizes:
+        sized = tuple(partition.with_cache(tokens) for partition in partitions)
+        if all(partition.footprint.total <= partition.device.memory for partition in sized):
+            return sized
+    return None
 
 
 def _default_tokens(partitions: Sequence[Partition], rooms: Sequence[int], page: int) -> int:

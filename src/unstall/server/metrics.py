@@ -23,10 +23,6 @@ class Metrics:
         def gauge(name: str, text: str, read: Callable[[], float]) -> None:
             Gauge(f"unstall_{name}", text, registry=registry).set_function(read)
 
-        def tokens_held() -> int:
-            pages = loop.scheduler.cache.pages
-            return (pages.total - pages.available) * limits.page_size
-
         limits = loop.backend.limits
         self.requests = counter("requests", "Requests to generate. 499: the client left.", "route", "status")
         self._prompt = counter("prompt_tokens", "Tokens in prompts.")
@@ -38,7 +34,11 @@ class Metrics:
         self._total = histogram("completion_seconds", "Until its last token.")
         gauge("completions_in_progress", "Waiting, running or being sent.", in_progress)
         gauge("sequences", "Waiting or running on the model, from any caller.", lambda: len(loop.scheduler.sequences))
-        gauge("kv_cache_held_tokens", "The part of the KV cache that sequences hold.", tokens_held)
+        gauge(
+            "kv_cache_held_tokens",
+            "The part of the KV cache that sequences hold.",
+            lambda: loop.scheduler.cache.held_tokens,
+        )
         gauge("kv_cache_tokens", "The KV cache's size.", lambda: limits.pages * limits.page_size)
 
     def finished(self, timings: Timings, first_of_prompt: bool) -> None:

@@ -96,6 +96,8 @@ struct Runner {
         for (int count = number(); count--;)
             description.weights.push_back({text(), number(), number(), span(weights.emplace_back(array<uint8_t>()))});
         for (int count = number(); count--;) description.ops.push_back({text(), fields()});
+        for (int count = number(); count--;) description.pools.push_back(fields());
+        for (int count = number(); count--;) description.stores.push_back({text(), fields()});
         const size_t cache_bytes = executors.emplace_back(machine, description).cache_bytes();
         reply("", std::vector<double>{double(executors.size() - 1), double(cache_bytes)});
     }

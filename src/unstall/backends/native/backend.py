@@ -4,7 +4,6 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,11 +15,10 @@ from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.serialize import OpLabel, SerializedProgram
 from unstall.backends.protocol import Finished, Group
-from unstall.backends.traits.native import LIMITS
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Program
-from unstall.ir.step import Step
+from unstall.ir.step import Limits, Step
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
 
@@ -47,33 +45,40 @@ class NativeBackend:
         program: Program,
         packed: Mapping[str, np.ndarray],
         settings: BackendSettings,
-        pages: int,
+        limits: Limits,
         group: Group | None = None,
     ) -> None:
-        serialized = SerializedProgram(program, packed)
+        serialized = SerializedProgram(program, packed, limits)
         self._program, self._group, self._starts, self._indices = program, group, serialized.starts, serialized.indices
         self._labels = [*serialized.labels, OpLabel("sample", None)]
         self._trace: list[TracedStep] | None = None
         sizes = {
             "vocabulary": program.spec.vocabulary,
             "context": min(settings.context, 2**24),
-            "pages": pages,
-            "step_tokens": LIMITS.step_tokens,
-            "step_draws": LIMITS.step_draws,
-            "wide_cache": float(settings.dtype == "float32"),
+            "step_tokens": limits.step_tokens,
+            "step_draws": limits.step_draws,
             **({"logits": serialized.indices[program.logits]} if program.samples else {}),
         }
         try:
-            executor = _native.Executor(pool.machine, sizes, serialized.buffers, serialized.weights, serialized.ops)
+            executor = _native.Executor(
+                pool.machine,
+                sizes,
+                serialized.buffers,
+                serialized.weights,
+                serialized.ops,
+                serialized.pools,
+                serialized.stores,
+            )
         except ValueError as error:
             raise UnsupportedError(f"The CPU kernels cannot run this model: {error}. Check its config.") from None
         self._executor: _native.Executor | None = executor
         self.pool: ThreadPool | None = pool
-        self.limits = replace(LIMITS, pages=pages)
+        self.limits = limits
+        self._pools = list(limits.pools)
         sizes_of = {name: values.size for name, values in packed.items()}
         parts = parts_for(program, sizes_of, "cpu", pool.kernels)
         self.placement = Placement(
-            "native", parts, pages * LIMITS.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
+            "native", parts, limits.pages * limits.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
         )
 
     def submit(self, step: Step) -> Finished:
@@ -91,7 +96,7 @@ class NativeBackend:
         return self.finish()
 
     def begin(self, step: Step) -> None:
-        self._step, self._copies = step, step.copies
+        self._step, self._copied = step, False
         self._draws: Draws | None = None
 
     def advance(self, first: int, stop: int) -> None:
@@ -116,13 +121,22 @@ class NativeBackend:
             if step.page_tables.ndim != 2 or len(step.page_tables) != len(step.starts) - 1:
                 raise ValueError("it needs one page table for each sequence")
             draws = self._draws = self._draws or Draws(step.draws, self._program.spec.vocabulary)
-            copies, self._copies = [page for source, target in self._copies for page in (source, target)], ()
+            tables, copies = self._paging(step)
             if last:
                 stop += 1  # the executor counts sampling as one more op
-            tokens = executor.run(*step[:4], copies, draws.records, draws.operands, draws.results, first, stop)
+            tokens = executor.run(*step[:3], tables, copies, draws.records, draws.operands, draws.results, first, stop)
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
         self._drawn = draws.drawn(tokens)
+
+    def _paging(self, step: Step) -> tuple[np.ndarray, list[int]]:
+        """Every pool's tables, and the copies that the step has yet to make, each as its pool, source and target."""
+        due, self._copied = not self._copied, True
+        if len(self._pools) == 1 and not step.copies:
+            return step.page_tables, []
+        pagings = [step.paging(pool) for pool in self._pools]
+        copies = [number for pool, paging in enumerate(pagings) for copy in paging.copies for number in (pool, *copy)]
+        return np.concatenate([paging.tables for paging in pagings]), copies if due else []
 
     @contextmanager
     def tracing(self) -> Iterator[list[TracedStep]]:

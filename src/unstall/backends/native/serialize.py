@@ -14,6 +14,8 @@ from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Kind, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Attention, Rotary
+from unstall.ir.step import Limits
+from unstall.ir.stores import BaseStore, Store
 from unstall.passes.pick_early import pick_early
 
 Fields = dict[str, float]
@@ -29,7 +31,7 @@ class OpLabel(NamedTuple):
 
 
 class SerializedProgram:
-    def __init__(self, program: Program, packed: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, program: Program, packed: Mapping[str, np.ndarray], limits: Limits) -> None:
         self.buffers: list[Fields] = []
         self.weights: list[tuple[str, int, int, np.ndarray]] = []
         self.ops: list[tuple[str, Fields]] = []
@@ -39,6 +41,9 @@ class SerializedProgram:
         self._indices: dict[Buffer | Rotary | Weight, int] = {}
         self._memories: dict[tuple[str, str], int] = {}  # the first buffer of each name; the rest share its memory
         self._layer: int | None = None
+        self.pools = [self._all_fields({"pages": pages, "window": pool}) for pool, pages in limits.pools.items()]
+        self.stores = [(type(store).__name__, self._store(store, limits)) for store in program.stores]
+        self._store_indices: dict[BaseStore, int] = {store: index for index, store in enumerate(program.stores)}
         for op in pick_early(program.ops) if program.whole else program.ops:
             self.starts.append(len(self.ops))
             if op.weights:
@@ -72,6 +77,8 @@ class SerializedProgram:
                 return {name: self._buffer(value)}
             case Matrix() | Vector():
                 return {name: self._weight(value)}
+            case BaseStore():
+                return {name: self._store_indices[value]}
             case WeightedNorm():
                 parts = {
                     "": value.weight,
@@ -88,6 +95,12 @@ class SerializedProgram:
 
     def _all_fields(self, values: Mapping[str, Any]) -> Fields:
         return {key: number for name, value in values.items() for key, number in self._fields(name, value).items()}
+
+    def _store(self, store: Store, limits: Limits) -> Fields:
+        values = dict(vars(store))
+        values.pop("layer", None)  # it only tells stores apart, as their indices do here
+        values["pool"] = list(limits.pools).index(limits.pool_of(values.pop("window", None)))
+        return self._all_fields(values)
 
     def _attention(self, attention: Attention) -> dict[str, Any]:
         values = dict(vars(attention))

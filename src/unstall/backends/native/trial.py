@@ -7,6 +7,7 @@ more memory than the result, as each matrix is then packed again where it lies.
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -46,9 +47,13 @@ class NativeTrial:
     def _record(self, sequences: Sequences) -> list[list[float]]:
         partition, longest = self.partition, max(map(len, sequences))
         pages, rows = -(-longest // partition.limits.page_size), partition.limits.step_draws
-        settings = replace(partition.settings, context=longest, dtype=None)
+        settings = replace(partition.settings, context=longest)
+        limits = replace(partition.limits, pages=pages, windows={})
+        # The codes that are chosen must not depend on the type of the KV cache.
+        ops = tuple(op.with_stores(partial(replace, encoding="operand")) for op in partition.program.ops)
+        program = replace(partition.program, ops=ops)
         with (
-            closing(NativeBackend(self.pool, partition.program, self.packed, settings, pages, self.group)) as runner,
+            closing(NativeBackend(self.pool, program, self.packed, settings, limits, self.group)) as runner,
             runner.recording_inputs() as recorded,
             progress("Calibrating", sum(map(len, sequences))) as advance,
         ):

@@ -51,7 +51,7 @@ class TorchBackend:
                         raise
                     self._kernels_failed(error)
         if on_gpu and group is not None:  # alone at first, while it can still change to the plain ops
-            self.submit(first_step(self.limits.pages)).result()
+            self.submit(first_step(self.limits)).result()
             assert self._graphs is not None
             self._graphs.clear()
         self._group = group
@@ -82,7 +82,7 @@ class TorchBackend:
             try:
                 self._advance(0, len(self._config.program.ops))
             except StartAgain:
-                self._begin(step._replace(copies=()))
+                self._begin(step.without_copies())
                 self._advance(0, len(self._config.program.ops))
             return self._finish()
 
@@ -154,8 +154,9 @@ class TorchBackend:
             self._group.collect(self._collectives[done], partial(self.ops.rows, inputs=inputs))
 
     def _begin(self, step: Step) -> None:
-        for source, target in step.copies:
-            self.state.copy_page(source, target)
+        for pool in self.limits.pools:
+            for source, target in step.paging(pool).copies:
+                self.state.copy_page(pool, source, target)
         self._step, self._inputs = step, self._stager.stage(step, self.ops.static_lengths)
 
     def _advance(self, first: int, stop: int) -> None:
@@ -180,7 +181,7 @@ class TorchBackend:
     def _warm_up(self) -> None:
         """Build and capture the one-token step now, so that a broken toolchain is reported by `load`."""
         for _ in range(2):
-            self.submit(first_step(self.limits.pages)).result()
+            self.submit(first_step(self.limits)).result()
 
     def _stepping(self, step: Step) -> AbstractContextManager[None]:
         doing = f"running a step of {len(step.tokens):,} tokens"

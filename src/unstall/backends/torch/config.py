@@ -9,6 +9,7 @@ from unstall.core.errors import warn
 from unstall.ir.encodings import FloatName
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
+from unstall.ir.stores import StoreEncoding
 from unstall.placement.layout import Partition
 
 
@@ -17,7 +18,6 @@ class TorchConfig:
     program: Program
     device: torch.device
     arithmetic: FloatName  # the type of the operands of matmuls
-    cache_dtype: torch.dtype
     context: int
     limits: Limits
     threads: int | None = None  # None: as many as torch has been given
@@ -26,17 +26,19 @@ class TorchConfig:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.arithmetic)
 
+    def dtype_of(self, encoding: StoreEncoding) -> torch.dtype:
+        if encoding == "float32":
+            return torch.float32
+        return torch.float16 if self.arithmetic == "float32" else self.dtype
+
 
 def config_for(partition: Partition) -> TorchConfig:
     settings, device = partition.settings, partition.device
     name = arithmetic(settings, device)
     if settings.dtype == "bfloat16" and name != "bfloat16":
         warn(f"{device.name} has no bfloat16 arithmetic, so the model runs in float16.")
-    cache_dtype = torch.float16 if name == "float32" and settings.dtype != "float32" else getattr(torch, name)
     context = longest_sequence(settings)
-    return TorchConfig(
-        partition.program, torch.device(device.name), name, cache_dtype, context, partition.limits, device.threads
-    )
+    return TorchConfig(partition.program, torch.device(device.name), name, context, partition.limits, device.threads)
 
 
 def free_bytes(device: str) -> int:

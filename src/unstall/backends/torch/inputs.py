@@ -1,6 +1,7 @@
 """Staging a `Step`: its values go to the device in one copy, and all that is static about it becomes a `Shape`."""
 
 import struct
+from collections.abc import Iterable
 from enum import Flag, IntEnum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Draw, Step
+from unstall.ir.stores import Store
 
 _TOKEN_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 MOST_GRAPHED_TOKENS = _TOKEN_BUCKETS[-1]  # a longer step keeps the GPU busy for longer than it takes to launch
@@ -59,17 +61,31 @@ class Shape(NamedTuple):
     pages: int  # no sequence has more; 0 for ops that read lengths on the device
 
 
+class Places(NamedTuple):
+    """Where a step's tokens are in one pool of pages."""
+
+    slots: Any  # of each token
+    tiles: Any  # (tiles, 4): first row, rows (0 in padding), start in `Inputs.tables`, first position
+
+
 class Inputs(NamedTuple):
     """Views of one int32 buffer, padded to the shape."""
 
     shape: Shape
     tokens: Any
     positions: Any
-    slots: Any
-    tiles: Any  # (tiles, 4): first row, rows (0 in padding), start in `tables`, first position
+    pools: dict[int | None, Places]
     rows: Any  # of each draw
     settings: Any  # (draws, len(Setting))
-    tables: Any  # the page tables, end to end
+    tables: Any  # the page tables, end to end, a pool at a time
+
+    @property
+    def slots(self) -> Any:
+        """Of each token, in the history."""
+        return self.pools[None].slots
+
+    def places(self, store: Store) -> Places:
+        return self.pools.get(store.window, self.pools[None])
 
 
 class Stager:
@@ -82,6 +98,7 @@ class Stager:
             torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu) for _ in range(_HOST_BUFFERS)
         ]
         self._copied = [torch.cuda.Event() for _ in self._hosts] if self._on_gpu else []
+        self._pools = state.config.limits.pools
         self._turn = 0
         self._views: dict[Shape, Inputs] = {}
         self._offsets_of: list[bytes | None] = []
@@ -92,7 +109,7 @@ class Stager:
         if self._on_gpu:
             self._copied[self._turn].synchronize()  # long done, unless a step was abandoned
         host = self._hosts[self._turn]
-        views = _carve(shape, host.numpy())
+        views = _carve(shape, self._pools, host.numpy())
         used = len(host) - len(views.tables) + self._fill(views, step)
         self._device[:used].copy_(host[:used], non_blocking=True)
         if self._on_gpu:
@@ -100,9 +117,9 @@ class Stager:
         if Stage.OFFSETS in shape.stages and len(self._state.offsets):
             self._stage_offsets(step.draws, shape.draws)
         if shape.tokens > MOST_GRAPHED_TOKENS:
-            return _carve(shape, self._device)
+            return _carve(shape, self._pools, self._device)
         if shape not in self._views:
-            self._views[shape] = _carve(shape, self._device)
+            self._views[shape] = _carve(shape, self._pools, self._device)
         return self._views[shape]
 
     def _shape(self, step: Step, static_lengths: bool) -> Shape:
@@ -123,28 +140,29 @@ class Stager:
     def _fill(self, host: Inputs, step: Step) -> int:
         """Returns how much of `tables` is in use."""
         count, tile_tokens = len(step.tokens), host.shape.tile_tokens
-        tables = step.page_tables[:, : int(step.positions.max()) // PAGE_SIZE + 1]
-        host.tables[: tables.size] = tables.ravel()
-        sequences = np.repeat(np.arange(len(tables)), np.diff(step.starts))
-        page, slot = np.divmod(step.positions, PAGE_SIZE)
-        for view, values, padding in (
-            (host.tokens, step.tokens, 0),
-            (host.positions, step.positions, 0),
-            (host.slots, tables[sequences, page] * PAGE_SIZE + slot, self._state.config.limits.pages * PAGE_SIZE),
-        ):
-            view[:count], view[count:] = values, padding
+        for view, values in ((host.tokens, step.tokens), (host.positions, step.positions)):
+            view[:count], view[count:] = values, 0
 
+        sequences = np.repeat(np.arange(len(step.page_tables)), np.diff(step.starts))
+        page, slot = np.divmod(step.positions, PAGE_SIZE)
         firsts = np.flatnonzero((np.arange(count) - step.starts[sequences]) % tile_tokens == 0)
         owners = sequences[firsts]
         lengths = np.minimum(step.starts[owners + 1] - firsts, tile_tokens)
-        host.tiles[: len(firsts)] = np.stack([firsts, lengths, owners * tables.shape[1], step.positions[firsts]], 1)
-        host.tiles[len(firsts) :] = 0
+        width, used = int(page.max()) + 1, 0
+        for pool, (slots, tiles) in host.pools.items():
+            tables = step.paging(pool).tables[:, :width]
+            host.tables[used : used + tables.size] = tables.ravel()
+            slots[:count] = tables[sequences, page] * PAGE_SIZE + slot
+            slots[count:] = self._pools[pool] * PAGE_SIZE
+            tiles[: len(firsts)] = np.stack([firsts, lengths, used + owners * width, step.positions[firsts]], 1)
+            tiles[len(firsts) :] = 0, 0, used, 0
+            used += tables.size
 
         vocabulary = self._state.scores.shape[1]
         packed = b"".join(
             struct.pack(
                 "=3iQ",
-                draw.sequence * tables.shape[1],
+                draw.sequence * width,
                 step.positions[draw.row] + 1 if draw.sampling.penalises else 0,
                 draw.prompt_length,
                 draw.key,
@@ -156,7 +174,7 @@ class Stager:
         packed += (bytes(20) + _encode(Sampling(), vocabulary)[1]) * spare
         host.settings[:] = np.frombuffer(packed, np.int32).reshape(host.settings.shape)
         host.rows[:] = [draw.row for draw in step.draws] + [0] * spare
-        return tables.size
+        return used
 
     def _stage_offsets(self, draws: tuple[Draw, ...], rows: int) -> None:
         """Spread biases and masks over whole rows. A bias seldom changes between steps, and then this does nothing."""
@@ -188,14 +206,19 @@ class Stager:
         return (host.pin_memory() if self._on_gpu else host).to(self._state.device, non_blocking=True)
 
 
-def _carve(shape: Shape, buffer: Any) -> Inputs:
-    views, start = [], 0
-    for size in (*[shape.tokens] * 3, 4 * shape.tiles, shape.draws, len(Setting) * shape.draws):
-        views.append(buffer[start : start + size])
+def _carve(shape: Shape, pools: Iterable[int | None], buffer: Any) -> Inputs:
+    start = 0
+
+    def take(size: int) -> Any:
+        nonlocal start
+        view = buffer[start : start + size]
         start += size + -size % 4  # Triton compiles anew for a pointer that is not 16-byte aligned
-    tokens, positions, slots, tiles, rows, settings = views
-    settings = settings.reshape(shape.draws, len(Setting))
-    return Inputs(shape, tokens, positions, slots, tiles.reshape(-1, 4), rows, settings, buffer[start:])
+        return view
+
+    tokens, positions = take(shape.tokens), take(shape.tokens)
+    places = {pool: Places(take(shape.tokens), take(4 * shape.tiles).reshape(-1, 4)) for pool in pools}
+    rows, settings = take(shape.draws), take(len(Setting) * shape.draws).reshape(shape.draws, len(Setting))
+    return Inputs(shape, tokens, positions, places, rows, settings, buffer[start:])
 
 
 @lru_cache(maxsize=1024)

@@ -126,17 +126,21 @@ class PlainOps:
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         q, k = self.normalize(q, op.query_norm), self.normalize(k, op.key_norm)
         if isinstance(spec.position, Rotary):
-            rope_table = self.state.position_tables[op.layer][inputs.positions][:, None]
+            rope_table = self.state.position_tables[spec.position][inputs.positions][:, None]
             q, k = _rotate(q, rope_table), _rotate(k, rope_table)
-        cache = self.state.cache[op.layer]
-        cache[:, inputs.slots] = torch.stack([k, v]).to(cache.dtype)
+        cache, places = self.state.cache[op.store], inputs.places(op.store)
+        cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
 
         out = self.state.zeros(shape.tokens + 1, spec.query_width)  # padding lands in the last row
         within = torch.arange(min(shape.tile_tokens, shape.tokens), device=device)
-        keys_at = torch.arange(shape.pages * PAGE_SIZE, device=device)
-        tile_values = len(keys_at) * (spec.kv_width + len(within) * spec.heads)
-        for tiles in inputs.tiles.split(max(1, _TEMPORARY_VALUES // tile_values)):
+        longest = shape.pages * PAGE_SIZE
+        window = min(spec.window or longest, longest)
+        # A tile reads from its first query's window on. Earlier pages may have been given back.
+        seen = torch.arange(min(longest, window - 1 + len(within)), device=device)
+        tile_values = len(seen) * (spec.kv_width + len(within) * spec.heads)
+        for tiles in places.tiles.split(max(1, _TEMPORARY_VALUES // tile_values)):
             first_row, count, table, first_position = tiles.T[..., None]  # each (tiles, 1)
+            keys_at = (first_position + 1 - window).clamp(min=0) + seen
             # Padding repeats a tile's last query and key, so that no slot is read before it has been written.
             last = (count - 1).clamp(min=0)
             offset, stored_at = within.minimum(last), keys_at.minimum(first_position + last)
@@ -144,10 +148,10 @@ class PlainOps:
             keys, values = cache[:, slots].float()  # (tiles, keys, KV heads, head size)
             queries = q[first_row + offset].unflatten(2, (spec.kv_heads, -1))
             scores = _soft_cap(torch.einsum("tqhgd,tkhd->thgqk", queries, keys) * spec.scale, spec.soft_cap)
-            distance = ((first_position + offset)[..., None] - keys_at)[:, None, None]
+            distance = ((first_position + offset)[..., None] - keys_at[:, None])[:, None, None]
             if isinstance(spec.position, Alibi):
-                scores = scores - self.state.position_tables[op.layer].view(spec.kv_heads, -1, 1, 1) * distance
-            hidden = distance < 0 if spec.window is None else (distance < 0) | (distance >= spec.window)
+                scores = scores - self.state.position_tables[spec.position].view(spec.kv_heads, -1, 1, 1) * distance
+            hidden = (distance < 0) | (distance >= window)
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             rows = (first_row + within).masked_fill(within >= count, shape.tokens)
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)

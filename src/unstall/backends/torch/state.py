@@ -8,9 +8,11 @@ import torch
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, Tensor, working_tensors
+from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Vector
 from unstall.ir.ops import Attend
 from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.stores import History, KeyValues
 
 
 class State:
@@ -21,22 +23,13 @@ class State:
         self._working = working_tensors(config.program, config.limits, config.arithmetic, config.context)
         self.buffers = self._allocate_buffers()
 
-        attends = list({op.layer: op for op in config.program.ops if isinstance(op, Attend)}.values())
-        # By layer: cosines then sines for each position, or a slope for each head.
-        tables = {kind: self._position_table(kind) for kind in {op.attention.position for op in attends} if kind}
-        self.position_tables = {op.layer: tables[op.attention.position] for op in attends if op.attention.position}
+        positions = {op.attention.position for op in config.program.ops if isinstance(op, Attend)}
+        # Cosines then sines for each position, or a slope for each head.
+        self.position_tables = {kind: self._position_table(kind) for kind in positions if kind}
 
-        # One page more than the scheduler has: the rows that pad a step to its bucket are stored there.
-        slots = (config.limits.pages + 1) * PAGE_SIZE
-        self.history = self.zeros(slots, dtype=torch.int32)  # the token in each slot
-        self.cache: dict[int, torch.Tensor] = {}  # by layer: (keys and values, slots, KV heads, head size)
-        self._stores: list[torch.Tensor] = []  # layers of one shape share a tensor, so a page is copied at once
-        alike = defaultdict(list)
-        for op in attends:
-            alike[op.attention.kv_heads, op.attention.head_size].append(op.layer)
-        for heads, layers in alike.items():
-            self._stores.append(self.empty(len(layers), 2, slots, *heads, dtype=config.cache_dtype))
-            self.cache.update(zip(layers, self._stores[-1], strict=True))
+        self.history: torch.Tensor  # the token in each slot
+        self.cache: dict[KeyValues, torch.Tensor] = {}  # each is (keys and values, slots, KV heads, head size)
+        self._pools = {pool: self._allocate_pool(pool) for pool in config.limits.pools}
 
         self.offsets, self.scores, self.drawn = map(self.working, ("offsets", "scores", "drawn"))
 
@@ -46,16 +39,15 @@ class State:
 
     @property
     def cache_bytes(self) -> int:
-        return self.history.nbytes + sum(store.nbytes for store in self._stores)
+        return sum(tensor.nbytes for tensors in self._pools.values() for tensor in tensors)
 
     def vector(self, vector: Vector | None) -> torch.Tensor | None:
         return None if vector is None else self.vectors[vector.name]
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, pool: int | None, source: int, target: int) -> None:
         old, new = (slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE) for page in (source, target))
-        self.history[new] = self.history[old]
-        for store in self._stores:
-            store[:, :, new] = store[:, :, old]
+        for tensor in self._pools[pool]:
+            tensor[:, :, new] = tensor[:, :, old]
 
     def allocate(self, tensor: Tensor) -> torch.Tensor:
         return self.zeros(*tensor.shape, dtype=getattr(torch, tensor.dtype))
@@ -69,6 +61,27 @@ class State:
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def _allocate_pool(self, pool: int | None) -> list[torch.Tensor]:
+        """The tensors of its stores, whose third dimension is the slots."""
+        limits = self.config.limits
+        # One page more than the scheduler has: the rows that pad a step to its bucket are stored there.
+        slots = (limits.pools[pool] + 1) * PAGE_SIZE
+        tensors = []
+        alike = defaultdict(list)  # stores of one shape share a tensor, so a page is copied at once
+        for store in limits.stores_in(pool, self.config.program.stores):
+            match store:
+                case History():
+                    self.history = self.zeros(slots, dtype=torch.int32)
+                    tensors.append(self.history[None, None])
+                case KeyValues():
+                    alike[store.kv_heads, store.head_size, store.encoding].append(store)
+                case _:
+                    raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
+        for (heads, size, encoding), stores in alike.items():
+            tensors.append(self.empty(len(stores), 2, slots, heads, size, dtype=self.config.dtype_of(encoding)))
+            self.cache.update(zip(stores, tensors[-1], strict=True))
+        return tensors
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
         program, limits = self.config.program, self.config.limits

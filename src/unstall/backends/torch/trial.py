@@ -18,7 +18,7 @@ from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.operands import Matrix, Vector
-from unstall.ir.ops import Attend, Op
+from unstall.ir.ops import Op
 from unstall.ir.step import Limits, Step
 from unstall.ir.weights import Weights
 from unstall.quant.calibration import Measurements, Sequences
@@ -64,8 +64,7 @@ class _TextStep:
         self._tokens, each = sum(lengths), -(-max(lengths) // PAGE_SIZE)
         limits = Limits(PAGE_SIZE, each * len(lengths), max(self._tokens, MOST_GRAPHED_TOKENS), len(lengths))
         # There is no second step, so layers of one kind can use the same KV cache.
-        self._kinds = {op.attention: op for op in config.program.ops if isinstance(op, Attend)}
-        program = replace(config.program, ops=tuple(map(self._sharing_cache, config.program.ops)))
+        program = replace(config.program, ops=tuple(map(_sharing_cache, config.program.ops)))
         self._ops = PlainOps(State(replace(config, program=program, context=max(lengths), limits=limits), placed))
         step = Step(
             np.concatenate(sequences).astype(np.int32),
@@ -82,14 +81,15 @@ class _TextStep:
         return x.float().square().sum(0).cpu().numpy()
 
     def run(self, op: Op) -> None:
-        self._ops.run(self._sharing_cache(op), self._inputs)
+        self._ops.run(_sharing_cache(op), self._inputs)
         self._done += 1
         self._collect()
-
-    def _sharing_cache(self, op: Op) -> Op:
-        return replace(op, layer=self._kinds[op.attention].layer) if isinstance(op, Attend) else op
 
     def _collect(self) -> None:
         for collective in self._ops.state.config.program.collectives:
             if self._group is not None and collective.after == self._done:
                 self._group.collect(collective, partial(self._ops.rows, inputs=self._inputs))
+
+
+def _sharing_cache(op: Op) -> Op:
+    return op.with_stores(partial(replace, layer=0))

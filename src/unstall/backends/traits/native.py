@@ -13,6 +13,7 @@ from unstall.ir.ops import Attend, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
+from unstall.ir.stores import History, KeyValues, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -55,6 +56,7 @@ class NativeTraits:
             settings.stored,
             keeps_floats=settings.dtype is None and settings.quantize is None,
             keeps_blocks=settings.dtype != "float32",
+            cache=settings.cache_encoding,
             skips_zeros=True,
         )
 
@@ -81,16 +83,21 @@ class NativeTraits:
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         return 0
 
-    def token_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        layers = [op.attention for op in ops if isinstance(op, Attend)]
-        values = sum(layer.kv_heads * (layer.head_size + round_up(layer.head_size, _LANES)) for layer in layers)
-        return values * (4 if settings.dtype == "float32" else 2)
+    def token_bytes(self, store: Store) -> int:
+        match store:
+            case History():
+                return 4
+            case KeyValues():
+                values = store.kv_heads * (store.head_size + round_up(store.head_size, _LANES))
+                return values * (4 if store.encoding == "float32" else 2)
+        raise UnsupportedError(f"The native back end has no store {type(store).__name__}.")
 
-    def page_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        memory_pages = divide_up(LIMITS.page_size * self.token_bytes(ops, settings), _MEMORY_PAGE)
+    def page_bytes(self, stores: Sequence[Store]) -> int:
+        token_bytes = sum(self.token_bytes(store) for store in stores if store != History())
+        memory_pages = divide_up(LIMITS.page_size * token_bytes, _MEMORY_PAGE)
         if memory_pages:
             memory_pages |= 1  # or a head's keys in all pages would compete for the same few sets of the cache
-        return memory_pages * _MEMORY_PAGE + _HISTORY_BYTES
+        return memory_pages * _MEMORY_PAGE + (_HISTORY_BYTES if History() in stores else 0)
 
     def most_page_overhead(self) -> int:
         return 2 * _MEMORY_PAGE + _HISTORY_BYTES

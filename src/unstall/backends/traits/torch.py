@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 from unstall.backends.traits.torch_matrices import matrix_tensors
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
+from unstall.core.errors import UnsupportedError
 from unstall.core.sizes import round_up
 from unstall.ir.encodings import INT4, INT8, Encoding, FloatName, Floats, Precision
 from unstall.ir.operands import Vector, Weight
-from unstall.ir.ops import Attend, Op
+from unstall.ir.ops import Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
+from unstall.ir.stores import History, KeyValues, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -43,7 +45,14 @@ class TorchTraits:
         """Floats take the type of the arithmetic, as both operands of a matmul must have one type."""
         floats = Floats(arithmetic(settings, device))
         layers, head = _QUANTISED.get(settings.quantize, (floats, floats))
-        return Precision(layers, head, floats, settings.stored, keeps_blocks=settings.dtype != "float32")
+        return Precision(
+            layers,
+            head,
+            floats,
+            settings.stored,
+            keeps_blocks=settings.dtype != "float32",
+            cache=settings.cache_encoding,
+        )
 
     def check(self, program: Program) -> None:
         """The plain ops take any size."""
@@ -57,12 +66,16 @@ class TorchTraits:
         """torch gives a GPU's large tensors a multiple of 2 MiB."""
         return _MIB * len({matrix.name for op in ops for matrix in op.matrices}) if device.is_gpu else 0
 
-    def token_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        values = sum(2 * op.attention.kv_width for op in ops if isinstance(op, Attend))
-        return values * (4 if settings.dtype == "float32" else 2)
+    def token_bytes(self, store: Store) -> int:
+        match store:
+            case History():
+                return 4
+            case KeyValues():
+                return 2 * store.kv_heads * store.head_size * (4 if store.encoding == "float32" else 2)
+        raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
 
-    def page_bytes(self, ops: Sequence[Op], settings: BackendSettings) -> int:
-        return PAGE_SIZE * self.token_bytes(ops, settings) + _HISTORY_BYTES
+    def page_bytes(self, stores: Sequence[Store]) -> int:
+        return PAGE_SIZE * sum(map(self.token_bytes, stores))
 
     def most_page_overhead(self) -> int:
         return _HISTORY_BYTES

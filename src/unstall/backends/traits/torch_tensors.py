@@ -41,9 +41,10 @@ def working_tensors(program: Program, limits: Limits, operands: FloatName, conte
             tensors[position] = Tensor((context, 2 * len(position.frequencies)))  # cosines, then sines
         elif isinstance(position, Alibi):
             tensors[position] = Tensor((len(position.slopes),))
-    # A step's tokens, positions and slots; its page tables and settings; and room for its tiles and for padding.
     tokens, draws = limits.step_tokens, limits.step_draws
-    inputs = 3 * tokens + draws * (divide_up(context, PAGE_SIZE) + 16) + 8 * (tokens + draws)
+    # For each pool, a step's slots, its page tables, and room for its tiles and for padding.
+    paging = tokens + draws * divide_up(context, PAGE_SIZE) + 8 * (tokens + draws)
+    inputs = 2 * tokens + 16 * draws + len(limits.pools) * paging  # with its tokens, positions and settings
     return tensors | {
         "inputs": Tensor((inputs,), "int32"),
         "offsets": Tensor(_scores_shape(program, limits)),  # each draw's bias and mask

@@ -75,8 +75,9 @@ class TritonOps(MatmulOps):
 
     def _flash_attend(self, op: Attend, out: torch.Tensor, inputs: Inputs) -> None:
         spec, shape, qkv = op.attention, inputs.shape, self.state.buffers[op.source]
-        keys, values = self.state.cache[op.layer]
-        table = self.state.position_tables.get(op.layer)
+        keys, values = self.state.cache[op.store]
+        slots, tiles = inputs.places(op.store)
+        table = self.state.position_tables[spec.position] if spec.position else None
         rope_table = table if isinstance(spec.position, Rotary) else None
         query_gain, query_bias, epsilon, centre = self._norm_arguments(op.query_norm)
         key_norm = self._norm_arguments(op.key_norm)[:2]
@@ -90,14 +91,14 @@ class TritonOps(MatmulOps):
             at_once = min(8, next_power_of_2(spec.kv_heads))
             self._launch(
                 attention.store_keys, (shape.tokens, cdiv(spec.kv_heads, at_once)),
-                qkv, keys, values, inputs.slots, inputs.positions, rope_table, *key_norm, BLOCK_H=at_once, **heads,
+                qkv, keys, values, slots, inputs.positions, rope_table, *key_norm, BLOCK_H=at_once, **heads,
             )  # fmt: skip
         pairs = min(shape.tile_tokens, shape.tokens) * (spec.heads // spec.kv_heads)
         tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, keys.itemsize)
         row_blocks = cdiv(pairs, tiling.pairs)
         self._launch(
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),
-            out, qkv, keys, values, inputs.tiles, inputs.tables, inputs.slots, rope_table,
+            out, qkv, keys, values, tiles, inputs.tables, slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
             SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=shape.tile_tokens == 1,

@@ -1,14 +1,10 @@
-"""Who holds each page of the KV cache, and which full pages are remembered for later prompts."""
+"""Who holds each page of a pool, and which full pages are remembered for later prompts."""
 
 import heapq
-from itertools import count
-
-ROOT = 0  # the id of the empty prefix
-# A page's tokens and the id of the prefix before them. Compared whole, so no collision can serve the wrong state.
-_Key = tuple[int, tuple[int, ...]]
+from collections.abc import Hashable
 
 
-class Pages:
+class PagePool:
     def __init__(self, total: int, retain: int) -> None:
         """Up to `retain` remembered pages outlive their holders."""
         self.total = total
@@ -17,9 +13,8 @@ class Pages:
         self._untouched = 0  # this id and all above it
         self._free: list[int] = []  # a heap: low ids go out first, so only as much memory is touched as was needed
         self._idle: dict[int, None] = {}  # remembered and not held, least recently used first
-        self._known: dict[_Key, tuple[int, int]] = {}  # to (page, prefix id)
-        self._keys: dict[int, _Key] = {}
-        self._prefix_ids = count(ROOT + 1)
+        self._pages: dict[Hashable, int] = {}  # the remembered ones, by what they hold
+        self._keys: dict[int, Hashable] = {}
 
     @property
     def available(self) -> int:
@@ -30,7 +25,7 @@ class Pages:
             self._free.append(self._untouched)
             self._untouched += 1
         if not self._free:
-            self._drop_oldest()
+            self.forget(next(iter(self._idle)))
         page = heapq.heappop(self._free)
         self._holders[page] = 1
         return page
@@ -55,29 +50,32 @@ class Pages:
             else:
                 heapq.heappush(self._free, page)
         while len(self._idle) > self._retain:
-            self._drop_oldest()
+            self.forget(next(iter(self._idle)))
 
-    def find(self, prefix: int, tokens: list[int]) -> tuple[int, int] | None:
-        """The page that holds these tokens after that prefix, and the id of the longer prefix."""
-        return self._known.get((prefix, tuple(tokens)))
+    def find(self, key: Hashable) -> int | None:
+        return self._pages.get(key)
 
-    def remember(self, prefix: int, tokens: list[int], page: int) -> int:
-        """Offer a full page to later prompts. Returns the id of the longer prefix."""
-        key = (prefix, tuple(tokens))
-        if key in self._known:
-            return self._known[key][1]
-        longer = next(self._prefix_ids)
-        if self._retain and page not in self._keys:
-            self._known[key], self._keys[page] = (page, longer), key
-        return longer
+    def remember(self, key: Hashable, page: int) -> bool:
+        """Offer a held page to later prompts. It takes the place of an idle twin, but not of one that is held."""
+        twin = self._pages.get(key)
+        if not self._retain or page in self._keys or twin in self._holders:
+            return False
+        if twin is not None:
+            self.forget(twin)
+        self._pages[key], self._keys[page] = page, key
+        return True
+
+    def refresh(self, key: Hashable) -> None:
+        """If its page is idle, make that the last to be dropped."""
+        page = self._pages.get(key)
+        if page in self._idle:
+            self._idle[page] = self._idle.pop(page)
 
     def forget(self, page: int) -> None:
         """Call before writing to a page that may be remembered."""
-        if page in self._keys:
-            del self._known[self._keys.pop(page)]
-
-    def _drop_oldest(self) -> None:
-        page = next(iter(self._idle))
-        del self._idle[page]
-        self.forget(page)
-        heapq.heappush(self._free, page)
+        if page not in self._keys:
+            return
+        del self._pages[self._keys.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            heapq.heappush(self._free, page)

@@ -1,0 +1,112 @@
+"""`Cache`: all of a sequence's state, moved as one. It keeps `Sequence.stored` true of every kind of store."""
+
+from typing import Any
+
+from unstall.engine.sequence import Sequence
+from unstall.engine.state.manager import Manager
+from unstall.engine.state.pages import FullPages
+from unstall.engine.state.window import WindowPages
+from unstall.ir.step import Limits
+
+
+class Cache:
+    def __init__(self, limits: Limits, retain_tokens: int) -> None:
+        self._page_size = limits.page_size
+        self._full = FullPages(limits.page_size, limits.pages, retain_tokens)
+        windows = [WindowPages(window, limits, retain_tokens) for window in limits.windows]
+        self.managers: list[Manager] = [self._full, *windows]
+        # The length up to which each sequence has room of its own, so that most decode steps ask no manager.
+        self.reserved: dict[Sequence, int] = {}
+
+    @property
+    def holders(self) -> list[Sequence]:
+        return list(self._full.tables)
+
+    @property
+    def held_tokens(self) -> int:
+        """In whole pages. A shared page counts once."""
+        return (self._full.pool.total - self._full.available) * self._page_size
+
+    def has_begun(self, sequence: Sequence) -> bool:
+        """Whether it holds room for the tokens that it already has."""
+        return len(self._full.tables.get(sequence, ())) * self._page_size >= len(sequence.tokens) - 1
+
+    def reach(self, sequence: Sequence) -> int:
+        return min(manager.reach(sequence) for manager in self.managers)
+
+    def reserve(self, sequence: Sequence, length: int, spare: int = 0) -> bool:
+        """Take room to write up to `length`, if that leaves `spare` units of each kind. Otherwise take none."""
+        for manager in self.managers:
+            if manager.shortfall(sequence, length) + spare > 0:
+                return False
+        self.reserved[sequence] = min([manager.reserve(sequence, length) for manager in self.managers])
+        return True
+
+    def might_reserve(self, sequence: Sequence, length: int, spare: int, victims: list[Sequence]) -> bool:
+        """False if `reserve` would fail even with all that the victims hold."""
+        return all(
+            manager.shortfall(sequence, length) + spare <= sum(map(manager.held, victims)) for manager in self.managers
+        )
+
+    def describe(self, sequences: list[Sequence]) -> dict[str, Any]:
+        """The fields of the next `Step` that say where these sequences' state is."""
+        fields: dict[str, Any] = {}
+        for manager in self.managers:
+            manager.describe(sequences, fields)
+        return fields
+
+    def advance(self, sequence: Sequence, final: int) -> None:
+        """The first `final` positions hold no draft, and have been computed or will be before the next step."""
+        if not sequence.stored:  # it lost its state while the step ran
+            return
+        named, pages = len(sequence.prefixes), min(final, sequence.stored) // self._page_size
+        if pages > named:
+            self._full.name_prefixes(sequence, pages)
+        for manager in self.managers:
+            manager.advance(sequence, named)
+
+    def rewind(self, sequence: Sequence, position: int) -> None:
+        """Keep at most the first `position` positions. If a store cannot go back so far, keep none."""
+        position = min(position, sequence.stored)
+        if not self._can_go_on(sequence, position):
+            self.release(sequence)
+            return
+        for manager in self.managers:
+            manager.rewind(sequence, position)
+        self.reserved.pop(sequence, None)
+        sequence.stored = position
+        del sequence.prefixes[position // self._page_size :]
+
+    def fork(self, child: Sequence, parent: Sequence) -> None:
+        position = min(parent.stored, child.reusable)
+        if not self._can_go_on(parent, position):
+            return
+        for manager in self.managers:
+            manager.fork(child, parent, position)
+        self.reserved.pop(parent, None)  # its last page is now shared
+        child.stored, child.prefixes = position, parent.prefixes[: position // self._page_size]
+
+    def release(self, sequence: Sequence) -> None:
+        for manager in self.managers:
+            manager.release(sequence)
+        self.reserved.pop(sequence, None)
+        sequence.stored, sequence.prefixes = 0, []
+
+    def reuse_prefix(self, sequence: Sequence) -> int:
+        """Skip the pages that another sequence has computed. Returns how many positions that saved."""
+        prefixes = self._full.known_prefixes(sequence)
+        # One manager's shorter answer may not suit another, which had agreed to the longer one.
+        while (end := len(prefixes) * self._page_size) > sequence.stored:
+            agreed = min([manager.longest_prefix(sequence, prefixes) for manager in self.managers])
+            if agreed == len(prefixes):
+                for manager in self.managers:
+                    manager.adopt_prefix(sequence, prefixes)
+                self.reserved.pop(sequence, None)
+                saved = end - sequence.stored
+                sequence.stored, sequence.prefixes = end, prefixes
+                return saved
+            del prefixes[agreed:]
+        return 0
+
+    def _can_go_on(self, sequence: Sequence, position: int) -> bool:
+        return position > 0 and all(manager.can_rewind(sequence, position) for manager in self.managers)

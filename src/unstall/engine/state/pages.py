@@ -1,0 +1,159 @@
+"""Stores that are cut into pages. Forks and prompts that begin alike share pages, which are copied before a write."""
+
+import sys
+from collections.abc import Hashable, Iterable
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from unstall.engine.sequence import Sequence
+from unstall.engine.state.pool import PagePool
+from unstall.ir.step import NO_PAGE
+
+_EMPTY_PREFIX = 0
+
+
+class Pages:
+    """Each sequence's page table in one pool: what every manager of pages has in common."""
+
+    def __init__(self, page_size: int, total: int, retain_tokens: int) -> None:
+        self._page_size = page_size
+        self.pool = PagePool(total, self._pages_for(retain_tokens))
+        self.tables: dict[Sequence, list[int]] = {}
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        return self.pool.available
+
+    def held(self, sequence: Sequence) -> int:
+        return len(_present(self.tables.get(sequence, [])))
+
+    def shortfall(self, sequence: Sequence, length: int) -> int:
+        table = self.tables.get(sequence, ())
+        needed = max(0, self._pages_for(length) - len(table))
+        index = sequence.stored // self._page_size
+        if index < len(table) and self.pool.is_shared(table[index]):
+            needed += 1
+        return needed - self.pool.available
+
+    def reserve(self, sequence: Sequence, length: int) -> int:
+        table = self.tables.setdefault(sequence, [])
+        index = sequence.stored // self._page_size
+        if index < len(table):
+            page = table[index]
+            if self.pool.is_shared(page):
+                table[index] = self.pool.take()
+                self._copies.append((page, table[index]))
+                self.pool.release([page])
+            else:
+                self.pool.forget(page)
+        while len(table) * self._page_size < length:
+            table.append(self.pool.take())
+        return len(table) * self._page_size
+
+    def rewind(self, sequence: Sequence, position: int) -> None:
+        table, kept = self.tables[sequence], self._pages_for(position)
+        self.pool.release(table[kept:])
+        del table[kept:]
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(_present(self.tables.pop(sequence, [])))
+
+    def _share_remembered(self, keys: Iterable[Hashable]) -> list[int]:
+        pages = []
+        for key in keys:
+            page = self.pool.find(key)
+            assert page is not None
+            pages.append(self.pool.share(page))
+        return pages
+
+    def _take_paging(self, sequences: list[Sequence], width: int) -> tuple[np.ndarray, tuple[tuple[int, int], ...]]:
+        """The tables of these sequences, and the copies that are due."""
+        tables = np.empty((len(sequences), width), np.int32)
+        tables.fill(NO_PAGE)
+        for row, sequence in enumerate(sequences):
+            table = self.tables[sequence]
+            tables[row, : len(table)] = table
+        copies, self._copies = tuple(self._copies), []
+        return tables, copies
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self._page_size)
+
+
+class FullPages(Pages):
+    """Keeps every position: the token history, and the keys and values of layers that see them all.
+
+    Every model has these pages, so they also name the prefixes by which other managers remember their state. A page
+    is remembered under its tokens and the name of the prefix before them. These are compared whole, so no collision
+    can serve the wrong state.
+    """
+
+    def __init__(self, page_size: int, total: int, retain_tokens: int) -> None:
+        super().__init__(page_size, total, retain_tokens)
+        self._new_names = count(_EMPTY_PREFIX + 1)
+        self._names: dict[int, int] = {}  # of the prefix that each remembered page ends
+
+    def name_prefixes(self, sequence: Sequence, pages: int) -> None:
+        """Extend `sequence.prefixes` to this many full pages, and offer those to later prompts."""
+        prefixes, table = sequence.prefixes, self.tables[sequence]
+        for index in range(len(prefixes), pages):
+            key = self._key(sequence, prefixes, index)
+            twin = self.pool.find(key)
+            name = next(self._new_names) if twin is None else self._names[twin]
+            if self.pool.remember(key, table[index]):
+                self._names[table[index]] = name
+            prefixes.append(name)
+
+    def known_prefixes(self, sequence: Sequence) -> list[int]:
+        """The sequence's own prefixes, then those of its later pages that another has computed."""
+        prefixes = list(sequence.prefixes)
+        for index in range(len(prefixes), sequence.reusable // self._page_size):
+            page = self.pool.find(self._key(sequence, prefixes, index))
+            if page is None:
+                break
+            prefixes.append(self._names[page])
+        return prefixes
+
+    def room_to_stay(self) -> int:
+        return self.available
+
+    def needed_to_stay(self, length: int) -> int:
+        return self._pages_for(length)
+
+    def reach(self, sequence: Sequence) -> int:
+        return sys.maxsize
+
+    def describe(self, sequences: list[Sequence], fields: dict[str, Any]) -> None:
+        width = max([len(self.tables[sequence]) for sequence in sequences])
+        fields["page_tables"], fields["copies"] = self._take_paging(sequences, width)
+
+    def advance(self, sequence: Sequence, first_new: int) -> None:
+        pass  # its pages were remembered as they were named
+
+    def can_rewind(self, sequence: Sequence, position: int) -> bool:
+        return True
+
+    def fork(self, child: Sequence, parent: Sequence, position: int) -> None:
+        self.tables[child] = [self.pool.share(page) for page in self.tables[parent][: self._pages_for(position)]]
+
+    def longest_prefix(self, sequence: Sequence, prefixes: list[int]) -> int:
+        return len(prefixes)
+
+    def adopt_prefix(self, sequence: Sequence, prefixes: list[int]) -> None:
+        first, stop = len(sequence.prefixes), len(prefixes)
+        found = self._share_remembered(self._key(sequence, prefixes, index) for index in range(first, stop))
+        table = self.tables.setdefault(sequence, [])
+        replaced, table[first:stop] = table[first:stop], found
+        self.pool.release(replaced)
+
+    def _key(self, sequence: Sequence, prefixes: list[int], index: int) -> tuple[int, tuple[int, ...]]:
+        before = prefixes[index - 1] if index else _EMPTY_PREFIX
+        return before, tuple(sequence.tokens[index * self._page_size : (index + 1) * self._page_size])
+
+
+def _present(table: list[int]) -> list[int]:
+    """Any missing pages come first."""
+    return table[table.count(NO_PAGE) :]

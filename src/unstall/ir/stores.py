@@ -1,0 +1,58 @@
+"""Stores: what a program keeps of each sequence between steps.
+
+An op names the stores that it uses in its fields. A back end allocates each store once, however many ops name it, the
+planner counts it once, and the engine has a manager for each kind (engine/state/).
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+# Windows' pools are sized for sequences of this length, or of the context if that is shorter.
+TYPICAL_TOKENS = 8192
+_UNIT = 32  # tokens; a whole number of pages on every back end, so that the devices of a split agree
+_MARGIN_TOKENS = 2 * _UNIT  # held beside a window: the page being written, and room to take drafts back
+_STEP_TOKENS = 384  # beside the sequences' windows, for the chunk of a prompt that is being read
+
+
+# As in `Buffer.dtype`: the back end chooses an operand's 16 bits.
+StoreEncoding = Literal["float32", "operand"]
+
+
+class BaseStore:
+    window: int | None = None  # no token reads more positions than this, its own included
+
+
+@dataclass(frozen=True)
+class History(BaseStore):
+    """Each position's token, as an int32, for the sampler's penalties. It has no window, as they count all tokens."""
+
+
+@dataclass(frozen=True)
+class KeyValues(BaseStore):
+    """Each position's keys and values."""
+
+    layer: int  # that writes it
+    kv_heads: int
+    head_size: int
+    encoding: StoreEncoding
+    window: int | None = None
+
+
+Store = History | KeyValues
+
+
+def window_tokens(stores: Iterable[Store], cache_tokens: int, context: int) -> dict[int, int]:
+    """The size of each window's pool, beside a KV cache of this many tokens. One that would save nothing is left out.
+
+    A pool has a window for each typical sequence that the cache holds. It has at least two, so that the window at the
+    end of a shared prompt can be remembered while a sequence runs on.
+    """
+    sequences = max(2, -(-cache_tokens // min(context, TYPICAL_TOKENS)))
+    sizes = {}
+    for window in sorted({store.window for store in stores if store.window}):
+        each = -(-window // _UNIT) * _UNIT + _MARGIN_TOKENS
+        tokens = sequences * each + _STEP_TOKENS
+        if tokens < cache_tokens:
+            sizes[window] = tokens
+    return sizes
