@@ -50,4 +50,4 @@ def test_a_long_context_takes_the_long_rotary_factors(tmp_path):
 def test_gemma_27b_is_known_by_its_depth(tmp_path):
     model = random_model("gemma2", num_hidden_layers=46, query_pre_attn_scalar=12)
     spec = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model))).spec
-    assert spec.layers[0].attention.scale == 12**-0.5
+    assert spec.layers[0].mixer.scale == 12**-0.5

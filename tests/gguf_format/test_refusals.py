@@ -153,4 +153,4 @@ def test_an_ambiguous_yarn_factor_is_not_taken_for_the_attentions_scale(tmp_path
     contents.settings["llama.rope.scaling.yarn_attn_factor"] = 0.878
     with pytest.warns(UnstallWarning, match="yarn_attn_factor"):
         spec = checkpoint_of(write_gguf(tmp_path / "model.gguf", contents)).spec
-    assert spec.layers[0].attention.position.scale == pytest.approx(1 + 0.1 * np.log(4))
+    assert spec.layers[0].mixer.position.scale == pytest.approx(1 + 0.1 * np.log(4))

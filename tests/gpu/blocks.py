@@ -61,7 +61,7 @@ class Stacked:
 
 def block_weights(spec, stored, others=None):
     """The weights of a one-layer model, with blocks for the matrices that `stored` names."""
-    weights, widths = others or random_weights(spec), qkv_widths(spec.layers[0].attention)
+    weights, widths = others or random_weights(spec), qkv_widths(spec.layers[0].mixer)
     shapes = {name: source.shape for name, source in weights.items()}
     shapes |= {f"layers.0.{part}": (width, spec.width) for part, width in widths.items()}
     for seed, (name, encoding) in enumerate(stored.items()):

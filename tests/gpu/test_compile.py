@@ -92,7 +92,7 @@ def test_prefill_and_drafts_with_other_heads(capability, name):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_widest_heads_fit_shared_memory(dtype):
     attention = Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS)
-    spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], attention=attention),))
+    spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=attention),))
     for capability in (86, 80):  # the larger has deeper pipelines
         assert launches(capability, spec, None, dtype=dtype) and launches(capability, spec, None, new=512, dtype=dtype)
 

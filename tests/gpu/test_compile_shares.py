@@ -44,7 +44,7 @@ def compiled(capability, spec, partition, new, group=None):
 def test_falcon_40bs_shards(tmp_path, ranks, quantize, new):
     spec = one_layer(checkpoint_of(write_config(tmp_path, "falcon-40b")).spec)
     layout = plan_shards(spec, BackendSettings("float16", 2048, quantize, cache_tokens=1024), [META_GPU] * ranks)
-    attention = layout.partitions[0].program.spec.layers[0].attention
+    attention = layout.partitions[0].program.spec.layers[0].mixer
     assert (attention.heads, attention.kv_heads) == (128 // ranks, 8 // ranks)
     for partition in (layout.partitions[0], layout.partitions[-1]):
         together = []

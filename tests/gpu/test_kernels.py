@@ -63,7 +63,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_shapes(name):
     attention, turns = ATTENTIONS[name]
-    spec = altered(attention=attention)
+    spec = altered(mixer=attention)
     compare_ops(open_tiny(spec, "float16"), conversation(spec, *turns), only=Attend, skip=1)
 
 

@@ -37,13 +37,13 @@ COMPILED = pytest.mark.skipif(find_spec("unstall._native") is None, reason="need
 def with_four_heads(spec):
     def layer(old):
         attention = replace(
-            old.attention,
+            old.mixer,
             heads=4,
-            kv_heads=4 if old.attention.kv_heads == old.attention.heads else old.attention.kv_heads,
+            kv_heads=4 if old.mixer.kv_heads == old.mixer.heads else old.mixer.kv_heads,
         )
         if isinstance(attention.position, Alibi):
             attention = replace(attention, position=Alibi((0.25, 0.06, 0.015, 0.004)))
-        return replace(old, attention=attention)
+        return replace(old, mixer=attention)
 
     return replace(spec, layers=tuple(map(layer, spec.layers)))
 

@@ -69,7 +69,7 @@ def test_so_do_those_of_shapes_that_need_padding(name, quantize, backend):
 
 def windowed(spec, windows):
     first = spec.layers[0]
-    return replace(spec, layers=tuple(replace(first, attention=replace(first.attention, window=w)) for w in windows))
+    return replace(spec, layers=tuple(replace(first, mixer=replace(first.mixer, window=w)) for w in windows))
 
 
 @pytest.mark.parametrize("windows", [(40, None, 40, None), (40,) * 4, (7, 100, 4096, None)], ids=str)

@@ -147,7 +147,7 @@ def test_ranks_share_the_weights_and_replicate_scarce_kv_heads():
     spec = REAL["StarCoder-15B"].spec
     layout = plan_model(spec, BackendSettings("float16", 8192), Hardware(cpu(), gpus(24, 24, 24, 24)), ranks=4)
     assert layout.kind == "ranks" and {
-        partition.program.spec.layers[0].attention.kv_heads for partition in layout.partitions
+        partition.program.spec.layers[0].mixer.kv_heads for partition in layout.partitions
     } == {1}
     whole = find_layout(spec, BackendSettings("float16", 8192), Hardware(cpu(), gpus(80)))
     assert layout.partitions[1].footprint.weights == pytest.approx(whole.partitions[0].footprint.weights / 4, rel=0.02)
@@ -220,7 +220,7 @@ def test_the_float_type_suits_the_gpu():
 
 
 def test_too_large_a_head_is_refused():
-    layer = replace(LLAMA.layers[0], attention=Attention(1, 1, 258, 1.0))
+    layer = replace(LLAMA.layers[0], mixer=Attention(1, 1, 258, 1.0))
     with pytest.raises(UnsupportedError, match="head size is 258"):
         plan_model(replace(LLAMA, layers=(layer,)), SIXTEEN_BITS, Hardware(cpu()))
 

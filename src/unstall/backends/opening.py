@@ -21,7 +21,7 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
     spec = checkpoint.spec
     context = options.context or spec.context
     # Only ALiBi is made to reach past the length that it was trained on.
-    if context > spec.context and not all(isinstance(layer.attention.position, Alibi) for layer in spec.layers):
+    if context > spec.context and not all(isinstance(layer.mixer.position, Alibi) for layer in spec.layers):
         longest = max(spec.context, checkpoint.longest_context)
         raise ArgumentError(f"context is {context}, but this model has positions for {longest} tokens. Lower it.")
     return BackendSettings(

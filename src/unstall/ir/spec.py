@@ -59,6 +59,9 @@ class Attention:
         return self.kv_heads * self.head_size
 
 
+Mixer = Attention  # the branch of a layer through which a token learns of earlier ones
+
+
 @dataclass(frozen=True)
 class Predictor:
     """Says which neurons of a ReLU MLP may fire. Those that score under the threshold count as zero.
@@ -94,17 +97,17 @@ class GatedMlp:
 class Wiring(Enum):
     """How a layer's norms and two branches meet the residual stream x."""
 
-    PRE_NORM = "x += attention(norm(x)); x += mlp(norm(x))"
-    POST_NORM = "x = norm(x + attention(x)); x = norm(x + mlp(x))"
-    SANDWICH = "x += norm(attention(norm(x))); x += norm(mlp(norm(x)))"
-    PARALLEL = "x += attention(norm(x)) + mlp(norm(x))"
+    PRE_NORM = "x += mixer(norm(x)); x += mlp(norm(x))"
+    POST_NORM = "x = norm(x + mixer(x)); x = norm(x + mlp(x))"
+    SANDWICH = "x += norm(mixer(norm(x))); x += norm(mlp(norm(x)))"
+    PARALLEL = "x += mixer(norm(x)) + mlp(norm(x))"
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     wiring: Wiring
     norm: Norm
-    attention: Attention
+    mixer: Mixer
     mlp: PlainMlp | GatedMlp
 
 

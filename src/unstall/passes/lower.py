@@ -118,7 +118,7 @@ def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precisi
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
     norms_first = layer.wiring is not Wiring.POST_NORM
-    attend, out = _attention(layer.attention, index, of_mixer, stream, mixer_norm if norms_first else None)
+    attend, out = _attention(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
     up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
 
     def sandwiched(last: Linear | SparseDown, weights: _Weights, name: str) -> Branch:

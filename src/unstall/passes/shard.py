@@ -33,12 +33,12 @@ def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
     """Why the model cannot be sharded over this many ranks."""
     blocks = _block_columns(spec, stored)
     for index, layer in enumerate(spec.layers):
-        heads, kv_heads = layer.attention.heads, layer.attention.kv_heads
+        heads, kv_heads = layer.mixer.heads, layer.mixer.kv_heads
         if heads % ranks:
             return f"its {heads} attention heads do not divide among {ranks} ranks"
         if kv_heads % ranks and ranks % kv_heads:
             return f"its {kv_heads} KV heads do not divide among {ranks} ranks"
-        if layer.attention.query_width // ranks % blocks.get((index, "query_heads"), 1):
+        if layer.mixer.query_width // ranks % blocks.get((index, "query_heads"), 1):
             return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
         if layer.mlp.width < ranks * blocks.get((index, "neurons"), 1):
             return f"its MLP is too narrow for {ranks} ranks"
@@ -100,20 +100,20 @@ class Shard:
 
     def _layer(self, index: int) -> LayerSpec:
         layer = self.spec.layers[index]
-        heads, kv_heads = self._heads(layer.attention)
-        position = layer.attention.position
+        heads, kv_heads = self._heads(layer.mixer)
+        position = layer.mixer.position
         if isinstance(position, Alibi):
             position = Alibi(position.slopes[heads.start : heads.stop])
-        attention = replace(layer.attention, heads=len(heads), kv_heads=len(kv_heads), position=position)
-        return replace(layer, attention=attention, mlp=replace(layer.mlp, width=len(self._neurons(index))))
+        attention = replace(layer.mixer, heads=len(heads), kv_heads=len(kv_heads), position=position)
+        return replace(layer, mixer=attention, mlp=replace(layer.mlp, width=len(self._neurons(index))))
 
     def _held(self, index: int) -> dict[Dimension, _Held]:
         layer = self.spec.layers[index]
-        size = layer.attention.head_size
-        queries, keys = (range(heads.start * size, heads.stop * size) for heads in self._heads(layer.attention))
+        size = layer.mixer.head_size
+        queries, keys = (range(heads.start * size, heads.stop * size) for heads in self._heads(layer.mixer))
         return {
-            "query_heads": _Held(queries, layer.attention.query_width),
-            "kv_heads": _Held(keys, layer.attention.kv_width),
+            "query_heads": _Held(queries, layer.mixer.query_width),
+            "kv_heads": _Held(keys, layer.mixer.kv_width),
             "neurons": _Held(self._neurons(index), layer.mlp.width),
         }
 

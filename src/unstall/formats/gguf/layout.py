@@ -52,7 +52,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
     def biased(*names: str) -> bool:
         return any(f"blk.{index}.{name}.bias" in model.tensors for name in names)
 
-    attention = replace(layer.attention, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
+    attention = replace(layer.mixer, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
     mlp = replace(layer.mlp, bias=biased("ffn_up"))
     if is_sparse(model):
         first = model.tensors.get(f"blk.{index}.fc1.weight")
@@ -65,7 +65,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
         mlp = replace(mlp, activation="relu", predictor=Predictor(first.shape[0], float(threshold)))
         if isinstance(mlp, GatedMlp):
             mlp = replace(mlp, relu_up=family_of(model)[1].relu_up)
-    return replace(layer, attention=attention, mlp=mlp)
+    return replace(layer, mixer=attention, mlp=mlp)
 
 
 def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
@@ -101,8 +101,8 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     layer = spec.layers[int(place[1])]
     if part == "qkv":
         runs, start = [], 0
-        for letter, count in qkv_widths(layer.attention).items():
-            paired = layer.attention.head_size if form.paired_rope and letter != "v" else 0
+        for letter, count in qkv_widths(layer.mixer).items():
+            paired = layer.mixer.head_size if form.paired_rope and letter != "v" else 0
             if has("attn_qkv"):
                 runs.append(run("attn_qkv", start, count, rows, paired))
             else:
