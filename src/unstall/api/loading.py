@@ -221,9 +221,8 @@ def _reserving(allowed: AllowedDevices, target: Layout) -> AllowedDevices:
     reserved = {}
     for partition in target.partitions:
         if not partition.device.backend.is_host:
-            spare_tokens = max(0, partition.cache_tokens - SHORT_CONTEXT)
-            spare_bytes = partition.footprint.cache * spare_tokens // partition.cache_tokens
-            reserved[partition.device.name] = partition.footprint.total - spare_bytes
+            modest = partition.with_cache(min(partition.cache_tokens, SHORT_CONTEXT))
+            reserved[partition.device.name] = modest.footprint.total
     return replace(allowed, reserved=reserved)
 
 
