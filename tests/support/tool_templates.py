@@ -67,11 +67,11 @@ TEMPLATES = {
         "{% if message.tool_calls %}{% set call = message.tool_calls[0].function %}"
         "{{ {'name': call.name, 'parameters': call.arguments} | tojson }}{% else %}{{ message.content }}{% endif %}"
     ),
+    "quoted": _template(
+        "{{ message.content }}" + _CALLS + "<|calls|>call:{{ name }}{{ show(arguments) }}<|/calls|>{% endfor %}",
+        before=_QUOTED_VALUE,
+    ),
 }  # fmt: skip
-QUOTED = _template(
-    "{{ message.content }}" + _CALLS + "<|calls|>call:{{ name }}{{ show(arguments) }}<|/calls|>{% endfor %}",
-    before=_QUOTED_VALUE,
-)
 OPENS_REASONING = _template(_JSON, prompt="<think>\n")
 CLOSES_REASONING = _template(_JSON, prompt="<think>\n\n</think>\n\n")
 WITHOUT_TOOLS = (

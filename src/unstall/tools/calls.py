@@ -3,19 +3,19 @@
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from unstall.tools.arguments_grammar import OTHER_KEY, json_layout
+from unstall.tools.arguments_grammar import json_value
 from unstall.tools.format import KeyedArguments, ValueMarkers
 from unstall.tools.lark import SLOT_PATTERNS, Lark
-from unstall.tools.marks import CALL_ID, NAME, leading_space
+from unstall.tools.marks import CALL_ID, NAME, SLOT, leading_space
 from unstall.tools.matching import accepts
 from unstall.tools.offer import Offer
 from unstall.tools.schemas import Schema, parameters_of
-from unstall.tools.values import PYTHON_WORDS, Values, unescaped, values_of
+from unstall.tools.values import OTHER_KEY, PYTHON_WORDS, Values, unescaped, values_of
 
 
 def _finite(text: str) -> float:
@@ -38,17 +38,17 @@ class _Incomplete(Exception):
     pass
 
 
-def read_call(offer: Offer, openers: Iterable[str], text: str) -> ReadCall | None:
-    """The call that `text` begins with, if all of it is there."""
-    for opener in openers:
+def read_call(offer: Offer, leads: Iterable[str], text: str) -> ReadCall | None:
+    """The call that `text` begins with, if all of it is there. `leads` are what may come before its arguments."""
+    for lead in leads:
         cursor = _Cursor(text, offer)
         try:
-            cursor.pass_over(opener + offer.calls.head)
+            cursor.pass_over(lead)
             name = cursor.slots[NAME]
             style = offer.calls.arguments
             arguments = cursor.keyed(offer.schemas[name], style) if isinstance(style, KeyedArguments) else cursor.json()
             cursor.pass_over(offer.calls.tail)
-        except _Incomplete:
+        except (_Incomplete, RecursionError):
             continue
         return ReadCall(name, arguments, cursor.slots.get(CALL_ID), cursor.position)
     return None
@@ -65,9 +65,10 @@ class _Cursor:
         self.slots: dict[str, str] = {}
 
     def pass_over(self, marked: str) -> None:
-        slots = [mark for mark in marked if mark in self._patterns]
-        pattern = "".join(f"({self._patterns[mark]})" if mark in slots else re.escape(mark) for mark in marked)
-        self.slots |= zip(slots, self._match(pattern).groups(), strict=True)
+        self.slots |= zip(SLOT.findall(marked), self._match(self._pattern(marked)).groups(), strict=True)
+
+    def _pattern(self, marked: str) -> str:
+        return "".join(f"({self._patterns[mark]})" if mark in self._patterns else re.escape(mark) for mark in marked)
 
     def json(self) -> Any:
         try:
@@ -77,12 +78,13 @@ class _Cursor:
         return value
 
     def keyed(self, root: Schema, style: KeyedArguments) -> dict[str, Any]:
-        parameters = parameters_of(root)
-        keys = "|".join(filter(None, [_any_of(parameters.schemas), OTHER_KEY if parameters.others else ""]))
+        parameters = parameters_of(root, root)
+        keys = "|".join(filter(None, [_any_of(parameters.schemas), OTHER_KEY + "?" if parameters.others else ""]))
         openers = _any_of({markers.opener for markers in style.markers.values()})
         arguments: dict[str, Any] = {}
         while not self._takes(style.last if arguments else style.empty):
-            key = self._match(f"{re.escape(style.between if arguments else style.first)}({keys})(?={openers})")[1]
+            lead = self._pattern(style.between if arguments else style.first)
+            key = self._match(f"{lead}(?P<key>{keys})(?={openers})")["key"]
             allowed = values_of(parameters.schemas.get(key, parameters.others), root, style)
             for markers in sorted(allowed, key=lambda markers: -len(markers.opener)):
                 if self._takes(markers.opener):
@@ -96,6 +98,8 @@ class _Cursor:
         """With its closer. Text that could be a string or another of the parameter's values is the other."""
         if values.any_string:
             return _typed(self._string(style), root, style, values)
+        if style.nests and markers != style.markers["string"]:
+            return self._nested(style)
         start = self.position
         for word in values.words:
             if self._takes(word + markers.closer):
@@ -113,6 +117,28 @@ class _Cursor:
         self.position = start
         return self._string(style)
 
+    def _nested(self, style: KeyedArguments) -> Any:
+        """Such a value shows its own type."""
+        colon = style.markers["integer"].opener
+        if self._takes(style.markers["string"].opener.removeprefix(colon)):
+            return self._string(style)
+        for word, value in PYTHON_WORDS.items():
+            if self._takes(word):
+                return value
+        if self._takes("["):
+            return [self._nested(style) for _ in self._members(style.between, "]")]
+        if not self._text.startswith(style.first + '"', self.position) and self._takes(style.first):
+            key = f"({OTHER_KEY}){re.escape(colon)}"
+            return {self._match(key)[1]: self._nested(style) for _ in self._members(style.between, style.last)}
+        return self.json()
+
+    def _members(self, separator: str, closer: str) -> Iterator[None]:
+        """Stops at the start of each."""
+        while not self._takes(closer):
+            self._takes(separator)
+            self._match(" *")  # after JSON's own comma
+            yield
+
     def _string(self, style: KeyedArguments) -> str:
         if style.quote:
             return unescaped(self._match(rf"((?:[^{style.quote}\\]|\\.)*){style.quote}")[1])
@@ -123,10 +149,10 @@ class _Cursor:
         return self._text[start:end].removesuffix(leading_space(style.markers["string"].closer))
 
     def _takes(self, text: str) -> bool:
-        found = self._text.startswith(text, self.position)
-        if found:
-            self.position += len(text)
-        return found
+        match = re.compile(self._pattern(text)).match(self._text, self.position)
+        if match:
+            self.position = match.end()
+        return bool(match)
 
     def _match(self, pattern: str) -> re.Match[str]:
         match = re.compile(pattern, re.DOTALL).match(self._text, self.position)
@@ -154,4 +180,4 @@ def _fits(text: str, root: Schema, values: Values) -> bool:
     except (ValueError, RecursionError):
         return False
     lark = Lark({})
-    return accepts(lark.grammar(lark.json(values.json_schema(root) | json_layout(None))), text, {})
+    return accepts(lark.grammar(json_value(lark, values.json_schema(), root, None)), text)

@@ -6,11 +6,11 @@ from typing import Any
 from unstall.tools.format import Format
 from unstall.tools.grammar import turn_grammar
 from unstall.tools.history import checked_history, for_template
-from unstall.tools.matching import accepts, stand_in_ids
+from unstall.tools.matching import STAND_INS, accepts
 from unstall.tools.offer import Offer, starting_place
 from unstall.tools.schemas import type_of
-from unstall.tools.specimens import IDS, NAMES, ProbeError, Specimens
-from unstall.tools.splitter import Splitter
+from unstall.tools.specimens import IDS, NAMES, TEXT, ProbeError, Specimens
+from unstall.tools.splitter import Delta, Splitter
 
 AWKWARD: dict[str, Any] = {
     "code": '  if (a < b && c) {\n\tsay("it\'s ü, 日本 \\n");\n}\n',
@@ -30,16 +30,18 @@ _SCHEMAS = {
 
 def check_round_trip(found: Format, specimens: Specimens, end_tokens: Collection[int]) -> None:
     assert found.calls
-    marks = specimens.marks
+    offer = Offer(found, starting_place(found, found.header), _SCHEMAS)
+    grammar, ends = turn_grammar(offer, STAND_INS), found.end_tokens(end_tokens, specimens.marks)
+
+    def read_back(**fields: Any) -> Delta:
+        messages = for_template(checked_history([{"role": "assistant", **fields}]), (), found)
+        turn = specimens.until_end(specimens.after_question(*messages).removeprefix(found.header), ends)
+        return Splitter(offer).push(turn) if accepts(grammar, turn) else Delta()
+
     calls = list(zip(NAMES, [AWKWARD, {"flag": False}] if found.calls.next else [AWKWARD], strict=False))
     listed = [{"id": IDS[index], "name": name, "arguments": given} for index, (name, given) in enumerate(calls)]
-    messages = for_template(checked_history([{"role": "assistant", "content": "", "tool_calls": listed}]), (), found)
-    turn = specimens.after_question(*messages).removeprefix(found.header)
-    ends = found.end_tokens(end_tokens, marks)
-    turn = next((turn[:index] for index, mark in enumerate(turn) if marks.token_of.get(mark) in ends), turn)
-
-    offer = Offer(found, starting_place(found, found.header), _SCHEMAS)
-    stand_ins = stand_in_ids(marks.token_of)
-    read = [(call.name, call.arguments) for call in Splitter(offer).push(turn).tool_calls]
-    if read != calls or not accepts(turn_grammar(offer, stand_ins), turn, stand_ins):
+    if [(call.name, call.arguments) for call in read_back(content="", tool_calls=listed).tool_calls] != calls:
         raise ProbeError("writes calls that cannot be read back unchanged")
+    plain = read_back(content=TEXT)
+    if TEXT not in plain.text + plain.reasoning:
+        raise ProbeError("writes text that cannot be told from a call")

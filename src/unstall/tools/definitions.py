@@ -11,7 +11,7 @@ from unstall.core.errors import ArgumentError, UnsupportedError, blaming
 from unstall.text.json_schema import MAX_SCHEMA_DEPTH, enforceable
 from unstall.tools.functions import describe_function, model_schema
 from unstall.tools.offer import Choice
-from unstall.tools.schemas import Schema, branches
+from unstall.tools.schemas import Schema, branches, standalone
 
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 2**20  # of all their schemas together
@@ -114,6 +114,13 @@ def _read_tool(place: str, given: Any, strict: bool) -> Tool:
     if not isinstance(schema, Mapping):
         raise checks.refuse(called, schema, 'a JSON schema, such as {"type": "object", "properties": {...}}')
     enforced = enforceable(schema, called, strict)
+    try:
+        json.dumps([description, enforced], ensure_ascii=False).encode()
+        standalone(enforced, enforced)
+    except UnicodeEncodeError:
+        raise ArgumentError(f"{place} ({name}) has a lone surrogate, so it is not valid Unicode.") from None
+    except ArgumentError as error:
+        raise ArgumentError(f"{called} {error}") from None
     if "object" not in dict(branches(enforced, enforced)):
         raise ArgumentError(f'{called} must have "type": "object", with a property for each argument.')
     # Templates look for these two keys, and some fail without them.

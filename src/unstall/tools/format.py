@@ -6,8 +6,9 @@ calls = first  head arguments tail  (next  head arguments tail)*  closer
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from unstall.tools.marks import NAME, TAG, Marks, first_marker
+from unstall.tools.marks import NAME, SLOT, TAG, Marks, common_end
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class KeyedArguments:
     empty: str  # in place of all those
     markers: Mapping[str, ValueMarkers]  # by JSON type
     wrapper: tuple[str, str] | None = None  # round a string that has awkward characters, as XML's CDATA is
+    nests: bool = False  # objects are written as the arguments are, not as JSON, and so are the strings in arrays
+    is_escaped: bool = False  # whether the template puts the backslashes into a quoted string
 
     @property
     def quote(self) -> str | None:
@@ -61,11 +64,19 @@ class CallFormat:
     arguments: JsonArguments | KeyedArguments
     tail: str
     closer: str
+    other_leads: tuple[str, ...] = ()  # that models write in place of `first` and `head`
 
     @property
-    def trigger(self) -> str | None:
-        """What commits a model that is writing text to a call."""
-        return first_marker(self.after_text) if self.after_text else None
+    def first_leads(self) -> tuple[str, ...]:
+        """The ways to begin a turn's calls, up to the arguments."""
+        return (self.first.lstrip() + self.head, *self.other_leads)
+
+    @cached_property
+    def ending(self) -> str:
+        """The text that every call ends with."""
+        style = self.arguments
+        ends = (style.last, style.empty) if isinstance(style, KeyedArguments) else ("}",)
+        return SLOT.split(common_end(*(end + self.tail for end in ends)))[-1]
 
     @property
     def without_opener(self) -> str | None:

@@ -1,9 +1,10 @@
 """The grammar of a whole turn: reasoning, then text, then calls."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 
 from unstall.tools.arguments_grammar import arguments_grammar
-from unstall.tools.lark import ANYTHING, Lark
+from unstall.tools.lark import ANY_SPACE, ANYTHING, Lark
 from unstall.tools.marks import NAME
 from unstall.tools.offer import Choice, Entry, Offer, Place
 
@@ -14,6 +15,11 @@ _SPACE = r"/[ \n]{0,4}/"
 def turn_grammar(offer: Offer, token_of: Mapping[str, int], answer: str | None = None) -> str:
     """`answer` is a whole grammar, for the text. `token_of` has the id of each mark."""
     return _TurnGrammar(offer, Lark(token_of), answer).write()
+
+
+def call_grammar(offer: Offer, token_of: Mapping[str, int]) -> str:
+    """Of any one call."""
+    return _TurnGrammar(offer, Lark(token_of), None).one_call()
 
 
 class _TurnGrammar:
@@ -37,11 +43,15 @@ class _TurnGrammar:
         rest = lark.rule("reasoning", *ends)
         if start is Place.REASONING:
             return lark.grammar(rest)
-        opened, closed = (
-            f"{lark.then(_SPACE, reasoning.opener)} {rest}",
-            f"{lark.then(_SPACE, reasoning.closer)} {body}",
-        )
-        return lark.grammar(lark.rule("turn", opened, closed, self._body(gap="")))
+        # Where text is free, any white space may come first. Its markers must still be seen, as the parser sees them.
+        space = _SPACE if self._must_call or self._answer is not None else ANY_SPACE
+        opened, closed = lark.then(space, reasoning.opener), lark.then(space, reasoning.closer)
+        return lark.grammar(lark.rule("turn", f"{opened} {rest}", f"{closed} {body}", self._body(gap="")))
+
+    def one_call(self) -> str:
+        calls = self._offer.calls
+        leads = [*calls.first_leads, *([calls.next + calls.head] if calls.next else [])]
+        return self._lark.grammar(self._lark.rule("call", *(self._any_call(lead) for lead in leads)))
 
     def _body(self, gap: str) -> str:
         """`gap` is the template's white space before it."""
@@ -51,15 +61,27 @@ class _TurnGrammar:
         if not self._must_call:
             alternatives += self._free_text(opener) if self._answer is None else [self._given_answer(gap, opener)]
         if self._may_call and (self._must_call or opener or self._answer is not None):
-            first = (offer.start is Place.TEXT and offer.calls.after_text) or offer.calls.first
-            has_space = offer.format.reasoning or first != first.lstrip()
-            alternatives.append(f"{_SPACE if has_space else ''} {self._calls(first.lstrip())}")
+            calls = offer.calls
+            after_text = calls.after_text if offer.start is Place.TEXT else None
+            leads = [after_text.lstrip() + calls.head] if after_text else calls.first_leads
+            has_space = offer.format.reasoning or after_text or calls.first != calls.first.lstrip()
+            spell = self._spaced if has_space else lark.exactly
+            if self._answer is not None and leads[0].startswith("{"):
+                spell = self._as_json_lexemes
+            alternatives += [f"{self._any_call(lead, spell)} {self._after_call()}" for lead in leads]
         return lark.rule("body", *alternatives)
+
+    def _spaced(self, marked: str) -> str:
+        return self._lark.joined("", _SPACE, marked)
+
+    def _as_json_lexemes(self, marked: str) -> str:
+        """Or the lexer, which never goes back, would take the start of an answer in JSON for the start of a call."""
+        return " ".join(map(self._lark.exactly, re.findall(r'"[^"]*"|.', marked, re.DOTALL)))
 
     def _given_answer(self, gap: str, opener: str) -> str:
         lark, closer = self._lark, self._offer.format.text_closer
         answer = lark.rule("answer", f"%lark {{\n{self._answer}\n}}")
-        lead = f"{_SPACE} {lark.exactly(opener)}" if opener else lark.exactly(gap)
+        lead = self._spaced(opener) if opener else lark.exactly(gap)
         return f"{lead} {answer} {lark.exactly(closer)}"
 
     def _free_text(self, opener: str) -> list[str]:
@@ -67,30 +89,29 @@ class _TurnGrammar:
         at_start = () if offer.start is Place.TEXT else offer.entries_at_start
         if self._may_call:
             texts = [ANYTHING, *(self._entered(ANYTHING, entry) for entry in offer.entries_in_text)]
-            texts += [self._entered(r"/\s*/", entry) for entry in at_start]
+            texts += [self._entered(ANY_SPACE, entry) for entry in at_start]
         else:
             texts = [lark.without(*([entry.trigger for entry in kind] for kind in (offer.entries_in_text, at_start)))]
         if offer.format.text_closer:
             texts.append(f"{texts[0]} {lark.exactly(offer.format.text_closer)}")
-        return [f"{_SPACE} {lark.exactly(opener)} {lark.rule('text', *texts)}"] if opener else texts
+        return [f"{self._spaced(opener)} {lark.rule('text', *texts)}"] if opener else texts
 
     def _entered(self, text: str, entry: Entry) -> str:
-        trigger = self._lark.then(text, entry.trigger)
+        lark, lead = self._lark, entry.opener + self._offer.calls.head
         if entry.name is None:
-            return f"{trigger} {self._calls(entry.opener[len(entry.trigger) :])}"
-        return f"{trigger} {self._call(entry.name, self._offer.calls.head[1:])} {self._after_call()}"
-
-    def _calls(self, opener: str) -> str:
-        return f"{self._any_call(opener)} {self._after_call()}"
+            call = self._any_call(lead.removeprefix(entry.trigger))
+        else:
+            call = self._call(entry.name, lark.exactly(lead.replace(NAME, entry.name).removeprefix(entry.trigger)))
+        return f"{lark.then(text, entry.trigger)} {call} {self._after_call()}"
 
     def _after_call(self) -> str:
         calls = self._offer.calls
-        more = f"{self._any_call(calls.next)}*" if calls.next and self._offer.parallel else ""
+        more = f"{self._any_call(calls.next + calls.head)}*" if calls.next and self._offer.parallel else ""
         return self._lark.rule("after_call", f"{more} {self._lark.exactly(calls.closer)}".strip())
 
-    def _any_call(self, opener: str) -> str:
-        return self._lark.rule("call", *(self._call(name, opener + self._offer.calls.head) for name in self._arguments))
+    def _any_call(self, lead: str, spell: Callable[[str], str] | None = None) -> str:
+        spell = spell or self._lark.exactly
+        return self._lark.rule("call", *(self._call(name, spell(lead.replace(NAME, name))) for name in self._arguments))
 
     def _call(self, name: str, lead: str) -> str:
-        exactly = self._lark.exactly
-        return f"{exactly(lead.replace(NAME, name))} {self._arguments[name]} {exactly(self._offer.calls.tail)}"
+        return f"{lead} {self._arguments[name]} {self._lark.exactly(self._offer.calls.tail)}"

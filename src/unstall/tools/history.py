@@ -162,7 +162,7 @@ def _arguments(arguments: dict[str, Any], found: Format) -> Any:
 
 def _keyed_value(value: Any, style: KeyedArguments) -> Any:
     if isinstance(value, str):
-        return escaped(value, style.quote)  # templates put the quotation marks round a string, and do no more
+        return value if style.is_escaped else escaped(value, style.quote)
     if isinstance(value, list):
         return _JsonList(value)
     return _JsonDict(value) if isinstance(value, dict) else value

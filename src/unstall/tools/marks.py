@@ -10,11 +10,12 @@ from itertools import takewhile
 from unstall.text.markers import Markers
 
 NAME, CALL_ID, INDEX = "\udffd", "\udffe", "\udfff"  # slots: the tool's name, the call's id, and its place in the turn
+SLOT = re.compile(f"[{NAME}-{INDEX}]")
+SPECIAL_MARKS = [chr(code) for code in range(0xD800, ord(NAME))]
 SPECIAL = re.compile("[\ud800-\udffc]")
 # A special token, or what looks like one.
 TAG = re.compile(rf"{SPECIAL.pattern}|<[^<>\s{NAME}-{INDEX}]+>|\[/?[A-Z_][A-Z_ ]*\]")
 
-_FIRST, _MOST = 0xD800, 0xDFFD - 0xD800
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
 
@@ -38,9 +39,9 @@ class Marks:
     def _character(self, spelling: str) -> str:
         token = self._ids[spelling]
         if token not in self.of_token:
-            if len(self.of_token) == _MOST:
+            if len(self.of_token) == len(SPECIAL_MARKS):
                 return spelling
-            character = chr(_FIRST + len(self.of_token))
+            character = SPECIAL_MARKS[len(self.of_token)]
             self.of_token[token], self.token_of[character], self._spellings[character] = character, token, spelling
         return self.of_token[token]
 
@@ -73,7 +74,7 @@ def trailing_space(text: str) -> str:
 def first_marker(marked: str) -> str:
     """The least of `marked` that is unmistakable: its first tag, or else its first word and the character after."""
     text = marked.lstrip()
-    literal = re.split(f"[{NAME}-{INDEX}]", text)[0]
+    literal = SLOT.split(text)[0]
     if tag := TAG.match(literal):
         return tag[0]
     if literal.startswith("<"):

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from unstall.tools.format import CallFormat, Format
-from unstall.tools.marks import NAME, first_marker
+from unstall.tools.marks import NAME, SLOT, common_start, first_marker, leading_space
 from unstall.tools.schemas import Schema
 
 
@@ -55,7 +55,22 @@ class Offer:
         openers = [self.calls.after_text.lstrip()]
         if (short := self.calls.without_opener) and short.startswith("<") and not self.format.text_opener:
             openers.append(short)
-        return tuple(Entry(first_marker(opener), opener) for opener in openers)
+        return tuple(Entry(self._trigger(opener), opener) for opener in openers)
+
+    @cached_property
+    def entries_beside_answer(self) -> tuple[Entry, ...]:
+        """In place of a text that follows a grammar. That may be JSON too, so bare JSON must name a tool."""
+        first = self.calls.first.lstrip()
+        if first.startswith("{"):
+            lead = first + self.calls.head
+            return tuple(Entry(SLOT.split(lead.replace(NAME, name))[0], first, name) for name in self.schemas)
+        return (Entry(self._trigger(first), first),)
+
+    def _trigger(self, opener: str) -> str:
+        """It goes on past whatever it shares with the text's closer."""
+        shared = common_start(opener, self.format.text_closer)
+        rest = opener[len(shared) :]
+        return shared + leading_space(rest) + first_marker(rest)
 
     @cached_property
     def entries_at_start(self) -> tuple[Entry, ...]:
@@ -82,7 +97,7 @@ class Offer:
 def starting_place(found: Format, prompt: str, is_prefilled: bool = False) -> Place:
     """Where a prompt that ends with this marked text leaves the model."""
     end, reasoning = prompt.rstrip(), found.reasoning
-    if found.text_opener and end.endswith(found.text_opener):
+    if found.text_opener and end.endswith(found.text_opener.rstrip()):
         return Place.TEXT
     if reasoning and end.endswith(reasoning.closer):
         return Place.BODY
@@ -90,6 +105,8 @@ def starting_place(found: Format, prompt: str, is_prefilled: bool = False) -> Pl
         return Place.REASONING
     if not is_prefilled:
         return Place.START
-    turn = end.rpartition(found.header.strip().removesuffix(reasoning.opener))[2] if reasoning and found.header else end
-    is_open = reasoning and turn.rfind(reasoning.opener) > turn.rfind(reasoning.closer)
-    return Place.REASONING if is_open else Place.TEXT
+    if reasoning is None:
+        return Place.TEXT
+    header = found.header.strip().removesuffix(reasoning.opener).rstrip()
+    turn = end[end.rfind(header) + len(header) :] if header and header in end else end
+    return Place.REASONING if turn.rfind(reasoning.opener) > turn.rfind(reasoning.closer) else Place.TEXT

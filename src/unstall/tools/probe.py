@@ -43,13 +43,13 @@ _USUAL_REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 def probe(render: Render, marks: Marks, end_tokens: Collection[int], known_texts: str) -> Format:
     """`known_texts` holds the template's source and the tokenizer's added tokens."""
-    habits = _system_habits(Specimens(render, marks, (), Habits()))
     try:
-        specimens = _with_calls(render, marks, habits)
+        specimens = _with_calls(render, marks, _system_habits(Specimens(render, marks, TOOLS, Habits())))
         found = _Probe(specimens, end_tokens, known_texts).format()
         check_round_trip(found, specimens, end_tokens)
         return found
     except ProbeError as problem:
+        habits = _system_habits(Specimens(render, marks, (), Habits()))
         found = _Probe(Specimens(render, marks, (), habits), end_tokens, known_texts).format()
         return replace(found, calls=fixed.call_format(marks), problem=str(problem))
 
@@ -87,23 +87,19 @@ class _Probe:
 
     def format(self) -> Format:
         opener, _, closer = self._body(self._plain).partition(TEXT)
-        found = Format(self._header, self._reasoning, opener.strip(), closer, self._calls(), self._specimens.habits)
+        found = Format(self._header, self._reasoning, opener.lstrip(), closer, self._calls(), self._specimens.habits)
         ends = found.end_tokens(self._end_tokens, self._specimens.marks)
         if not ends and found.calls:
             raise ProbeError("puts the end token in the middle of a turn")
-        closer = self._until_end(found.text_closer, ends).lstrip()
-        found = replace(found, text_closer=closer if TAG.match(closer) and found.text_opener else "")
+        closer = self._specimens.until_end(found.text_closer, ends).lstrip()
+        found = replace(found, text_closer=closer if TAG.match(closer) else "")
         return replace(found, calls=found.calls and self._ended(found.calls, ends))
 
-    def _token(self, mark: str) -> int | None:
-        return self._specimens.marks.token_of.get(mark)
-
-    def _until_end(self, text: str, ends: Collection[int]) -> str:
-        return next((text[:index] for index, mark in enumerate(text) if self._token(mark) in ends), text)
-
     def _ended(self, calls: CallFormat, ends: Collection[int]) -> CallFormat:
-        tail = self._until_end(calls.tail, ends)
-        return replace(calls, tail=tail, closer=self._until_end(calls.closer, ends) if tail == calls.tail else "")
+        tail = self._specimens.until_end(calls.tail, ends)
+        return replace(
+            calls, tail=tail, closer=self._specimens.until_end(calls.closer, ends) if tail == calls.tail else ""
+        )
 
     def _shown_reasoning(self) -> ReasoningFormat | None:
         pairs = [(self._reasoned, self._plain), (self._reasoned_call, self._call)]
@@ -115,8 +111,9 @@ class _Probe:
         closer = gaps[0].removesuffix(common_end(gaps[0], before_sentinels(plain)))
         if not closer.strip():  # the template writes the markers even with nothing between them
             first_tag = TAG.search(gaps[0])
-            closer = common_start(*gaps) if len(gaps) > 1 else gaps[0][: first_tag.end() if first_tag else 0]
-        opener = before.strip() or self._prompt_lead.strip() or self._end_of_header(closer)
+            closer = common_start(*gaps) if REASONING in self._reasoned or not first_tag else first_tag[0]
+        prompted = self._prompt_lead.strip().removesuffix(closer.strip())
+        opener = before.strip() or prompted.strip() or self._end_of_header(closer)
         if not closer.strip() or not opener:
             return None
         after_closer = leading_space(gaps[0][len(closer.rstrip()) :])
@@ -156,12 +153,21 @@ class _Probe:
         if found.rest_before_next is not None:
             tail = common_start(found.rest, found.rest_before_next)
             following = found.rest_before_next[len(tail) :]
-        after_text = self._after_text(first)
-        return CallFormat(first, after_text, following, found.head, found.arguments, tail, found.rest[len(tail) :])
+        after_text, closer = self._after_text(first), found.rest[len(tail) :]
+        other_leads = self._channel_first(first, found.head)
+        return CallFormat(first, after_text, following, found.head, found.arguments, tail, closer, other_leads)
+
+    def _channel_first(self, first: str, head: str) -> tuple[str, ...]:
+        """Harmony's templates name the recipient before the channel, while its models name it after."""
+        parts = re.fullmatch(rf"(?P<channel>({TAG.pattern})commentary)\b.*?(?P<says>{TAG.pattern})", head)
+        if not parts or not first.startswith(" to="):
+            return ()
+        types = ("", " json", " <|constrain|>json", "<|constrain|>json")
+        return tuple(parts["channel"] + first + self._specimens.marks.mark(kind) + parts["says"] for kind in types)
 
     def _after_text(self, first: str) -> str | None:
         between, named, _ = self._turn(PAIR, text=TEXT).partition(TEXT)[2].partition(NAME)
-        stays_in_turn = self._until_end(between, self._end_tokens) == between
+        stays_in_turn = self._specimens.until_end(between, self._end_tokens) == between
         text_has_markers = bool(self._body(self._plain).partition(TEXT)[0].strip())
         if named and between.strip() and (stays_in_turn or text_has_markers):
             return between + NAME

@@ -80,7 +80,11 @@ def _as_keyed(turn: Turn, one: str, two: str) -> ProbedArguments:
     head = common_start(lead, empty)
     head = head[: head.rfind(NAME) + 1]
     empty = empty.removesuffix(rest[len(last) :])[len(head) :]
-    arguments = KeyedArguments(lead[len(head) :], between, last, empty, markers, _wrapper(turn, opener, closer))
+    first = lead[len(head) :]
+    nests = f"{first}zq{markers['integer'].opener}7919{last}" in turn({KEYS[0]: _EXAMPLES["object"][0]})
+    is_escaped = closer in ("'", '"') and f"{VALUES[0]}\\{closer}" in turn({KEYS[0]: VALUES[0] + closer})
+    wrapper = _wrapper(turn, opener, closer)
+    arguments = KeyedArguments(first, between, last, empty, markers, wrapper, nests, is_escaped)
     return ProbedArguments(head, arguments, rest[len(last) :], following and following[len(last) :])
 
 

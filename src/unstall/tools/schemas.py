@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
+from unstall.core.errors import ArgumentError
+
 Schema = dict[str, Any]
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
@@ -23,41 +25,45 @@ _MOST_BRANCHES = 256
 class Parameters:
     schemas: dict[str, Any]  # by name, the required ones first
     required: int  # how many
-    others: Any  # the schema of those with other names; False unless the tool asks for them
+    named: tuple[str, ...]  # with those that are forbidden
+    others: Any  # the schema of those with other names, or False
     unread: tuple[str, ...]  # the keywords that say more than this
 
 
-def parameters_of(root: Schema) -> Parameters:
-    schema = _merged(root, root)
+def parameters_of(schema: Schema, root: Schema) -> Parameters:
+    """Of an object. A model has no use for keys that are not listed, so they are allowed only if they are asked for."""
+    schema = _merged(schema, root)
     listed, required = schema.get("properties") or {}, list(dict.fromkeys(schema.get("required") or ()))
     others = schema.get("additionalProperties", "properties" not in schema)
     schemas = {name: listed.get(name, schema.get("additionalProperties", True)) for name in required}
     schemas |= {name: value for name, value in listed.items() if value is not False}
     unread = tuple(key for key in (*_CONSTRAINTS_OF_OBJECTS, *_COMBINATIONS) if key in schema)
-    return Parameters(schemas, len(required), True if others == {} else others, unread)
+    return Parameters(schemas, len(required), tuple(listed | schemas), True if others == {} else others, unread)
 
 
 def standalone(part: Any, root: Schema) -> Schema:
-    """`part`, with the root inside it if it has references, which then lead there."""
-    part = part if isinstance(part, dict) else {}
-    moved = _with_references_moved(part)
-    if moved != part:
-        inner = {key: value for key, value in root.items() if key not in ("$id", "$schema", "x-guidance")}
-        moved = moved | {"$defs": {"root": _with_references_moved(inner)}}
-    return moved
+    """`part`, with no annotations, and with its own copy of whatever its references lead to in `root`."""
+    targets: list[str] = []  # which grows as they are copied
 
+    def copied(node: Any) -> Any:
+        if isinstance(node, list):
+            return [copied(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        copy = {}
+        for key, value in node.items():
+            if key == "$ref":
+                targets.extend([] if value in targets else [value])
+                copy[key] = f"#/$defs/{targets.index(value)}"
+            elif key in ("properties", "patternProperties") and isinstance(value, dict):
+                copy[key] = {name: copied(inner) for name, inner in value.items()}
+            elif key not in ANNOTATIONS:
+                copy[key] = value if key in ("const", "enum") else copied(value)
+        return copy
 
-def _with_references_moved(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_with_references_moved(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: value if key == "const" else _with_references_moved(value) for key, value in node.items()}
-    if isinstance(node.get("const"), dict) and "$ref" in node["const"]:  # a property that is named "const"
-        moved["const"] = _with_references_moved(node["const"])
-    if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + target[1:]
-    return moved
+    result = copied(part) if isinstance(part, dict) else {}
+    definitions = {str(index): copied(_target(reference, root)) for index, reference in enumerate(targets)}
+    return result | ({"$defs": definitions} if definitions else {})
 
 
 def branches(schema: Any, root: Schema) -> list[tuple[str, Schema]]:
@@ -111,9 +117,11 @@ def _merged(schema: Any, root: Schema) -> Schema:
 
 
 def _target(reference: Any, root: Schema) -> Any:
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    node: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    is_pointer = isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
+    node: Any = root if is_pointer else None
+    for step in unquote(reference).split("/")[1:] if is_pointer else ():
+        children = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        node = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+    if not isinstance(node, dict | bool):
+        raise ArgumentError(f'has the $ref {reference!r:.100}. Only a path such as "#/$defs/name" can be followed.')
     return node

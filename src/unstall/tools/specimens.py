@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from unstall.core.errors import ArgumentError
@@ -58,6 +59,21 @@ class Specimens:
                 for call_id, name, arguments in zip(IDS, NAMES, calls, strict=False)
             ]
         return self.after_question(message)
+
+    def until_end(self, turn: str, end_tokens: Collection[int]) -> str:
+        """Up to an end token, or to the instructions that a template puts after every chat."""
+        ends = [mark for mark, token in self.marks.token_of.items() if token in end_tokens]
+        for end in filter(None, [*ends, self._trailer(ends)]):
+            turn = turn.partition(end)[0]
+        return turn
+
+    def _trailer(self, ends: Sequence[str]) -> str:
+        _, *after_end = re.split("|".join([*ends, "(?!)"]), self._unanswered)
+        return after_end[0].strip() if len(after_end) > 1 else ""
+
+    @cached_property
+    def _unanswered(self) -> str:
+        return self.marks.mark(self.whole([{"role": "user", "content": QUESTION}], prompt=False).partition(QUESTION)[2])
 
     def _given(self, arguments: Mapping[str, Any]) -> Any:
         return json.dumps(arguments) if self.habits.arguments_as_text else arguments

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from unstall.core.tool_call import ToolCall
 from unstall.tools.calls import read_call
-from unstall.tools.format import KeyedArguments
+from unstall.tools.grammar import call_grammar
 from unstall.tools.history import new_call_id
-from unstall.tools.marks import SPECIAL, first_marker
+from unstall.tools.marks import SPECIAL
+from unstall.tools.matching import STAND_INS, accepts
 from unstall.tools.offer import Choice, Entry, Offer, Place
+
+_SPACE = " \t\r\n"  # as in the grammar
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Splitter:
         self._held = ""
         self._is_fresh = self.place is not Place.TEXT  # nothing but white space has come since the last marker
         self._after_reasoning = False
-        self._openers: tuple[str, ...] = ()  # that the next call may have
+        self._leads: tuple[str, ...] = ()  # what may come before the next call's arguments
         self._text = self._reasoning = ""  # not yet given out
         self._calls: tuple[ToolCall, ...] = ()
 
@@ -85,7 +88,7 @@ class Splitter:
         return self._in_calls()
 
     def _at_start(self) -> bool:
-        reasoning, held = self._offer.format.reasoning, self._held.lstrip()
+        reasoning, held = self._offer.format.reasoning, self._held.lstrip(_SPACE)
         markers = (reasoning.opener, reasoning.closer) if reasoning else ()
         for marker, place in zip(markers, (Place.REASONING, Place.BODY), strict=False):
             if held.startswith(marker):
@@ -100,7 +103,7 @@ class Splitter:
         assert self._offer.format.reasoning
         closer, entries = self._offer.format.reasoning.closer, self._offer.entries_in_reasoning
         if self._is_fresh and self._splits_reasoning:
-            self._held = self._held.lstrip()
+            self._held = self._held.lstrip(_SPACE)
         text, marker = self._take_until([closer, *(entry.trigger for entry in entries)])
         if self._splits_reasoning:
             self._reasoning += text
@@ -120,11 +123,11 @@ class Splitter:
             self._text += space + marker
 
     def _at_body(self) -> bool:
-        offer, held = self._offer, self._held.lstrip()
+        offer, held = self._offer, self._held.lstrip(_SPACE)
         opener = offer.format.text_opener
         entries = offer.entries_at_start + offer.entries_in_text if self._may_call else ()
         if self._is_answer and self._may_call:
-            entries = (Entry(first_marker(offer.calls.first), offer.calls.first.lstrip()),)
+            entries = offer.entries_beside_answer
         if not held:
             return False
         if opener and held.startswith(opener):
@@ -135,7 +138,7 @@ class Splitter:
         elif opener.startswith(held):
             return False
         elif not self._may_be_bare_text():
-            self._held, self.place, self._openers = held, Place.CALLS, (offer.calls.first.lstrip(),)
+            self._held, self.place, self._leads = held, Place.CALLS, offer.calls.first_leads
         elif any(held.startswith(entry.trigger) for entry in entries):
             self._enter(entries)
         elif any(entry.trigger.startswith(held) for entry in entries):
@@ -149,12 +152,15 @@ class Splitter:
 
     def _in_text(self) -> bool:
         if self._is_fresh:
-            self._held = self._held.lstrip()
+            self._held = self._held.lstrip(_SPACE)
         entries = self._offer.entries_in_text if self._may_call else ()
         if self._is_answer and self._offer.start is not Place.TEXT:
             entries = ()
         closer = self._offer.format.text_closer
-        text, marker = self._take_until([*(entry.trigger for entry in entries), *filter(None, [first_marker(closer)])])
+        markers = [entry.trigger for entry in entries]
+        if closer and not any(trigger.startswith(closer) for trigger in markers):
+            markers.append(closer)
+        text, marker = self._take_until(markers)
         self._text += text
         self._is_fresh = self._is_fresh and not text
         if marker:
@@ -162,28 +168,32 @@ class Splitter:
         return bool(marker)
 
     def _in_calls(self) -> bool:
-        call = read_call(self._offer, self._openers, self._held)
+        call = read_call(self._offer, self._leads, self._held)
         if call is None:
             return False
+        if self._is_answer and not self._is_sound(self._held[: call.length]):  # an answer that looks like a call
+            self.place, self._may_call = Place.TEXT, False
+            return True
         # The model's own id makes history render as it was generated, but clients need each to be new.
         call_id = call.id if call.id and call.id not in self._used_ids and self._is_new_id(call.id) else new_call_id()
         self._used_ids |= {call_id}
         self._calls += (ToolCall(call_id, call.name, call.arguments),)
         following = self._offer.calls.next
-        self._held, self._openers = self._held[call.length :], (following,) if following else ()
+        self._held, self._leads = self._held[call.length :], (following + self._offer.calls.head,) if following else ()
         return True
 
     def _enter(self, entries: Iterable[Entry]) -> None:
-        self.place, self._held = Place.CALLS, self._held.lstrip()
-        self._openers = tuple(entry.opener for entry in entries if self._held.startswith(entry.trigger))
+        head = self._offer.calls.head
+        self.place, self._held = Place.CALLS, self._held.lstrip(_SPACE)
+        self._leads = tuple(entry.opener + head for entry in entries if self._held.startswith(entry.trigger))
 
     def _may_end_call(self, new: int) -> bool:
         """Reading a long call again at every token would take time that grows with its square."""
-        if not self._openers:
-            return False
-        calls = self._offer.calls
-        last = calls.arguments.last if isinstance(calls.arguments, KeyedArguments) else "}"
-        return (last + calls.tail)[-1] in self._held[len(self._held) - new :]
+        ending = self._offer.calls.ending
+        return bool(self._leads) and ending in self._held[-(new + len(ending)) :]
+
+    def _is_sound(self, call: str) -> bool:
+        return accepts(call_grammar(self._offer, STAND_INS), call)
 
     def _take_until(self, markers: Sequence[str]) -> tuple[str, str | None]:
         """Takes what is surely text. If a marker follows that, it is returned, and is next but for white space."""
@@ -194,10 +204,10 @@ class Splitter:
         found = [(start, marker) for marker in markers if (start := held.find(marker)) >= 0]
         if found:
             start, marker = min(found)
-            text = held[:start].rstrip()
+            text = held[:start].rstrip(_SPACE)
             self._held = held[len(text) :]
             return text, marker
-        text = held[: min(_start_of_part(held, marker) for marker in markers)].rstrip()
+        text = held[: min(_start_of_part(held, marker) for marker in markers)].rstrip(_SPACE)
         self._held = held[len(text) :]
         return text, None
 

@@ -10,13 +10,14 @@ from unstall.text.messages import normalise_messages
 from unstall.text.tokenizer import Tokenizer
 from unstall.tools import history
 from unstall.tools.budget import ReasoningBudget
-from unstall.tools.definitions import ToolUse
-from unstall.tools.format import Format
+from unstall.tools.definitions import Tool, ToolUse
+from unstall.tools.format import Format, KeyedArguments
 from unstall.tools.grammar import turn_grammar
 from unstall.tools.marks import Marks
 from unstall.tools.offer import Offer, Place, starting_place
 from unstall.tools.parser import ReplyParser, SplittingParser
 from unstall.tools.probe import probe
+from unstall.tools.schemas import parameters_of
 from unstall.tools.splitter import Splitter
 
 _LONGEST_MARKERS = 64  # in tokens: as much of a prompt's end as can show where it leaves the model
@@ -108,6 +109,9 @@ class TurnFormat:
         if answer is not None and not split_reasoning and start is not Place.TEXT:
             start = Place.BODY
         schemas = {tool.name: tool.enforced for tool in use.tools if use.name in (None, tool.name)}
+        if found.calls and isinstance(found.calls.arguments, KeyedArguments):
+            for tool in use.tools:
+                _report_unread(tool)
         offer = Offer(found, start, schemas, use.choice, use.parallel)
         grammar = turn_grammar(offer, marks.token_of, answer) if schemas or answer is not None else None
         end_tokens = found.end_tokens(self._end_tokens, marks)
@@ -125,3 +129,12 @@ class TurnFormat:
         marks = Marks({spellings[token]: token for token in tokenizer.special_ids | self._end_tokens})
         known_texts = "\n".join([*tokenizer.templates.sources.values(), *spellings.values()])
         return probe(tokenizer.render_chat, marks, self._end_tokens, known_texts), marks
+
+
+def _report_unread(tool: Tool) -> None:
+    """Where arguments are written one by one, what a schema says of them all together is beyond the grammar."""
+    if unread := ", ".join(parameters_of(tool.enforced, tool.enforced).unread):
+        fault = f"The schema of {tool.name} has {unread} at its top, which cannot be enforced in this model's format"
+        if tool.strict:
+            raise ArgumentError(f"{fault}. Move it into a property, or turn strict off.", parameter="tools")
+        warn(f"{fault}, so check it in the result.")

@@ -1,12 +1,15 @@
 """What may stand as the value of a keyed argument. The grammar and the parser both work from this."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from unstall.tools.format import KeyedArguments, ValueMarkers
-from unstall.tools.schemas import ANNOTATIONS, Schema, branches, standalone
+from unstall.tools.schemas import ANNOTATIONS, Schema, branches, parameters_of
 
+# A key that the schema does not list. It has no character that a format may use to end it.
+OTHER_KEY = r"""[^\x00-\x20<>=:,"'(){}\[\]/][^\x00-\x1F<>=:,"'(){}\[\]]{0,63}"""
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
 ESCAPES = {"\\": "\\", "'": "'", '"': '"', "n": "\n", "t": "\t", "r": "\r"}
 
@@ -15,7 +18,16 @@ _DATE = (
     r"|([1-9][0-9](0[48]|[2468][048]|[13579][26])|2000)-02-29"
 )
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL}){{0,5}}"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_IN_URI = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+_QUOTED_FORMATS = ("duration", "ipv6")  # the others that llguidance can enforce
 _FORMATS = {
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_IN_URI}(#{_IN_URI})?",
     "date": _DATE,
     "time": _TIME,
     "date-time": f"({_DATE})T{_TIME}",
@@ -24,6 +36,8 @@ _FORMATS = {
 _ANYTHING = "(?s:.*)"
 _RAW_KEYWORDS = frozenset(("type", "pattern", "format", "minLength", "maxLength"))
 _OF_STRINGS = _RAW_KEYWORDS | {"enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_HARD_IN_ARRAYS = frozenset(("prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"))
+_LONGEST_COUNTED = 1000
 
 
 @dataclass
@@ -34,30 +48,46 @@ class Values:
     strings: list[str] = field(default_factory=list)
     patterns: list[list[str]] = field(default_factory=list)  # a string must match all of some list
     schemas: list[Schema] = field(default_factory=list)  # of what is written as JSON
+    nested: list[Schema] = field(default_factory=list)  # of arrays and objects that are written as the arguments are
     words: list[str] = field(default_factory=list)  # Python's, which many templates print for a JSON constant
 
-    def json_schema(self, root: Schema) -> Schema:
-        return standalone(self.schemas[0] if len(self.schemas) == 1 else {"anyOf": self.schemas}, root)
+    def json_schema(self) -> Schema:
+        return self.schemas[0] if len(self.schemas) == 1 else {"anyOf": self.schemas}
 
 
 def values_of(schema: Any, root: Schema, style: KeyedArguments) -> dict[ValueMarkers, Values]:
-    found: dict[ValueMarkers, Values] = {}
+    found: defaultdict[ValueMarkers, Values] = defaultdict(Values)
     for kind, branch in branches(schema, root):
-        values = found.setdefault(style.markers[kind], Values())
+        markers = style.markers[kind]
+        if branch.get("format") not in (*_FORMATS, *_QUOTED_FORMATS):  # which was warned of when the tool was read
+            branch.pop("format", None)
         said = branch.keys() & _OF_STRINGS - {"type"}
-        if kind != "string":
-            values.schemas.append(branch)
+        if style.nests and _can_nest(branch, root):
+            found[markers].nested.append(branch)
+        elif kind != "string":
+            found[markers].schemas.append(branch)
             if ANNOTATIONS.issuperset(branch.keys() - {"type"}):
-                values.words += {"boolean": ["True", "False"], "null": ["None"]}.get(kind, [])
+                found[markers].words += {"boolean": ["True", "False"], "null": ["None"]}.get(kind, [])
         elif not said:
-            values.any_string = True
+            found[markers].any_string = True
         elif said in ({"enum"}, {"const"}) and _can_be_raw(listed := _listed(branch), style):
-            values.strings += listed
+            found[markers].strings += listed
         elif said <= _RAW_KEYWORDS and (patterns := _patterns(branch)):
-            values.patterns.append(patterns)
+            found[markers].patterns.append(patterns)
         else:  # only llguidance's own rules for JSON can enforce it, so the model must put it in quotation marks
-            values.schemas.append(branch)
-    return found
+            found[style.markers["integer"] if style.nests else markers].schemas.append(branch)
+    return dict(found)
+
+
+def _can_nest(schema: Schema, root: Schema) -> bool:
+    """Whatever cannot is written as JSON, where llguidance enforces all of it."""
+    if schema["type"] == "array":
+        is_short = max(schema.get("minItems", 0), schema.get("maxItems", 0)) <= _LONGEST_COUNTED
+        return is_short and not schema.keys() & _HARD_IN_ARRAYS and not isinstance(schema.get("items"), list)
+    if schema["type"] != "object":
+        return False
+    parameters = parameters_of(schema, root)
+    return not parameters.unread and all(re.fullmatch(OTHER_KEY, key) for key in parameters.schemas)
 
 
 def escaped(text: str, quote: str | None) -> str:
