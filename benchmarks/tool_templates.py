@@ -24,7 +24,7 @@ from unstall.text.pipeline import PipelineCodec
 from unstall.text.tokenizer import Framing
 from unstall.tools import TurnFormat
 
-RELEASE = "b11434"
+COMMIT = "f5e6915c2"
 _CONTROL = re.compile(r"<[|\uff5c][^<>\s]*>|<[^<>\s]*[|\uff5c]>|\[/?[A-Z_]{4,}\]|</?(?:tool_call|think)>")
 _TAG = re.compile(r"\[e~\[|<[^<>\s]+>")
 _ENDS_TURN = re.compile("end.of|eot|eos", re.IGNORECASE)
@@ -33,8 +33,8 @@ _NAMED = {"bos_token": "<s>", "eos_token": "</s>"}
 _AFTER_CALLS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
 
 
-def fetch(release: str) -> dict[str, str]:
-    address = f"https://github.com/ggml-org/llama.cpp/archive/refs/tags/{release}.tar.gz"
+def fetch(commit: str) -> dict[str, str]:
+    address = f"https://github.com/ggml-org/llama.cpp/archive/{commit}.tar.gz"
     sources = {}
     with urllib.request.urlopen(address, timeout=60) as reply, tarfile.open(fileobj=reply, mode="r|gz") as archive:
         for member in archive:
@@ -57,7 +57,7 @@ def _render(source: str, answer: dict[str, object]) -> str:
     """Nothing, if the template refuses."""
     parameters = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
     tools = [{"type": "function", "function": {"name": "lookup", "description": "DESCRIBED", "parameters": parameters}}]
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", **answer}]
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "reasoning_content": "", **answer}]
     try:
         return stand_in(source).render_chat(chat, tools=tools, add_generation_prompt=False)
     except UnstallError:
@@ -87,12 +87,12 @@ def turn_formats(source: str) -> list[TurnFormat]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path)
-    parser.add_argument("--release", default=RELEASE, help="llama.cpp's, to fetch the templates from")
+    parser.add_argument("--commit", default=COMMIT, help="or tag of llama.cpp's, to fetch the templates from")
     options = parser.parse_args(arguments)
     if options.folder:
         sources = {path.stem: path.read_text(encoding="utf-8") for path in options.folder.glob("*.jinja")}
     else:
-        sources = fetch(options.release)
+        sources = fetch(options.commit)
     if not sources:
         parser.error("found no .jinja files")
     followed = with_tools = others_followed = 0

@@ -80,6 +80,11 @@ WITHOUT_TOOLS = (
 )
 
 
+def names_only(shape):
+    """For a short prompt, however large the tools."""
+    return TEMPLATES[shape].replace("tools | tojson", "tools | map(attribute='function.name') | join(' ')")
+
+
 def tokenizer_with(template):
     codec = PipelineCodec(byte_level(SPECIAL))
     return Tokenizer(codec, Framing(), {"eos_token": END}, ChatTemplates("tiny", {"default": template}))

@@ -2,32 +2,120 @@
 
 import pytest
 
-from tests.support.tool_templates import TEMPLATES, WITHOUT_TOOLS, tokenizer_with
+import unstall
+from benchmarks import tool_templates as script
+from tests.support.tool_templates import OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS
+from tests.tools.talking import ASK, calls_of, reply_saying, spelling, tool, written
 from unstall.core.errors import UnstallWarning
-from unstall.tools import TurnFormat, read_tool_use
 
-QUESTION = {"role": "user", "content": "Hello"}
+pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error")]
 
-
-def weather(city: str, days: int = 1):
-    """The forecast."""
+TOOLS = [tool(text="string", rows="array", record="object")]
+CALL = ("write", {"rows": ["it's", [2, None]], "text": 'Łódź\n"', "record": {"two words": {"a": ["b"]}, "on": True}})
 
 
 @pytest.mark.parametrize("shape", TEMPLATES)
-def test_a_call_in_the_templates_own_format_is_read_back(shape):
-    tokenizer = tokenizer_with(TEMPLATES[shape])
-    formats, use = TurnFormat(tokenizer, frozenset([tokenizer.eos_id])), read_tool_use([weather])
-    call = {"name": "weather", "arguments": {"city": "Oslo", "days": 2}}
-    messages, variables = formats.for_template([QUESTION, {"role": "assistant", "tool_calls": [call]}], use)
-    prompt = tokenizer.encode_chat(messages[:1], **variables)
-    reply = tokenizer.encode_chat(messages, **variables, add_generation_prompt=False)[len(prompt) : -1]
-    parser = formats.turn(prompt, use, split_reasoning=True).parser()
-    (read,) = [call for token in reply for call in parser.push(token).tool_calls]
-    assert (read.name, read.arguments) == ("weather", call["arguments"])
+def test_the_next_prompt_begins_with_the_reply_as_it_was_generated(model_with, shape):
+    model = model_with(shape)
+    reply = reply_saying(model, written(model, TOOLS, CALL, reasoning_content="Let me see."), tools=TOOLS)
+    assert calls_of(reply) == [CALL]
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Done."}
+    before = model.tokenize(ASK, tools=TOOLS) + reply.token_ids
+    assert model.tokenize([*ASK, reply.message, result], tools=TOOLS)[: len(before)] == before
 
 
-def test_a_template_without_tools_warns_and_gets_a_system_prompt():
-    tokenizer = tokenizer_with(WITHOUT_TOOLS)
-    with pytest.warns(UnstallWarning, match="has no place for tools"):
-        messages, _ = TurnFormat(tokenizer, frozenset([0])).for_template([QUESTION], read_tool_use([weather]))
-    assert "The forecast." in messages[0]["content"]
+@pytest.mark.parametrize("shape", TEMPLATES)
+def test_text_stays_text(model_with, shape):
+    model, text = model_with(shape), '{"a": 1} is < [b], to=c\n'
+    reply = reply_saying(model, written(model, TOOLS, content=text), tools=TOOLS)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, [], "stop")
+
+
+@pytest.mark.parametrize("shape", TEMPLATES)
+@pytest.mark.parametrize("answer", ['{"name": "Ann"}', '{"age": 3}'])
+def test_an_answer_in_json_and_a_call_are_told_apart(model_with, shape, answer):
+    model, options = model_with(shape), {"tools": TOOLS, "json_schema": {"type": "object"}}
+    assert reply_saying(model, written(model, TOOLS, content=answer), **options).text == answer
+    assert calls_of(reply_saying(model, written(model, TOOLS, CALL), **options)) == [CALL]
+
+
+def test_an_answer_that_looks_like_a_call_but_breaks_its_schema_is_text(model_with):
+    text = '{"name": "write", "parameters": {"text": 5}}'
+    reply = reply_saying(model_with("no opener"), text, tools=TOOLS, json_schema={"type": "object"})
+    assert (reply.text, reply.tool_calls) == (text, [])
+
+
+def test_a_recipient_may_be_named_after_the_channel(model_with):
+    reasoning = "<|lane|>analysis<|says|>Hm.<|more|><|turn|>assistant"
+    text = reasoning + '<|lane|>commentary to=functions.write json<|says|>{"text": "a"}'
+    reply = reply_saying(model_with("channels"), text, tools=TOOLS)
+    assert (reply.reasoning, calls_of(reply)) == ("Hm.", [("write", {"text": "a"})])
+
+
+def test_a_template_that_escapes_its_own_strings_is_followed(model_with):
+    model = model_with(TEMPLATES["python"].replace("'{{ value }}'", "{{ value | tojson }}"))
+    assert calls_of(reply_saying(model, written(model, TOOLS, CALL), tools=TOOLS)) == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (WITHOUT_TOOLS, "has no place for tools"),
+        ("{{ tools | tojson }}" + WITHOUT_TOOLS, "does not write tool calls out"),
+        (TEMPLATES["tagged"].replace("value if value", "value | trim if value"), "cannot be read back unchanged"),
+    ],
+    ids=["no tools", "no calls", "loses white space"],
+)
+def test_a_format_that_cannot_be_followed_warns_and_the_fixed_one_is_taught(model_with, template, cause):
+    model, text = model_with(template), '<tool_call>[{"name": "write", "arguments": {"text": " a"}}]</tool_call>'
+    with pytest.warns(UnstallWarning, match=cause):
+        reply, prompt = reply_saying(model, text, tools=TOOLS), spelling(model, model.tokenize(ASK, tools=TOOLS))
+    assert calls_of(reply) == [("write", {"text": " a"})] and "<tool_call>[" in prompt and '"rows"' in prompt
+
+
+def test_calls_are_spread_over_turns_where_a_template_writes_only_one(model_with):
+    model = model_with("no opener")
+    calls = [{"id": key, "name": "write", "arguments": {"text": f"ask {key}"}} for key in "ab"]
+    results = [{"role": "tool", "tool_call_id": key, "content": f"got {key}"} for key in "ab"]
+    prompt = spelling(model, model.tokenize([*ASK, {"role": "assistant", "tool_calls": calls}, *results], tools=TOOLS))
+    assert prompt.index("ask a") < prompt.index("got a") < prompt.index("ask b") < prompt.index("got b")
+
+
+def test_a_late_system_message_that_the_template_refuses_joins_the_users(model_with):
+    refusal = "{% if 'system' in messages[1:] | map(attribute='role') | list %}{{ raise_exception('Late') }}{% endif %}"
+    model = model_with(refusal + TEMPLATES["json"])
+    chat = [*ASK, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Be brief."}, *ASK]
+    assert "user\nBe brief.\n\nHello" in spelling(model, model.tokenize(chat, tools=TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("begun", "said", "expected"),
+    [("<think>\nLet me", "see.\n</think>\n\nNo.", ("see.", "No.")), ("I say", " no.", (None, " no."))],
+)
+def test_a_begun_reply_goes_on_from_where_it_stands(model_with, begun, said, expected):
+    chat = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": begun}]
+    options = {"tools": TOOLS, "chat_template_kwargs": {"continue_final_message": True}}
+    reply = reply_saying(model_with(OPENS_REASONING), said, chat, **options)
+    assert (reply.reasoning, reply.text) == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("template", "line"),
+    [
+        ("tagged", "the template's own, tagged: <tool_call> <function=NAME"),
+        (WITHOUT_TOOLS, "a fixed format, as the template has no place for tools"),
+    ],
+    ids=["own", "fixed"],
+)
+def test_the_doctor_says_which_format_was_found(model_with, template, line):
+    report = unstall.diagnose(model_with(template), max_new_tokens=8)
+    assert f"Tool calls: {line}" in str(report) and report.to_dict()["model"]["tool_format"] == line
+
+
+def test_the_script_counts_the_templates_of_a_folder(tmp_path, capsys):
+    lossy = TEMPLATES["tagged"].replace("value if value", "value | trim if value")
+    for name, source in {"good": TEMPLATES["json"], "lossy": lossy, "plain": WITHOUT_TOOLS}.items():
+        (tmp_path / f"{name}.jinja").write_text(source)
+    script.main([str(tmp_path)])
+    assert "1 of the 2 templates" in capsys.readouterr().out

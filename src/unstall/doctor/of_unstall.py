@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from unstall.backends.protocol import Backend
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, CheckpointError
 from unstall.doctor import outlook, profiles, speed
 from unstall.doctor.records import Interface, MachineInfo, Measurements, Trouble, WeightGroup
 from unstall.doctor.runs import DRAFTS_OFF, Clock, RunSettings, Timing, affordable, any_prompt, floor_of
@@ -96,6 +96,7 @@ def measure(
             card_utilization=mean(samples) if samples else None,
             outlook=outlook.from_checkpoint(checkpoint, machine),
             notes=notes + (DRAFTS_OFF,) * (drafted or settings.drafted),
+            tool_format=_tool_format(model),
         )
         if hasattr(backend, "tracing"):
             with backend.tracing() as trace:
@@ -104,6 +105,14 @@ def measure(
             working = mean(m.step_seconds) * m.busy_cores / min(m.threads or 1, machine.cpus)
             return replace(m, profile=profiles.from_native(decodes, working)), trace
         return _profiled(m, model, generate, run.timing) if in_torch else m, []
+
+
+def _tool_format(model: Model) -> str | None:
+    turn_format = runtime_of(model).prompter.turn_format
+    try:
+        return turn_format.describe() if turn_format else None
+    except CheckpointError as error:  # the speed is still worth reporting
+        return f"none. {error}"
 
 
 def _profiled(m: Measurements, model: Model, generate: Generate, timing: Timing) -> Measurements:

@@ -127,6 +127,7 @@ class Measurements:
     copyable: bool = True  # by `accelerate`
     outlook: tuple[Outlook, ...] | None = ()  # None if unstall cannot run the model
     notes: tuple[str, ...] = ()
+    tool_format: str | None = None  # where unstall runs the model, and it has a chat template
 
     @property
     def engine(self) -> str:

@@ -23,6 +23,10 @@ def draw(case: Case, blocks: bool = True) -> Text:
         setup, name = summary.setup(case.model), case.model.name
         room = max(16, WIDTH - len(setup) - 2)
         lines.append(_line((f"{name if len(name) <= room else '...' + name[3 - room :]}: {setup}", "dim")))
+        if case.model.tool_format:
+            lines.append(
+                _line((textwrap.shorten(f"Tool calls: {case.model.tool_format}", WIDTH, placeholder=" ..."), "dim"))
+            )
         sections = [_speeds(case, blocks), _time(case.model, blocks), _notes(case)]
     else:
         sections = [[_line((f"{name:<11}", "dim"), (fact, "")) for name, fact in summary.machine_facts(case.machine)]]

@@ -132,6 +132,8 @@ def _read_tool(place: str, given: Any, strict: bool) -> Tool:
 def _fields(place: str, given: Any) -> Mapping[str, Any]:
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         schema = model_schema(place, given)
+        if "$ref" in schema:  # of a model that holds itself, whose properties templates would not find
+            schema = schema["$defs"][schema.pop("$ref").rpartition("/")[2]] | schema
         return {"name": given.__name__, "description": schema.pop("description", ""), "parameters": schema}
     if callable(given):
         return describe_function(place, given)

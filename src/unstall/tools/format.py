@@ -108,6 +108,15 @@ class Format:
     habits: Habits = field(default_factory=Habits)
     problem: str | None = None  # why `calls` is the fixed format, and not the template's own
 
+    def describe(self, marks: Marks) -> str:
+        """Of the calls, in a line."""
+        if self.problem or self.calls is None:
+            return f"a fixed format, as the template {self.problem}"
+        style = self.calls.arguments
+        kind = "JSON" if isinstance(style, JsonArguments) else "Python-style" if style.quote else "tagged"
+        lead = " ".join(SLOT.sub("...", marks.spell(self.calls.first).replace(NAME, "NAME")).split())
+        return f"the template's own, {kind}: {lead}"
+
     def end_tokens(self, listed: Collection[int], marks: Marks) -> frozenset[int]:
         """Some checkpoints list, as an end token, a marker that more of the turn can follow."""
         markers = [self.text_opener]

@@ -61,15 +61,20 @@ class _TurnGrammar:
         if not self._must_call:
             alternatives += self._free_text(opener) if self._answer is None else [self._given_answer(gap, opener)]
         if self._may_call and (self._must_call or opener or self._answer is not None):
-            calls = offer.calls
-            after_text = calls.after_text if offer.start is Place.TEXT else None
-            leads = [after_text.lstrip() + calls.head] if after_text else calls.first_leads
-            has_space = offer.format.reasoning or after_text or calls.first != calls.first.lstrip()
-            spell = self._spaced if has_space else lark.exactly
-            if self._answer is not None and leads[0].startswith("{"):
-                spell = self._as_json_lexemes
-            alternatives += [f"{self._any_call(lead, spell)} {self._after_call()}" for lead in leads]
+            alternatives += self._calls_without_text()
         return lark.rule("body", *alternatives)
+
+    def _calls_without_text(self) -> list[str]:
+        offer, calls = self._offer, self._offer.calls
+        after_text = calls.after_text if offer.start is Place.TEXT else None
+        leads = [after_text.lstrip() + calls.head] if after_text else calls.first_leads
+        has_space = offer.format.reasoning or after_text or calls.first != calls.first.lstrip()
+        spell = self._spaced if has_space else self._lark.exactly
+        if not (self._must_call or offer.format.text_opener or after_text):  # so an answer could come here instead
+            if not leads[0].startswith("{"):
+                return [self._entered(_SPACE, entry) for entry in offer.entries_beside_answer]
+            spell = self._as_json_lexemes
+        return [f"{self._any_call(lead, spell)} {self._after_call()}" for lead in leads]
 
     def _spaced(self, marked: str) -> str:
         return self._lark.joined("", _SPACE, marked)

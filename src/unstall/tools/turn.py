@@ -69,6 +69,10 @@ class TurnFormat:
     def marks(self) -> Marks:
         return self._probed[1]
 
+    def describe(self) -> str | None:
+        """The format of calls, in a line. None for a model that takes no chat messages."""
+        return self.format.describe(self.marks) if self._tokenizer.templates.sources else None
+
     def for_template(
         self, messages: Any, use: ToolUse, variables: Mapping[str, Any] | None = None
     ) -> tuple[Sequence[Mapping[str, Any]], dict[str, Any]]:
