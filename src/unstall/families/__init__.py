@@ -9,7 +9,7 @@ from typing import Any
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
 from unstall.families import falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2
 from unstall.families.config import MAX_CONTEXT, Config, Values
-from unstall.families.family import modernise_common_keys
+from unstall.families.family import modernise_common_keys, text_model_config
 from unstall.families.weight_map import Architecture
 
 _FILES = (falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2)
@@ -17,7 +17,11 @@ _FILES = (falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starc
 FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
 GGUF_FORMS = {form.name: (family, form) for family in FAMILIES.values() for form in family.gguf}
 
-_BY_ANY_TYPE = {kind: family for family in FAMILIES.values() for kind in (family.model_type, *family.old_types)}
+_BY_ANY_TYPE = {
+    kind: family
+    for family in FAMILIES.values()
+    for kind in (family.model_type, *family.old_types, *family.multimodal_types)
+}
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _ENCODER_DECODERS = re.compile(r"(m|u|um|long)?t5|m?bart|marian|pegasus|whisper")
 _ENCODERS = re.compile(r".*bert.*|electra|mpnet")
@@ -43,6 +47,8 @@ def modernise(name: str, config: Mapping[str, Any]) -> Values:
         return values
     values["model_type"] = kind = kind.strip().lower()
     if family := _BY_ANY_TYPE.get(kind):
+        if kind in family.multimodal_types:
+            values = text_model_config(values, family)
         if family.modernise:
             family.modernise(values)
         values["model_type"] = family.model_type

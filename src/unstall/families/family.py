@@ -7,6 +7,11 @@ from unstall.families.config import Config, Values
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.weight_map import Architecture
 
+_OF_THE_WHOLE_MODEL = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("dtype", "tie_word_embeddings", "quantization_config", "quantization"),
+)
+
 
 @dataclass(frozen=True)
 class GgufForm:
@@ -32,6 +37,7 @@ class Family:
     read: Callable[[Config], Architecture]
     modernise: Callable[[Values], None] | None = None  # rewrites old keys in place, and changes nothing a second time
     old_types: tuple[str, ...] = ()  # other values of `model_type`, which `modernise` still sees
+    multimodal_types: tuple[str, ...] = ()  # of checkpoints whose `text_config` is this family's. Only that part runs
     old_class_names: tuple[str, ...] = ()
     activation_key: str | None = "hidden_act"  # None: no key changes it
     tokenizer_class: str | None = None  # what transformers' AutoTokenizer falls back on. None: its generic class
@@ -45,6 +51,15 @@ def rename(values: Values, **new_names: str) -> None:
         value = values.pop(old, None)
         if value is not None and values.get(new) is None:
             values[new] = value
+
+
+def text_model_config(multimodal: Values, family: Family) -> Values:
+    """The inner config, with those settings of the outer one that hold for the whole model."""
+    inner = multimodal.get("text_config")
+    values = dict(inner) if isinstance(inner, dict) else {}
+    modernise_common_keys(values)
+    outer = {key: multimodal[key] for key in _OF_THE_WHOLE_MODEL if multimodal.get(key) is not None}
+    return {**values, **outer, "model_type": family.model_type, "architectures": [family.class_name]}
 
 
 def modernise_common_keys(values: Values) -> None:

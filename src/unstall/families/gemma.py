@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unstall.families.config import MAX_CONTEXT, Config, Values
-from unstall.families.family import Family, GgufForm, modernise_common_keys
+from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.llama import WEIGHTS, llama_like
 from unstall.families.positions import rotary, scaled_rotary, windows
@@ -105,19 +105,6 @@ def _modernise_gemma(values: Values) -> None:
         values["hidden_act"] = "gelu_pytorch_tanh"
 
 
-def _keep_text_model(values: Values) -> None:
-    """Of a multimodal Gemma 3 only the text model runs, so the config becomes that model's."""
-    if values["model_type"] != "gemma3":
-        return
-    text = values.get("text_config")
-    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "tie_word_embeddings", "quantization_config")
-    outer = {key: values[key] for key in (*kept, "quantization") if values.get(key) is not None}
-    values.clear()
-    values.update(text if isinstance(text, dict) else {})
-    modernise_common_keys(values)
-    values.update(outer, architectures=["Gemma3ForCausalLM"])
-
-
 def _window_keys(settings: GgufSettings, window: int | None, period: int) -> Values:
     slides = settings.get("attention.sliding_window_pattern")
     if not isinstance(slides, list):
@@ -177,8 +164,7 @@ FAMILIES = (
         "gemma3_text",
         "Gemma3ForCausalLM",
         gemma3,
-        modernise=_keep_text_model,
-        old_types=("gemma3",),
+        multimodal_types=("gemma3",),
         activation_key="hidden_activation",
         tokenizer_class="GemmaTokenizer",
         gguf=(GgufForm("gemma3", _gemma3_from_gguf),),

@@ -7,6 +7,7 @@ from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Co
 from unstall.ir.spec import MAX_HEAD_SIZE
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_SCALING_TYPES = {name: name for name in ("none", "linear", "yarn", "longrope")}
 _WITHOUT_EFFECT = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"}
 
 
@@ -81,38 +82,50 @@ def rope_parameters(settings: GgufSettings) -> Values:
     size = settings.count("rope.dimension_count", settings.head_size, MAX_HEAD_SIZE)
     rope: Values = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", 10000.0)}
     if size != settings.head_size:
-        share = size / settings.head_size
-        rope["partial_rotary_factor"] = (
-            share if int(settings.head_size * share) == size else (size + 0.5) / settings.head_size
-        )
-    kind = settings.choice(
-        "rope.scaling.type", "linear", {name: name for name in ("none", "linear", "yarn", "longrope")}
-    )
+        rope["partial_rotary_factor"] = _share(size, settings.head_size)
+    return {**rope, **_rope_scaling(settings, pairs=size // 2)}
+
+
+def _share(part: int, whole: int) -> float:
+    """Its reader multiplies it by `whole` and rounds down, which must give `part` again."""
+    share = part / whole
+    return share if int(whole * share) == part else (part + 0.5) / whole
+
+
+def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:
+    kind = settings.choice("rope.scaling.type", "linear", _SCALING_TYPES)
     factor = settings.optional_number("rope.scaling.factor") or settings.optional_number("rope.scale_linear") or 1.0
-    original = (
-        settings.count("rope.scaling.original_context_length", settings.context, MAX_CONTEXT, least=0)
-        or settings.context
-    )
+    original = settings.count("rope.scaling.original_context_length", 0, MAX_CONTEXT, least=0) or settings.context
     gain = settings.number("rope.scaling.attn_factor", 1.0)
-    always, short, long = (
-        settings.model.floats(name, size // 2) if settings.has(name) else [] for name in ROTARY_TENSORS
-    )
+    # Divisors for each frequency: for any context, or for a short and a long one.
+    always, short, long = (settings.model.floats(name, pairs) if settings.has(name) else [] for name in ROTARY_TENSORS)
+    has_own_factors = bool(always or short or long) or gain != 1
+
     if kind == "yarn":
-        if always or short or long or gain != 1:
+        if has_own_factors:
             settings.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
-        settings.insist("rope.scaling.yarn_ext_factor", 1)
-        settings.insist("rope.scaling.yarn_log_multiplier", 0)
-        # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
-        keys = ("beta_fast", "beta_slow", "truncate")
-        tuning = {key: value for key in keys if (value := settings.get(f"rope.scaling.yarn_{key}")) is not None}
-        return {**rope, "rope_type": "yarn", "factor": factor, ORIGINAL_CONTEXT: original, **tuning}
-    factor = factor if kind == "linear" else 1.0
-    if not (always or short or long or gain != 1):
-        return rope if factor == 1 else {**rope, "rope_type": "linear", "factor": factor}
+        return {"rope_type": "yarn", "factor": factor, ORIGINAL_CONTEXT: original, **_yarn_tuning(settings)}
+    if kind != "linear":
+        factor = 1.0
+    if not has_own_factors:
+        return {} if factor == 1 else {"rope_type": "linear", "factor": factor}
     # Llama 3's scaling comes as a divisor for each frequency, which only LongRoPE's settings can say.
     if always or not (short or long):
-        short = long = always or [1.0] * (size // 2)
+        short = long = always or [1.0] * pairs
         original = settings.context
-    divisors = {"short_factor": [factor * x for x in short], "long_factor": [factor * x for x in long]}
-    stretch = {"factor": settings.context / original, "attention_factor": gain, ORIGINAL_CONTEXT: original}
-    return {**rope, "rope_type": "longrope", **divisors, **stretch}
+    return {
+        "rope_type": "longrope",
+        "short_factor": [factor * divisor for divisor in short],
+        "long_factor": [factor * divisor for divisor in long],
+        "factor": settings.context / original,
+        "attention_factor": gain,
+        ORIGINAL_CONTEXT: original,
+    }
+
+
+def _yarn_tuning(settings: GgufSettings) -> Values:
+    settings.insist("rope.scaling.yarn_ext_factor", 1)
+    settings.insist("rope.scaling.yarn_log_multiplier", 0)
+    # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
+    given = {key: settings.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
+    return {key: value for key, value in given.items() if value is not None}
