@@ -47,13 +47,40 @@ def test_a_model_in_memory_matches_and_leaves_no_tensor_unused(variant, recwarn)
     assert not [warning for warning in recwarn if "no use" in str(warning.message)]
 
 
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
 def test_longrope_takes_its_factors_from_the_context():
     (folder, model), ids = tiny("phi3-longrope"), some_ids(80)
     assert checkpoint_of(folder).spec.context == 64
     assert checkpoint_of(folder, context=64).spec == checkpoint_of(folder).spec
-    long = checkpoint_of(folder, context=65)
+    with pytest.warns(unstall.UnstallWarning, match=r"LongRoPE.*up to 64 tokens get other logits.*up to 64\."):
+        long = checkpoint_of(folder, context=65)
     assert long.spec.context == 256
     assert_same_logits(reference_logits(long, ids), oracle_logits(model, ids))
+
+
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "gpt-neox", "falcon-7b"])
+@pytest.mark.parametrize("context", [48, 64])
+def test_dynamic_rope_reaches_its_factor_with_a_warning(variant, context, tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 300.0, "factor": 2.0}
+    model, ids = random_model(variant, max_position_embeddings=32, rope_parameters=rope), some_ids(context)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(reference_logits(checkpoint_of(tmp_path, context=32), ids[:32]), oracle_logits(model, ids[:32]))
+    with pytest.warns(unstall.UnstallWarning, match=r"dynamic RoPE.*other logits.*up to 32\.") as caught:
+        loaded = unstall.load(tmp_path, context=context, dtype="float32", device="cpu", threads=1)
+    with loaded:
+        assert len(caught) == 1
+        assert_same_logits(loaded.logits(ids), oracle_logits(model, ids))
+
+
+@pytest.mark.filterwarnings("ignore:With context")
+def test_a_context_past_the_scaling_is_refused_with_the_longest():
+    with pytest.raises(ValueError, match="positions for 1024 tokens"):
+        unstall.load(tiny("llama-dynamic").folder, context=1025, device="cpu")
+
+
+def test_the_first_gemma_configs_mean_the_tanh_gelu(tmp_path):
+    assert checkpoint_of(copy_of("gemma", tmp_path, hidden_act="gelu")).spec == checkpoint_of(tiny("gemma").folder).spec
 
 
 def test_scaled_rotary_reaches_past_the_config_only_on_request():

@@ -16,7 +16,7 @@ from tests.support.gguf_files import converted, write_gguf
 # The changes undo what the converter does not record.
 TWINS = {
     **{variant: {} for variant in ("llama", "llama-biased-tied", "llama3", "llama-linear", "llama-yarn")},
-    **{variant: {} for variant in ("mistral-no-window", "qwen2", "qwen3", "phi", "phi3", "phi3-longrope")},
+    **{variant: {} for variant in ("mistral-no-window", "gemma", "qwen2", "qwen3", "phi", "phi3", "phi3-longrope")},
     **{variant: {} for variant in ("gpt-neox", "gpt-neox-sequential", "gpt2", "starcoder", "mpt", "opt")},
     **{variant: {} for variant in ("falcon-7b", "falcon-40b", "falcon-11b")},
     "gemma2": {"query_pre_attn_scalar": 16},
@@ -42,9 +42,16 @@ def test_keys_are_put_back_in_order_by_their_own_head_count(tmp_path):
 
 def test_a_long_context_takes_the_long_rotary_factors(tmp_path):
     model, ids = random_model("phi3-longrope"), some_ids(70)
-    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model)), context=256)
+    with pytest.warns(unstall.UnstallWarning, match="LongRoPE"):
+        checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", converted(model)), context=256)
     assert_same_logits(reference_logits(checkpoint, ids), oracle_logits(model, ids))
     assert checkpoint_of(tmp_path / "model.gguf").spec.context == 64
+
+
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+def test_llama_3s_factors_are_the_same_at_any_context(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", converted(random_model("llama3")))
+    assert checkpoint_of(path, context=256).spec == checkpoint_of(path).spec
 
 
 def test_gemma_27b_is_known_by_its_depth(tmp_path):

@@ -106,6 +106,8 @@ KINDS = {
     "llama-json": ("llama", llama_json),
     "llama-json-legacy": ("llama", lambda f: llama_json(f, legacy=True)),
     "mistral-json": ("mistral", lambda f: llama_json(f, normalized=False)),
+    "ministral-json": ("ministral", lambda f: llama_json(f, normalized=False)),
+    "first-gemma-json": ("gemma", lambda f: llama_json(f, **GEMMA)),
     "gemma-json": ("gemma2", lambda f: llama_json(f, **GEMMA)),
     "code-llama-json": ("llama", lambda f: llama_json(f, tokenizer_class="CodeLlamaTokenizer", legacy=True)),
     "merges": ("opt", merges_only),

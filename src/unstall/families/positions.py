@@ -87,19 +87,19 @@ def _dynamic(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     """Past its context, transformers raises the base with each new token. Here it is raised once, for the longest."""
     if (rope.wanted_context or 0) <= context:
         return frequencies, 1.0, context
-    factor, size = rope.number("factor"), 2 * len(frequencies)
+    factor, size = rope.number("factor", 1.0), 2 * len(frequencies)
     longest = _stretched(rope, context, context * factor)
     if longest == context or size == 2:  # a single frequency is 1, whatever the base
         return frequencies, 1.0, longest
     growth = (factor * longest / context - (factor - 1)) ** (size / (size - 2))
-    _note_scaled_for_all(rope, "dynamic RoPE scaling", context, "shorter ones")
+    _note_scaled_for_all(rope, "dynamic RoPE scaling", context, "shorter sequences")
     return _frequencies(rope.number("rope_theta", 10000.0) * growth, size), 1.0, longest
 
 
 def _note_scaled_for_all(rope: Config, scaling: str, unscaled_context: int, affected: str) -> None:
     rope.notes.append(
-        f"With context={rope.wanted_context}, {rope.name} uses its {scaling} for sequences of every length, so "
-        f"{affected} get other logits than in transformers, which scales by each sequence's length. "
+        f"With context={rope.wanted_context}, {rope.name} applies {scaling} to every sequence, while transformers "
+        f"goes by each one's length. So {affected} get other logits. "
         f"For the same logits, load it with a context of up to {unscaled_context}."
     )
 
@@ -142,7 +142,7 @@ def _longrope(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     if not isinstance(factors, list) or len(factors) != len(frequencies) or not all(map(_is_positive, factors)):
         rope.reject(key, f"a list of {len(frequencies)} positive numbers")
     if is_long and context > original and factors != rope.get("short_factor"):
-        _note_scaled_for_all(rope, "LongRoPE factors for long texts", original, f"those of up to {original} tokens")
+        _note_scaled_for_all(rope, "LongRoPE's long factors", original, f"sequences of up to {original} tokens")
     stretch = max(rope.number("factor", context / original), 1)
     scale = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
     return frequencies / np.array(factors, np.float32), scale, context if is_long else min(original, context)
