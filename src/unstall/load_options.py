@@ -60,11 +60,6 @@ class LoadOptions:
     def draft_model(self) -> ModelName | None:
         return None if self.draft in ("auto", "lookup") else self.draft
 
-    @property
-    def hub_for_others(self) -> dict[str, Any]:
-        """For an adapter, a base model or a tokenizer, to which the model's revision and subfolder do not apply."""
-        return {key: value for key, value in self.hub.items() if key not in ("revision", "subfolder")}
-
 
 def _quantize(name: str, value: Any) -> str | None:
     chosen = checks.choice(name, value, ("none", *get_args(Quantize)))

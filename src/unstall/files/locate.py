@@ -11,15 +11,14 @@ from unstall.files.folder import Files
 from unstall.files.recognise import refuse_foreign_file
 
 Location = str | os.PathLike[str]
+Hub = Mapping[str, Any] | None  # the keys are `_HUB_ARGUMENTS`
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _HUB_PAGE = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/")
 _HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download", "subfolder", "revision")
 
 
-def locate(
-    source: Location, needs: Sequence[Sequence[str]], revision: str | None = None, hub: Mapping[str, Any] | None = None
-) -> Files:
+def locate(source: Location, needs: Sequence[Sequence[str]], revision: str | None = None, hub: Hub = None) -> Files:
     """`needs` lists groups of alternative files. A cached snapshot with one of each group is used with no request."""
     if not isinstance(source, str | os.PathLike) or not (typed := os.fsdecode(source)).strip():
         raise ArgumentError(f"Expected a hub name, a folder or a GGUF file, not {source!r}.")
@@ -43,3 +42,8 @@ def locate(
     from unstall.files.hub import HubFiles
 
     return HubFiles(name, needs, **arguments)
+
+
+def hub_for_others(hub: Hub) -> Hub:
+    """For an adapter, a base model or a tokenizer, to which the model's revision and subfolder do not apply."""
+    return {key: value for key, value in (hub or {}).items() if key not in ("revision", "subfolder")}

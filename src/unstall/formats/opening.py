@@ -1,9 +1,10 @@
 """From what a user named to its checkpoint. This is where the formats are told apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from unstall.families import modernise
+from unstall.files.locate import Hub
 from unstall.files.lora import ADAPTER_WEIGHTS
 from unstall.files.shards import WEIGHT_FILES
 from unstall.formats.checkpoint import Checkpoint
@@ -30,13 +31,11 @@ def open_checkpoint(source: ModelName, options: LoadOptions) -> Checkpoint:
     return TransformersCheckpoint(found, *base_and_adapter(found, options), options)
 
 
-def read_config(
-    source: ModelName, *, revision: str | None = None, hub: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+def read_config(source: ModelName, *, revision: str | None = None, hub: Hub = None) -> dict[str, Any]:
     """In today's transformers keys, whether or not the family is supported. Token ids stay as the file has them."""
     found = find(source, [(CONFIG,)], revision, hub, or_else=ADAPTER_WEIGHTS)
     if isinstance(found, Gguf):
         return saved_gguf_config(found)
     if CONFIG not in found.names() and is_adapter(found):
-        found = named_base(found, LoadOptions(hub=hub or {}))
+        found = named_base(found, hub)
     return modernise(found.name, saved_config(found))

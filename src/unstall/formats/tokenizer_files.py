@@ -9,22 +9,22 @@ from typing import Any
 from unstall.core.errors import ArgumentError, CheckpointError
 from unstall.families import modernise, tokenizer_class
 from unstall.files.folder import Files
+from unstall.files.locate import Hub, hub_for_others
 from unstall.files.recognise import refuse_foreign_file
 from unstall.formats.gguf.choice import find, is_gguf
 from unstall.formats.gguf.parts import Gguf
 from unstall.formats.gguf.vocabulary import read_vocabulary
+from unstall.formats.transformers.adapters import is_adapter, named_base
 from unstall.formats.transformers.config import CONFIG
 from unstall.load_options import LoadOptions, ModelName
 from unstall.text import Tokenizer, reading
 from unstall.text.settings import given_template
 
-Hub = Mapping[str, Any] | None  # token, cache_dir, local_files_only, force_download, subfolder, revision
-
 
 def checkpoint_tokenizer(files: Files | Gguf, config: Mapping[str, Any], options: LoadOptions) -> Tokenizer | None:
     """The one in `files`, unless the options name another."""
     if options.tokenizer is not None:
-        hub = options.hub_for_others
+        hub = hub_for_others(options.hub)
         return read_tokenizer(options.tokenizer, chat_template=options.chat_template, config=config, hub=hub)
     tokenizer = _read(files, config, options.chat_template)
     if tokenizer is None and options.chat_template is not None:
@@ -78,6 +78,8 @@ def _find_vocabulary(source: ModelName, revision: str | None, hub: Hub) -> tuple
     files = find(source, [reading.VOCABULARY_FILES], revision, hub)
     if isinstance(files, Gguf):
         return files, files.file_name
+    if is_adapter(files) and files.first(reading.VOCABULARY_FILES) is None:
+        files = named_base(files, hub)
     if (vocabulary := files.first(reading.VOCABULARY_FILES)) is None:
         raise CheckpointError(f"{files.name} has no tokenizer: none of {', '.join(reading.VOCABULARY_FILES)} is there.")
     return files, vocabulary
