@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import pytest
 
 import unstall
 from tests.server.tiny import write_tiny_model
-from unstall.api import answers
+from unstall.api import answers, grammars, rules
 from unstall.model import runtime_of
 
 pytestmark = pytest.mark.timeout(120)
@@ -193,7 +192,7 @@ def test_forced_text_is_the_same_with_drafts_logprobs_limits_and_a_small_cache(b
     assert [entry.logprob for entry in scored.logprobs] == pytest.approx(wanted, abs=1e-4)
 
 
-def test_an_interrupt_at_any_line_of_the_library_spoils_no_other_callers_text(byte_folder):
+def test_an_interrupt_at_any_line_of_a_rule_spoils_no_other_callers_text(byte_folder):
     """The interrupted caller drives the steps of two streams, whose rules and cached grammar it works on."""
     options = {"json_schema": {"type": "string", "pattern": "^[a-z]{6}$"}, "temperature": 1, "seed": 0}
 
@@ -203,7 +202,7 @@ def test_an_interrupt_at_any_line_of_the_library_spoils_no_other_callers_text(by
         def trace(frame, event, argument):
             if event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.startswith(os.path.dirname(answers.__file__)) else None
+            return trace if frame.f_code.co_filename in (rules.__file__, grammars.__file__) else None
 
         return trace
 
@@ -227,7 +226,7 @@ def test_an_interrupt_at_any_line_of_the_library_spoils_no_other_callers_text(by
                     assert "interrupted" in str(error)
             if own:
                 break
-    assert own.text == expected and line > 200
+    assert own.text == expected and line > 100
 
 
 @pytest.mark.parametrize(

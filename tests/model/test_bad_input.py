@@ -2,6 +2,7 @@ import asyncio
 import gc
 import itertools
 import pickle
+import threading
 import weakref
 from contextlib import suppress
 
@@ -212,6 +213,28 @@ def test_what_cannot_fit_is_refused_with_little_of_it_tokenized(model, prompt, m
             generate(prompt())
         assert (caught.value.parameter, caught.value.code) == ("prompt", "context_length_exceeded")
     assert sum(lengths) < 100_000
+
+
+def test_no_caller_waits_while_anothers_prompt_is_tokenized(model, monkeypatch):
+    codec, begun, may_end = runtime_of(model).prompter.tokenizer.codec, threading.Event(), threading.Event()
+    encode = codec.encode
+
+    def slow(text):
+        if "slow" in text:
+            begun.set()
+            assert may_end.wait(20)
+        return encode(text)
+
+    async def both():
+        held = asyncio.create_task(model.agenerate("slow", max_new_tokens=1))
+        await asyncio.to_thread(begun.wait, 20)
+        replies = [await model.agenerate("Hello", max_new_tokens=1), model.generate("Hello", max_new_tokens=1)]
+        assert not held.done()
+        may_end.set()
+        return [*replies, await held]
+
+    monkeypatch.setattr(codec, "encode", slow)
+    assert [len(reply.token_ids) for reply in asyncio.run(both())] == [1, 1, 1]
 
 
 def test_a_long_text_or_chat_that_fits_is_not_refused(tmp_path):
