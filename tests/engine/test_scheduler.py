@@ -210,6 +210,23 @@ def test_the_prefix_cache_reuses_whole_equal_pages_and_counts_them_truthfully(le
         assert sequence.cached_tokens == cached == len(prompt) - (loop.backend.tokens_computed - before)
 
 
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("callers", [1, 3])
+def test_a_next_turn_goes_on_from_the_last_position_that_was_computed(callers, runs_ahead):
+    loop = Loop(FakeBackend(runs_ahead=runs_ahead), retain_tokens=100)
+    before, _ = start(loop, Request(list(range(5)), 2))
+    finish(loop)
+    for _ in range(8):
+        turns = [
+            start(loop, Request([*before.tokens, caller], 3 + len(before.tokens) % 2)) for caller in range(callers)
+        ]
+        finish(loop)
+        assert turns[0][0].cached_tokens == len(before.tokens) - 1
+        assert all(drawn(events) == alone(sequence.request) for sequence, events in turns)
+        before = turns[-1][0]
+    assert_no_page_is_held(loop)
+
+
 def test_remembered_pages_are_bounded_so_only_low_page_ids_are_ever_touched():
     loop = Loop(FakeBackend(pages=10_000), retain_tokens=16)
     for first in range(50):

@@ -45,6 +45,19 @@ def test_sixteen_callers_get_their_own_bits_though_batched_cached_and_preempted(
         assert sum(result[2] for result in together) > 0 == sum(result[2] for result in alone)
 
 
+def test_a_turn_that_goes_on_from_inside_a_page_gets_the_bits_of_a_fresh_one(folder):
+    def turns(**keywords):
+        ids = some_ids(40)
+        with unstall.load(folder, backend="native", threads=1, **keywords) as model:
+            for _ in range(4):
+                reply = model.generate(ids, max_new_tokens=5, ignore_eos=True, logprobs=2)
+                yield reply.logprobs, reply.timings.cached_tokens
+                ids = [*ids, *reply.token_ids, 7, 8]
+
+    (cached, counts), (fresh, _) = (zip(*turns(prefix_cache=on), strict=True) for on in (True, False))
+    assert cached == fresh and counts == (0, 44, 51, 58)
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("options", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_drafts_never_change_the_tokens(folder, backend, options, monkeypatch):

@@ -189,7 +189,7 @@ def test_each_turn_of_a_loop_reuses_the_one_before(load, template, said):
             prompt = model.tokenize(messages, tools=TOOLS)
             reply = model.generate(messages, tools=TOOLS)
             assert prompt[: len(previous)] == previous and reply.finish_reason == "tool_calls"
-            assert reply.timings.cached_tokens >= 0.9 * len(previous)
+            assert reply.timings.cached_tokens >= max(0.9 * len(previous), len(previous) - 1)
             previous = prompt + reply.token_ids
             messages.append(json.loads(json.dumps(reply.message)))
             messages += [{"role": "tool", "tool_call_id": call.id, "content": "Done."} for call in reply.tool_calls]

@@ -273,6 +273,7 @@ class Scheduler:
             self.cache.rewind(sequence, segment.stop + accepted)
         self.cache.advance(sequence, segment.stop + accepted)
         if reason:
+            self.cache.remember_end(sequence, segment.stop + accepted)
             self.release(sequence)
 
 

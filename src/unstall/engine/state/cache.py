@@ -92,8 +92,23 @@ class Cache:
         self.reserved.pop(sequence, None)
         sequence.stored, sequence.prefixes = 0, []
 
+    def remember_end(self, sequence: Sequence, final: int) -> None:
+        """For a sequence that has finished, so that a chat's next turn can go on from its very last position.
+
+        Other stores than the full pages can start only at a page's end.
+        """
+        if self.managers == [self._full] and sequence.stored >= final:
+            self._full.remember_tail(sequence, final)
+
     def reuse_prefix(self, sequence: Sequence) -> int:
-        """Skip the pages that another sequence has computed. Returns how many positions that saved."""
+        """Skip what another sequence has computed. Returns how many positions that saved."""
+        saved = self._reuse_pages(sequence)
+        if tail := self._full.adopt_tail(sequence):
+            self.reserved.pop(sequence, None)
+            sequence.stored += tail
+        return saved + tail
+
+    def _reuse_pages(self, sequence: Sequence) -> int:
         prefixes = self._full.known_prefixes(sequence)
         # One manager's shorter answer may not suit another, which had agreed to the longer one.
         while (end := len(prefixes) * self._page_size) > sequence.stored:

@@ -117,6 +117,23 @@ class FullPages(Pages):
             prefixes.append(self._names[page])
         return prefixes
 
+    def remember_tail(self, sequence: Sequence, length: int) -> None:
+        """Offer the part-filled page that the first `length` positions end in. The sequence must write no more."""
+        index, filled = divmod(length, self._page_size)
+        if index and filled:
+            self.pool.remember(self._tail_key(sequence, length), self.tables[sequence][index])
+
+    def adopt_tail(self, sequence: Sequence) -> int:
+        """If it holds only full pages, share a tail that it goes on from. Returns how many positions that has."""
+        table, start = self.tables.get(sequence, []), sequence.stored
+        if not start or start != len(table) * self._page_size:
+            return 0
+        for length in range(min(start + self._page_size - 1, sequence.reusable), start, -1):
+            if (page := self.pool.find(self._tail_key(sequence, length))) is not None:
+                table.append(self.pool.share(page))
+                return length - start
+        return 0
+
     def room_to_stay(self) -> int:
         return self.available
 
@@ -148,6 +165,10 @@ class FullPages(Pages):
         table = self.tables.setdefault(sequence, [])
         replaced, table[first:stop] = table[first:stop], found
         self.pool.release(replaced)
+
+    def _tail_key(self, sequence: Sequence, length: int) -> tuple[int, tuple[int, ...]]:
+        index = length // self._page_size
+        return sequence.prefixes[index - 1], tuple(sequence.tokens[index * self._page_size : length])
 
     def _key(self, sequence: Sequence, prefixes: list[int], index: int) -> tuple[int, tuple[int, ...]]:
         before = prefixes[index - 1] if index else _EMPTY_PREFIX
