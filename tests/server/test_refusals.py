@@ -30,9 +30,10 @@ def user(content):
 @pytest.mark.parametrize(
     ("path", "field", "value", "said"),
     [
-        (CHAT, "tools", [TOOL], "not supported"),
-        (CHAT, "tool_choice", "required", "not supported"),
-        (CHAT, "reasoning_effort", "high", "not supported"),
+        (TEXT, "tools", [TOOL], "not supported"),
+        (CHAT, "functions", [TOOL["function"]], "not supported"),
+        (CHAT, "tool_choice", "required", "tools"),
+        (CHAT, "reasoning_effort", "great", "'high'"),
         (CHAT, "modalities", ["text", "audio"], "not supported"),
         (TEXT, "suffix", "end", "not supported"),
         (TEXT, "best_of", 3, "not supported"),
@@ -40,7 +41,7 @@ def user(content):
         (CHAT, "messages", None, "one or more"),
         (CHAT, "messages", ["hello"], "role and content"),
         (CHAT, "messages", [{"role": ["user"], "content": "a"}], "messages[0].role"),
-        (CHAT, "messages", [{"role": "tool", "content": "a"}], "tools are not supported"),
+        (CHAT, "messages", [{"role": "function", "content": "a"}], "Use tools"),
         (CHAT, "messages", user(None), "messages[0].content"),
         (CHAT, "messages", user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "only text"),
         (CHAT, "messages", user([{"type": "text"}]), "content[0]"),
@@ -108,6 +109,20 @@ def test_fields_that_change_nothing_are_accepted(server):
     idle |= {"response_format": {"type": "text"}, "logprobs": False, "logit_bias": {}, "top_logprobs": 0}
     saved_on_windows = json.dumps(plain | idle, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
     assert server.ask(CHAT, saved_on_windows, headers={})[1]["choices"] == server.ask(CHAT, plain)[1]["choices"]
+
+
+@pytest.mark.parametrize(("strict", "status"), [({}, 400), ({"strict": True}, 400), ({"strict": False}, 200)])
+@pytest.mark.filterwarnings("ignore:.*uniqueItems")
+def test_a_schema_that_cannot_be_enforced_passes_only_when_not_strict(server, strict, status):
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2, "uniqueItems": True}
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, **strict}}
+    answered, reply = server.ask(CHAT, {"messages": HELLO, "response_format": format})
+    assert answered == status
+    if status == 200:
+        assert set(json.loads(reply["choices"][0]["message"]["content"])) <= {1, 2}
+    else:
+        assert reply["error"]["param"] == "response_format" and "uniqueItems" in reply["error"]["message"]
+        assert "%json" not in reply["error"]["message"]
 
 
 def test_only_the_named_origins_may_call_from_a_page(model, server):

@@ -70,14 +70,24 @@ def prompt_ids(ask: Ask, prompter: Prompter) -> list[int]:
         return prompter.tokenize(prompt, prompter.options(ask.options))
 
 
-def reasoning_options(effort: str | None, template_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The options for an effort. Chat templates that have such a setting read it, and "none" holds for any model."""
-    if effort is None:
-        return {"chat_template_kwargs": template_kwargs}
-    given = template_kwargs or {}
+def reasoning_options(
+    effort: str | None, template_kwargs: Mapping[str, Any] | None, enable: bool = False
+) -> dict[str, Any]:
+    """The options for an effort, or for reasoning that is only turned on. The request's own variables come first.
+
+    Chat templates have no common switch, so each spelling is set. A budget makes "none" hold where there is no switch.
+    """
+    variables: dict[str, Any] = {}
     if effort == "none":
-        return {"chat_template_kwargs": {"enable_thinking": False, "thinking": False, **given}}
-    return {"chat_template_kwargs": {"enable_thinking": True, "thinking": True, "reasoning_effort": effort, **given}}
+        variables = {"enable_thinking": False, "thinking": False}
+    elif effort:
+        variables = {"enable_thinking": True, "thinking": True, "reasoning_effort": effort}
+    elif enable:
+        variables = {"enable_thinking": True, "thinking": True}
+    return {
+        "chat_template_kwargs": {**variables, **(template_kwargs or {})},
+        "max_reasoning_tokens": 0 if effort == "none" else None,
+    }
 
 
 @contextmanager

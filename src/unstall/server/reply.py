@@ -1,5 +1,6 @@
 """What a protocol provides: a body that says what it asks, and a reply that words the model's news."""
 
+import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 from unstall.api.prompts import Prompter
 from unstall.api.reader import Reader
 from unstall.core.results import Chunk
+from unstall.core.tool_call import ToolCall
 from unstall.server.body import Body
 from unstall.server.errors import HttpError
 from unstall.server.job import Ask, Job
-from unstall.server.json_parts import json_parts
+from unstall.server.json_parts import encode, json_parts
 from unstall.text import Tokenizer
 
 
@@ -66,12 +68,21 @@ class InquiryBody(Body):
         """For `json_parts`."""
 
 
-def new_id(prefix: str) -> str:
+def new_id(prefix: str = "") -> str:
     return prefix + secrets.token_hex(12)
 
 
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
 def event(data: dict[str, Any], name: str | None = None) -> Iterator[str]:
-    """A server-sent event."""
+    """A server-sent event, in parts."""
     yield f"event: {name}\ndata: " if name else "data: "
     yield from json_parts(data)
     yield "\n\n"
+
+
+def short_event(data: dict[str, Any], name: str) -> str:
+    """An event with no iterator in it, at a fraction of the cost."""
+    return f"event: {name}\ndata: {encode(data)}\n\n"

@@ -3,9 +3,9 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PlainValidator, ValidationInfo, field_validator
 
 from unstall.core.results import Timings, TokenLogprobs
 from unstall.server.body import Fields, must_be, unsupported, wrong_value
@@ -17,6 +17,8 @@ from unstall.text import Tokenizer
 
 MAX_TOP_LOGPROBS = 20
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
+Length = Annotated[int | None, Field(ge=1), must_be("a whole number of at least 1")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _DONE = "data: [DONE]\n\n"
@@ -25,6 +27,18 @@ _DONE = "data: [DONE]\n\n"
 def error_object(error: HttpError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def role_of(*roles: str) -> PlainValidator:
+    """Chat templates know the developer as the system."""
+
+    def validate(given: Any) -> str:
+        role = given.strip().lower() if isinstance(given, str) else None
+        if role is None or role not in roles:
+            raise wrong_value("one of " + ", ".join(map(repr, roles)))
+        return "system" if role == "developer" else role
+
+    return PlainValidator(validate)
 
 
 class Sampling(Fields):
@@ -139,6 +153,7 @@ class CompletionReply(Reply):
         self._after_choice = '],"usage":null}\n\n' if stream_usage else "]}\n\n"
         self._begun: set[int] = set()
         self._timings: dict[int, Timings] = {}
+        self._reasoning_tokens = 0
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         for piece in pieces:
@@ -148,7 +163,7 @@ class CompletionReply(Reply):
 
     def events(self, piece: Piece) -> Iterable[str]:
         index, chunk, _ = piece
-        if index not in self._begun or chunk.finish_reason or chunk.logprobs:
+        if index not in self._begun or chunk.finish_reason or chunk.logprobs or chunk.reasoning or chunk.tool_calls:
             return self._full_events(piece)
         if not chunk.text:
             return ()
@@ -172,6 +187,7 @@ class CompletionReply(Reply):
     def _count(self, piece: Piece) -> None:
         if piece.chunk.timings:
             self._timings[piece.choice] = piece.chunk.timings
+            self._reasoning_tokens += piece.reader.reasoning_tokens
 
     def _entries(self, piece: Piece) -> list[TokenLogprobs]:
         entries = piece.chunk.logprobs or []
@@ -183,12 +199,15 @@ class CompletionReply(Reply):
         prompts = [timings for index, timings in self._timings.items() if index % self.job.n == 0]  # each counts once
         prompt_tokens = sum(timings.prompt_tokens for timings in prompts)
         new_tokens = 0 if self.job.prompt_only else sum(timings.new_tokens for timings in self._timings.values())
-        return {
+        usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": new_tokens,
             "total_tokens": prompt_tokens + new_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(timings.cached_tokens for timings in prompts)},
         }
+        if self._reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
+        return usage
 
     @abstractmethod
     def _choice(self, piece: Piece) -> dict[str, Any]:
