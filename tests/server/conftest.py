@@ -2,7 +2,7 @@ import pytest
 
 import unstall
 from tests.server.harness import serving
-from tests.server.tiny import write_tiny_model
+from tests.server.tiny import AGENT_TEMPLATE, write_tiny_model
 from unstall.server import create_app
 
 
@@ -32,3 +32,17 @@ def server(model):
 def client(server):
     with server.openai() as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def agent(tmp_path_factory):
+    """A model whose template has tools and reasoning."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("agent"), context=4096, template=AGENT_TEMPLATE)
+    with unstall.load(folder, device="cpu", threads=1, dtype="float32") as model:
+        yield model
+
+
+@pytest.fixture(scope="package")
+def agent_server(agent):
+    with serving(create_app(agent, api_key="key"), key="key") as server:
+        yield server

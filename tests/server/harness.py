@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from unittest import mock
 
 import numpy as np
 import uvicorn
@@ -14,6 +15,7 @@ from tests.server.tiny import ROWS
 from unstall.model import runtime_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES, COUNT = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 HELLO = [{"role": "user", "content": "the llama ran"}]
 
 
@@ -26,6 +28,16 @@ class Served:
 
         return OpenAI(
             base_url=f"http://127.0.0.1:{self.port}{self.root}/v1",
+            api_key=key or self.key or "none",
+            max_retries=0,
+            http_client=DefaultHttpxClient(trust_env=False),
+        )
+
+    def anthropic(self, key=None):
+        from anthropic import Anthropic, DefaultHttpxClient
+
+        return Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}{self.root}",
             api_key=key or self.key or "none",
             max_retries=0,
             http_client=DefaultHttpxClient(trust_env=False),
@@ -46,14 +58,24 @@ class Served:
             response = connection.getresponse()
             kind, text = response.getheader("content-type"), response.read().decode()
         if kind.startswith("text/event-stream"):
-            *events, done, nothing = text.split("\n\n")
-            assert (done, nothing) == ("data: [DONE]", "")
-            return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
+            return response.status, events_in(text, path)
         return response.status, json.loads(text) if kind == "application/json" else text
 
     def metric(self, name):
         lines = self.ask("/metrics")[1].splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"unstall_{name} "))
+
+
+def events_in(text, path):
+    *events, nothing = (event for event in text.split("\n\n") if not event.startswith(":"))
+    assert nothing == ""
+    if path in (CHAT, TEXT):
+        assert events.pop() == "data: [DONE]"
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+    names, texts = zip(*(event.split("\ndata: ") for event in events), strict=True)
+    events = [json.loads(text) for text in texts]
+    assert list(names) == [f"event: {event['type']}" for event in events]
+    return events
 
 
 @contextmanager
@@ -113,6 +135,20 @@ def scripted(model, tokens):
         return draw._replace(mask=mask)
 
     return before_each_step(model, lambda step: step._replace(draws=tuple(force(step, draw) for draw in step.draws)))
+
+
+@contextmanager
+def prompts_of(model):
+    """The text of each prompt that the model is given."""
+    runtime, prompts = runtime_of(model), []
+    submit = runtime.engine.submit
+
+    def note(call, request, *others, **keywords):
+        prompts.append(b"".join(map(runtime.prompter.tokenizer.token_bytes, request.prompt)).decode())
+        return submit(call, request, *others, **keywords)
+
+    with mock.patch.object(runtime.engine, "submit", note):
+        yield prompts
 
 
 @contextmanager

@@ -11,9 +11,19 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{{ opening | default('assistant:') }}"
 )
+# It has tools and reasoning, each between tags.
+AGENT_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}tool: {{ tool.function | tojson }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: "
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    '<call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</call>'
+    "{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 
 
-def write_tiny_model(folder, context=512):
+def write_tiny_model(folder, context=512, template=TEMPLATE):
     folder.mkdir(exist_ok=True)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -26,7 +36,7 @@ def write_tiny_model(folder, context=512):
     corpus = 'aE Db the llama ran over a hill and saw user: assistant: system: {"name": "tea", "size": [1, true]} null'
     tokenizer.train_from_iterator([corpus], trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {

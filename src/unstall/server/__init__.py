@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API for a loaded model, as an ASGI app to serve or to mount in another."""
+"""OpenAI's and Anthropic's HTTP APIs for a loaded model, as an ASGI app to serve or to mount in another."""
 
 from unstall.core import extras
 

@@ -15,8 +15,8 @@ from unstall.core import checks
 from unstall.model import Model, runtime_of
 from unstall.server.errors import HttpError
 from unstall.server.guard import Guard, check_key, check_origins
-from unstall.server.protocols import chat, completions, error_shape_at
-from unstall.server.routes import Generate, Post
+from unstall.server.protocols import chat, completions, error_shape_at, messages, responses, tokens
+from unstall.server.routes import Generate, Inquire, Post
 from unstall.server.service import Service
 
 MAX_QUEUE = 1024
@@ -29,8 +29,9 @@ def create_app(
     name: str | None = None,
     max_queue: int | None = None,
     allow_origin: str | Sequence[str] | None = None,
+    split_reasoning: bool = False,
 ) -> FastAPI:
-    """An ASGI app with OpenAI's API. It shares the model's steps with every other caller, and never closes it.
+    """An ASGI app with OpenAI's and Anthropic's APIs. It shares the model with other callers, and never closes it.
 
     Args:
         model: from `unstall.load` or `unstall.hf`.
@@ -38,12 +39,18 @@ def create_app(
         name: the model's name in replies. By default, what it was loaded from.
         max_queue: how many completions may be in progress before requests get a 429. By default 1,024.
         allow_origin: the origins of web pages that may call it, such as "http://localhost:3000", or "*" for all.
+        split_reasoning: give every chat completion's reasoning as `reasoning_content`, and not in its text.
     """
     model = getattr(model, "unstall_model", model)
     if not isinstance(model, Model):
         raise checks.refuse("model", model, "a model from unstall.load or unstall.hf")
     max_queue = MAX_QUEUE if max_queue is None else checks.whole_number("max_queue", max_queue, 1)
-    service = Service(model, str(name or runtime_of(model).checkpoint.name), max_queue, False)
+    service = Service(
+        model,
+        str(name or runtime_of(model).checkpoint.name),
+        max_queue,
+        checks.flag("split_reasoning", split_reasoning),
+    )
     listing = {
         "id": service.name,
         "object": "model",
@@ -70,6 +77,11 @@ def create_app(
     posts: list[Post] = [
         Generate(service, "/v1/chat/completions", chat.ChatBody),
         Generate(service, "/v1/completions", completions.TextBody),
+        Generate(service, "/v1/responses", responses.ResponsesBody),
+        Generate(service, "/v1/messages", messages.MessagesBody),
+        Inquire(service, "/v1/messages/count_tokens", messages.CountBody),
+        Inquire(service, "/tokenize", tokens.TokenizeBody),
+        Inquire(service, "/detokenize", tokens.DetokenizeBody),
     ]
 
     async def no_such_route(request: Request, error: HTTPException) -> Response:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainValidator,
@@ -28,7 +29,9 @@ MAX_CONTAINERS_AND_KEYS = 400_000
 Item = TypeVar("Item")
 SomeBody = TypeVar("SomeBody", bound="Body")
 Items = Annotated[list[Item], Field(fail_fast=True)]
+text_as_list = BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given)
 
+_MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_file", "document")
 _WANTED = {
     "bool_type": "True or False",
     "dict_type": "an object",
@@ -112,17 +115,24 @@ def must_be(wanted: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def by_type(kinds: Mapping[str, type[Fields]], default: str | None = None) -> PlainValidator:
-    """Chooses an object's model by its `type`. pydantic's own unions would put the choice in a refusal's path."""
+def by_type(
+    kinds: Mapping[str, type[Fields]], default: str | None = None, other: type[Fields] | None = None
+) -> PlainValidator:
+    """Chooses an object's model by its `type`. pydantic's own unions would put the choice in a refusal's path.
+
+    `default` is the type of an object that names none, and `other` the model for a type that is not in `kinds`.
+    """
 
     def validate(value: Any) -> Fields:
         kind = (value.get("type") or default) if isinstance(value, dict) else None
         if not isinstance(kind, str):
-            raise wrong_value("an object with a type")
-        if kind not in kinds:
-            known = ", ".join(map(repr, kinds))
-            raise wrong(f"is of type {reprlib.repr(kind)}, which is not supported. The types are {known}.")
-        return kinds[kind].model_validate(value)
+            raise wrong_value("an object" if default else "an object with a type")
+        if model := kinds.get(kind, other):
+            return model.model_validate(value)
+        if kind in _MEDIA_TYPES:
+            raise wrong(f"is of type {kind!r}, and this model takes only text.")
+        known = ", ".join(map(repr, kinds))
+        raise wrong(f"is of type {reprlib.repr(kind)}, which is not supported. The types are {known}.")
 
     return PlainValidator(validate)
 

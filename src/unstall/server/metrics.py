@@ -24,7 +24,7 @@ class Metrics:
             Gauge(f"unstall_{name}", text, registry=registry).set_function(read)
 
         limits = loop.backend.limits
-        self.requests = counter("requests", "Requests to generate. 499: the client left.", "route", "status")
+        self.requests = counter("requests", "POST requests. 499: the client left or stalled.", "route", "status")
         self._prompt = counter("prompt_tokens", "Tokens in prompts.")
         self._cached = counter("cached_tokens", "Of those, tokens that the prefix cache supplied.")
         self._generated = counter("generated_tokens", "Tokens in finished completions.")

@@ -69,6 +69,10 @@ class Tokenizer:
         ids, before = self._encode_round_gap(text), self.framing.before
         return [*(() if tuple(ids[: len(before)]) == before else before), *ids, *self.framing.after]
 
+    def encode_bare(self, text: str) -> list[int]:
+        """With no BOS or EOS added."""
+        return self._encode(text)
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         """The template writes every special token itself, the BOS included."""
         if not template_kwargs.pop("sanitize_control_tokens", self.templates.sanitises):

@@ -1,9 +1,9 @@
 """One module for each protocol. Each turns its request into an `Ask`, and the model's `Piece`s into its reply."""
 
 from unstall.server.errors import ErrorShape
-from unstall.server.protocols import openai
+from unstall.server.protocols import messages, openai
 
 
 def error_shape_at(path: str) -> ErrorShape:
-    """For a request that is refused before it reaches a route."""
-    return openai.error_object
+    """The path may begin with wherever the app is mounted, and need not be a route."""
+    return messages.error_object if "/v1/messages" in path else openai.error_object

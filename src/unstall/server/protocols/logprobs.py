@@ -15,7 +15,7 @@ _FLOOR = -9999.0
 def chat_logprobs(tokenizer: Tokenizer, entries: list[TokenLogprobs]) -> dict[str, Any]:
     def describe(token: int, logprob: float) -> dict[str, Any]:
         data = None if token in tokenizer.special_ids else list(tokenizer.token_bytes(token))
-        return {"token": _label(tokenizer, token), "logprob": _finite(logprob), "bytes": data}
+        return {"token": token_label(tokenizer, token), "logprob": _finite(logprob), "bytes": data}
 
     content = (
         describe(entry.token_id, entry.logprob) | {"top_logprobs": [describe(*pair) for pair in entry.top_items()]}
@@ -42,12 +42,12 @@ class TextLogprobs:
         prompt = chain([first_token], (entry.token_id for entry in prompt_entries))
         offsets = chain(self._prompt_offsets(text, prompt), self._offsets(entries))
         columns = self._columns(prompt_entries + entries, offsets)
-        first_row = {"tokens": _label(self._tokenizer, first_token), "token_logprobs": None, "top_logprobs": None}
+        first_row = {"tokens": token_label(self._tokenizer, first_token), "token_logprobs": None, "top_logprobs": None}
         return columns | {name: chain([value], columns[name]) for name, value in first_row.items()}
 
     def _columns(self, entries: list[TokenLogprobs], offsets: Iterator[int]) -> dict[str, Iterator[Any]]:
         return {
-            "tokens": (_label(self._tokenizer, entry.token_id) for entry in entries),
+            "tokens": (token_label(self._tokenizer, entry.token_id) for entry in entries),
             "token_logprobs": (_finite(entry.logprob) for entry in entries),
             "top_logprobs": map(self._top, entries),
             "text_offset": offsets,
@@ -56,7 +56,7 @@ class TextLogprobs:
     def _top(self, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*entry.top_items(), (entry.token_id, entry.logprob)):  # OpenAI lists the chosen one too
-            top.setdefault(_label(self._tokenizer, token), _finite(logprob))
+            top.setdefault(token_label(self._tokenizer, token), _finite(logprob))
         return top
 
     def _prompt_offsets(self, text: str, tokens: Iterator[int]) -> Iterator[int]:
@@ -76,7 +76,7 @@ class TextLogprobs:
                 self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(entry.token_id)))
 
 
-def _label(tokenizer: Tokenizer, token: int) -> str:
+def token_label(tokenizer: Tokenizer, token: int) -> str:
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()
