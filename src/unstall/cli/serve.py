@@ -25,15 +25,25 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(help="Let web pages from this origin call it, or * for all. May be repeated.")
     ] = None,
+    split_reasoning: Annotated[
+        bool, Option("--split-reasoning", help="Give every chat completion's reasoning as reasoning_content.")
+    ] = False,
 ) -> None:
-    """Serve OpenAI's HTTP API."""
+    """Serve OpenAI's and Anthropic's HTTP APIs."""
     from unstall.server import create_app  # first, as it says what to install
     from unstall.server.guard import check_key, check_origins
     from unstall.server.listening import Server
 
     api_key, origins = check_key(api_key), check_origins(allow_origin)
     with _bind(host, port) as listener, loading.load() as model:
-        app = create_app(model, api_key=api_key, name=name or loading.name, max_queue=max_queue, allow_origin=origins)
+        app = create_app(
+            model,
+            api_key=api_key,
+            name=name or loading.name,
+            max_queue=max_queue,
+            allow_origin=origins,
+            split_reasoning=split_reasoning,
+        )
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn(f"Anyone who can reach {address} can use this model. Set --api-key.")
