@@ -40,7 +40,7 @@ test-full: dev
 # The drop-in on the oldest and on the newest torch and transformers, each in an environment of its own.
 test-floors: VERSIONS := "torch==2.6.*" "transformers==4.57.*"
 test-newest: VERSIONS := --upgrade --upgrade-strategy eager torch transformers
-test-floors test-newest: .venv/all-sets-built
+test-floors test-newest: .venv/best-set-built
 	$(BIN)/python -m venv build/$@
 	$(PYTHON_ONLY) build/$@/bin/$(INSTALL) -e ".[test]" $(VERSIONS)
 	build/$@/bin/pytest -q -n 2 --dist loadfile tests/hf
