@@ -362,6 +362,7 @@ def test_an_accelerated_model_follows_its_config_as_it_did_before():
 def test_the_models_settings_and_a_pipelines_defaults_rank_as_in_transformers(tokenizer):
     texts = []
     for one in (load(device_map=None, device="cpu"), random_model("llama")):
-        one.generation_config = GenerationConfig(do_sample=True, top_k=1, max_new_tokens=3)
-        texts.append(transformers.pipeline("text-generation", one, tokenizer=tokenizer, device="cpu")("Hello"))
+        one.generation_config = GenerationConfig(do_sample=True, top_k=1)
+        generator = transformers.pipeline("text-generation", one, tokenizer=tokenizer, device="cpu")
+        texts.append(generator("Hello", max_new_tokens=16))
     assert texts[0] == texts[1]
