@@ -1,14 +1,17 @@
 """Installs the peers and converts the models for them. Each step is skipped when its output exists."""
 
 import functools
+import inspect
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from benchmarks.turns import Unavailable
 
@@ -38,17 +41,7 @@ OPTIMUM_INTEL = "optimum-intel==2.2.0"
 BORROW_TORCH = {"transformers", "converters"}
 
 IMATRIX = "-imatrix"  # ends the precision of a GGUF file that is made with an importance matrix
-QUANTIZE_GGUF = """
-import sys, llama_cpp, numpy
-source, target, kind, *imatrix = sys.argv[1:]
-settings = llama_cpp.llama_model_quantize_default_params()
-settings.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + kind)
-if imatrix:
-    means = {name: numpy.ctypeslib.as_ctypes(values) for name, values in numpy.load(imatrix[0]).items()}
-    entries = [(name.encode(), values, len(values)) for name, values in means.items()]
-    settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)  # an empty one ends them
-sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settings))
-"""
+IMATRIX_CHARACTERS = 16_000  # of prose, and of code: about 7,000 tokens in all
 
 
 @functools.cache
@@ -137,10 +130,9 @@ class Peers:
             script = self.llama_source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
             return [sys.executable, script, checkpoint(model), "--outtype", "bf16", "--outfile", target]
         if engine == "llama.cpp":
-            arguments = [self.weights(engine, model, "BF16"), target, precision.removesuffix(IMATRIX)]
-            if precision.endswith(IMATRIX):
-                arguments.append(self._imatrix(model))
-            return [self.python(engine), "-c", QUANTIZE_GGUF, *arguments]
+            options = ["--imatrix", self._imatrix(model)] if precision.endswith(IMATRIX) else []
+            files = [self.weights(engine, model, "BF16"), target]
+            return [self.llama_build("llama-quantize"), *options, *files, precision.removesuffix(IMATRIX)]
         python, source = self.python("converters"), checkpoint(model)
         if engine == "ctranslate2":
             arguments = ["--model", source, "--quantization", precision, "--output_dir", target]
@@ -156,8 +148,16 @@ class Peers:
         return [python.with_name("optimum-cli"), "export", "openvino", *arguments, target]
 
     def _imatrix(self, model: str) -> Path:
-        name, command = f"{model}-imatrix.npz", [sys.executable, "-m", "benchmarks.cpu.imatrix", checkpoint(model)]
-        return self._once(self.folder / "models" / name, lambda target: self._run(name, *command, target))
+        """llama.cpp's importance matrix, from prose and code that take no part in measuring quality."""
+
+        def measure(target: Path) -> None:
+            prose, code = " ".join(topics["specialnames"].split()), inspect.getsource(textwrap)
+            text = target.with_name("text.txt")
+            text.write_text(f"{prose[:IMATRIX_CHARACTERS]}\n{code[:IMATRIX_CHARACTERS]}", encoding="utf-8")
+            options = ["--model", self.weights("llama.cpp", model, "BF16"), "--file", text, "--output", target]
+            self._run(target.name, self.llama_build("llama-imatrix"), *options, "--no-ppl")
+
+        return self._once(self.folder / "models" / f"{model}-imatrix.gguf", measure)
 
     def _once(self, output: Path, make: Callable[[Path], None]) -> Path:
         """Makes `output` in a scratch folder and moves it into place, so that an interrupted step is done again."""
