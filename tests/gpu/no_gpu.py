@@ -76,12 +76,13 @@ class Driver:
         return object(), Compiled(name, binary), 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        constants = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
+        names = source.fn.arg_names  # a longer path leads into a tuple
+        constants = {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
         return partial(_launch, constants, 32 * metadata.num_warps)
 
 
 def _launch(constants, threads, x, y, z, stream, compiled, *arguments):
-    if not all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor)):
+    if not all(argument.is_meta for argument in tree_leaves(arguments) if isinstance(argument, torch.Tensor)):
         raise HostTensor(f"passed to {compiled.name}")
     compiled.constants, compiled.threads = constants, threads
     triton.runtime.driver.active.launches.append(compiled)

@@ -47,7 +47,7 @@ def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=No
 def check_decode(kernels):
     for kernel in dict.fromkeys(kernels):
         assert kernel.spilled_bytes == 0, f"{kernel.name} spills"
-        if kernel.name == "product":
+        if kernel.name == "matmul":
             # int4's scales and a lone row of activations are too small to give each thread 16 bytes.
             tile = kernel.constants["BLOCK_N"] * kernel.constants["BLOCK_K"] * kernel.constants["BITS"] // 8
             wide = 16 * kernel.loop_loads.count(16)
@@ -97,9 +97,11 @@ def test_the_widest_heads_fit_shared_memory(dtype):
         assert launches(capability, spec, None, dtype=dtype) and launches(capability, spec, None, new=512, dtype=dtype)
 
 
-def gguf_products(kernels):
+def gguf_matmuls(kernels):
     return [
-        kernel for kernel in dict.fromkeys(kernels) if kernel.name == "product" and "scales" not in kernel.constants
+        kernel
+        for kernel in dict.fromkeys(kernels)
+        if kernel.name == "matmul" and kernel.constants["LAYOUT"] == "planes"
     ]
 
 
@@ -120,14 +122,14 @@ def check_unpacking(kernel):
 @pytest.mark.parametrize("capability", [75, 80, 86, 90, 120])
 def test_decode_with_ggufs_encodings(capability):
     kernels = launches(capability, LLAMA, None, dtype="float16" if capability == 80 else None, stored=EVERY_ENCODING)
-    assert len(gguf_products(kernels)) == 6 and not spills(kernels)
+    assert len(gguf_matmuls(kernels)) == 6 and not spills(kernels)
     assert [kernel.name for kernel in kernels].count("normalize") == 4  # Q, K and V share one
-    for kernel in gguf_products(kernels) if capability >= 80 else ():
+    for kernel in gguf_matmuls(kernels) if capability >= 80 else ():
         check_unpacking(kernel)
 
 
 def test_prefill_with_ggufs_encodings_is_on_tensor_cores():
-    assert all(kernel.loop for kernel in gguf_products(launches(86, LLAMA, None, new=128, stored=EVERY_ENCODING)))
+    assert all(kernel.loop for kernel in gguf_matmuls(launches(86, LLAMA, None, new=128, stored=EVERY_ENCODING)))
     assert "decode_rows" in {kernel.name for kernel in launches(86, LLAMA, None, new=512, stored=EVERY_ENCODING)}
 
 
@@ -138,13 +140,13 @@ def test_sparse_mlps(capability, new, encoding):
     stored = {f"layers.0.{name}": encoding for name in ("gate", "up", "down_t") if encoding}
     kernels = launches(capability, predicted(LLAMA), None, new=new, stored=stored)
     names = [kernel.name for kernel in kernels]
-    assert (names.count("list_neurons"), names.count("product_down")) == (3 if new == 1 else 0, 1)
+    assert (names.count("list_neurons"), names.count("matmul_down")) == (3 if new == 1 else 0, 1)
     assert new > 1 or not spills(kernels)
 
 
 def planted(monkeypatch, **changes):
-    tile = tilings.tile_product
-    monkeypatch.setattr(tilings, "tile_product", lambda *arguments: tile(*arguments)._replace(**changes))
+    tile = tilings.tile_matmul
+    monkeypatch.setattr(tilings, "tile_matmul", lambda *sizes, **kind: tile(*sizes, **kind)._replace(**changes))
 
 
 def test_too_much_shared_memory_is_caught(monkeypatch):

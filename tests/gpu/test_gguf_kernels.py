@@ -31,7 +31,7 @@ def linear(encoding, outputs, columns, gated=False, width=None, **rest):
     return Linear(out, Buffer("x", columns), weight, gate=gate, activation="silu" if gated else None, **rest)
 
 
-def check_product(op, dtype, row_counts, monkeypatch):
+def check_matmul(op, dtype, row_counts, monkeypatch):
     opened, written = open_op(op, dtype, monkeypatch), np.s_[op.first_column : op.first_column + op.weight.rows]
     for rows in row_counts:
         x = np.random.default_rng(rows).standard_normal((rows, op.source.width))
@@ -42,23 +42,23 @@ def check_product(op, dtype, row_counts, monkeypatch):
 
 @every_encoding
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_products(encoding, dtype, monkeypatch):
+def test_matmuls(encoding, dtype, monkeypatch):
     # Several blocks of columns, of which the last is part empty.
     op = linear(encoding, 19, 1280 if encoding.span == 256 else 1120, gated=not INTERPRETED)
     rows = {"bfloat16": (1, 16), "float16": (3,), "float32": (1,)}[dtype] if INTERPRETED else (1, 3, 16, 70, 300)
-    check_product(op, dtype, rows, monkeypatch)
+    check_matmul(op, dtype, rows, monkeypatch)
 
 
 @pytest.mark.parametrize(("encoding", "dtype"), [(Q5_K, "bfloat16"), (Q6_K, "float32"), (Q8_0, "float16")])
-def test_gated_products_of_many_rows(encoding, dtype, monkeypatch):
-    check_product(linear(encoding, 30, 256, gated=True), dtype, (1, 20), monkeypatch)
+def test_gated_matmuls_of_many_rows(encoding, dtype, monkeypatch):
+    check_matmul(linear(encoding, 30, 256, gated=True), dtype, (1, 20), monkeypatch)
 
 
 @pytest.mark.parametrize("cublas", [False, True])
 @pytest.mark.parametrize("bias", [None, Vector("bias", 24)])
-def test_a_product_fills_only_its_own_columns(cublas, bias, monkeypatch):
+def test_a_matmul_fills_only_its_own_columns(cublas, bias, monkeypatch):
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: cublas)
-    check_product(linear(Q6_K, 24, 256, width=80, first_column=40, bias=bias), "float16", (3,), monkeypatch)
+    check_matmul(linear(Q6_K, 24, 256, width=80, first_column=40, bias=bias), "float16", (3,), monkeypatch)
 
 
 @pytest.mark.parametrize("encoding", [*GGUF, INT4], ids=lambda encoding: encoding.name)
@@ -72,7 +72,7 @@ def test_embeddings_are_exact(encoding, monkeypatch):
 @every_encoding
 @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 0.02), ("bfloat16", 3e4), ("float16", 2e-5)])
 def test_weights_lose_little_more_than_one_rounding(encoding, dtype, size, monkeypatch):
-    """A product with the identity shows each weight as the tensor cores saw it. int4's are rounded exactly once."""
+    """A matmul with the identity shows each weight as the tensor cores saw it. int4's are rounded exactly once."""
     op = linear(encoding, 64, 256, accumulate=True)  # into float32
     opened = open_op(op, dtype, monkeypatch, size)
     seen = run_op(opened, op, {op.source: np.eye(256)[::4].copy(), op.out: np.zeros((64, 64))})

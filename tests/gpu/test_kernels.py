@@ -35,7 +35,7 @@ def test_every_encoding(quantize, dtype):
 
 
 @pytest.mark.parametrize(("name", "quantize"), [("parallel-partial-rotary", None), ("grouped-rotary", "int4")])
-def test_products_through_cublas(name, quantize, monkeypatch):
+def test_matmuls_through_cublas(name, quantize, monkeypatch):
     monkeypatch.setattr("unstall.backends.traits.torch_tensors.DECODED_VALUES", 200 * 64)
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
     spec = replace(one_layer(SPECS[name]), width=96)  # wide enough that a matrix is decoded in two runs
@@ -43,10 +43,10 @@ def test_products_through_cublas(name, quantize, monkeypatch):
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_products_shared_among_programs(quantize, monkeypatch):
+def test_matmuls_shared_among_programs(quantize, monkeypatch):
     from unstall.backends.torch.kernels import tilings
 
-    monkeypatch.setattr(tilings, "tile_product", lambda *_: tilings.ProductTiling(4, 128, 128, 1, 3, 4, 2, 256))
+    monkeypatch.setattr(tilings, "tile_matmul", lambda *_, **__: tilings.MatmulTiling(4, 128, 128, 1, 3, 4, 2, 256))
     spec = replace(altered(mlp=GatedMlp(650, "gelu")), width=300)
     compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)))
 

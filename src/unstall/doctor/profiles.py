@@ -23,7 +23,7 @@ _NATIVE_KINDS = {"mixer": ATTENTION, "matmul": MATRICES, "lookup": OTHER, "rowwi
 _KINDS = (
     (ATTENTION, ("attention", "attend", "flash", "fmha")),
     (SAMPLING, ("argmax", "multinomial", "topk", "sort", "sample", "draw")),
-    (MATRICES, ("linear", "gemm", "gemv", "nvjet", "cutlass", "product", "quant", "bitsandbytes", "compiledfx")),
+    (MATRICES, ("linear", "gemm", "gemv", "nvjet", "cutlass", "quant", "bitsandbytes", "compiledfx")),
     (ATTENTION, ("bmm", "softmax", "einsum")),
     (MATRICES, ("matmul", "::mm", "addmm", "_mm")),
 )

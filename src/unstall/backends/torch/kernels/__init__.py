@@ -69,7 +69,7 @@ class TritonOps(MatmulOps):
         table = self.state.matrices[op.table.name]
         self._launch(
             rows.embed, (len(out), cdiv(table.columns, 1024)),
-            out, index, *table.parts, table.columns, table.values.shape[1], float(op.scale),
+            out, index, table.parts, table.columns, table.values.shape[1], float(op.scale),
             LAYOUT=table.layout, BITS=table.bits, ACCUMULATE=op.accumulate, BLOCK=1024,
         )  # fmt: skip
 

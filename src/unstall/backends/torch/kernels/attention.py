@@ -27,7 +27,7 @@ def store_keys(
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     inside = (head < KV_HEADS) & (d < SIZE)
     at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * SIZE + d
-    cos, sin = _load_turns(rope_table, tl.load(positions + row), d, PAIRS)
+    cos, sin = _load_rope(rope_table, tl.load(positions + row), d, PAIRS)
     wait_for_inputs(OVERLAP)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + head) * SIZE
     key = _load_heads(source, d, inside, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
@@ -65,7 +65,7 @@ def attend(
     token, head = tl.minimum(pair // GROUP, count - 1), kv_head * GROUP + pair % GROUP
     position = first_position + token
     inside = (pair < count * GROUP)[:, None] & (d < SIZE)
-    cos, sin = _load_turns(rope_table, first_position if SINGLE else position[:, None], d, PAIRS)
+    cos, sin = _load_rope(rope_table, first_position if SINGLE else position[:, None], d, PAIRS)
     slope = None if slopes is None else tl.load(slopes + head)[:, None]
     if SINGLE:
         new_at = (tl.load(slots + first_row).to(tl.int64) * KV_HEADS + kv_head) * SIZE + d
@@ -152,7 +152,7 @@ def _locate(table, positions, end, kv_head, KV_HEADS: tl.constexpr, SIZE: tl.con
 
 
 @triton.jit
-def _load_turns(rope_table, position, d, PAIRS: tl.constexpr):
+def _load_rope(rope_table, position, d, PAIRS: tl.constexpr):
     """The factors of each element and of its partner in the rotation."""
     if rope_table is None:
         return 1.0, 0.0

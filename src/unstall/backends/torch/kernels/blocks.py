@@ -18,29 +18,29 @@ CHOICES = tl.constexpr((0x0504, 0x0706))  # for prmt: a word's first two bytes o
 
 @triton.jit
 def load_planes(
-    weight, scales, high, spans, n, stride, block,
+    weight, n, stride, block,
     BLOCK_K: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
-    """Rows `n` of one block of columns. A row of `weight` is `stride` words long."""
+    """Rows `n` of one block of columns. A row of `weight.data` is `stride` words long."""
     LOW: tl.constexpr = 8 if BITS == 8 else 4
     GROUPS: tl.constexpr = BLOCK_K // GROUP
     # Each plane's width is written as a multiple of this, so that the compiler sees how its rows are aligned.
     width, first = stride // (8 * LOW), block * GROUPS
-    quads = _spread(_load(weight, n, stride, first * LOW, GROUPS * LOW), LOW, 0)
+    quads = _spread(_load(weight.data, n, stride, first * LOW, GROUPS * LOW), LOW, 0)
     if BITS < 8:
         quads &= 0x0F0F0F0F
-    if high is not None:
+    if weight.high is not None:
         HIGH: tl.constexpr = BITS - LOW
-        upper = _spread(_load(high, n, width * (8 * HIGH), first * HIGH, GROUPS * HIGH), HIGH, LOW)
+        upper = _spread(_load(weight.high, n, width * (8 * HIGH), first * HIGH, GROUPS * HIGH), HIGH, LOW)
         quads |= upper & ((2**HIGH - 1) * 0x10101010)
 
-    small = _load(scales, n, width * 8, first, GROUPS)
+    small = _load(weight.scales, n, width * 8, first, GROUPS)
     minimum = None
-    if spans is None:
+    if weight.spans is None:
         step = small.to(tl.float16, bitcast=True).to(tl.float32)
     else:
         SPANS: tl.constexpr = (BLOCK_K + SPAN - 1) // SPAN
-        floats = _load(spans, n, width, block * BLOCK_K // SPAN, SPANS)[:, :, None]
+        floats = _load(weight.spans, n, width, block * BLOCK_K // SPAN, SPANS)[:, :, None]
         floats = tl.reshape(tl.broadcast_to(floats, (n.shape[0], SPANS, GROUPS // SPANS)), small.shape)
         factor, second = _half_of(floats, 0), (small.to(tl.int32) >> 8).to(tl.float32)
         step = factor * (small.to(tl.int32) << 24 >> 24).to(tl.float32)

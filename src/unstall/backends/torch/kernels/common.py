@@ -56,9 +56,9 @@ def dot(a, b, total):
 
 @triton.jit
 def settled(total):
-    """Wait for a product's sum, by using it.
+    """Wait for a dot's sum, by using it.
 
-    On sm_90, Triton 3.6 lets a product run on while the next tile is unpacked, and one tiling then gave wrong sums on
+    On sm_90, Triton 3.6 lets a dot run on while the next tile is unpacked, and one tiling then gave wrong sums on
     an H100.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)

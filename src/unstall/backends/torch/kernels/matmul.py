@@ -1,8 +1,17 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
-"""The matrix product, for floats and codes alike, with everything that follows it in `Linear` or `SparseUp`.
+"""The matmul, for floats and codes alike, with its epilogue: all that follows it in `Linear` or `SparseUp`.
 
 The weights are the left operand of the tensor-core instruction, which is at least 16 rows tall, and the step's rows
 are the right one, which can be as narrow as 8. So a few rows cost what one does.
+
+A program makes a tile of BLOCK_N outputs for BLOCK_M rows, and `n`, `m` and `k` index outputs, rows and columns.
+A small matrix has too few tiles to fill a GPU, so the work is shared out further:
+
+    block   BLOCK_K columns: what the loop takes at a time.
+    split   A run of blocks that has a program of its own. A tile's splits leave their sums in `partials`, and the
+            last to finish adds them in a fixed order, so that a result never depends on timing.
+    slice   One warp's share of a block's columns.
+    band    One warp's share of a tile's outputs. Bands take the place of slices where unpacking is costly.
 """
 
 import triton
@@ -25,27 +34,30 @@ MOST_SPLITS = tl.constexpr(8)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks_each", "ahead"])
-def product(
+def matmul(
     out, x, rows, outputs, columns,
-    weight, factors, scales, high, spans, bias,
-    gate, gate_factors, gate_scales, gate_high, gate_spans, gate_bias,
-    stride, blocks_each, ahead, partials, counters, pitch, selector, listed,
-    LAYOUT: tl.constexpr, BITS: tl.constexpr,
+    weight, bias, gate, gate_bias, stride,
+    blocks_each, ahead, partials, counters,
+    pitch, selector, listed,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
     ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
-    PACKED: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """out (rows, outputs) from x (rows, columns). A row of `weight` or `gate` is `stride` words or floats long.
+    """out (rows, outputs) from x (rows, columns).
 
-    The columns are shared out twice, so that a small matrix still fills the GPU: among programs, `blocks_each` blocks
-    each, which meet in `partials`; and within a block among `SLICES` warps. With `BANDS`, warps share out the
-    outputs instead. The rows of `out` are `pitch` apart, if that is given. With `listed`, only those outputs are made.
+    weight, gate   `MatrixParts` in one layout, with rows of `stride` items. `gate` may be None
+    blocks_each    the blocks in a split. With only one split, `partials` is None
+    ahead          the bytes of each row of weights to prefetch while the kernel before still runs
+    pitch          the distance between the rows of `out`, if they are wider than `outputs`
+    selector       for `SparseUp`: what is held against THRESHOLD to choose each output
+    listed         a count, then the only outputs that are to be made. None for all
+    PACKED         codes become 16-bit floats two at a time, by inline PTX
     """
-    WIDTH: tl.constexpr = BLOCK_K * BITS // 16
     row_blocks = tl.cdiv(rows, BLOCK_M)
     m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(0) // row_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
-    read_n = tl.minimum(n, outputs - 1)
+    read_n = tl.minimum(n, outputs - 1)  # past the end, the last row is read again, so that loads need no mask
     first = tl.program_id(1) * blocks_each
 
     if listed is not None:
@@ -56,23 +68,13 @@ def product(
             return
         read_n = tl.load(listed + 1 + tl.minimum(n, count - 1))
         n = tl.where(n < count, read_n, outputs)
-    elif OVERLAP and LAYOUT == "planes":
-        start, length = first * BLOCK_K, blocks_each * BLOCK_K
-        _prefetch_planes(weight, scales, high, read_n, stride, start, length, ahead, BITS)
-        if gate is not None:
-            _prefetch_planes(gate, gate_scales, gate_high, read_n, stride, start, length, ahead, BITS)
     elif OVERLAP:
-        starts = read_n.to(tl.int64) * stride + first * WIDTH
-        size = tl.minimum(ahead, 2 * tl.minimum(blocks_each * WIDTH, stride - first * WIDTH))
-        prefetch(weight + starts, size)
+        _prefetch_split(weight, read_n, stride, first, blocks_each, ahead, LAYOUT, BITS, BLOCK_K)
         if gate is not None:
-            prefetch(gate + starts, size)
-        if BITS == 4:
-            prefetch(scales + starts // 64 * 8, size // 128 * 16)
-            if gate is not None:
-                prefetch(gate_scales + starts // 64 * 8, size // 128 * 16)
-    factor, offset = per_row(factors, read_n, 1.0), per_row(bias, read_n, 0.0)
-    gate_factor, gate_offset = per_row(gate_factors, read_n, 1.0), per_row(gate_bias, read_n, 0.0)
+            _prefetch_split(gate, read_n, stride, first, blocks_each, ahead, LAYOUT, BITS, BLOCK_K)
+    factor, offset = per_row(weight.factors, read_n, 1.0), per_row(bias, read_n, 0.0)
+    gate_factor = 1.0 if gate is None else per_row(gate.factors, read_n, 1.0)
+    gate_offset = per_row(gate_bias, read_n, 0.0)
     if OVERLAP and listed is None:
         gdc_wait()
 
@@ -84,11 +86,9 @@ def product(
     for block in range(first, tl.minimum(first + blocks_each, tl.cdiv(columns, BLOCK_K))):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
         inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
-        y = _add_product(y, inputs, weight, scales, high, spans, read_n, block, stride, LAYOUT, BITS, PACKED)
+        y = _add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate is not None:
-            g = _add_product(
-                g, inputs, gate, gate_scales, gate_high, gate_spans, read_n, block, stride, LAYOUT, BITS, PACKED
-            )
+            g = _add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:
         gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
     if SLICES > 1:
@@ -112,16 +112,16 @@ def product(
         y, g = y * factor + offset, g * gate_factor + gate_offset
         if pitch is not None:
             at = m[None, :] * pitch + n[:, None]
-        _finish(out, selector, at, inside, y, g, gate is not None, ACTIVATION, CAP, ACCUMULATE, THRESHOLD)
+        _epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, CAP, ACCUMULATE, THRESHOLD)
 
 
 @triton.jit
-def finish_product(
+def finish_matmul(
     out, y, g, bias, gate_bias, outputs, pitch, selector,
     ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The rest of an op, after cuBLAS has made the bare products `y` and `g`."""
+    """The epilogue alone, after cuBLAS has made the sums `y` and `g`."""
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = (tl.program_id(0) * outputs + n)[:, None], (n < outputs)[:, None]
     read_n = tl.minimum(n, outputs - 1)
@@ -130,12 +130,12 @@ def finish_product(
     gate = value if g is None else tl.load(g + at, inside, 0.0).to(tl.float32) + per_row(gate_bias, read_n, 0.0)
     if pitch is not None:
         at = (tl.program_id(0) * pitch + n)[:, None]
-    _finish(out, selector, at, inside, value, gate, g is not None, ACTIVATION, None, ACCUMULATE, THRESHOLD)
+    _epilogue(out, selector, at, inside, value, gate, g is not None, ACTIVATION, None, ACCUMULATE, THRESHOLD)
 
 
 @triton.jit
 def decode_rows(
-    out, weight, factors, scales, high, spans, outputs, columns, stride,
+    out, weight, outputs, columns, stride,
     LAYOUT: tl.constexpr, BITS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -144,37 +144,49 @@ def decode_rows(
     k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)
     read_n = tl.minimum(n, outputs - 1)
     DTYPE: tl.constexpr = out.dtype.element_ty
-    tile = load_weights(
-        weight, scales, high, spans, read_n, stride, tl.program_id(0), BLOCK_K, LAYOUT, BITS, DTYPE, PACKED
-    )
-    values = tile.to(tl.float32) * per_row(factors, read_n, 1.0)
+    tile = load_weights(weight, read_n, stride, tl.program_id(0), BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
+    values = tile.to(tl.float32) * per_row(weight.factors, read_n, 1.0)
     wait_for_inputs(OVERLAP)
     tl.store(out + n[:, None] * columns + k[None, :], values, (n[:, None] < outputs) & (k[None, :] < columns))
 
 
 @triton.jit
-def _prefetch_planes(weight, scales, high, n, stride, first, columns, ahead, BITS: tl.constexpr):
+def _prefetch_split(
+    weight, n, stride, first, blocks, ahead, LAYOUT: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Up to `ahead` bytes of each of rows `n`, from block `first` on, and the scales that go with them."""
+    if LAYOUT == "planes":
+        _prefetch_planes(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead, BITS)
+    else:
+        WIDTH: tl.constexpr = BLOCK_K * BITS // 16  # a block's 16-bit words
+        starts = n.to(tl.int64) * stride + first * WIDTH
+        size = tl.minimum(ahead, 2 * tl.minimum(blocks * WIDTH, stride - first * WIDTH))
+        prefetch(weight.data + starts, size)
+        if BITS == 4:  # scales take an eighth of the codes' bytes, here rounded down to multiples of 16
+            prefetch(weight.scales + starts // 64 * 8, size // 128 * 16)
+
+
+@triton.jit
+def _prefetch_planes(weight, n, stride, first, columns, ahead, BITS: tl.constexpr):
     """Up to `columns` columns from `first` on, in whole spans, which keep every plane's addresses aligned."""
     LOW: tl.constexpr = 8 if BITS == 8 else 4
     groups, start = stride // LOW, first // (8 * GROUP) * 8
     count = tl.minimum(tl.minimum(ahead // (4 * LOW), columns // GROUP), groups - start) // 8 * 8
     starts = n.to(tl.int64) * groups + start
-    prefetch(weight + starts * LOW, count * 4 * LOW)
-    prefetch(scales + starts, count * 2)
-    if high is not None:
-        prefetch(high + starts * (BITS - LOW), count * 4 * (BITS - LOW))
+    prefetch(weight.data + starts * LOW, count * 4 * LOW)
+    prefetch(weight.scales + starts, count * 2)
+    if weight.high is not None:
+        prefetch(weight.high + starts * (BITS - LOW), count * 4 * (BITS - LOW))
 
 
 @triton.jit
-def _add_product(
-    total, inputs, weight, scales, high, spans, n, block, stride,
-    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
-):  # fmt: skip
+def _add_block(total, inputs, weight, n, block, stride, LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr):
+    """`total` is (outputs, rows), or has a first axis before those for its bands or slices."""
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
     BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and LAYOUT == "planes" and len(total.shape) == 2
     DTYPE: tl.constexpr = tl.float32 if BY_HAND else inputs.dtype
-    tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
+    tile = load_weights(weight, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
     if PACKED and LAYOUT == "planes":
         tile, inputs = deal_groups(tile), deal_groups(inputs)
     if BY_HAND:  # with no tensor cores, `dot` would take every weight through shared memory
@@ -203,7 +215,7 @@ def _sum_splits(pointers, area, inside):
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     out, selector, at, inside, y, g,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
 ):  # fmt: skip

@@ -1,4 +1,4 @@
-"""Launching the products: `Linear`, `SparseUp` and `SparseDown`, with the norm that comes before them."""
+"""Launching the matmuls: `Linear`, `SparseUp` and `SparseDown`, with the norm that comes before them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -92,16 +92,21 @@ class MatmulOps(PlainOps):
             self._multiply_with_cublas(op, out, x, epilogue)
             return
         bits, stride = stored.bits or 16, stored.values.shape[1]
-        kind = (bits, op.gate is not None, x.itemsize, isinstance(stored, PlaneMatrix), listed is not None)
-        tiling = tilings.tile_product(self.gpu, count, outputs, columns, *kind)
-        programs, blocks = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs), cdiv(columns, tiling.columns)
+        gate = None if op.gate is None else self.state.matrices[op.gate.name].parts
+        tiling = tilings.tile_matmul(
+            self.gpu, count, outputs, columns, bits, x.itemsize,
+            gated=gate is not None, planes=isinstance(stored, PlaneMatrix), listed=listed is not None,
+        )  # fmt: skip
+        programs = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs)
+        blocks = cdiv(columns, tiling.columns)
+        # The splits that the scratch memory has room for. Each leaves two sums for an output, if there is a gate.
         room = len(self._partials) // (2 * count * outputs) if programs <= len(self._counters) else 1
         blocks_each = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
         splits = cdiv(blocks, blocks_each)
         self._launch(
-            matmul.product, (programs, splits), out, x, count, outputs, columns,
-            *self._matrix_arguments(op.weight, op.bias), *self._matrix_arguments(op.gate, op.gate_bias),
-            stride, blocks_each, tiling.ahead if stride % 8 == 0 else 0,
+            matmul.matmul, (programs, splits), out, x, count, outputs, columns,
+            stored.parts, self.state.vector(op.bias), gate, self.state.vector(op.gate_bias), stride,
+            blocks_each, tiling.ahead if stride % 8 == 0 else 0,
             self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
             LAYOUT=stored.layout, BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
@@ -111,7 +116,8 @@ class MatmulOps(PlainOps):
 
     def _multiply_down(self, op: SparseDown, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
-        (count, neurons), columns, listed = x.shape, op.out.width, None
+        count, neurons = x.shape
+        columns, listed = op.out.width, None
         if count <= LISTED_ROWS:
             listed, x = self._list_neurons(x, None, gathered=self._gathered), self._gathered
         elif self._prefers_cublas(count, stored):
@@ -125,8 +131,8 @@ class MatmulOps(PlainOps):
         room = len(self._partials) // (count * columns) if programs <= len(self._counters) else 1
         splits = max(1, min(tiling.splits, room))
         self._launch(
-            sparse.product_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
-            *self._matrix_arguments(op.weight, op.bias), stored.values.shape[1],
+            sparse.matmul_down, (programs, splits), out, x, count, neurons, columns, x.shape[1], listed,
+            stored.parts, self.state.vector(op.bias), stored.values.shape[1],
             self._partials if splits > 1 else None, self._counters,
             LAYOUT=stored.layout, BITS=stored.bits or 16, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
@@ -153,9 +159,6 @@ class MatmulOps(PlainOps):
         """Older GPUs cannot round two floats into one register, which GGUF's encodings need."""
         return self._packed and (self.gpu.capability >= 80 or not isinstance(stored, PlaneMatrix))
 
-    def _matrix_arguments(self, matrix: Matrix | None, bias: Vector | None) -> tuple[torch.Tensor | None, ...]:
-        return (None,) * 6 if matrix is None else (*self.state.matrices[matrix.name].parts, self.state.vector(bias))
-
     def _multiply_with_cublas(self, op: Linear, out: torch.Tensor, x: torch.Tensor, epilogue: dict[str, Any]) -> None:
         def bare(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
             for part, floats in self._as_floats(self.state.matrices[matrix.name]):
@@ -167,7 +170,8 @@ class MatmulOps(PlainOps):
             bare(op.weight, out)
             return
         size = out.numel()
-        y, g = bare(op.weight, self._results[:size]), bare(op.gate, self._results[size : 2 * size]) if op.gate else None
+        y = bare(op.weight, self._results[:size])
+        g = bare(op.gate, self._results[size : 2 * size]) if op.gate else None
         self._finish(out, y, g, op.bias, op.gate_bias, op.activation, op.accumulate, epilogue)
 
     def _finish(
@@ -175,7 +179,7 @@ class MatmulOps(PlainOps):
         activation: str | None, accumulate: bool, epilogue: dict[str, Any] = _PLAIN_EPILOGUE,
     ) -> None:  # fmt: skip
         self._launch(
-            matmul.finish_product, (len(out), cdiv(out.shape[1], 1024)),
+            matmul.finish_matmul, (len(out), cdiv(out.shape[1], 1024)),
             out, y, g, self.state.vector(bias), self.state.vector(gate_bias), out.shape[1], **epilogue,
             ACTIVATION=activation, ACCUMULATE=accumulate, BLOCK=1024,
         )  # fmt: skip
@@ -191,7 +195,7 @@ class MatmulOps(PlainOps):
             part = slice(start, min(start + most, outputs))
             floats = self._decoded[: (part.stop - start) * columns].view(-1, columns)
             self._launch(
-                matmul.decode_rows, (cdiv(columns, 512), cdiv(len(floats), 16)), floats, *stored.parts_of(part),
+                matmul.decode_rows, (cdiv(columns, 512), cdiv(len(floats), 16)), floats, stored.parts_of(part),
                 len(floats), columns, stride,
                 LAYOUT=stored.layout, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packs(stored),
             )  # fmt: skip

@@ -21,7 +21,7 @@ def resolve_tokens(tokens, slots, drawn, history, rows, BLOCK: tl.constexpr):
 
 @triton.jit
 def embed(
-    out, index, table, factors, scales, high, spans, width, stride, scale,
+    out, index, table, width, stride, scale,
     LAYOUT: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -29,15 +29,17 @@ def embed(
     wait_for_inputs(OVERLAP)
     entry = tl.load(index + tl.program_id(0)).to(tl.int64)
     if LAYOUT == "floats":
-        values = tl.load(table + entry * stride + column, inside, 0.0).to(tl.float32)
+        values = tl.load(table.data + entry * stride + column, inside, 0.0).to(tl.float32)
     elif LAYOUT != "words" or BITS == 4:
         n = entry + tl.zeros((1,), tl.int64)
         block = tl.program_id(1)
-        tile = load_weights(table, scales, high, spans, n, stride, block, BLOCK, LAYOUT, BITS, tl.float32, False)
-        values = tl.reshape(tile, (BLOCK,)) * tl.load(factors + entry)
+        tile = load_weights(table, n, stride, block, BLOCK, LAYOUT, BITS, tl.float32, False)
+        values = tl.reshape(tile, (BLOCK,)) * tl.load(table.factors + entry)
     else:
-        words = tl.load(table + entry * stride + column // (2 * RUN) * RUN + column % RUN, inside, 0).to(tl.int32)
-        values = ((words << (24 - column // RUN % 2 * 8)) >> 24).to(tl.float32) * tl.load(factors + entry)
+        row = table.data + entry * stride
+        words = tl.load(row + column // (2 * RUN) * RUN + column % RUN, inside, 0).to(tl.int32)
+        codes = (words << (24 - column // RUN % 2 * 8)) >> 24  # the low byte or the high one, with its sign
+        values = codes.to(tl.float32) * tl.load(table.factors + entry)
     values *= scale
     target = out + tl.program_id(0) * width + column
     if ACCUMULATE:

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
-"""The kernels that only the sparse ops need. `SparseUp` is `product` with a selector.
+"""The kernels that only the sparse ops need. `SparseUp` is `matmul` with a selector.
 
-For a few rows, `list_neurons` first lists the neurons that any of them needs. The products' grids stay fixed, as a
+For a few rows, `list_neurons` first lists the neurons that any of them needs. The matmuls' grids stay fixed, as a
 graph needs, but they read and unpack only the listed rows of weights.
 """
 
@@ -37,7 +37,7 @@ def list_neurons(
             if gathered is not None:
                 tl.store(gathered + row * pitch + place - 1, tl.load(selector + row * neurons + n, inside, 0.0), wanted)
         count += tl.sum(wanted.to(tl.int32))
-    if gathered is not None:  # zeros up to a multiple of 16, so that the product can read whole vectors
+    if gathered is not None:  # zeros up to a multiple of 16, so that the matmul can read whole vectors
         after = count + tl.arange(0, 16)
         for row in tl.static_range(ROWS):
             tl.store(gathered + row * pitch + after, 0.0, after < pitch)
@@ -45,9 +45,9 @@ def list_neurons(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_down(
+def matmul_down(
     out, x, rows, neurons, columns, pitch, listed,
-    weight, factors, scales, high, spans, bias, stride, partials, counters,
+    weight, bias, stride, partials, counters,
     LAYOUT: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -65,18 +65,18 @@ def product_down(
     filled = neurons if listed is None else tl.cdiv(count, 16) * 16
 
     y = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for turn in range(tl.program_id(1), tl.cdiv(count, BLOCK_N), splits):
-        place = tl.arange(0, BLOCK_N) + turn * BLOCK_N
+    for batch in range(tl.program_id(1), tl.cdiv(count, BLOCK_N), splits):
+        place = tl.arange(0, BLOCK_N) + batch * BLOCK_N
         n = tl.minimum(place, count - 1)
         if listed is not None:
             n = tl.load(listed + 1 + n)
         inputs = tl.load(x + m[:, None] * pitch + place[None, :], (m[:, None] < rows) & (place[None, :] < filled), 0.0)
-        tile = load_weights(weight, scales, high, spans, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
-        if factors is not None:
+        tile = load_weights(weight, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
+        if weight.factors is not None:
             if DTYPE.is_bf16():  # cheaper, but float16 has too little range for it
-                inputs = (inputs.to(tl.float32) * tl.load(factors + n)[None, :]).to(DTYPE)
+                inputs = (inputs.to(tl.float32) * tl.load(weight.factors + n)[None, :]).to(DTYPE)
             else:
-                tile = (tile.to(tl.float32) * per_row(factors, n, 1.0)).to(DTYPE)
+                tile = (tile.to(tl.float32) * per_row(weight.factors, n, 1.0)).to(DTYPE)
         y = dot(inputs, tile, y)
         if PACKED and BITS < 16:
             y = settled(y)

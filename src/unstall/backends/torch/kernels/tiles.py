@@ -10,20 +10,23 @@ from unstall.backends.torch.kernels.unpack import GROUP, unpack
 
 @triton.jit
 def load_weights(
-    weight, scales, high, spans, n, stride, block,
+    weight, n, stride, block,
     BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
-    """Rows `n` of one block of columns, in units of each row's factor. A row of `weight` is `stride` items long."""
+    """Rows `n` of one block of columns, in units of each row's factor.
+
+    `weight` is a `MatrixParts`, and a row of its `data` is `stride` items long.
+    """
     if LAYOUT == "planes":
-        tile = load_planes(weight, scales, high, spans, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
+        tile = load_planes(weight, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
     elif LAYOUT == "floats":
-        tile = _load_block(weight, n, stride, block, BLOCK_K)
+        tile = _load_block(weight.data, n, stride, block, BLOCK_K)
     else:
         tl.static_assert(LAYOUT == "words", "load_weights has no branch for this layout")
-        tile = _load_block(weight, n, stride, block, BLOCK_K * BITS // 16)
+        tile = _load_block(weight.data, n, stride, block, BLOCK_K * BITS // 16)
         if BITS == 4:
             # A group is eight words. Written so, the compiler sees that a row of scales is a multiple of 16 bytes.
-            groups = _load_block(scales, n, stride // 64 * 8, block, BLOCK_K // GROUP)
+            groups = _load_block(weight.scales, n, stride // 64 * 8, block, BLOCK_K // GROUP)
             tile = unpack(tile, groups, BITS, DTYPE, PACKED)
         else:
             tile = unpack(tile, None, BITS, DTYPE, PACKED)
@@ -32,6 +35,7 @@ def load_weights(
 
 @triton.jit
 def per_row(vector, n, ABSENT: tl.constexpr):
+    """A column with the value for each of rows `n`, or `ABSENT` if there is no such vector."""
     if vector is None:
         return ABSENT
     else:

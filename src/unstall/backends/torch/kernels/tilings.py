@@ -13,7 +13,9 @@ class GpuLimits(NamedTuple):
     shared_bytes: int  # the most that one program may have
 
 
-class ProductTiling(NamedTuple):
+class MatmulTiling(NamedTuple):
+    """matmul.py defines slice, split and band."""
+
     rows: int
     outputs: int
     columns: int
@@ -47,9 +49,11 @@ class _Block(NamedTuple):
 _NARROW = 8192  # outputs
 _AHEAD_BYTES = 4 * 2**20
 
-# Timed on an H100.
-# By bits, then by the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
-_BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
+# By the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
+_BlocksByRows = dict[float, tuple[_Block, _Block, _Block]]
+
+# By bits. Timed on an H100.
+_BLOCKS: dict[int, _BlocksByRows] = {
     16: {
         1: (_Block(16, 512, 4, 4, 5), _Block(16, 128, 2, 2, 5), _Block(16, 128, 2, 2, 3)),
         4: (_Block(16, 512, 4, 4, 4), _Block(16, 128, 1, 1, 4), _Block(32, 128, 1, 2, 4)),
@@ -79,43 +83,61 @@ _BLOCKS: dict[int, dict[float, tuple[_Block, _Block, _Block]]] = {
 
 # For GGUF's encodings, by the most rows. Not timed: up to four rows they follow int4, or int8 for Q8_0. With more, each
 # warp takes a band of the outputs, so that no weight is unpacked twice.
-_BANDED = {
+_BANDED: _BlocksByRows = {
     16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4)),
     inf: (_Block(64, 128, 1, 4, 4, 2), _Block(128, 128, 1, 8, 3), _Block(128, 128, 1, 8, 3)),
 }
 
 
 @lru_cache(maxsize=4096)
-def tile_product(
-    gpu: GpuLimits, rows: int, outputs: int, columns: int, bits: int, gated: bool, itemsize: int,
-    repacked: bool = False, listed: bool = False,
-) -> ProductTiling:  # fmt: skip
+def tile_matmul(
+    gpu: GpuLimits, rows: int, outputs: int, columns: int, bits: int, itemsize: int,
+    *, gated: bool, planes: bool, listed: bool,
+) -> MatmulTiling:  # fmt: skip
+    """`itemsize` is the activations', and `planes` says that the matrix has that layout."""
     block_rows, bands = min(128, next_power_of_2(rows)), 1
-    kind = 2 if gated else int(outputs > _NARROW)
-    cores = itemsize == 2 and gpu.capability >= 80  # otherwise Triton uses no tensor cores
-    if repacked and rows <= 4 and not cores:
+    timed = _BLOCKS[bits if bits >= 8 else 4]
+    tensor_cores = itemsize == 2 and gpu.capability >= 80  # otherwise Triton uses none
+    if planes and rows <= 4 and not tensor_cores:
         block_rows, block = 1, _Block(16, 512, 1, 4, 2, 4)
-    elif not cores:
+    elif not tensor_cores:
         block_rows, block = min(16, block_rows), _Block(32, 128 if bits == 4 else 64, 1, 4, 2, 4)
     elif listed:  # few outputs are left, so they need the narrow matrices' small blocks
-        block = _BLOCKS[bits if bits >= 8 else 4][4][0]
-    elif repacked and rows > 4:
-        block = next(blocks for most, blocks in _BANDED.items() if rows <= most)[kind]
+        block = _choose(timed, rows=4, outputs=0, gated=False)
+    elif planes and rows > 4:
+        block = _choose(_BANDED, rows, outputs, gated)
         block_rows, bands = min(64, block_rows), block.warps
     else:
-        block = next(blocks for most, blocks in _BLOCKS[bits if bits >= 8 else 4].items() if rows <= most)[kind]
-    while _shared_bytes(block, block_rows, bits + repacked, gated) > gpu.shared_bytes and block.stages > 2:
-        block = block._replace(stages=block.stages - 1)
+        block = _choose(timed, rows, outputs, gated)
+
+    matrices = 2 if gated else 1
+    bits_with_scales = bits + 1 if planes else max(bits, 5)  # an upper bound
+    stage_bytes = block.columns * (2 * block_rows + block.outputs * matrices * bits_with_scales // 8)
+    stages = block.stages
+    while stages * stage_bytes > gpu.shared_bytes and stages > 2:
+        stages -= 1
+
     programs = cdiv(rows, block_rows) * cdiv(outputs, block.outputs)
     splits = max(1, min(round(block.crowd * gpu.processors / programs), columns // (2 * block.columns)))
-    ahead = _AHEAD_BYTES // (outputs * (1 + gated) * splits) // 128 * 128 if rows <= block_rows else 0
-    registers = (168 if cores and rows <= 16 else 255) if repacked else None
-    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, ahead, bands, registers)
+    ahead = _AHEAD_BYTES // (outputs * matrices * splits) // 128 * 128 if rows <= block_rows else 0
+    registers = None
+    if planes:
+        registers = 168 if tensor_cores and rows <= 16 else 255
+    return MatmulTiling(
+        block_rows, block.outputs, block.columns, block.slices, splits, block.warps, stages, ahead, bands, registers
+    )
+
+
+def _choose(by_rows: _BlocksByRows, rows: int, outputs: int, gated: bool) -> _Block:
+    narrow, wide, pair = next(blocks for most, blocks in by_rows.items() if rows <= most)
+    if gated:
+        return pair
+    return wide if outputs > _NARROW else narrow
 
 
 @lru_cache(maxsize=4096)
-def tile_down(gpu: GpuLimits, rows: int, neurons: int, columns: int, bits: int, itemsize: int) -> ProductTiling:
-    """`outputs` counts rows of the matrix, as for the other products, though here they are the inputs. Not timed."""
+def tile_down(gpu: GpuLimits, rows: int, neurons: int, columns: int, bits: int, itemsize: int) -> MatmulTiling:
+    """`outputs` counts rows of the matrix, as for the other matmuls, though here they are the inputs. Not timed."""
     if itemsize == 4 or gpu.capability < 80:
         block_rows, block = min(8, next_power_of_2(rows)), _Block(16, 128, 1, 4, 2, 4)
     elif rows <= 16:
@@ -124,14 +146,18 @@ def tile_down(gpu: GpuLimits, rows: int, neurons: int, columns: int, bits: int, 
         block_rows, block = min(128, next_power_of_2(rows)), _Block(64, 128, 1, 8, 3, 1)
     programs = cdiv(rows, block_rows) * cdiv(columns, block.columns)
     splits = max(1, min(16, round(block.crowd * gpu.processors / programs), neurons // (2 * block.outputs)))
-    return ProductTiling(block_rows, *block[:3], splits, block.warps, block.stages, registers=255)
+    return MatmulTiling(
+        block_rows, block.outputs, block.columns, block.slices, splits, block.warps, block.stages, registers=255
+    )
 
 
-def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, repacked: bool = False) -> bool:
+def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, planes: bool) -> bool:
     """Codes must first be written out as floats, which only a long step pays back."""
     if gpu.capability < 80:
         return rows > 8 or not quantized
-    return rows > (256 if repacked else 768 if quantized else 64)
+    if planes:
+        return rows > 256
+    return rows > (768 if quantized else 64)
 
 
 @lru_cache(maxsize=4096)
@@ -149,8 +175,3 @@ def tile_attention(
         block, stages = min(16, next_power_of_2(pairs)), 1
     programs = tiles * cdiv(pairs, block) * kv_heads
     return AttentionTiling(block, keys, max(1, min(32, 4 * gpu.processors // programs)), keys, 4, stages)
-
-
-def _shared_bytes(block: _Block, rows: int, bits: int, gated: bool) -> int:
-    """An upper bound: int4's scales count as a fifth bit, and the caller adds one for GGUF's."""
-    return block.stages * block.columns * (2 * rows + block.outputs * (1 + gated) * max(bits, 5) // 8)

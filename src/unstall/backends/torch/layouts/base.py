@@ -2,12 +2,22 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from unstall.backends.traits.torch_matrices import LayoutName
+
+
+class MatrixParts(NamedTuple):
+    """A matrix's tensors, as one argument of a kernel. Those that its layout lacks are None."""
+
+    data: Any  # the matrix's `values`; in a kernel, Triton's own tuple has that name taken
+    factors: Any
+    scales: Any
+    high: Any
+    spans: Any
 
 
 @dataclass(frozen=True)
@@ -32,16 +42,15 @@ class DeviceMatrix(ABC):
     def decode(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor: ...
 
     @property
-    def parts(self) -> tuple[Any, ...]:
-        """In the order in which kernels take them."""
-        return self.values, self.factors, self.scales, self.high, self.spans
+    def parts(self) -> MatrixParts:
+        return MatrixParts(self.values, self.factors, self.scales, self.high, self.spans)
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts if part is not None)
 
-    def parts_of(self, rows: slice | torch.Tensor) -> tuple[Any, ...]:
-        return tuple(part if part is None else part[rows] for part in self.parts)
+    def parts_of(self, rows: slice | torch.Tensor) -> MatrixParts:
+        return MatrixParts._make(part if part is None else part[rows] for part in self.parts)
 
 
 class FloatMatrix(DeviceMatrix):
