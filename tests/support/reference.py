@@ -1,14 +1,16 @@
 """Every op and the sampler in plain NumPy, and a back end made of them: what the kernels are tested against."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from unstall.ir.encodings import FLOAT32, Precision
-from unstall.ir.ops import Attend, Embed, Linear, Normalize, Pick, SparseDown, SparseUp, stores_of
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Pick, Recur, SparseDown, SparseUp, stores_of
 from unstall.ir.sampling import NO_TOKEN
-from unstall.ir.spec import Alibi, Rotary
-from unstall.ir.step import Drawn, Limits, Logprobs
+from unstall.ir.spec import Alibi, DeltaNet, Rotary
+from unstall.ir.step import NO_SLOT, Drawn, Limits, Logprobs
+from unstall.ir.stores import KeyValues, SlotStore
 from unstall.passes.lower import lower
 from unstall.placement.report import Placement
 
@@ -91,6 +93,59 @@ def attend(q, positions, keys, values, spec):
     return np.einsum("hqk,khd->qhd", np.exp(log_softmax(scores)), values).reshape(len(q), -1)
 
 
+def convolve(row, recent, op, values):
+    """One token's result, and the state after it."""
+    channels = op.out.width
+    b, c, x = np.split(row, 3) if op.gated else (1, 1, row[op.source_column : op.source_column + channels])
+    inputs = np.vstack([recent, b * x])
+    y = (inputs * values[op.taps.name].reshape(-1, channels)).sum(0) + (values[op.bias.name] if op.bias else 0)
+    return c * ACTIVATIONS[op.activation](y), inputs[1:]
+
+
+def recur(convolved, projection, state, op, values):
+    """One token's result, and the state after it."""
+    rule = op.rule
+
+    def cut(row, widths):
+        return dict(zip(widths, np.split(row, np.cumsum(list(widths.values()))[:-1]), strict=True))
+
+    def rms(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + op.norm.norm.epsilon)
+
+    parts = cut(projection, rule.parts) | cut(convolved, {p: width for p, width in rule.parts.items() if p in "qkv"})
+    heads, is_delta = np.arange(rule.value_heads), isinstance(rule, DeltaNet)
+    key_head = heads % rule.key_heads if is_delta and rule.tiled else heads // (rule.value_heads // rule.key_heads)
+    q, k = (parts[part].reshape(rule.key_heads, -1)[key_head] for part in "qk")
+    v, z = (parts[part].reshape(rule.value_heads, -1) for part in "vz")
+    step = np.logaddexp(0, parts["a"] + values[op.step_bias.name])
+    state = state * np.exp(values[op.decay_rates.name] * step)[:, None, None]
+    gate, weight = ACTIVATIONS["silu"](z), values[op.norm.weight.name]
+    if is_delta:
+        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+        change = (v - np.einsum("hkv,hk->hv", state, k)) / (1 + np.exp(-parts["b"][:, None]))
+        state = state + k[:, :, None] * change[:, None]
+        return (rms(np.einsum("hkv,hk->hv", state, q) / math.sqrt(rule.key_size)) * weight * gate).ravel(), state
+    state = state + k[:, :, None] * (step[:, None] * v)[:, None]
+    y = np.einsum("hkv,hk->hv", state, q) + values[op.skip.name][:, None] * v
+    return rms((y * gate).reshape(rule.norm_groups, -1)).ravel() * weight, state
+
+
+def scan(advance, rows, store, step):
+    """Carry each sequence's state through its rows of `rows`, a tuple of buffers."""
+    reads, writes = step.slots
+    written = writes[writes != NO_SLOT].tolist()
+    assert len(set(written)) == len(written) and not set(written) & set(reads.tolist())
+    results = []
+    for slot, start, stop in zip(reads, step.starts, step.starts[1:], strict=False):
+        state = np.zeros(store.shape[1:]) if slot == NO_SLOT else store[slot]
+        for token in range(start, stop):
+            result, state = advance(*(each[token] for each in rows), state)
+            results.append(result)
+            if writes[token] != NO_SLOT:
+                store[writes[token]] = state
+    return np.stack(results)
+
+
 def gumbel(key, vocabulary):
     def mix(x):
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
@@ -162,7 +217,7 @@ class ReferenceBackend:
     """Runs steps in float64. A slot that was never written holds NaN."""
 
     def __init__(self, spec, weights, limits=None):
-        self.limits = limits or Limits(page_size=4, pages=256, step_tokens=64, step_draws=64)
+        self.limits = limits or Limits(page_size=4, pages=256, step_tokens=64, step_draws=64, slots=64)
         self.program = lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32))
         self.values = {w.name: weights[w.name].read(0, w.shape[0]).astype(float) for w in self.program.weights}
         pages = (self.limits.pages, self.limits.page_size)
@@ -171,6 +226,12 @@ class ReferenceBackend:
         self.kv = {
             store: np.full((*pages, 2, store.kv_heads, store.head_size), np.nan)
             for store in stores_of(self.program.ops)
+            if isinstance(store, KeyValues)
+        }
+        self.states = {
+            store: np.full((self.limits.slots, *store.shape), np.nan)
+            for store in stores_of(self.program.ops)
+            if isinstance(store, SlotStore)
         }
         self.previous = []
 
@@ -207,6 +268,9 @@ class ReferenceBackend:
                 return sparse_down(buffers[op.source], op, self.values)
             case Pick():
                 return buffers[op.source][[draw.row for draw in step.draws]]
+            case Convolve() | Recur():
+                advance = partial(convolve if isinstance(op, Convolve) else recur, op=op, values=self.values)
+                return scan(advance, [buffers[each] for each in op.inputs], self.states[op.store], step)
             case Attend():
                 q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
                 self._store(self.kv[op.store], step, np.stack([k, v], 1))

@@ -6,18 +6,21 @@ from unstall.ir.sampling import Sampling
 from unstall.ir.spec import (
     Alibi,
     Attention,
+    DeltaNet,
     Embedding,
     GatedMlp,
     Head,
     LayerSpec,
+    Mamba2,
     ModelSpec,
     Norm,
     PlainMlp,
     Predictor,
     Rotary,
+    ShortConvolution,
     Wiring,
 )
-from unstall.ir.step import Draw, Paging, Step
+from unstall.ir.step import NO_SLOT, Draw, Paging, Slots, Step
 from unstall.ir.weights import ArraySource
 from unstall.passes.lower import weight_shapes
 
@@ -95,6 +98,18 @@ PREDICTED_SPECS = {
 }
 
 
+def _hybrid(width, *mixers):
+    return _spec(width, *(LayerSpec(Wiring.PRE_NORM, RMS, mixer, GatedMlp(96, "silu")) for mixer in mixers))
+
+
+# Their steps need slots to carry a sequence on: see `with_slots`.
+HYBRID_SPECS = {
+    "delta-net": _hybrid(64, DeltaNet(2, 4, 16, 32, 4, 1e-6), _ROTARY, DeltaNet(2, 4, 24, 20, 4, 1e-6, tiled=True)),
+    "short-convolution": _hybrid(64, ShortConvolution(64, 3), _ROTARY, ShortConvolution(50, 2, bias=True)),
+    "mamba": _hybrid(64, Mamba2(1, 4, 32, 16, 4, 1e-5), _ROTARY, Mamba2(2, 6, 12, 10, 3, 1e-5, 2, False, bias=True)),
+}
+
+
 def random_weights(spec, seed=0):
     rng = np.random.default_rng(seed)
 
@@ -102,6 +117,10 @@ def random_weights(spec, seed=0):
         noise = rng.standard_normal(shape, np.float32)
         if len(shape) == 2:
             return noise * np.float32(shape[1] ** -0.5)
+        if name.endswith(".decay_rates"):
+            return -np.exp(noise - 2)
+        if name.endswith(".taps"):
+            return noise * np.float32(0.5)
         return noise * np.float32(0.2) + np.float32(not name.endswith(".bias"))
 
     return {name: ArraySource(values(name, shape)) for name, shape in weight_shapes(spec).items()}
@@ -124,4 +143,17 @@ def make_step(*sequences, last_only=False, copies=(), sampling=None, **wanted):
         tuple(draws),
         tuple(copies),
         {WINDOW: Paging(tables, tuple(copies))},
+        Slots(np.full(len(sequences), NO_SLOT, np.int32), np.full(starts[-1], NO_SLOT, np.int32)),
     )
+
+
+def with_slots(step, *slots):
+    """`make_step` starts each sequence from zeros and keeps no state. This takes a (read, write) pair for each.
+
+    A write is the slot for the state after the last token, or a dict of slots by the index of a new token.
+    """
+    writes = np.full(len(step.tokens), NO_SLOT, np.int32)
+    for (_, write), start, stop in zip(slots, step.starts[:-1], step.starts[1:], strict=True):
+        for index, slot in (write if isinstance(write, dict) else {-1: write}).items():
+            writes[start:stop][index] = slot
+    return step._replace(slots=Slots(np.array([read for read, _ in slots], np.int32), writes))

@@ -9,7 +9,7 @@ from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.protocol import Backend
 from unstall.core.errors import ArgumentError
 from unstall.formats.checkpoint import Checkpoint
-from unstall.ir.spec import Alibi
+from unstall.ir.spec import Alibi, Attention
 from unstall.load_options import LoadOptions
 from unstall.placement.layout import Layout
 from unstall.placement.settings import BackendSettings
@@ -21,7 +21,9 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
     spec = checkpoint.spec
     context = options.context or spec.context
     # Only ALiBi is made to reach past the length that it was trained on.
-    if context > spec.context and not all(isinstance(layer.mixer.position, Alibi) for layer in spec.layers):
+    mixers = [layer.mixer for layer in spec.layers]
+    has_alibi = all(isinstance(mixer, Attention) and isinstance(mixer.position, Alibi) for mixer in mixers)
+    if context > spec.context and not has_alibi:
         longest = max(spec.context, checkpoint.longest_context)
         raise ArgumentError(f"context is {context}, but this model has positions for {longest} tokens. Lower it.")
     return BackendSettings(

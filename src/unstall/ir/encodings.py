@@ -9,7 +9,8 @@ from unstall.ir.stores import StoreEncoding
 FloatName = Literal["float32", "bfloat16", "float16"]
 Quantize = Literal["int8", "int4"]
 # What a weight is for. "embedding" and "head" include the projections that lead in and out.
-Role = Literal["embedding", "positions", "mixer", "mlp", "predictor", "head"]
+# "rates" are the few rows that say how fast a recurrence learns and forgets.
+Role = Literal["embedding", "positions", "mixer", "rates", "mlp", "predictor", "head"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Precision:
 
     def encoding_of(self, name: str, role: Role) -> Encoding:
         by_role: dict[Role, Encoding] = {"embedding": self.head, "positions": self.positions, "head": self.head}
+        if isinstance(self.layers, Blocks) and self.layers.bits < 8:
+            by_role["rates"] = self.positions  # floats: an error in them compounds from token to token
         wanted, stored = by_role.get(role, self.layers), self.stored.get(name)
         if stored is None:
             return wanted

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 from unstall.ir.encodings import Encoding, Role
 from unstall.ir.spec import Norm
 
-# The things of which devices can each hold some: ranks divide all three, and a GPU and the CPU divide neurons.
-Dimension = Literal["query_heads", "kv_heads", "neurons"]
+# The things of which devices can each hold some: ranks divide all, and a GPU and the CPU divide neurons.
+# A recurrence has columns for its heads' "keys" and "values", and one for each of its "value_heads".
+Dimension = Literal["query_heads", "kv_heads", "neurons", "channels", "keys", "values", "value_heads"]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.spec import Activation, Attention
-from unstall.ir.stores import BaseStore, KeyValues, Store
+from unstall.ir.spec import Activation, Attention, Recurrence
+from unstall.ir.stores import BaseStore, HeadStates, KeyValues, RecentInputs, Store
 
 # lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
 # mixer: a token's result depends on earlier tokens.     rowwise: anything else.
@@ -190,6 +190,45 @@ class Attend(BaseOp):
 
 
 @dataclass(frozen=True)
+class Convolve(BaseOp):
+    """Give each channel a weighted sum of its last inputs. Those from before the step are in `store`.
+
+    x = as many columns of `source` as `out` has, from `source_column` on
+    out = activation(convolve(x) + bias), or with `gated`: source = b, c, x and out = c x (convolve(b x x) + bias)
+    """
+
+    kind = "mixer"
+
+    source: Buffer
+    store: RecentInputs
+    taps: Vector  # (taps, channels), flattened. The last tap meets the token's own input
+    bias: Vector | None = None
+    activation: Literal["silu"] | None = None
+    gated: bool = False
+    source_column: int = 0
+
+
+@dataclass(frozen=True)
+class Recur(BaseOp):
+    """Carry each head's state in `store` through the step's tokens by `rule`, then gate and normalise the results.
+
+    A row of `projection` has all of `rule.parts`. One of `source` has q, k and v after their convolution, in the same
+    order as there. The op may overwrite `source`.
+    """
+
+    kind = "mixer"
+
+    source: Buffer
+    projection: Buffer
+    store: HeadStates
+    rule: Recurrence
+    decay_rates: Vector
+    step_bias: Vector
+    norm: WeightedNorm
+    skip: Vector | None = None  # Mamba-2's
+
+
+@dataclass(frozen=True)
 class Pick(BaseOp):
     """Gather the rows that need logits."""
 
@@ -199,7 +238,7 @@ class Pick(BaseOp):
 
 
 Matmul = Linear | SparseUp | SparseDown
-Op = Embed | Normalize | Matmul | Attend | Pick
+Op = Embed | Normalize | Matmul | Attend | Convolve | Recur | Pick
 
 
 def stores_of(ops: Iterable[Op]) -> tuple[Store, ...]:

@@ -59,7 +59,87 @@ class Attention:
         return self.kv_heads * self.head_size
 
 
-Mixer = Attention  # the branch of a layer through which a token learns of earlier ones
+@dataclass(frozen=True)
+class ShortConvolution:
+    """out(c x convolve(b x x)), where b, c and x are projections. There is no activation."""
+
+    channels: int
+    taps: int
+    bias: bool = False  # on both projections and on the convolution
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The widths of the projection's parts, in order."""
+        return dict.fromkeys("bcx", self.channels)
+
+
+@dataclass(frozen=True)
+class _Recurrence:
+    """Each value head keeps a matrix S of (key_size, value_size) in place of its past keys and values.
+
+    q, k and v are projections that have been through a short convolution and SiLU. z and a are plain projections.
+    For each head, step = softplus(a + step_bias) and decay = exp(decay_rate x step).
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    epsilon: float  # of the gated norm
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """That are convolved."""
+        return 2 * self.key_width + self.value_width
+
+
+@dataclass(frozen=True)
+class DeltaNet(_Recurrence):
+    """Gated DeltaNet.
+
+    q and k are divided by sqrt(their sum of squares + 1e-6), and q by sqrt(key_size) too
+    S = decay x S, and then S += sigmoid(b) x k (v - S'k)'
+    result = rms_norm(S'q) x silu(z), with a norm for each head, and weights that the heads share
+    """
+
+    tiled: bool = False  # value head h reads key head h % key_heads, and not h // (value_heads // key_heads)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        keys, values, heads = self.key_width, self.value_width, self.value_heads
+        return {"q": keys, "k": keys, "v": values, "z": values, "b": heads, "a": heads}
+
+
+@dataclass(frozen=True)
+class Mamba2(_Recurrence):
+    """Its papers say x, B, C and dt for v, k, q and a, groups for key heads, and state size for `key_size`.
+
+    S = decay x S + step x k v'
+    result = rms_norm((S'q + skip x v) x silu(z)), with a norm for each of `norm_groups`, and a weight for each column
+    """
+
+    norm_groups: int = 1
+    convolution_bias: bool = True
+    bias: bool = False  # on both projections
+
+    @property
+    def parts(self) -> dict[str, int]:
+        keys, values = self.key_width, self.value_width
+        return {"z": values, "v": values, "k": keys, "q": keys, "a": self.value_heads}
+
+
+Recurrence = DeltaNet | Mamba2
+# The branch of a layer through which a token learns of earlier ones.
+Mixer = Attention | ShortConvolution | Recurrence
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ import numpy as np
 
 from unstall.ir.operands import Buffer
 from unstall.ir.sampling import Sampling
-from unstall.ir.stores import Store, window_tokens
+from unstall.ir.stores import SlotStore, Store, window_tokens
 
 MAX_PAGES = 2**24
 NO_PAGE = -1  # in a page table, where the step reads nothing
+NO_SLOT = -1
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Limits:
     runs_ahead: bool = False
     # The stores with one of these windows have a smaller pool of their own, of this many pages. All others use `pages`.
     windows: Mapping[int, int] = field(default_factory=dict)
+    slots: int = 0  # in each slot store; the scheduler may use 0 to slots - 1
 
     def with_cache(self, tokens: int, stores: Iterable[Store], context: int) -> "Limits":
         """With the pools that these stores need, for a KV cache of this many tokens."""
@@ -45,7 +47,7 @@ class Limits:
         return dict([(None, self.pages), *self.windows.items()])
 
     def stores_in(self, pool: int | None, stores: Iterable[Store]) -> list[Store]:
-        return [store for store in stores if self.pool_of(store.window) == pool]
+        return [store for store in stores if not isinstance(store, SlotStore) and self.pool_of(store.window) == pool]
 
     def rows(self, buffer: Buffer) -> int:
         return self.step_tokens if buffer.rows == "tokens" else self.step_draws
@@ -84,6 +86,13 @@ class Paging(NamedTuple):
     copies: tuple[tuple[int, int], ...] = ()
 
 
+class Slots(NamedTuple):
+    """Where a step finds and leaves its slot stores' states. It never writes a slot that it reads, nor one twice."""
+
+    reads: np.ndarray  # (sequences,); holds the state before the sequence's first new token. NO_SLOT: zeros
+    writes: np.ndarray  # (tokens,); receives the state after this token. NO_SLOT: none does
+
+
 class Step(NamedTuple):
     """The new tokens of one or more sequences, end to end. Every array is int32.
 
@@ -99,6 +108,7 @@ class Step(NamedTuple):
     copies: tuple[tuple[int, int], ...] = ()  # (source page, target page), made in order before anything else
     # The same for each of `Limits.windows`, with tables of the same shape. Pages that have left the window are missing.
     windows: Mapping[int, Paging] = {}
+    slots: Slots | None = None  # only a program with slot stores needs them
 
     def paging(self, pool: int | None) -> Paging:
         if pool is None:
@@ -116,7 +126,8 @@ def first_step(limits: Limits) -> Step:
     """One token at the start of a sequence, in the first page of each pool, to warm a back end up with."""
     zero, tables = np.zeros(1, np.int32), np.zeros((1, 1), np.int32)
     windows = dict.fromkeys(limits.windows, Paging(tables))
-    return Step(zero, zero, np.arange(2, dtype=np.int32), tables, (Draw(0, 0, Sampling()),), windows=windows)
+    slots = Slots(zero + NO_SLOT, zero + NO_SLOT)
+    return Step(zero, zero, np.arange(2, dtype=np.int32), tables, (Draw(0, 0, Sampling()),), (), windows, slots)
 
 
 class Logprobs(NamedTuple):

@@ -39,7 +39,44 @@ class KeyValues(BaseStore):
     window: int | None = None
 
 
-Store = History | KeyValues
+@dataclass(frozen=True)
+class SlotStore(BaseStore):
+    """One float32 state for each slot, however long the sequence. All of a program's slot stores share slot numbers."""
+
+    layer: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one slot's state."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RecentInputs(SlotStore):
+    """A convolution's last inputs, oldest first."""
+
+    count: int
+    channels: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, self.channels
+
+
+@dataclass(frozen=True)
+class HeadStates(SlotStore):
+    """A recurrence's matrix for each value head."""
+
+    heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.heads, self.key_size, self.value_size
+
+
+Store = History | KeyValues | RecentInputs | HeadStates
 
 
 def window_tokens(stores: Iterable[Store], cache_tokens: int, context: int) -> dict[int, int]:

@@ -6,22 +6,40 @@
     layers.N.{attention_out_norm, mlp_out_norm}     after each branch in a sandwich
     layers.N.{query_norm, key_norm}
     layers.N.{predictor_in, predictor_out, down_t}  with a predictor; `down_t` is `down` transposed, and replaces it
+    layers.N.{bcx | qkvzba | zvkqa}                 in place of `qkv`: a short convolution's, DeltaNet's, Mamba-2's
+    layers.N.taps                                   their convolution's, of (taps, channels) flattened
+    layers.N.{decay_rates, step_bias, gated_norm}   a recurrence's; a decay rate is -exp(A_log)
+    layers.N.skip                                   Mamba-2's D
 
 A bias is its weight's name followed by `.bias`, and `down_t` has `down.bias`. `qkv` has all query heads, then all key
-heads, then all value heads. A program may also name runs of `qkv`, or a `down_t` that the checkpoint has as `down`;
-`sources.py` derives those.
+heads, then all value heads. The other projections are named for their mixers' `parts` in the same way. A program may
+also name runs of such parts, or a `down_t` that the checkpoint has as `down`; `sources.py` derives those.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
-from unstall.ir.encodings import FLOAT32, Blocks, Precision, Role
+from unstall.ir.encodings import FLOAT32, Blocks, Encoding, Precision, Role
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
-from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.program import Program, logits_of, stream_of
-from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Norm, PlainMlp, Wiring
-from unstall.ir.stores import KeyValues
+from unstall.ir.spec import (
+    Attention,
+    DeltaNet,
+    GatedMlp,
+    LayerSpec,
+    Mamba2,
+    Mixer,
+    ModelSpec,
+    Norm,
+    PlainMlp,
+    Recurrence,
+    ShortConvolution,
+    Wiring,
+)
+from unstall.ir.stores import HeadStates, KeyValues, RecentInputs
 
 # Ops that read the residual stream and add to it. Nothing else is live between two, so a program can be cut at any.
 Branch = tuple[Op, ...]
@@ -29,6 +47,14 @@ Branch = tuple[Op, ...]
 _Unwired = tuple[list[Op], Linear | SparseDown]
 
 _QKV_DIMENSIONS: dict[str, Dimension] = {"q": "query_heads", "k": "kv_heads", "v": "kv_heads"}
+_RECURRENT_DIMENSIONS: dict[str, Dimension] = {
+    "q": "keys",
+    "k": "keys",
+    "v": "values",
+    "z": "values",
+    "b": "value_heads",
+    "a": "value_heads",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +86,44 @@ class _Weights:
         by_columns = Split("columns", source.split) if source.split else None
         weight = self.matrix(short, out.width, source.width, by_rows or by_columns)
         return Linear(out, source, weight, self.vector(f"{short}.bias", out.width, by_rows) if bias else None, norm)
+
+    def projection(
+        self,
+        widths: Mapping[str, int],
+        dimensions: Mapping[str, Dimension],
+        source: Buffer,
+        bias: bool,
+        norm: WeightedNorm | None,
+    ) -> tuple[Buffer, list[Op]]:
+        """Parts side by side, each named by a letter. It is one matmul, unless some are kept in more bits."""
+
+        def encoding_of(part: str) -> Encoding:
+            role: Role = "rates" if dimensions[part] == "value_heads" else self.role
+            return self.precision.encoding_of(self.name(part), role)
+
+        def buffer_of(parts: str) -> Buffer:
+            return Buffer(parts, sum(widths[part] for part in parts), split=tuple(dimensions[part] for part in parts))
+
+        whole, first_column = buffer_of("".join(widths)), 0
+        ops: list[Op] = []
+        for encoding, parts in groupby(widths, encoding_of):
+            run = buffer_of("".join(parts))
+            op = self.linear(run.name, run, source, bias, norm)
+            ops.append(replace(op, out=whole, weight=replace(op.weight, encoding=encoding), first_column=first_column))
+            first_column += run.width
+        return whole, ops
+
+    def convolution(
+        self, source: Buffer, channels: int, split: tuple[Dimension, ...], taps: int, bias: bool
+    ) -> Convolve:
+        assert self.layer is not None
+        return Convolve(
+            Buffer("convolved", channels, split=split),
+            source,
+            RecentInputs(self.layer, taps - 1, channels),
+            self.vector("taps", taps * channels, Split("rows", split * taps)),
+            self.vector("taps.bias", channels, Split("rows", split)) if bias else None,
+        )
 
 
 def lower(spec: ModelSpec, precision: Precision) -> Program:
@@ -118,7 +182,7 @@ def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precisi
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
     norms_first = layer.wiring is not Wiring.POST_NORM
-    attend, out = _attention(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
+    attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
     up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
 
     def sandwiched(last: Linear | SparseDown, weights: _Weights, name: str) -> Branch:
@@ -141,21 +205,21 @@ def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precisi
             return [(*attend, *up, out, down)]  # both read the stream before either adds to it
 
 
+def _mixer(mixer: Mixer, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
+    match mixer:
+        case Attention():
+            return _attention(mixer, index, weights, stream, norm)
+        case ShortConvolution():
+            return _short_convolution(mixer, weights, stream, norm)
+        case DeltaNet() | Mamba2():
+            return _recurrence(mixer, index, weights, stream, norm)
+
+
 def _attention(
     attention: Attention, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
 ) -> _Unwired:
-    widths = qkv_widths(attention)
-    qkv = Buffer("qkv", sum(widths.values()), split=tuple(_QKV_DIMENSIONS.values()))
+    qkv, ops = weights.projection(qkv_widths(attention), _QKV_DIMENSIONS, stream, attention.qkv_bias, norm)
     attended = Buffer("attended", attention.query_width, split=("query_heads",))
-    ops: list[Op] = []
-    first_column = 0
-    # One matmul, unless the file has kept some of the three in more bits than the others.
-    for encoding, run in groupby(widths, lambda part: weights.precision.encoding_of(weights.name(part), weights.role)):
-        parts = "".join(run)
-        width, split = sum(widths[part] for part in parts), tuple(_QKV_DIMENSIONS[part] for part in parts)
-        op = weights.linear(parts, replace(qkv, width=width, split=split), stream, attention.qkv_bias, norm)
-        ops.append(replace(op, out=qkv, weight=replace(op.weight, encoding=encoding), first_column=first_column))
-        first_column += width
     query_norm = key_norm = None
     if attention.head_norm:
         query_norm = weights.norm("query_norm", attention.head_norm, attention.head_size)
@@ -163,6 +227,44 @@ def _attention(
     store = KeyValues(index, attention.kv_heads, attention.head_size, weights.precision.cache, attention.window)
     ops.append(Attend(attended, qkv, store, attention, query_norm, key_norm))
     return ops, replace(weights.linear("out", stream, attended, attention.out_bias), accumulate=True)
+
+
+def _short_convolution(
+    mixer: ShortConvolution, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
+) -> _Unwired:
+    bcx, ops = weights.projection(mixer.parts, dict.fromkeys(mixer.parts, "channels"), stream, mixer.bias, norm)
+    convolve = replace(weights.convolution(bcx, mixer.channels, ("channels",), mixer.taps, mixer.bias), gated=True)
+    return [*ops, convolve], replace(weights.linear("out", stream, convolve.out, mixer.bias), accumulate=True)
+
+
+def _recurrence(rule: Recurrence, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
+    def for_each_head(name: str) -> Vector:
+        return weights.vector(name, rule.value_heads, Split("rows", ("value_heads",)))
+
+    if isinstance(rule, Mamba2):
+        bias, convolution_bias, skip = rule.bias, rule.convolution_bias, for_each_head("skip")
+        norm_weight = weights.vector("gated_norm", rule.value_width, Split("rows", ("values",)))
+        first_convolved = rule.value_width  # z comes first
+    else:
+        bias, convolution_bias, skip = False, False, None
+        norm_weight = weights.vector("gated_norm", rule.value_size)
+        first_convolved = 0
+    projection, ops = weights.projection(rule.parts, _RECURRENT_DIMENSIONS, stream, bias, norm)
+    split = tuple(_RECURRENT_DIMENSIONS[part] for part in rule.parts if part in "qkv")
+    convolve = weights.convolution(projection, rule.channels, split, rule.taps, convolution_bias)
+    recur = Recur(
+        Buffer("attended", rule.value_width, split=("values",)),
+        convolve.out,
+        projection,
+        HeadStates(index, rule.value_heads, rule.key_size, rule.value_size),
+        rule,
+        for_each_head("decay_rates"),
+        for_each_head("step_bias"),
+        WeightedNorm(Norm("rms", rule.epsilon), norm_weight, None),
+        skip,
+    )
+    ops += [replace(convolve, activation="silu", source_column=first_convolved), recur]
+    return ops, replace(weights.linear("out", stream, recur.out, bias), accumulate=True)
 
 
 def _mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
