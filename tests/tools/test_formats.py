@@ -4,7 +4,9 @@ import pytest
 
 import unstall
 from benchmarks import tool_templates as script
-from tests.support.tool_templates import OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS
+from tests.support.gguf_files import relu_llama, write_gguf
+from tests.support.scripts import saying
+from tests.support.tool_templates import END, OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS
 from tests.tools.talking import ASK, calls_of, reply_saying, spelling, tool, written
 from unstall.core.errors import UnstallWarning
 
@@ -119,3 +121,15 @@ def test_the_script_counts_the_templates_of_a_folder(tmp_path, capsys):
         (tmp_path / f"{name}.jinja").write_text(source)
     script.main([str(tmp_path)])
     assert "1 of the 2 templates" in capsys.readouterr().out
+
+
+def test_a_gguf_files_own_template_is_probed(tmp_path):
+    """Its vocabulary is SentencePiece's, which spells a space and most characters differently."""
+    contents = relu_llama(context=2048)
+    template = TEMPLATES["tagged"].replace(END, "</s>").replace("<|turn|>", "<s>")
+    contents.settings["tokenizer.chat_template"] = template
+    text = "So.\n<tool_call>\n<function=write>\n<parameter=text>\n Łódź\n</parameter>\n</function>\n</tool_call>"
+    path = write_gguf(tmp_path / "model.gguf", contents)
+    with unstall.load(path, device="cpu", threads=1) as model, saying(model, text):
+        reply = model.generate(ASK, tools=TOOLS, max_new_tokens=200)
+    assert (reply.text, calls_of(reply)) == ("So.", [("write", {"text": " Łódź"})])

@@ -141,7 +141,12 @@ class _Cursor:
 
     def _string(self, style: KeyedArguments) -> str:
         if style.quote:
-            return unescaped(self._match(rf"((?:[^{style.quote}\\]|\\.)*){style.quote}")[1])
+            if self._text.find(style.quote, self.position) < 0:  # far quicker, while a long string is being written
+                raise _Incomplete
+            plain = rf"[^{style.quote}\\]*"
+            written = self._match(rf"{plain}(?:\\.{plain})*")[0]
+            self.pass_over(style.quote)
+            return unescaped(written)
         start, end = self.position, self._text.find(style.string_end, self.position)
         if end < 0:
             raise _Incomplete

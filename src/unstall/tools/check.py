@@ -10,7 +10,7 @@ from unstall.tools.matching import STAND_INS, accepts
 from unstall.tools.offer import Offer, starting_place
 from unstall.tools.schemas import type_of
 from unstall.tools.specimens import IDS, NAMES, TEXT, ProbeError, Specimens
-from unstall.tools.splitter import Delta, Splitter
+from unstall.tools.splitter import Splitter
 
 AWKWARD: dict[str, Any] = {
     "code": '  if (a < b && c) {\n\tsay("it\'s ü, 日本 \\n");\n}\n',
@@ -33,15 +33,16 @@ def check_round_trip(found: Format, specimens: Specimens, end_tokens: Collection
     offer = Offer(found, starting_place(found, found.header), _SCHEMAS)
     grammar, ends = turn_grammar(offer, STAND_INS), found.end_tokens(end_tokens, specimens.marks)
 
-    def read_back(**fields: Any) -> Delta:
+    def rendered(**fields: Any) -> str:
         messages = for_template(checked_history([{"role": "assistant", **fields}]), (), found)
-        turn = specimens.until_end(specimens.after_question(*messages).removeprefix(found.header), ends)
-        return Splitter(offer).push(turn) if accepts(grammar, turn) else Delta()
+        return specimens.until_end(specimens.after_question(*messages).removeprefix(found.header), ends)
 
     calls = list(zip(NAMES, [AWKWARD, {"flag": False}] if found.calls.next else [AWKWARD], strict=False))
     listed = [{"id": IDS[index], "name": name, "arguments": given} for index, (name, given) in enumerate(calls)]
-    if [(call.name, call.arguments) for call in read_back(content="", tool_calls=listed).tool_calls] != calls:
+    turn = rendered(content="", tool_calls=listed)
+    read = [(call.name, call.arguments) for call in Splitter(offer).push(turn).tool_calls]
+    if read != calls or not accepts(grammar, turn):
         raise ProbeError("writes calls that cannot be read back unchanged")
-    plain = read_back(content=TEXT)
-    if TEXT not in plain.text + plain.reasoning:
+    plain = Splitter(offer).push(rendered(content=TEXT))
+    if TEXT not in plain.text + plain.reasoning:  # one template takes a last message for the start of the reasoning
         raise ProbeError("writes text that cannot be told from a call")

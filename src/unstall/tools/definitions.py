@@ -4,18 +4,21 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError, blaming
-from unstall.text.json_schema import MAX_SCHEMA_DEPTH, enforceable
+from unstall.text.json_schema import enforceable, llguidance_cause
+from unstall.tools.arguments_grammar import arguments_grammar
+from unstall.tools.format import JsonArguments
 from unstall.tools.functions import describe_function, model_schema
+from unstall.tools.lark import Lark
 from unstall.tools.offer import Choice
 from unstall.tools.schemas import Schema, branches, standalone
 
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 2**20  # of all their schemas together
-MAX_DEPTH = MAX_SCHEMA_DEPTH
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _SHAPE = 'a function, a pydantic model or {"type": "function", "function": {"name": ..., "parameters": ...}}'
@@ -117,16 +120,29 @@ def _read_tool(place: str, given: Any, strict: bool) -> Tool:
     try:
         json.dumps([description, enforced], ensure_ascii=False).encode()
         standalone(enforced, enforced)
+        _check_each_argument(json.dumps(enforced))
     except UnicodeEncodeError:
         raise ArgumentError(f"{place} ({name}) has a lone surrogate, so it is not valid Unicode.") from None
     except ArgumentError as error:
-        raise ArgumentError(f"{called} {error}") from None
+        raise ArgumentError(f"{called} cannot be used. {error}") from None
     if "object" not in dict(branches(enforced, enforced)):
         raise ArgumentError(f'{called} must have "type": "object", with a property for each argument.')
     # Templates look for these two keys, and some fail without them.
     shown = json.loads(json.dumps(dict(schema)))
     shown |= {key: value for key, value in (("type", "object"), ("properties", {})) if key not in shown}
     return Tool(name, description, shown, enforced, strict)
+
+
+@lru_cache(maxsize=MAX_TOOLS)
+def _check_each_argument(schema: str) -> None:
+    """llguidance passes over an optional property that nothing fits, but not once that stands by itself."""
+    from llguidance import LLMatcher
+
+    lark = Lark({})
+    grammar = lark.grammar(arguments_grammar(lark, json.loads(schema), JsonArguments()))
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        raise ArgumentError(llguidance_cause(messages[0]))
 
 
 def _fields(place: str, given: Any) -> Mapping[str, Any]:

@@ -12,13 +12,13 @@ from unstall.core.errors import ArgumentError
 from unstall.core.json_text import parse_json
 from unstall.core.tool_call import ToolCall
 from unstall.text.chat import REASONING_KEYS
+from unstall.text.json_schema import MAX_SCHEMA_DEPTH
 from unstall.text.messages import Message
 from unstall.tools import fixed
-from unstall.tools.definitions import MAX_DEPTH, Tool
+from unstall.tools.definitions import Tool
 from unstall.tools.format import Format, Habits, KeyedArguments
+from unstall.tools.marks import ID_PATTERN
 from unstall.tools.values import escaped
-
-ID_PATTERN = "[a-zA-Z0-9]{9}"  # Mistral's templates take no other kind, and the rest take any
 
 
 def new_call_id() -> str:
@@ -94,7 +94,7 @@ def _read_call(place: str, call: Any) -> ToolCall:
         raise checks.refuse(place, call, '{"id": ..., "function": {"name": ..., "arguments": ...}}')
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = parse_json(f"{place}.function.arguments", arguments, MAX_DEPTH)
+        arguments = parse_json(f"{place}.function.arguments", arguments, MAX_SCHEMA_DEPTH)
     if not isinstance(arguments, Mapping):
         raise checks.refuse(f"{place}.function.arguments", arguments, "a JSON object")
     return ToolCall(str(call.get("id") or place), function["name"], dict(arguments))

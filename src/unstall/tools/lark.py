@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 
 from unstall.core.errors import ArgumentError
-from unstall.tools.history import ID_PATTERN
-from unstall.tools.marks import CALL_ID, INDEX, SPECIAL
+from unstall.tools.marks import CALL_ID, ID_PATTERN, INDEX, SPECIAL
 
 MAX_GRAMMAR_CHARACTERS = 2**21
 ANYTHING = "/(?s:.*)/"
@@ -54,7 +53,7 @@ class Lark:
         self._characters += len(self._lines[-1])
         if self._characters > MAX_GRAMMAR_CHARACTERS:
             raise ArgumentError(
-                f"The tools' schemas, with each $ref written out, are past the limit of {MAX_GRAMMAR_CHARACTERS:,} "
+                f"With each $ref written out, the schemas are past the limit of {MAX_GRAMMAR_CHARACTERS:,} "
                 "characters. Offer fewer tools, or simpler ones.",
                 parameter="tools",
             )

@@ -10,6 +10,7 @@ from itertools import takewhile
 from unstall.text.markers import Markers
 
 NAME, CALL_ID, INDEX = "\udffd", "\udffe", "\udfff"  # slots: the tool's name, the call's id, and its place in the turn
+ID_PATTERN = "[a-zA-Z0-9]{9}"  # Mistral's templates take no other kind, and the rest take any
 SLOT = re.compile(f"[{NAME}-{INDEX}]")
 SPECIAL_MARKS = [chr(code) for code in range(0xD800, ord(NAME))]
 SPECIAL = re.compile("[\ud800-\udffc]")

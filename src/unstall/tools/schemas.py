@@ -50,7 +50,7 @@ def standalone(part: Any, root: Schema) -> Schema:
             return [copied(item) for item in node]
         if not isinstance(node, dict):
             return node
-        copy = {}
+        copy: Schema = {}
         for key, value in node.items():
             if key == "$ref":
                 targets.extend([] if value in targets else [value])
@@ -123,5 +123,5 @@ def _target(reference: Any, root: Schema) -> Any:
         children = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
         node = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
     if not isinstance(node, dict | bool):
-        raise ArgumentError(f'has the $ref {reference!r:.100}. Only a path such as "#/$defs/name" can be followed.')
+        raise ArgumentError(f'It has the $ref {reference!r:.100}. Only a path such as "#/$defs/name" can be followed.')
     return node
