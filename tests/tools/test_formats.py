@@ -133,3 +133,19 @@ def test_a_gguf_files_own_template_is_probed(tmp_path):
     with unstall.load(path, device="cpu", threads=1) as model, saying(model, text):
         reply = model.generate(ASK, tools=TOOLS, max_new_tokens=200)
     assert (reply.text, calls_of(reply)) == ("So.", [("write", {"text": " Łódź"})])
+
+
+@pytest.mark.parametrize(
+    ("usual", "fussy"),
+    [
+        ("{% if message.tool_calls %}", "{% if message.tool_calls and not message.content %}"),
+        ("in messages %}", "in messages if message.role != 'system' or messages[-1].role == 'user' %}"),
+    ],
+    ids=["drops calls after text", "drops the system prompt after a result"],
+)
+def test_history_keeps_what_a_template_would_drop(model_with, usual, fussy):
+    calling = {"role": "assistant", "content": "So.", "tool_calls": [{"name": "write", "arguments": {"text": "Oslo"}}]}
+    chat = [{"role": "system", "content": "Be brief."}, *ASK, calling, {"role": "tool", "content": "Done."}]
+    model = model_with(TEMPLATES["list"].replace(usual, fussy))
+    prompt = spelling(model, model.tokenize(chat, tools=TOOLS))
+    assert "Be brief." in prompt and "Oslo" in prompt

@@ -94,6 +94,7 @@ class Habits:
     arguments_as_text: bool = False
     needs_reasoning: bool = False  # in each assistant's message, if only an empty one
     refuses_text_with_reasoning: bool = False  # in a message with calls
+    drops_calls_after_text: bool = False
     takes_system: bool = True
     takes_late_system: bool = True
 

@@ -142,7 +142,7 @@ def _assistant(given: Message, found: Format) -> Message:
     if reasoning or habits.needs_reasoning:
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
     if "tool_calls" in message:
-        if reasoning and habits.refuses_text_with_reasoning:
+        if habits.drops_calls_after_text or (reasoning and habits.refuses_text_with_reasoning):
             message["content"] = ""
         message["tool_calls"] = [
             _call(call["id"], call["function"]["name"], _arguments(call["function"]["arguments"], found))

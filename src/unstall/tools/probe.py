@@ -58,7 +58,9 @@ def _system_habits(specimens: Specimens) -> Habits:
     system, question = {"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}
     early = specimens.whole([system, question], prompt=True)
     late = specimens.after_question({"role": "assistant", "content": TEXT}, system, {"role": "user", "content": "And?"})
-    return Habits(takes_system=SYSTEM in early, takes_late_system=SYSTEM in late)
+    # Some show it only while a question is the last message, and so not after a tool's result.
+    answered = specimens.whole([system, question, {"role": "assistant", "content": TEXT}], prompt=False) or early
+    return Habits(takes_system=SYSTEM in early and SYSTEM in answered, takes_late_system=SYSTEM in late)
 
 
 def _with_calls(render: Render, marks: Marks, habits: Habits) -> Specimens:
@@ -68,7 +70,9 @@ def _with_calls(render: Render, marks: Marks, habits: Habits) -> Specimens:
         specimens = Specimens(render, marks, TOOLS, tried)
         if NAMES[0] in specimens.turn(PAIR):
             refuses = not specimens.turn(PAIR, text=TEXT, reasoning=REASONING)
-            return Specimens(render, marks, TOOLS, replace(tried, refuses_text_with_reasoning=refuses))
+            drops = NAMES[0] not in specimens.turn(PAIR, text=TEXT)
+            habits = replace(tried, refuses_text_with_reasoning=refuses, drops_calls_after_text=drops)
+            return Specimens(render, marks, TOOLS, habits)
     raise ProbeError("does not write tool calls out")
 
 
