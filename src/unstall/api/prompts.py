@@ -18,6 +18,7 @@ from unstall.core.errors import ArgumentError, blaming
 from unstall.engine.sequence import Request, Rule
 from unstall.ir.sampling import derive_key
 from unstall.text import Tokenizer
+from unstall.text.messages import normalise_messages
 from unstall.tools import Turn, TurnFormat
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -136,6 +137,7 @@ class Prompter:
     def _chat_ids(self, chat: Sequence[Any], options: Options, context: Context | None) -> list[int]:
         tokenizer = self.need_tokenizer("chat messages")
         assert self.turn_format
+        chat = normalise_messages(chat)  # each step below would otherwise join a message's parts anew
         messages, variables = self.turn_format.for_template(chat, options.tool_use, options.chat_template_kwargs)
         if context:
             context.check_text(tokenizer.render_chat(messages, **variables), tokenizer)

@@ -74,7 +74,7 @@ class _UnpackedWhenRead:
 
 
 # Not in the class's body, where `dataclass` would take it for a default.
-TokenLogprobs.top = _UnpackedWhenRead()  # type: ignore[assignment, misc]
+TokenLogprobs.top = _UnpackedWhenRead()  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
