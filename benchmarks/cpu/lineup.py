@@ -19,12 +19,14 @@ WIDTHS = {
 }
 # Most files that people download were made with an importance matrix. It changes their quality, and not their speed.
 WITH_IMATRIX = [Contender("llama.cpp", peer.precision + IMATRIX) for peer in (Q4_0, Q4_K_M)]
-EVERYONE = [*(contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)), *WITH_IMATRIX]
+TORCH_INT4 = Contender("unstall", "int4-torch")  # the codes that a GPU gets, run here by the plain ops
+UNTIMED = [TORCH_INT4, *WITH_IMATRIX]
+EVERYONE = [*(contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)), *UNTIMED]
 
 # These take minutes a turn or many GB each, so they run only with --everything.
-COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4}}
+COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4, TORCH_INT4}}
 
-COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M, *WITH_IMATRIX}}
+COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M}}
 
 # Without --everything, a peer that we have only to beat gets one turn at a job if that turn was both slow and lost by
 # more than a machine's drift could explain.
@@ -69,6 +71,7 @@ def pairs(stage: str, model: str) -> list[Pair]:
         return [
             Pair(INT8, Q8_0, divergence=1.25 if small else None),
             Pair(INT4, Q4_0, divergence=0.5 if small else None),
+            Pair(TORCH_INT4, INT4, divergence=1.15 if small else None),
             *(Pair(INT4, peer) for peer in WITH_IMATRIX),
         ]
     return []

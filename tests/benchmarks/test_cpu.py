@@ -90,7 +90,9 @@ def test_checks_show_wins_losses_and_gaps():
 @pytest.mark.parametrize("model", ["135M", "1.7B"])
 def test_every_peer_is_checked_against_ours(model):
     checked = {pair.theirs for stage in ("llama", "peers") for pair in lineup.pairs(stage, model)}
-    assert checked == {contender for contender in lineup.EVERYONE if contender.engine != "unstall"}
+    peers = {contender for contender in lineup.EVERYONE if contender.engine != "unstall"}
+    assert checked == peers - set(lineup.WITH_IMATRIX)
+    assert set(lineup.WITH_IMATRIX) <= {pair.theirs for pair in lineup.pairs("quality", model)}
 
 
 @pytest.mark.parametrize("arguments", [["qualty"], ["--turns", "0"]])

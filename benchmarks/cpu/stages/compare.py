@@ -69,7 +69,8 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
             results[contender].version, results[contender].weight_bytes = about["version"], about["weight_bytes"]
             results[contender].unread_bytes = about.get("unread_bytes", 0)
         if stages != ["quality"]:
-            bandwidth = measure_speed(bench, model, pairs, workers, results, failures)
+            timed = {contender: worker for contender, worker in workers.items() if contender not in lineup.UNTIMED}
+            bandwidth = measure_speed(bench, model, pairs, timed, results, failures)
         for contender, result in results.items():
             result.divergence = quality.known(contender)
             if "quality" in stages and contender in workers and contender not in failures:

@@ -10,8 +10,11 @@ class Engine:
     def __init__(self, path, precision, threads, draft=None, prefix_cache=False):
         width = {"quantize": precision} if precision.startswith("int") else {"dtype": precision}
         width = {} if path.endswith(".gguf") else width
+        options = {"backend": "native", **width}
+        if precision == "int4-torch":
+            options = {"backend": "torch", "quantize": "int4", "dtype": "float32"}
         self.model = unstall.load(
-            path, device="cpu", backend="native", threads=threads, draft=draft, prefix_cache=prefix_cache, **width
+            path, device="cpu", threads=threads, draft=draft, prefix_cache=prefix_cache, **options
         )
 
     def about(self):
