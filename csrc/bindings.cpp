@@ -123,11 +123,12 @@ NB_MODULE(_native, module) {
                       const Named&, const std::vector<Fields>&, const Named&>())
         .def("run",
              [](BoundExecutor& self, const Integers& tokens, const Integers& positions, const Integers& starts,
-                const Integers& page_tables, const std::vector<int32_t>& copies, const nb::bytes& draws,
-                const nb::bytes& operands, const Array<float>& results, size_t first, size_t stop) {
+                const Integers& page_tables, const std::vector<int32_t>& copies, const Integers& reads,
+                const Integers& writes, const nb::bytes& draws, const nb::bytes& operands, const Array<float>& results,
+                size_t first, size_t stop) {
                  const StepArrays arrays{
                      span(tokens), span(positions), span(starts), span(page_tables), {copies.data(), copies.size()},
-                     span(draws),  span(operands),  span(results)};
+                     span(reads),  span(writes),    span(draws),  span(operands),    span(results)};
                  std::vector<int32_t> drawn;
                  without_gil([&] { drawn = self.executor.run(arrays, first, stop); });
                  return drawn;

@@ -26,7 +26,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
       program_(description),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
-    size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0;
+    size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0, rates_bytes = 0;
     int width = 0;
     for (const Op& op : program_.ops) {
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
@@ -52,14 +52,19 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
                 if (std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op.attention);
                 break;
             }
+            case Op::recur:
+                rates_bytes = std::max(rates_bytes, size_t(rate_floats(op.recurrence.value_heads)) * sizeof(float));
+                break;
+            case Op::convolve:
             case Op::embed:
             case Op::normalize:
             case Op::angles:
-            case Op::pick: break;  // one row of scratch is all that these need
+            case Op::pick: break;  // each thread's own scratch is all that these need
         }
     }
     inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)));
     segment_sums_ = os::Memory(sums_bytes);
+    rates_ = os::Memory(rates_bytes * size_t(program_.step_tokens));
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
         workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(sparse_bytes),
                                os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
@@ -163,6 +168,8 @@ void Executor::run_op(Team& team, const Op& op) {
         case Op::sparse_up: return sparse_up(team, op, rows);
         case Op::sparse_down: return sparse_down(team, op, rows);
         case Op::attend: return attend(team, op);
+        case Op::convolve: return convolve(team, op);
+        case Op::recur: return recur(team, op, rows);
         case Op::angles: return each_row(team, rows, [&](int row) { write_angles(op, row); });
         case Op::embed:
             return each_row(team, rows, [&](int row) {

@@ -48,14 +48,17 @@ private:
     void sparse_down(Team&, const Op&, int rows);
     static size_t segment_sums_bytes(const Op&);
     void attend(Team&, const Op&);
+    void convolve(Team&, const Op&);
+    void recur(Team&, const Op&, int rows);
     void add_squares(Team&, const Op&, int rows);
     void write_angles(const Op&, int row) const;
     SequenceView view(const Op&, int sequence) const;
+    SlotView slots_of(const Op&, int sequence) const;
 
     const std::shared_ptr<Machine> machine_;
     const Kernels& kernels_;
     const Program program_;
-    os::Memory inputs_, partials_, segment_sums_;
+    os::Memory inputs_, partials_, segment_sums_, rates_;
     std::vector<Workspace> workspaces_;  // one for each thread
     std::vector<AttentionTasks> attention_;
     std::vector<std::atomic<int>> finished_segments_;

@@ -55,7 +55,7 @@ constexpr int kSegment = 256;
 constexpr int kQueryBlock = 24;
 constexpr int kMaxHeadSize = 256;
 
-// The bytes of scratch memory that each thread has for a task. matmul.h and attention.h assert that it is enough.
+// The bytes of scratch memory that each thread has for a task. The kernels that use it assert that it is enough.
 constexpr size_t kKernelScratch = 96 << 10;
 
 template <class T>
@@ -203,11 +203,14 @@ struct ScoreKernels {
     int (*draw)(const float* scores, const int32_t* tokens, int count, float floor, uint64_t key);
 };
 
+struct RecurrentKernels;  // recurrent_kernels.h
+
 struct Kernels {
     const EncodingKernels* encodings;
     int encoding_count;
     int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
     AttentionKernels attention_float32, attention_float16;
+    const RecurrentKernels* recurrent;
     ScoreKernels scores;
     // Writes zeros up to the next multiple of kBlock. `out` may be `values`.
     void (*normalize)(const float* values, int count, const Norm&, float* out);

@@ -175,6 +175,73 @@ struct OpReader {
         attention.head_bytes = op.store->head_bytes;
     }
 
+    void read_convolve() {
+        op.kind = Op::convolve;
+        read_source();
+        op.store = store("store", Store::recent_inputs);
+        Convolution& convolution = op.convolution;
+        const int channels = convolution.channels = op.out->width;
+        require(op.store->shape[1] == channels, "a convolution's store does not suit it");
+        convolution.taps = op.store->shape[0] + 1;
+        convolution.weights = vector("taps", convolution.taps * channels);
+        convolution.bias = optional_vector("bias", channels);
+        convolution.silu = fields.choice<bool>("activation", {{"silu", true}}, false);
+        convolution.gated = fields.flag("gated");
+        require(!convolution.silu || !convolution.gated, "a gated convolution has no activation");
+        convolution.source_column = fields.whole("source_column", 0);
+        require(convolution.source_column + (convolution.gated ? 3 : 1) * channels <= op.source->width &&
+                    op.out->values != op.source->values && !op.out->outputs,
+                "a convolution's buffers do not suit it");
+        require(int64_t(divide_up(channels, kLanes)) * program.step_draws <= Team::kMaxTasks,
+                "a convolution has too many channels");
+    }
+
+    void read_recur() {
+        op.kind = Op::recur;
+        read_source();
+        op.projection = buffer("projection");
+        op.store = store("store", Store::head_states);
+        Recurrence& rule = op.recurrence;
+        rule.delta = fields.choice<bool>("rule", {{"DeltaNet", true}, {"Mamba2", false}});
+        const int heads = rule.value_heads = op.store->shape[0];
+        rule.key_size = op.store->shape[1];
+        rule.value_size = op.store->shape[2];
+        rule.key_heads = fields.whole("key_heads", 1, heads);
+        require(heads % rule.key_heads == 0, "a recurrence's value heads do not divide among its key heads");
+        const int keys = rule.key_heads * rule.key_size, values = heads * rule.value_size;
+        const auto column = [&](const char* part, int width, const Buffer* in) {
+            const int first = fields.whole(part, 0);
+            require(first + width <= in->width, "a recurrence's inputs are too narrow");
+            return first;
+        };
+        rule.q = column("q", keys, op.source);
+        rule.k = column("k", keys, op.source);
+        rule.v = column("v", values, op.source);
+        rule.z = column("z", values, op.projection);
+        rule.a = column("a", heads, op.projection);
+        if (rule.delta) {
+            rule.b = column("b", heads, op.projection);
+            rule.tiled = fields.flag("tiled");
+            rule.norm_width = rule.value_size;
+        } else {
+            rule.skip = vector("skip", heads);
+            const int groups = fields.whole("norm_groups", 1, values);
+            require(values % groups == 0, "a recurrence's values do not divide among its norm's groups");
+            rule.norm_width = values / groups;
+        }
+        rule.decay_rates = vector("decay_rates", heads);
+        rule.step_bias = vector("step_bias", heads);
+        const Norm gated = norm("norm", rule.delta ? rule.value_size : values);
+        require(gated.kind == NormKind::rms && !gated.bias, "a recurrence's norm is not a plain RMS norm");
+        rule.norm_weight = gated.weight;
+        rule.epsilon = gated.epsilon;
+        require(op.out->width == values && !op.out->outputs && !op.projection->outputs &&
+                    op.out->values != op.source->values && op.out->values != op.projection->values,
+                "a recurrence's buffers do not suit it");
+        require(int64_t(heads) * divide_up(rule.value_size, kLanes) * program.step_draws <= Team::kMaxTasks,
+                "a recurrence has too many values");
+    }
+
     // By the names of the classes in ir/ops.py.
     Op read(const std::string& name) {
         op.out = buffer("out");
@@ -186,6 +253,8 @@ struct OpReader {
         else if (name == "SparseUp") read_sparse_up();
         else if (name == "SparseDown") read_sparse_down();
         else if (name == "Attend") read_attend();
+        else if (name == "Convolve") read_convolve();
+        else if (name == "Recur") read_recur();
         else throw std::invalid_argument("there is no op " + name);
         fields.finish();
         return op;
@@ -221,9 +290,29 @@ void read_pools(Program& program, const std::vector<Fields>& described) {
     }
 }
 
+// The last dimension is rounded up to whole vectors.
+Store read_slot_store(Program& program, Store::Kind kind, FieldReader& fields) {
+    Store store{};
+    store.kind = kind;
+    if (kind == Store::recent_inputs) {
+        store.shape = {fields.whole("count", 1, kMaxTaps - 1), fields.whole("channels", 1, kMaxSize / kMaxTaps)};
+    } else {
+        store.shape = {fields.whole("heads", 1, 4096), fields.whole("key_size", 1, kMaxKeySize),
+                       fields.whole("value_size", 1, 4096)};
+    }
+    fields.finish();
+    size_t floats = size_t(round_up(store.shape.back(), kLanes));
+    for (size_t axis = 0; axis + 1 < store.shape.size(); ++axis) floats *= size_t(store.shape[axis]);
+    store.offset = program.slot_bytes;
+    program.slot_bytes += floats * sizeof(float);
+    return store;
+}
+
 // By the names of the classes in ir/stores.py.
 Store read_store(Program& program, const std::string& name, const Fields& given) {
     FieldReader fields(name, given);
+    if (name == "RecentInputs") return read_slot_store(program, Store::recent_inputs, fields);
+    if (name == "HeadStates") return read_slot_store(program, Store::head_states, fields);
     Store store{};
     store.pool = fields.index("pool", program.pools.size());
     PagePool& pool = program.pools[store.pool];
@@ -259,6 +348,14 @@ void allocate_pages(Program& program) {
     }
 }
 
+void allocate_slots(Program& program) {
+    if (!program.slot_bytes) return;
+    require(size_t(program.slots) <= SIZE_MAX / 2 / program.slot_bytes, "the recurrent states are too large");
+    const size_t bytes = size_t(program.slots) * program.slot_bytes;
+    program.states = os::Memory(std::max(bytes, program.slot_bytes));  // with no slots, stores still need addresses
+    program.cache_bytes += bytes;
+}
+
 }  // namespace
 
 Program::Program(const Description& description) {
@@ -267,6 +364,7 @@ Program::Program(const Description& description) {
     context = limits.whole("context", 1);
     step_tokens = limits.whole("step_tokens", 1, kMaxStepRows);
     step_draws = limits.whole("step_draws", 1, kMaxStepRows);
+    slots = limits.whole("slots", 0);
     read_pools(*this, description.pools);
     for (const auto& [name, fields] : description.stores) stores.push_back(read_store(*this, name, fields));
     require(history.data() != nullptr, "a program lacks its history");
@@ -277,7 +375,7 @@ Program::Program(const Description& description) {
         require(weight.columns >= 1 && weight.columns <= kMaxSize &&
                     weight.bytes.size == size_t(weight.columns) * sizeof(float),
                 "a vector's bytes do not match its size");
-        values.resize(size_t(round_up(weight.columns, kBlock)));
+        values.resize(size_t(round_up(weight.columns, kBlock) + kLanes));  // a vector can be read from any column
         std::memcpy(values.data(), weight.bytes.data, weight.bytes.size);
     }
     require(!description.ops.empty() && description.ops.size() < size_t(Team::kMaxPhases / 4),
@@ -290,6 +388,7 @@ Program::Program(const Description& description) {
     }
     limits.finish();
     allocate_pages(*this);
+    allocate_slots(*this);
 }
 
 }  // namespace unstall

@@ -8,6 +8,7 @@
 #include "fields.h"
 #include "machine.h"
 #include "os.h"
+#include "recurrent_kernels.h"
 
 namespace unstall {
 
@@ -45,15 +46,16 @@ struct PagePool {
 
 // ir/stores.py says what each kind is.
 struct Store {
-    enum Kind { history, key_values } kind;
+    enum Kind { history, key_values, recent_inputs, head_states } kind;
     size_t pool;
     int kv_heads, head_size;
     bool wide;                  // float32, not float16
     size_t offset, head_bytes;  // in a page; of each KV head
+    std::vector<int> shape;     // of a slot store, whose `offset` is in a slot
 };
 
 struct Op {
-    enum Kind { embed, normalize, matmul, sparse_up, sparse_down, angles, attend, pick } kind;
+    enum Kind { embed, normalize, matmul, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
     const Buffer *out, *source;
     Norm norm;
     bool accumulate;  // of the ops that are no matmul
@@ -68,6 +70,9 @@ struct Op {
     Attention attention;
     const Store* store;
     const Buffer* rotation;  // or null
+    Convolution convolution;
+    Recurrence recurrence;
+    const Buffer* projection;
 
     // Its source is normalised and rounded for a matmul.
     bool prepares_inputs() const { return kind == matmul || kind == sparse_up; }
@@ -81,6 +86,9 @@ struct Program {
     std::vector<PagePool> pools;
     std::vector<Store> stores;
     os::Memory history;  // the token in each slot of the first pool
+    int slots;
+    size_t slot_bytes = 0;  // a slot has a place for each slot store, so that unused slots are never touched
+    os::Memory states;
     size_t cache_bytes = 0;
     std::vector<Buffer> buffers;
     std::vector<os::Memory> memories;         // by buffer index; empty for one that shares an earlier buffer's

@@ -60,6 +60,20 @@ void check_pages(const Step& step, const Program& program) {
     }
 }
 
+void check_slots(const Step& step, const Program& program) {
+    require(step.reads.size() == size_t(step.sequences()) && step.writes.size() == step.tokens.size(),
+            "it needs a slot to read for each sequence, and one to write for each token");
+    const auto is_valid = [&](int32_t slot) { return slot >= -1 && slot < program.slots; };
+    require(std::all_of(step.reads.begin(), step.reads.end(), is_valid) &&
+                std::all_of(step.writes.begin(), step.writes.end(), is_valid),
+            "a slot is outside the stores");
+    for (auto write = step.writes.begin(); write != step.writes.end(); ++write) {
+        if (*write < 0) continue;
+        require(std::find(step.writes.begin(), write, *write) == write, "it writes a slot twice");
+        require(std::count(step.reads.begin(), step.reads.end(), *write) == 0, "it writes a slot that it reads");
+    }
+}
+
 }  // namespace
 
 void Step::read(const StepArrays& arrays, const Program& program) {
@@ -69,6 +83,7 @@ void Step::read(const StepArrays& arrays, const Program& program) {
     require(arrays.draws.size <= size_t(program.step_draws) * sizeof(Draw), "it has too many draws");
     copy(arrays.tokens, tokens), copy(arrays.positions, positions), copy(arrays.starts, starts);
     copy(arrays.page_tables, page_tables), copy(arrays.copies, copies);
+    copy(arrays.reads, reads), copy(arrays.writes, writes);
     copy(arrays.draws, draws), copy(arrays.operands, operands);
     results = arrays.results.data;
 
@@ -91,6 +106,7 @@ void Step::read(const StepArrays& arrays, const Program& program) {
         }
     }
     check_pages(*this, program);
+    if (program.slot_bytes) check_slots(*this, program);
     for (const Draw& draw : draws) check_draw(draw, *this, arrays.results.size, program.vocabulary);
 }
 

@@ -24,7 +24,7 @@ struct PageCopy {
 };
 
 struct StepArrays {
-    Span<const int32_t> tokens, positions, starts, page_tables, copies;
+    Span<const int32_t> tokens, positions, starts, page_tables, copies, reads, writes;
     Span<const uint8_t> draws, operands;
     Span<float> results;
 };
@@ -45,6 +45,7 @@ struct Step {
     std::vector<int32_t> tokens, positions, starts, operands;
     std::vector<int32_t> page_tables;  // (pools, sequences, table_width). Only entries that it reads are checked
     std::vector<PageCopy> copies;
+    std::vector<int32_t> reads, writes;  // slots; checked only if the program has slot stores
     std::vector<int32_t> sequence_of;  // each row
     std::vector<Draw> draws;
     size_t table_width = 0;

@@ -19,6 +19,7 @@
 #endif
 
 #include "../kernels.h"
+#include "../recurrent_kernels.h"
 #include "../sparse_kernels.h"
 
 namespace unstall {
@@ -36,6 +37,7 @@ namespace {
 #include "pack.h"
 #include "rotated.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "scores.h"
 #include "neurons.h"
 #include "sparse.h"
@@ -99,6 +101,7 @@ const Kernels UNSTALL_TABLE = {
     streams_for,
     attention_kernels<float>(),
     attention_kernels<Half>(),
+    &kRecurrentKernels,
     {clean_scores, divide_scores, exponentiate, collect, weigh_above, draw},
     normalize,
     write_row,

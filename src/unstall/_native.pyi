@@ -42,6 +42,8 @@ class Executor:
         starts: np.ndarray,
         page_tables: np.ndarray,
         copies: Sequence[int],
+        reads: np.ndarray,
+        writes: np.ndarray,
         draws: bytes,
         operands: bytes,
         results: np.ndarray,

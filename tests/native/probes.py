@@ -19,7 +19,7 @@ from unstall.ir.weights import ArraySource
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
 
-PAGES = 24
+PAGES, SLOTS = 24, 12
 
 
 def open_ops(ops, values, importance=None, threads=2):
@@ -30,7 +30,7 @@ def open_ops(ops, values, importance=None, threads=2):
     sources = {name: ArraySource(v) if isinstance(v, np.ndarray) else v for name, v in values.items()}
     packed = pack_weights(pool.machine, program, sources, importance)
     settings = BackendSettings("float32", values["embedding"].shape[0])
-    return NativeBackend(pool, program, packed, settings, replace(LIMITS, pages=PAGES))
+    return NativeBackend(pool, program, packed, settings, replace(LIMITS, pages=PAGES, slots=SLOTS))
 
 
 def feed(out, rows, encoding=FLOAT32):

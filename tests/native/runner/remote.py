@@ -79,8 +79,8 @@ class _Executor:
     def cache_bytes(self):
         return self._cache_bytes
 
-    def run(self, tokens, positions, starts, tables, copies, draws, operands, results, *whole_range):
-        arrays = (np.asarray(array, np.int32) for array in (tokens, positions, starts, tables, copies))
+    def run(self, tokens, positions, starts, tables, copies, reads, writes, draws, operands, results, *whole_range):
+        arrays = (np.asarray(array, np.int32) for array in (tokens, positions, starts, tables, copies, reads, writes))
         drawn, results[:] = self._remote.call(
             "run", self._index, *arrays, draws, operands, results, returns=(np.int32, np.float32)
         )

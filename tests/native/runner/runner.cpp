@@ -106,6 +106,7 @@ struct Runner {
         Executor& executor = executors.at(size_t(number()));
         const auto tokens = array<int32_t>(), positions = array<int32_t>(), starts = array<int32_t>();
         const auto tables = array<int32_t>(), copies = array<int32_t>();
+        const auto reads = array<int32_t>(), writes = array<int32_t>();
         const auto draws = array<uint8_t>(), operands = array<uint8_t>();
         auto results = array<float>();
         const auto drawn = executor.run({span(tokens),
@@ -113,6 +114,8 @@ struct Runner {
                                          span(starts),
                                          span(tables),
                                          span(copies),
+                                         span(reads),
+                                         span(writes),
                                          span(draws),
                                          span(operands),
                                          {results.data(), results.size()}});

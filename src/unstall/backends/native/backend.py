@@ -18,9 +18,11 @@ from unstall.backends.protocol import Finished, Group
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Program
-from unstall.ir.step import Limits, Step
+from unstall.ir.step import Limits, Slots, Step
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
+
+_NO_SLOTS = Slots(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
 class ThreadPool(NamedTuple):
@@ -57,6 +59,7 @@ class NativeBackend:
             "context": min(settings.context, 2**24),
             "step_tokens": limits.step_tokens,
             "step_draws": limits.step_draws,
+            "slots": limits.slots,
             **({"logits": serialized.indices[program.logits]} if program.samples else {}),
         }
         try:
@@ -124,7 +127,8 @@ class NativeBackend:
             tables, copies = self._paging(step)
             if last:
                 stop += 1  # the executor counts sampling as one more op
-            tokens = executor.run(*step[:3], tables, copies, draws.records, draws.operands, draws.results, first, stop)
+            arrays = (*step[:3], tables, copies, *(step.slots or _NO_SLOTS))
+            tokens = executor.run(*arrays, draws.records, draws.operands, draws.results, first, stop)
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
         self._drawn = draws.drawn(tokens)

@@ -4,6 +4,7 @@ An op goes field by field, so a new op or field needs nothing here. C++ refuses 
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Kind, Op
 from unstall.ir.program import Program
-from unstall.ir.spec import Alibi, Attention, Rotary
+from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Recurrence, Rotary
 from unstall.ir.step import Limits
-from unstall.ir.stores import BaseStore, Store
+from unstall.ir.stores import BaseStore, SlotStore, Store
 from unstall.passes.pick_early import pick_early
 
 Fields = dict[str, float]
@@ -91,6 +92,8 @@ class SerializedProgram:
                 return self._all_fields({f"{name}.{index}": item for index, item in enumerate(value)})
             case Attention():
                 return self._all_fields(self._attention(value))
+            case DeltaNet() | Mamba2():
+                return self._all_fields({name: type(value).__name__, **_recurrence(value)})
         raise UnsupportedError(f"The native back end cannot be given an op's {name}, a {type(value).__name__}.")
 
     def _all_fields(self, values: Mapping[str, Any]) -> Fields:
@@ -99,7 +102,8 @@ class SerializedProgram:
     def _store(self, store: Store, limits: Limits) -> Fields:
         values = dict(vars(store))
         values.pop("layer", None)  # it only tells stores apart, as their indices do here
-        values["pool"] = list(limits.pools).index(limits.pool_of(values.pop("window", None)))
+        if not isinstance(store, SlotStore):
+            values["pool"] = list(limits.pools).index(limits.pool_of(values.pop("window", None)))
         return self._all_fields(values)
 
     def _attention(self, attention: Attention) -> dict[str, Any]:
@@ -141,3 +145,14 @@ class SerializedProgram:
     def _constants(self, values: tuple[float, ...]) -> int:
         self.weights.append(("vector", 1, len(values), np.array(values, np.float32).view(np.uint8)))
         return len(self.weights) - 1
+
+
+def _recurrence(rule: Recurrence) -> dict[str, Any]:
+    """What its store and its weights do not say, and the column at which each part starts in the buffer that has it."""
+
+    def starts(widths: Mapping[str, int]) -> dict[str, int]:
+        return dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+
+    convolved = {part: width for part, width in rule.parts.items() if part in "qkv"}
+    own = {"tiled": rule.tiled} if isinstance(rule, DeltaNet) else {"norm_groups": rule.norm_groups}
+    return {"key_heads": rule.key_heads, **own, **starts(rule.parts), **starts(convolved)}

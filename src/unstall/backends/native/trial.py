@@ -7,7 +7,6 @@ more memory than the result, as each matrix is then packed again where it lies.
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -17,7 +16,8 @@ from unstall.backends.protocol import Group
 from unstall.core.progress import progress
 from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
-from unstall.ir.step import Draw, Step
+from unstall.ir.step import NO_SLOT, Draw, Slots, Step
+from unstall.ir.stores import KeyValues, Store
 from unstall.ir.weights import Weights
 from unstall.passes.pick_early import pick_early
 from unstall.placement.layout import Partition
@@ -48,9 +48,8 @@ class NativeTrial:
         partition, longest = self.partition, max(map(len, sequences))
         pages, rows = -(-longest // partition.limits.page_size), partition.limits.step_draws
         settings = replace(partition.settings, context=longest)
-        limits = replace(partition.limits, pages=pages, windows={})
-        # The codes that are chosen must not depend on the type of the KV cache.
-        ops = tuple(op.with_stores(partial(replace, encoding="operand")) for op in partition.program.ops)
+        limits = replace(partition.limits, pages=pages, windows={}, slots=2)
+        ops = tuple(op.with_stores(_in_16_bits) for op in partition.program.ops)
         program = replace(partition.program, ops=ops)
         with (
             closing(NativeBackend(self.pool, program, self.packed, settings, limits, self.group)) as runner,
@@ -60,13 +59,21 @@ class NativeTrial:
             for ids in sequences:
                 for start in range(0, len(ids), rows):
                     chunk = ids[start : start + rows]
-                    runner.submit(_step(chunk, start, pages))
+                    runner.submit(_step(chunk, start, pages, slot=start // rows % 2))
                     advance(len(chunk))
         return recorded
 
 
-def _step(tokens: Sequence[int], start: int, pages: int) -> Step:
+def _in_16_bits(store: Store) -> Store:
+    """The codes that are chosen must not depend on the type of the KV cache."""
+    return replace(store, encoding="operand") if isinstance(store, KeyValues) else store
+
+
+def _step(tokens: Sequence[int], start: int, pages: int, slot: int) -> Step:
     """Every row is drawn from, as only those rows reach the last layer's MLP and the head."""
     arrays = (tokens, range(start, start + len(tokens)), (0, len(tokens)), [range(pages)])
     ids, positions, starts, page_tables = (np.array(values, np.int32) for values in arrays)
-    return Step(ids, positions, starts, page_tables, tuple(Draw(row, 0, Sampling()) for row in range(len(tokens))))
+    draws = tuple(Draw(row, 0, Sampling()) for row in range(len(tokens)))
+    reads, writes = [1 - slot if start else NO_SLOT], [NO_SLOT] * (len(tokens) - 1) + [slot]  # two slots take turns
+    slots = Slots(np.array(reads, np.int32), np.array(writes, np.int32))
+    return Step(ids, positions, starts, page_tables, draws, slots=slots)

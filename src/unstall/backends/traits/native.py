@@ -1,5 +1,6 @@
 """The traits of the C++ back end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ from unstall.ir.ops import Attend, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
-from unstall.ir.stores import History, KeyValues, Store
+from unstall.ir.stores import HeadStates, History, KeyValues, RecentInputs, SlotStore, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -90,6 +91,12 @@ class NativeTraits:
             case KeyValues():
                 values = store.kv_heads * (store.head_size + round_up(store.head_size, _LANES))
                 return values * (4 if store.encoding == "float32" else 2)
+        raise UnsupportedError(f"The native back end has no store {type(store).__name__}.")
+
+    def slot_bytes(self, store: SlotStore) -> int:
+        match store:
+            case RecentInputs() | HeadStates():
+                return 4 * math.prod(store.shape[:-1]) * round_up(store.shape[-1], _LANES)
         raise UnsupportedError(f"The native back end has no store {type(store).__name__}.")
 
     def page_bytes(self, stores: Sequence[Store]) -> int:
