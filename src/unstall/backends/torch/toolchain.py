@@ -11,6 +11,8 @@ from unstall.backends.torch.state import State
 from unstall.core import extras
 
 FELL_BACK = "The fast GPU kernels cannot run, so slower plain PyTorch ops are used: "
+# For every launch. Triton 3.10 fuses a multiply and an add only if asked, and 3.9 warns of that wherever it is not.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}
 
 
 class GpuTooOld(RuntimeError):
@@ -41,7 +43,7 @@ def launch_a_kernel(device: str) -> None:
     from unstall.backends.torch.trial_kernel import add_one
 
     values = torch.arange(16, dtype=torch.float32, device=device)
-    add_one[(1,)](values, COUNT=16)
+    add_one[(1,)](values, COUNT=16, **COMPILE_OPTIONS)
     if values.tolist() != list(range(1, 17)):
         raise RuntimeError("a kernel ran and gave the wrong result")
 

@@ -11,6 +11,7 @@ from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.state import State
+from unstall.backends.torch.toolchain import COMPILE_OPTIONS
 from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
@@ -29,7 +30,7 @@ class TritonOps(MatmulOps):
         # Never overlapped, so no kernel of this step can start before the last step has ended.
         count = inputs.shape.tokens
         rows.resolve_tokens[(cdiv(count, 128),)](
-            inputs.tokens, inputs.slots, self.state.drawn, self.state.history, count, BLOCK=128
+            inputs.tokens, inputs.slots, self.state.drawn, self.state.history, count, BLOCK=128, **COMPILE_OPTIONS
         )
 
     def run(self, op: Op, inputs: Inputs) -> None:

@@ -13,6 +13,7 @@ from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, ti
 from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
+from unstall.backends.torch.toolchain import COMPILE_OPTIONS
 from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
 from unstall.ir.operands import Matrix, Vector, WeightedNorm
 from unstall.ir.ops import Linear, Matmul, Op, SparseDown, SparseUp
@@ -44,7 +45,7 @@ class MatmulOps(PlainOps):
         return self.state.allocate(self._planned[name])
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap)
+        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap, **COMPILE_OPTIONS)
 
     def _copy_rows(
         self,

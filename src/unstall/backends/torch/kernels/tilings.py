@@ -109,6 +109,10 @@ def tile_matmul(
         block_rows, bands = min(64, block_rows), block.warps
     else:
         block = _choose(timed, rows, outputs, gated)
+        if gated and gpu.capability != 90:
+            # Only sm_90 is known to multiply from shared memory. Elsewhere two sums of 128 rows, with the operands,
+            # overflow the registers. Not timed.
+            block_rows = min(64, block_rows)
 
     matrices = 2 if gated else 1
     bits_with_scales = bits + 1 if planes else max(bits, 5)  # an upper bound
