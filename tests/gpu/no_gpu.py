@@ -27,10 +27,15 @@ class Compiled:
     binary: bytes
     constants: dict | None = None
     threads: int = 0
+    fuses: bool = False  # multiplies with adds
 
     @cached_property
     def spilled_bytes(self):
         return int(re.search(r"STACK:(\d+)", self._dump("-res-usage"))[1])
+
+    @cached_property
+    def uses_tensor_cores(self):
+        return "MMA" in self._dump("-sass")
 
     @cached_property
     def loop(self):
@@ -78,13 +83,13 @@ class Driver:
     def launcher_cls(self, source, metadata):
         names = source.fn.arg_names  # a longer path leads into a tuple
         constants = {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
-        return partial(_launch, constants, 32 * metadata.num_warps)
+        return partial(_launch, constants, metadata)
 
 
-def _launch(constants, threads, x, y, z, stream, compiled, *arguments):
+def _launch(constants, metadata, x, y, z, stream, compiled, *arguments):
     if not all(argument.is_meta for argument in tree_leaves(arguments) if isinstance(argument, torch.Tensor)):
         raise HostTensor(f"passed to {compiled.name}")
-    compiled.constants, compiled.threads = constants, threads
+    compiled.constants, compiled.threads, compiled.fuses = constants, 32 * metadata.num_warps, metadata.enable_fp_fusion
     triton.runtime.driver.active.launches.append(compiled)
 
 
@@ -93,7 +98,9 @@ def pretend(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     try:
-        yield driver
+        with triton.knobs.language.scope():
+            triton.knobs.language.default_fp_fusion = False  # as from Triton 3.10 on
+            yield driver
     finally:
         triton.runtime.driver.set_active(None)
 

@@ -5,6 +5,7 @@ Triton itself refuses a kernel that needs more shared memory than the GPU has.
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from benchmarks.gpu.models import REAL, random_weights
 from tests.gpu.blocks import EVERY_ENCODING, predicted
 from tests.gpu.harness import one_layer
 from tests.gpu.no_gpu import GPUS, DeviceOnly, HostTensor, pretend
+from tests.support.matrix import FULL_MATRIX, cases
 from tests.support.opening import open_whole
 from tests.support.specs import RMS, make_step, rotary
 from unstall.backends.torch.inputs import Stager
@@ -30,6 +32,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.
 
 LLAMA = REAL["Llama-7B"].spec
 ENCODINGS = (None, "int8", "int4")
+FROM_80 = [capability for capability in GPUS if capability >= 80]
 
 
 def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None):
@@ -55,46 +58,103 @@ def check_decode(kernels):
             assert narrow < tile / kernel.threads <= wide, f"narrow loads: {kernel.loop_loads}"
 
 
-@pytest.mark.parametrize("name", REAL)
-@pytest.mark.parametrize("capability", GPUS)
-def test_decode(capability, name):
-    for quantize in ENCODINGS if capability >= 80 or name == "Llama-7B" else [None]:
-        kernels = launches(capability, REAL[name].spec, quantize, REAL[name].batch)
-        if capability >= 80:
-            check_decode(kernels)
-            # Outside the layer: the tokens, one or two embeddings, three for the head and two for the sampler.
-            assert len(kernels) - 7 - REAL[name].spec.embedding.learned_positions <= 7
+def check_matmuls(kernels, count):
+    """A layer's are on tensor cores, and their loops all but never go to memory for want of a register."""
+    matmuls = [kernel for kernel in kernels if kernel.name == "matmul"]
+    assert len(matmuls) == count
+    for kernel in dict.fromkeys(matmuls):
+        spilling = sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in kernel.loop) if kernel.spilled_bytes else 0
+        assert spilling < 0.03 * len(kernel.loop), f"spills in the loop of {kernel.constants}"
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_prefill_and_the_whole_sampler(capability):
-    for quantize in ENCODINGS if capability in (86, 90) else ["int4"]:
-        kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))
-        assert {"store_keys", "attend", "count_history", "narrow"} <= {kernel.name for kernel in kernels}
-    assert "decode_rows" in {kernel.name for kernel in launches(capability, LLAMA, "int4", new=900)}
+def check_attention(kernels, new, on_tensor_cores=True):
+    """One token stores its own key as it attends."""
+    attention = [kernel for kernel in kernels if kernel.name in ("store_keys", "attend")]
+    assert [kernel.name for kernel in attention] == ["store_keys"] * (new > 1) + ["attend"]
+    assert attention[-1].uses_tensor_cores == on_tensor_cores
 
 
-@pytest.mark.parametrize("capability", [86, 90])  # the least shared memory, and other tensor-core instructions
-def test_larger_batches(capability):
-    for quantize in ENCODINGS:
-        check_decode(launches(capability, LLAMA, quantize, 16, dtype="float16"))
-    for quantize, batch in ((None, 64), ("int4", 64), ("int8", 128)):
-        assert launches(capability, LLAMA, quantize, batch, dtype="float16")
+@pytest.mark.parametrize(
+    ("capability", "name", "quantize"),
+    cases(
+        [
+            *product([86], ["Llama-7B"], ENCODINGS),
+            (75, "Llama-7B", "int4"),
+            (90, "Llama-7B", "int4"),
+            (86, "Falcon-7B", "int8"),
+            (86, "Llama-1B", None),
+            (90, "StarCoder-15B", None),
+            (86, "Replit-3B", None),
+        ],
+        [*product(GPUS, REAL, [None]), *product(GPUS, ["Llama-7B"], ENCODINGS), *product(FROM_80, REAL, ENCODINGS)],
+    ),
+)
+def test_decode(capability, name, quantize):
+    kernels = launches(capability, REAL[name].spec, quantize, REAL[name].batch)
+    assert [kernel.name for kernel in kernels].count("attend") == 1
+    if capability >= 80:
+        check_attention(kernels, 1)
+        check_decode(kernels)
+        # Outside the layer: the tokens, one or two embeddings, three for the head and two for the sampler.
+        assert len(kernels) - 7 - REAL[name].spec.embedding.learned_positions <= 7
 
 
-@pytest.mark.parametrize("name", ["Replit-3B", "StarCoder-15B", "Falcon-7B"])
-@pytest.mark.parametrize("capability", [86, 90])
-def test_prefill_and_drafts_with_other_heads(capability, name):
-    for new in (512, 4):
-        assert launches(capability, REAL[name].spec, None, new=new)
+def test_every_kernel_asks_for_fused_multiplies_and_adds():
+    assert [kernel.name for kernel in launches(86, LLAMA, "int4") if not kernel.fuses] == []
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_widest_heads_fit_shared_memory(dtype):
+@pytest.mark.parametrize(
+    ("capability", "quantize"), cases([(86, "int4")], [*product(GPUS, ["int4"]), *product([86, 90], ENCODINGS)])
+)
+def test_prefill_and_the_whole_sampler(capability, quantize):
+    kernels = launches(capability, LLAMA, quantize, new=512, sampling=Sampling(0.7, 40, 0.9, 0.1, 0.9, 1.2))
+    assert {"count_history", "narrow"} <= {kernel.name for kernel in kernels}
+    if capability >= 80:
+        check_attention(kernels, 512)
+        check_matmuls(kernels, 5 if quantize else 1)  # cuBLAS has all but the head of a model in floats
+
+
+@pytest.mark.parametrize("capability", cases([86], GPUS))
+def test_a_long_prefill_decodes_the_weights_for_cublas(capability):
+    names = [kernel.name for kernel in launches(capability, LLAMA, "int4", new=900)]
+    assert "decode_rows" in names and names.count("matmul") == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "quantize", "batch"),
+    cases(
+        [(90, "int8", 16), (86, "int8", 128)],
+        # The least shared memory, and other tensor-core instructions.
+        [*product([86, 90], ENCODINGS, [16, 64]), *product([86, 90], ["int8", "int4"], [128])],
+    ),
+)
+def test_larger_batches(capability, quantize, batch):
+    kernels = launches(capability, LLAMA, quantize, batch, dtype="float16")
+    check_matmuls(kernels, 5)
+    if batch == 16:
+        check_decode(kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "new"),
+    cases(
+        [(86, "Replit-3B", 512), (90, "StarCoder-15B", 4)],
+        product([86, 90], ["Replit-3B", "StarCoder-15B", "Falcon-7B"], [512, 4]),
+    ),
+)
+def test_prefill_and_drafts_with_other_heads(capability, name, new):
+    check_attention(launches(capability, REAL[name].spec, None, new=new), new)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "new"),
+    # sm_80 has more shared memory than sm_86, and so deeper pipelines.
+    cases([(86, "bfloat16", 512)], product([86, 80], ["bfloat16", "float32"], [1, 512])),
+)
+def test_the_widest_heads_fit_shared_memory(capability, dtype, new):
     attention = Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS)
     spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=attention),))
-    for capability in (86, 80):  # the larger has deeper pipelines
-        assert launches(capability, spec, None, dtype=dtype) and launches(capability, spec, None, new=512, dtype=dtype)
+    check_attention(launches(capability, spec, None, new=new, dtype=dtype), new, dtype != "float32")
 
 
 def gguf_matmuls(kernels):
@@ -119,7 +179,7 @@ def check_unpacking(kernel):
     assert len(kernel.loop) / weights < 0.97 * (constants["BITS"] + 0.5)
 
 
-@pytest.mark.parametrize("capability", [75, 80, 86, 90, 120])
+@pytest.mark.parametrize("capability", cases([86], [75, *FROM_80]))
 def test_decode_with_ggufs_encodings(capability):
     kernels = launches(capability, LLAMA, None, dtype="float16" if capability == 80 else None, stored=EVERY_ENCODING)
     assert len(gguf_matmuls(kernels)) == 6 and not spills(kernels)
@@ -129,12 +189,15 @@ def test_decode_with_ggufs_encodings(capability):
 
 
 def test_prefill_with_ggufs_encodings_is_on_tensor_cores():
-    assert all(kernel.loop for kernel in gguf_matmuls(launches(86, LLAMA, None, new=128, stored=EVERY_ENCODING)))
-    assert "decode_rows" in {kernel.name for kernel in launches(86, LLAMA, None, new=512, stored=EVERY_ENCODING)}
+    stored = EVERY_ENCODING if FULL_MATRIX else dict.fromkeys(("layers.0.out", "layers.0.down"), Q4_K)
+    matmuls = gguf_matmuls(launches(86, LLAMA, None, new=128, stored=stored))
+    assert matmuls and all(kernel.uses_tensor_cores for kernel in matmuls)
+    assert "decode_rows" in {kernel.name for kernel in launches(86, LLAMA, None, new=512, stored=stored)}
 
 
 @pytest.mark.parametrize(
-    ("capability", "new", "encoding"), [(75, 1, Q4_0), (90, 1, Q4_K), (86, 1, None), (86, 128, Q4_0)]
+    ("capability", "new", "encoding"),
+    cases([(86, 1, Q4_0)], [(75, 1, Q4_0), (90, 1, Q4_K), (86, 1, None), (86, 128, Q4_0)]),
 )
 def test_sparse_mlps(capability, new, encoding):
     stored = {f"layers.0.{name}": encoding for name in ("gate", "up", "down_t") if encoding}
@@ -161,15 +224,15 @@ def test_a_spill_is_caught(monkeypatch):
         TritonOps, "_launch", lambda *arguments, **constants: launch(*arguments, **constants | {"maxnreg": 32})
     )
     with pytest.raises(AssertionError, match="spills"):
-        check_decode(launches(80, LLAMA, None))
+        check_decode(launches(86, LLAMA, None))
 
 
 def test_narrow_loads_are_caught():
     with pytest.raises(AssertionError, match="narrow loads"):
-        check_decode(launches(80, replace(LLAMA, width=4098), None))
+        check_decode(launches(86, replace(LLAMA, width=4098), None))
 
 
 def test_a_host_tensor_is_caught(monkeypatch):
     monkeypatch.setattr(TritonOps, "begin", lambda self, inputs: inputs.tokens.add_(torch.ones(())))
     with pytest.raises(HostTensor):
-        launches(80, LLAMA, None)
+        launches(86, LLAMA, None)

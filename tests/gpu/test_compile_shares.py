@@ -12,6 +12,7 @@ from benchmarks.gpu.models import REAL, random_weights
 from tests.gpu.harness import one_layer
 from tests.gpu.no_gpu import DeviceOnly, pretend
 from tests.support.checkpoints import checkpoint_of
+from tests.support.matrix import cases
 from tests.support.opening import META_GPU
 from tests.support.real_configs import write_config
 from tests.support.specs import make_step
@@ -39,8 +40,8 @@ def compiled(capability, spec, partition, new, group=None):
     return driver.launches
 
 
-@pytest.mark.parametrize("ranks", [2, 8])
-@pytest.mark.parametrize(("quantize", "new"), [(None, 1), ("int4", 1), (None, 256)])
+@pytest.mark.parametrize("ranks", cases([8], [2]))
+@pytest.mark.parametrize(("quantize", "new"), cases([("int4", 1)], [(None, 1), (None, 256)]))
 def test_falcon_40bs_shards(tmp_path, ranks, quantize, new):
     spec = one_layer(checkpoint_of(write_config(tmp_path, "falcon-40b")).spec)
     layout = plan_shards(spec, BackendSettings("float16", 2048, quantize, cache_tokens=1024), [META_GPU] * ranks)
@@ -55,7 +56,7 @@ def test_falcon_40bs_shards(tmp_path, ranks, quantize, new):
         assert new > 1 or not any(kernel.spilled_bytes for kernel in kernels)
 
 
-@pytest.mark.parametrize(("quantize", "hot"), [(None, 0), ("int4", 2064)])
+@pytest.mark.parametrize(("quantize", "hot"), cases([("int4", 2064)], [(None, 0)]))
 def test_the_gpus_side_of_hot_and_cold_neurons(quantize, hot):
     spec = one_layer(REAL["Llama-7B"].spec)
     spec = replace(spec, layers=(replace(spec.layers[0], mlp=GatedMlp(11008, "relu", predictor=Predictor(1024))),))

@@ -1,6 +1,5 @@
 """Builds the runner for another processor, or with another compiler's checks."""
 
-import os
 import platform
 import shutil
 import subprocess
@@ -10,11 +9,11 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.matrix import FULL_MATRIX
 from unstall import _native
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-FULL_MATRIX = os.environ.get("UNSTALL_FULL_MATRIX") == "1"
 X86_SETS = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16")
 WINE = "wine"  # the kind of runner that .ci/cross builds for Windows
 
