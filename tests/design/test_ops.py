@@ -43,7 +43,7 @@ class Forgotten(BaseStore):
 
 
 def test_the_union_and_the_torch_tables_have_every_op():
-    assert set(get_args(ops.Op)) == set(PlainOps.RUNNERS) | AWAITING_KERNELS == EVERY_OP
+    assert set(get_args(ops.Op)) == set(PlainOps.RUNNERS) == EVERY_OP
     assert {kind.kind for kind in EVERY_OP} <= set(get_args(ops.Kind))
     pytest.importorskip("triton")
     from unstall.backends.torch.kernels import TritonOps

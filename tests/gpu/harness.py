@@ -1,5 +1,6 @@
 """Running the kernels beside the plain ops, on a GPU or, with TRITON_INTERPRET=1, on the CPU."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -8,13 +9,14 @@ import pytest
 import torch
 
 from tests.support.opening import whole_partition
-from tests.support.specs import make_step, random_weights
+from tests.support.specs import make_step, random_weights, with_slots
 from unstall.backends.torch.backend import TorchBackend
 from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.plain import PlainOps
 from unstall.ir.ops import Attend
+from unstall.ir.step import NO_SLOT
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
@@ -29,13 +31,15 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
 def open_tiny(
-    spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None
-):
+    spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None,
+    slots=None,
+):  # fmt: skip
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
     config = config_for(whole_partition("torch", spec, replace(settings, stored=stored or {})))
+    config = replace(config, limits=replace(config.limits, slots=slots or config.limits.slots))
     supply = WeightSupply(sources_for(config.program, weights or random_weights(spec)))
     backend = TorchBackend(config, place_weights(config, supply), capture=capture)
-    for layer in backend.state.cache.values():
+    for layer in (*backend.state.cache.values(), *backend.state.slots.values()):
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend
 
@@ -54,6 +58,22 @@ def conversation(spec, *turns, seed=0, **wanted):
         parts = [(rng.integers(0, spec.vocabulary, new), done[i], pages[i]) for i, new in enumerate(turn) if new]
         yield make_step(*parts, last_only=max(turn) > 8, **wanted)
         done += turn
+
+
+def carried(spec, *turns, kept=(), **wanted):
+    """A conversation that carries states from step to step, each in a new slot.
+
+    The state after a sequence's new token at an index in `kept` gets a slot too, as a snapshot or a draft does.
+    """
+    latest, unused = [NO_SLOT] * len(turns[0]), itertools.count()
+    for turn, step in zip(turns, conversation(spec, *turns, **wanted), strict=True):
+        slots = []
+        for sequence, new in enumerate(turn):
+            if new:
+                writes = {index: next(unused) for index in range(new) if index in kept or index == new - 1}
+                slots.append((latest[sequence], writes))
+                latest[sequence] = writes[new - 1]
+        yield with_slots(step, *slots)
 
 
 def assert_close(actual, expected, tolerance, label=""):

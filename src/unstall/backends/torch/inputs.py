@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from unstall.backends.torch.slot_inputs import SlotInputs, run_starts
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.sampling import Sampling
@@ -59,6 +60,8 @@ class Shape(NamedTuple):
     draws: int
     stages: Stage
     pages: int  # no sequence has more; 0 for ops that read lengths on the device
+    sequences: int = 0  # the step has no more; 0 for a program with no slot stores
+    runs: int = 0  # the same for `SlotInputs.runs`, which only the plain ops need
 
 
 class Places(NamedTuple):
@@ -77,6 +80,7 @@ class Inputs(NamedTuple):
     pools: dict[int | None, Places]
     rows: Any  # of each draw
     settings: Any  # (draws, len(Setting))
+    recurrent: SlotInputs
     tables: Any  # the page tables, end to end, a pool at a time
 
     @property
@@ -125,23 +129,27 @@ class Stager:
     def _shape(self, step: Step, static_lengths: bool) -> Shape:
         counts = np.diff(step.starts)
         count, longest = len(step.tokens), int(counts.max())
-        tokens = next((bucket for bucket in _TOKEN_BUCKETS if bucket >= count), count)
+        tokens = _bucket(count)
         tile_tokens = 1 if longest == 1 else 8 if longest <= 16 else 128
         tiles = tokens if longest == 1 else _power_of_two(int((-(-counts // tile_tokens)).sum()))
-        draws = next((bucket for bucket in (0, *_TOKEN_BUCKETS) if bucket >= len(step.draws)), len(step.draws))
+        draws = _bucket(len(step.draws))
         stages = Stage.NONE
         for draw in step.draws:
             stages |= _encode(draw.sampling, self._state.scores.shape[1])[0]
             if draw.bias is not None or draw.mask is not None:
                 stages |= Stage.OFFSETS
         pages = _power_of_two(max(4, int(step.positions.max()) // PAGE_SIZE + 1)) if static_lengths else 0
-        return Shape(tokens, tiles, tile_tokens, draws, stages, pages)
+        sequences = min(tiles, tokens) if self._state.slots else 0  # not their own count, which would need more graphs
+        runs = _bucket(len(run_starts(step))) if sequences and static_lengths else 0
+        return Shape(tokens, tiles, tile_tokens, draws, stages, pages, sequences, runs)
 
     def _fill(self, host: Inputs, step: Step) -> int:
         """Returns how much of `tables` is in use."""
         count, tile_tokens = len(step.tokens), host.shape.tile_tokens
         for view, values in ((host.tokens, step.tokens), (host.positions, step.positions)):
             view[:count], view[count:] = values, 0
+        if host.shape.sequences:
+            host.recurrent.fill(step)
 
         sequences = np.repeat(np.arange(len(step.page_tables)), np.diff(step.starts))
         page, slot = np.divmod(step.positions, PAGE_SIZE)
@@ -218,7 +226,10 @@ def _carve(shape: Shape, pools: Iterable[int | None], buffer: Any) -> Inputs:
     tokens, positions = take(shape.tokens), take(shape.tokens)
     places = {pool: Places(take(shape.tokens), take(4 * shape.tiles).reshape(-1, 4)) for pool in pools}
     rows, settings = take(shape.draws), take(len(Setting) * shape.draws).reshape(shape.draws, len(Setting))
-    return Inputs(shape, tokens, positions, places, rows, settings, buffer[start:])
+    reads, writes, earlier = (take(shape.tokens if shape.sequences else 0) for _ in range(3))
+    sequences, runs = (take(2 * count).reshape(count, 2) for count in (shape.sequences, shape.runs))
+    recurrent = SlotInputs(reads, writes, earlier, sequences, runs)
+    return Inputs(shape, tokens, positions, places, rows, settings, recurrent, buffer[start:])
 
 
 @lru_cache(maxsize=1024)
@@ -234,6 +245,10 @@ def _encode(how: Sampling, vocabulary: int) -> tuple[Stage, bytes]:
     penalties = (how.repetition_penalty, how.frequency_penalty, how.presence_penalty)
     floats = np.clip([how.temperature, top_p, min_p, typical_p, *penalties], -3e38, 3e38)
     return stages, struct.pack("=i7f", top_k, *floats)
+
+
+def _bucket(count: int) -> int:
+    return next((bucket for bucket in (0, *_TOKEN_BUCKETS) if bucket >= count), count)
 
 
 def _power_of_two(count: int) -> int:

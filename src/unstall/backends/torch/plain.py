@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 
-from unstall.backends.torch import plain_sampler
+from unstall.backends.torch import plain_recurrent, plain_sampler
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
-from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -157,6 +157,12 @@ class PlainOps:
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
         return out[:-1]
 
+    def _convolve(self, op: Convolve, inputs: Inputs) -> torch.Tensor:
+        return plain_recurrent.convolve(self.state, op, inputs)
+
+    def _recur(self, op: Recur, inputs: Inputs) -> torch.Tensor:
+        return plain_recurrent.recur(self.state, op, inputs)
+
     # Each gives its op's result, which `run` stores or adds.
     RUNNERS: ClassVar[dict[type[Op], Callable[..., Any]]] = {
         Embed: _embed,
@@ -165,6 +171,8 @@ class PlainOps:
         SparseUp: _sparse_up,
         SparseDown: _sparse_down,
         Attend: _attend,
+        Convolve: _convolve,
+        Recur: _recur,
         Pick: _pick,
     }
 

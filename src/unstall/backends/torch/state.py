@@ -12,7 +12,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Vector
 from unstall.ir.ops import Attend
 from unstall.ir.spec import Alibi, Rotary
-from unstall.ir.stores import History, KeyValues
+from unstall.ir.stores import History, KeyValues, SlotStore
 
 
 class State:
@@ -30,6 +30,7 @@ class State:
         self.history: torch.Tensor  # the token in each slot
         self.cache: dict[KeyValues, torch.Tensor] = {}  # each is (keys and values, slots, KV heads, head size)
         self._pools = {pool: self._allocate_pool(pool) for pool in config.limits.pools}
+        self.slots = self._allocate_slots()
 
         self.offsets, self.scores, self.drawn = map(self.working, ("offsets", "scores", "drawn"))
 
@@ -39,7 +40,7 @@ class State:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(tensor.nbytes for tensors in self._pools.values() for tensor in tensors)
+        return sum(tensor.nbytes for tensors in (*self._pools.values(), self.slots.values()) for tensor in tensors)
 
     def vector(self, vector: Vector | None) -> torch.Tensor | None:
         return None if vector is None else self.vectors[vector.name]
@@ -82,6 +83,17 @@ class State:
             tensors.append(self.empty(len(stores), 2, slots, heads, size, dtype=self.config.dtype_of(encoding)))
             self.cache.update(zip(stores, tensors[-1], strict=True))
         return tensors
+
+    def _allocate_slots(self) -> dict[SlotStore, torch.Tensor]:
+        """Each is (slots, *store.shape), with a spare slot at the end."""
+        alike = defaultdict(list)  # stores of one shape share a tensor, as torch rounds each up
+        for store in self.config.program.stores:
+            if isinstance(store, SlotStore):
+                alike[store.shape].append(store)
+        slots: dict[SlotStore, torch.Tensor] = {}
+        for shape, stores in alike.items():
+            slots.update(zip(stores, self.empty(len(stores), self.config.limits.slots + 1, *shape), strict=True))
+        return slots
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:
         program, limits = self.config.program, self.config.limits

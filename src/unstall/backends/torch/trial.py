@@ -19,7 +19,7 @@ from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.ops import Op
-from unstall.ir.step import Limits, Step
+from unstall.ir.step import NO_SLOT, Limits, Slots, Step
 from unstall.ir.weights import Weights
 from unstall.quant.calibration import Measurements, Sequences
 
@@ -71,6 +71,7 @@ class _TextStep:
             np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
             np.cumsum([0, *lengths], dtype=np.int32),
             np.arange(limits.pages, dtype=np.int32).reshape(-1, each),
+            slots=Slots(np.full(len(lengths), NO_SLOT, np.int32), np.full(self._tokens, NO_SLOT, np.int32)),
         )
         self._inputs = Stager(self._ops.state).stage(step, static_lengths=True)
         self._group, self._done = group, 0

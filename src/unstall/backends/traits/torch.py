@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from unstall.backends.traits.torch_matrices import matrix_tensors
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
@@ -12,7 +13,7 @@ from unstall.ir.operands import Vector, Weight
 from unstall.ir.ops import Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
-from unstall.ir.stores import History, KeyValues, Store
+from unstall.ir.stores import History, KeyValues, SlotStore, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -33,6 +34,7 @@ class TorchTraits:
     is_host = False
     cache_share = 0.4
     spare_pages = 1  # the rows that pad a step to its bucket are stored there
+    spare_slots = 1  # the plain ops write there what no slot is to receive
 
     def limits(self, device: Device, long_steps: bool = False) -> Limits:
         tokens, draws = (2048, 256) if long_steps else (512, 64)
@@ -73,6 +75,9 @@ class TorchTraits:
             case KeyValues():
                 return 2 * store.kv_heads * store.head_size * (4 if store.encoding == "float32" else 2)
         raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
+
+    def slot_bytes(self, store: SlotStore) -> int:
+        return 4 * prod(store.shape)
 
     def page_bytes(self, stores: Sequence[Store]) -> int:
         return PAGE_SIZE * sum(map(self.token_bytes, stores))

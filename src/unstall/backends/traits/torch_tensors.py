@@ -10,6 +10,7 @@ from unstall.ir.ops import Attend, Linear, Matmul, SparseDown
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Limits
+from unstall.ir.stores import SlotStore
 
 PAGE_SIZE = 16
 
@@ -45,6 +46,8 @@ def working_tensors(program: Program, limits: Limits, operands: FloatName, conte
     # For each pool, a step's slots, its page tables, and room for its tiles and for padding.
     paging = tokens + draws * divide_up(context, PAGE_SIZE) + 8 * (tokens + draws)
     inputs = 2 * tokens + 16 * draws + len(limits.pools) * paging  # with its tokens, positions and settings
+    if any(isinstance(store, SlotStore) for store in program.stores):
+        inputs += 7 * tokens  # `SlotInputs`
     return tensors | {
         "inputs": Tensor((inputs,), "int32"),
         "offsets": Tensor(_scores_shape(program, limits)),  # each draw's bias and mask
