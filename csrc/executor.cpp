@@ -180,8 +180,9 @@ void Executor::run_op(Team& team, const Op& op) {
             });
         case Op::normalize:
             return each_row(team, rows, [&](int row) {
-                kernels_.normalize(op.source->row(row), width, op.norm, values);
-                kernels_.write_row(values, width, 1, op.accumulate, op.out->row(row));
+                kernels_.normalize(op.source->row(row) + op.first_column, op.columns, op.norm, values);
+                if (op.accumulate) kernels_.write_row(values, width, 1, true, op.out->row(row));
+                else std::copy_n(values, op.columns, op.out->row(row) + op.first_column);
             });
         case Op::pick:
             return each_row(team, rows, [&](int row) {

@@ -74,6 +74,7 @@ extern const bool streams_into_l1;
 enum class Encoding : int {};  // a row of the table in kernels/table.cpp; `encoding_named` finds it
 enum class Activation { none, silu, relu, gelu, gelu_tanh };
 enum class NormKind { none, rms, layer };
+enum class GateKind { none, element, head };
 
 // Every vector of floats that a kernel is given can be read up to the next multiple of kBlock.
 struct Norm {
@@ -95,6 +96,7 @@ struct Linear {
     Matrix weight, gate;
     const float *bias, *gate_bias;  // or null
     Activation activation;
+    float scale;
     float soft_cap;  // 0: none
     bool accumulate;
 };
@@ -158,6 +160,9 @@ struct Attention {
     int frequencies;  // of the rotation
     int window;       // 0 is none, as for the next two
     float soft_cap, clip, scale;
+    float growth_rate;  // of the queries; 0 is none
+    int growth_period;
+    GateKind gate;
     const float* slopes;  // or null
     Norm query_norm, key_norm;
     size_t cache_offset, head_bytes;  // of this layer in a page; of each KV head

@@ -83,8 +83,12 @@ struct OpReader {
     void read_normalize() {
         op.kind = Op::normalize;
         read_source();
-        op.norm = norm("norm", op.source->width);
+        op.first_column = fields.whole("first_column", 0);
+        op.columns = weights[FieldReader(fields).index("norm", weights.size())].columns;  // a copy leaves it unread
+        require(op.columns <= op.out->width - op.first_column, "a vector has the wrong size");
+        op.norm = norm("norm", op.columns);
         op.accumulate = fields.flag("accumulate");
+        require(!op.accumulate || op.columns == op.out->width, "a norm cannot add to a part of a row");
         require(op.out->width == op.source->width, "an op's widths differ");
     }
 
@@ -118,6 +122,7 @@ struct OpReader {
                                                        {"gelu", Activation::gelu},
                                                        {"gelu_tanh", Activation::gelu_tanh}},
                                                       Activation::none);
+        linear.scale = fields.real("scale");
         linear.soft_cap = fields.real_or_zero("soft_cap");
         linear.accumulate = fields.flag("accumulate");
     }
@@ -153,7 +158,11 @@ struct OpReader {
         const int kv_heads = attention.kv_heads = fields.whole("kv_heads", 1, heads);
         const int size = attention.head_size = fields.whole("head_size", 1, kMaxHeadSize);
         require(heads % kv_heads == 0, "the query heads do not divide among the KV heads");
-        require(op.source->width == (heads + 2 * kv_heads) * size && op.out->width == heads * size && !op.out->outputs,
+        attention.gate =
+            fields.choice<GateKind>("gate", {{"element", GateKind::element}, {"head", GateKind::head}}, GateKind::none);
+        const int gates = attention.gate == GateKind::none ? 0 : heads * (attention.gate == GateKind::head ? 1 : size);
+        require(op.source->width == (heads + 2 * kv_heads) * size + gates && op.out->width == heads * size &&
+                    !op.out->outputs,
                 "attention's buffers do not suit it");
         if (fields.has("rotation")) {
             op.rotation = buffer("rotation");
@@ -164,6 +173,10 @@ struct OpReader {
         attention.soft_cap = fields.real_or_zero("soft_cap");
         attention.clip = fields.real_or_zero("clip");
         attention.scale = fields.real("scale");
+        if (fields.has("growth_rate")) {
+            attention.growth_rate = fields.real("growth_rate");
+            attention.growth_period = fields.whole("growth_period", 1);
+        }
         attention.slopes = optional_vector("slopes", heads);
         attention.query_norm = optional_norm("query_norm", size);
         attention.key_norm = optional_norm("key_norm", size);

@@ -61,7 +61,7 @@ struct Op {
     bool accumulate;  // of the ops that are no matmul
     Matrix table;
     Linear linear;
-    int first_column;
+    int first_column, columns;  // the part of `out` that a norm writes, or where a matmul's begins
     Sparse sparse;
     const Buffer* selector;
     float scale;

@@ -97,6 +97,22 @@ NOINLINE void small_matmul(const float* left, const T* right, int right_stride, 
     for (int w = 0; w < W; ++w) raw::store(out + q * kOutStride + w * kWidth, sum[q][w]);
 }
 
+INLINE float query_scale(const Attention& attention, int position) {
+    if (attention.growth_rate == 0) return attention.scale;
+    return attention.scale * (1 + attention.growth_rate * logf(float(1 + position / attention.growth_period)));
+}
+
+// Multiplies a head's result by the sigmoid of its gates, which follow the values in the token's row.
+INLINE void gate_head(const SequenceView& view, int token, int head, float* result) {
+    const Attention& attention = *view.attention;
+    const int size = attention.head_size;
+    const float* gates = view.qkv + size_t(token) * view.qkv_stride + (attention.heads + 2 * attention.kv_heads) * size;
+    for (int i = 0; i < size; i += kLanes) {
+        const F gate = attention.gate == GateKind::head ? splat(gates[head]) : load(gates + head * size + i);
+        store(result + i, damp(load(result + i), zero() - gate));
+    }
+}
+
 // A task's scratch memory.
 struct Queries {
     float heads[kQueryBlock][kHeadFloats];
@@ -114,8 +130,8 @@ struct Queries {
         for (int q = 0; q < range.count; ++q) {
             const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
             read_head(view, token, head, &attention.query_norm, heads[q]);
-            write_row(heads[q], attention.head_size, attention.scale, false, heads[q]);
             position[q] = view.first_position + token;
+            write_row(heads[q], attention.head_size, query_scale(attention, position[q]), false, heads[q]);
             oldest[q] = attention.window ? most(0, position[q] + 1 - attention.window) : 0;
             slopes[q] = attention.slopes ? attention.slopes[head] : 0;
         }
@@ -220,6 +236,7 @@ struct Queries {
         for (int q = 0; q < range.count; ++q) {
             const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
             write_row(totals[q], size, 1 / totals[q][round_up(size, kLanes) + 1], false, totals[q]);
+            if (view.attention->gate != GateKind::none) gate_head(view, token, head, totals[q]);
             memcpy(view.out + size_t(token) * view.out_stride + head * size, totals[q], size_t(size) * sizeof(float));
         }
     }

@@ -161,6 +161,7 @@ NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, 
         F y = load(sums + row * kLanes) + bias;
         if (gate_sums) y = y * activate(load(gate_sums + row * kLanes) + gate_bias, linear.activation);
         else y = activate(y, linear.activation);
+        if (linear.scale != 1) y = y * splat(linear.scale);
         if (linear.soft_cap != 0) y = soft_cap(y, linear.soft_cap);
         float* out = task.out + size_t(task.first_row + row) * task.out_stride + panel * kLanes;
         store(out, linear.accumulate ? load(out) + y : y);

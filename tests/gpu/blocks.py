@@ -9,7 +9,6 @@ from tests.support.specs import RMS, SPECS, random_weights, rotary
 from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
 from unstall.ir.weights import ArraySource
-from unstall.passes.lower import qkv_widths
 from unstall.quant.gguf_blocks import GgufBlocks
 
 GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)
@@ -61,7 +60,7 @@ class Stacked:
 
 def block_weights(spec, stored, others=None):
     """The weights of a one-layer model, with blocks for the matrices that `stored` names."""
-    weights, widths = others or random_weights(spec), qkv_widths(spec.layers[0].mixer)
+    weights, widths = others or random_weights(spec), spec.layers[0].mixer.parts
     shapes = {name: source.shape for name, source in weights.items()}
     shapes |= {f"layers.0.{part}": (width, spec.width) for part, width in widths.items()}
     for seed, (name, encoding) in enumerate(stored.items()):

@@ -42,6 +42,12 @@ def test_matmuls_through_cublas(name, quantize, monkeypatch):
     compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)))
 
 
+def test_a_scaled_branch_through_cublas(monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
+    spec = altered(branch_scale=0.6)
+    compare_ops(open_tiny(spec, "float16"), conversation(spec, (3,)))
+
+
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_matmuls_shared_among_programs(quantize, monkeypatch):
     from unstall.backends.torch.kernels import tilings
@@ -52,7 +58,7 @@ def test_matmuls_shared_among_programs(quantize, monkeypatch):
 
 
 ATTENTIONS = {
-    "split-keys": (Attention(2, 1, 16, 0.25, rotary(16)), [(300, 1), (1, 1), (3, 1)]),
+    "split-keys": (Attention(2, 1, 16, 0.25, rotary(16), gate="element"), [(300, 1), (1, 1), (3, 1)]),
     "split-window": (Attention(1, 1, 16, 0.25, window=150), [(280,), (1,), (2,)]),
     "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(1, 9), (2, 1), (1, 1)]),
     "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(40,), (18,), (1,)]),

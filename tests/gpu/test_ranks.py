@@ -23,7 +23,7 @@ from unstall.backends.protocol import Finished
 from unstall.backends.ranks import RankConfig, config, open_ranks
 from unstall.backends.traits import NATIVE, TORCH
 from unstall.ir.spec import Alibi
-from unstall.passes.shard import head_rows
+from unstall.passes.shard import head_rows, obstacle
 from unstall.placement.hardware import Device
 from unstall.placement.planner import plan_shards
 from unstall.placement.settings import BackendSettings
@@ -39,6 +39,7 @@ def with_four_heads(spec):
         attention = replace(
             old.mixer,
             heads=4,
+            wide_norm=None,  # which is refused
             kv_heads=4 if old.mixer.kv_heads == old.mixer.heads else old.mixer.kv_heads,
         )
         if isinstance(attention.position, Alibi):
@@ -91,6 +92,10 @@ class Threads:
 @pytest.mark.parametrize(("kernels", "count"), [("torch", 2), pytest.param("native", 4, marks=COMPILED)])
 def test_shards_add_up_to_the_model(name, kernels, count):
     assert_matches_unsplit(SHARDABLE[name], Threads(SHARDABLE[name], kernels, count))
+
+
+def test_a_norm_over_all_heads_is_not_sharded():
+    assert "normalised over all heads" in obstacle(SPECS["out-norm-wide"], {}, 2)
 
 
 @pytest.mark.parametrize(("name", "sums"), [("grouped-rotary", 2), ("parallel-partial-rotary", 1)])

@@ -48,7 +48,8 @@ def linear(x, op, values):
         return x @ values[weight.name].T + (values[bias.name] if bias else 0)
 
     y, activate = product(op.weight, op.bias), ACTIVATIONS[op.activation]
-    return soft_cap(activate(product(op.gate, op.gate_bias)) * y if op.gate else activate(y), op.soft_cap)
+    y = activate(product(op.gate, op.gate_bias)) * y if op.gate else activate(y)
+    return soft_cap(op.scale * y, op.soft_cap)
 
 
 def sparse_up(x, selector, op, values):
@@ -72,14 +73,23 @@ def rotate(heads, positions, rotary):
 def split_heads(qkv, positions, op, values):
     """Queries, keys and values, each (tokens, heads, head size), ready to store and attend."""
     spec = op.attention
-    heads = qkv.reshape(len(qkv), -1, spec.head_size)
+    heads = qkv[:, : spec.query_width + 2 * spec.kv_width].reshape(len(qkv), -1, spec.head_size)
     if spec.clip is not None:
         heads = heads.clip(-spec.clip, spec.clip)
     q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
     q, k = normalize(q, op.query_norm, values), normalize(k, op.key_norm, values)
     if isinstance(spec.position, Rotary):
         q, k = rotate(q, positions, spec.position), rotate(k, positions, spec.position)
+    if growth := spec.query_growth:
+        q = q * (1 + growth.rate * np.log1p(positions // growth.period))[:, None, None]
     return q, k, v
+
+
+def gate_heads(attended, qkv, spec):
+    if not spec.gate:
+        return attended
+    gates = qkv[:, -spec.parts["g"] :].repeat(spec.head_size if spec.gate == "head" else 1, axis=1)
+    return attended / (1 + np.exp(-gates))
 
 
 def attend(q, positions, keys, values, spec):
@@ -259,7 +269,9 @@ class ReferenceBackend:
             case Embed():
                 return op.scale * self.values[op.table.name][tokens if op.index == "token" else step.positions]
             case Normalize():
-                return normalize(buffers[op.source], op.norm, self.values)
+                rows = buffers[op.source].copy()
+                rows[:, op.columns] = normalize(rows[:, op.columns], op.norm, self.values)
+                return rows
             case Linear():
                 return linear(buffers[op.source], op, self.values)
             case SparseUp():
@@ -278,7 +290,7 @@ class ReferenceBackend:
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
                     kv = self._load(self.kv[op.store], step, sequence, stop - 1)
                     rows.append(attend(q[start:stop], step.positions[start:stop], kv[:, 0], kv[:, 1], op.attention))
-                return np.concatenate(rows)
+                return gate_heads(np.concatenate(rows), buffers[op.source], op.attention)
         raise NotImplementedError(f"The reference has no form of the op {type(op).__name__}.")
 
     def _store(self, store, step, rows):

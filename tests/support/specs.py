@@ -16,6 +16,7 @@ from unstall.ir.spec import (
     Norm,
     PlainMlp,
     Predictor,
+    QueryGrowth,
     Rotary,
     ShortConvolution,
     Wiring,
@@ -83,6 +84,31 @@ SPECS = {
         ),
         embedding=Embedding(scale=48**0.5),
         head=Head(tied=True, soft_cap=3.0),
+    ),
+    "gated-scaled": _spec(
+        64,
+        LayerSpec(
+            Wiring.SANDWICH,
+            RMS,
+            Attention(4, 2, 24, 0.2, rotary(24), True, head_norm=RMS, query_growth=QueryGrowth(0.5, 5), gate="element"),
+            GatedMlp(96, "silu"),
+            out_norm=Norm("rms", 0.1),
+        ),
+        LayerSpec(
+            Wiring.PRE_NORM,
+            RMS,
+            Attention(4, 2, 16, 0.25, out_bias=True, gate="head"),
+            GatedMlp(96, "relu", True),
+            branch_scale=0.6,
+        ),
+        embedding=Embedding(norm=RMS),
+        head=Head(tied=True, soft_cap=3.0, scale=0.7),
+    ),
+    "out-norm-wide": _spec(
+        48,
+        LayerSpec(
+            Wiring.OUT_NORM, RMS, Attention(4, 2, 10, 0.3, rotary(10), wide_norm=RMS, gate="head"), GatedMlp(96, "silu")
+        ),
     ),
 }
 

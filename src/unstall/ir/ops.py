@@ -104,13 +104,18 @@ class Embed(BaseOp):
 
 @dataclass(frozen=True)
 class Normalize(BaseOp):
-    """out (+)= norm(source). Without `accumulate`, `out` may be `source`."""
+    """out (+)= norm(source). Without `accumulate`, `out` may be `source`, and the norm may cover only some columns."""
 
     kind = "rowwise"
 
     source: Buffer
     norm: WeightedNorm
     accumulate: bool = False
+    first_column: int = 0
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.first_column, self.first_column + self.norm.weight.size)
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,7 @@ class Linear(BaseOp):
     x = norm(source)
     y = x weight' + bias
     y = activation(y), or with a gate: y = activation(x gate' + gate_bias) * y
+    y = scale x y
     y = soft_cap x tanh(y / soft_cap)
     out (+)= y, from `first_column` on
     """
@@ -136,6 +142,7 @@ class Linear(BaseOp):
     soft_cap: float | None = None
     accumulate: bool = False
     first_column: int = 0  # the ops that share a buffer in this way come in the order of their columns
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -177,7 +184,7 @@ class SparseDown(BaseOp):
 class Attend(BaseOp):
     """Write the step's keys and values to `store`, then attend over it.
 
-    A row of `source` is all query heads, all key heads, all value heads. The op may overwrite it.
+    A row of `source` is all query heads, all key heads, all value heads, and any gates. The op may overwrite it.
     """
 
     kind = "mixer"

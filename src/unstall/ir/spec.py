@@ -35,8 +35,16 @@ class Alibi:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Multiplies a query by 1 + rate x ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Attention:
-    """Causal attention. In order: clip, head norm, rotation, scale, soft cap, ALiBi, window, softmax."""
+    """Causal. In order: wide norm, clip, head norm, rotation, scale, soft cap, ALiBi, window, softmax, gate."""
 
     heads: int
     kv_heads: int  # query head h reads KV head h // (heads // kv_heads)
@@ -49,6 +57,10 @@ class Attention:
     soft_cap: float | None = None  # scores become cap x tanh(score / cap)
     clip: float | None = None  # queries, keys and values are clamped to +-clip
     head_norm: Norm | None = None  # over each query and key head, with weights shared by the heads
+    wide_norm: Norm | None = None  # in its place: one over all query heads together, and one over all key heads
+    query_growth: QueryGrowth | None = None
+    # The result is multiplied by sigmoid(g), where g is a projection with a value for each element or for each head.
+    gate: Literal["element", "head"] | None = None
 
     @property
     def query_width(self) -> int:
@@ -57,6 +69,14 @@ class Attention:
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The widths of the projection's parts, in order."""
+        parts = {"q": self.query_width, "k": self.kv_width, "v": self.kv_width}
+        if self.gate:
+            parts["g"] = self.heads if self.gate == "head" else self.query_width
+        return parts
 
 
 @dataclass(frozen=True)
@@ -180,6 +200,7 @@ class Wiring(Enum):
     PRE_NORM = "x += mixer(norm(x)); x += mlp(norm(x))"
     POST_NORM = "x = norm(x + mixer(x)); x = norm(x + mlp(x))"
     SANDWICH = "x += norm(mixer(norm(x))); x += norm(mlp(norm(x)))"
+    OUT_NORM = "x += norm(mixer(x)); x += norm(mlp(x))"
     PARALLEL = "x += mixer(norm(x)) + mlp(norm(x))"
 
 
@@ -189,6 +210,8 @@ class LayerSpec:
     norm: Norm
     mixer: Mixer
     mlp: PlainMlp | GatedMlp
+    out_norm: Norm | None = None  # a sandwich's norms after its branches, where they differ from `norm`
+    branch_scale: float = 1.0  # multiplies the results of the mixer and the MLP. Not with a predictor
 
 
 @dataclass(frozen=True)
@@ -196,6 +219,7 @@ class Embedding:
     scale: float = 1.0
     learned_positions: bool = False  # a table of `ModelSpec.context` rows, added after any projection
     width: int | None = None  # when it differs from the model's, projections lead in and out
+    norm: Norm | None = None  # comes last
 
 
 @dataclass(frozen=True)
@@ -203,6 +227,7 @@ class Head:
     tied: bool
     bias: bool = False
     soft_cap: float | None = None
+    scale: float = 1.0  # multiplies the logits, before the soft cap
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """From a `ModelSpec` to a `Program`. The weights' names, which families map checkpoints onto, are fixed here.
 
-    embedding, positions, project_in, project_out, final_norm, head
+    embedding, positions, project_in, embedding_norm, project_out, final_norm, head
     layers.N.{qkv, out, gate, up, down}
     layers.N.{attention_norm, mlp_norm}             before each branch; after it in a post-norm layer
-    layers.N.{attention_out_norm, mlp_out_norm}     after each branch in a sandwich
-    layers.N.{query_norm, key_norm}
+    layers.N.{attention_out_norm, mlp_out_norm}     after each branch, in a sandwich or with no norm before it
+    layers.N.{query_norm, key_norm}                 over each head, or over all
+    layers.N.qkvg                                   in place of `qkv`, where attention has a gate
     layers.N.{predictor_in, predictor_out, down_t}  with a predictor; `down_t` is `down` transposed, and replaces it
     layers.N.{bcx | qkvzba | zvkqa}                 in place of `qkv`: a short convolution's, DeltaNet's, Mamba-2's
     layers.N.taps                                   their convolution's, of (taps, channels) flattened
@@ -21,6 +22,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
+from unstall.core.errors import UnsupportedError
 from unstall.ir.encodings import FLOAT32, Blocks, Encoding, Precision, Role
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Op, Pick, Recur, SparseDown, SparseUp
@@ -46,7 +48,7 @@ Branch = tuple[Op, ...]
 # A branch before it is wired to the stream: its ops but the last, and the matmul that gives its result.
 _Unwired = tuple[list[Op], Linear | SparseDown]
 
-_QKV_DIMENSIONS: dict[str, Dimension] = {"q": "query_heads", "k": "kv_heads", "v": "kv_heads"}
+_QKV_DIMENSIONS: dict[str, Dimension] = {"q": "query_heads", "k": "kv_heads", "v": "kv_heads", "g": "query_heads"}
 _RECURRENT_DIMENSIONS: dict[str, Dimension] = {
     "q": "keys",
     "k": "keys",
@@ -147,10 +149,6 @@ def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return {weight.name: weight.shape for weight in checkpoint_weights(spec)}
 
 
-def qkv_widths(attention: Attention) -> dict[str, int]:
-    return {"q": attention.query_width, "k": attention.kv_width, "v": attention.kv_width}
-
-
 def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
     stream, table = stream_of(spec), _table(spec, precision)
     embedded = stream if spec.embedding.width is None else Buffer("embedded", table.columns)
@@ -160,6 +158,8 @@ def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
     if spec.embedding.learned_positions:
         positions = _Weights(precision, "positions").matrix("positions", spec.context, spec.width)
         ops.append(Embed(stream, positions, "position", accumulate=True))
+    if norm := spec.embedding.norm:
+        ops.append(Normalize(stream, stream, _Weights(precision, "embedding").norm("embedding_norm", norm, spec.width)))
     return ops
 
 
@@ -173,21 +173,28 @@ def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
         ops.append(weights.linear("project_out", projected, source, norm=norm))
         source, norm = projected, None
     head = weights.linear("head", logits_of(spec), source, spec.head.bias, norm)
-    return [*ops, replace(head, weight=table if spec.head.tied else head.weight, soft_cap=spec.head.soft_cap)]
+    weight = table if spec.head.tied else head.weight
+    return [*ops, replace(head, weight=weight, scale=spec.head.scale, soft_cap=spec.head.soft_cap)]
 
 
 def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precision) -> list[Branch]:
     """The mixer's branch and then the MLP's, or one for both where they run in parallel."""
+    if layer.branch_scale != 1:
+        precision = replace(precision, skips_zeros=False)  # the sparse ops have no scale
     of_mixer, of_mlp = _Weights(precision, "mixer", index), _Weights(precision, "mlp", index)
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
-    norms_first = layer.wiring is not Wiring.POST_NORM
+    norms_first = layer.wiring not in (Wiring.POST_NORM, Wiring.OUT_NORM)
     attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
     up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
+    if layer.branch_scale != 1:
+        if not isinstance(out, Linear) or not isinstance(down, Linear):
+            raise UnsupportedError("A model with predictors cannot also have a residual multiplier.")
+        out, down = replace(out, scale=layer.branch_scale), replace(down, scale=layer.branch_scale)
 
     def sandwiched(last: Linear | SparseDown, weights: _Weights, name: str) -> Branch:
         result = Buffer("branch", stream.width, dtype="float32")
-        norm = weights.norm(name, layer.norm, stream.width)
+        norm = weights.norm(name, layer.out_norm or layer.norm, stream.width)
         return replace(last, out=result, accumulate=False), Normalize(stream, result, norm, accumulate=True)
 
     match layer.wiring:
@@ -196,7 +203,7 @@ def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precisi
         case Wiring.POST_NORM:
             after_mixer, after_mlp = Normalize(stream, stream, mixer_norm), Normalize(stream, stream, mlp_norm)
             return [(*attend, out, after_mixer), (*up, down, after_mlp)]
-        case Wiring.SANDWICH:
+        case Wiring.SANDWICH | Wiring.OUT_NORM:
             return [
                 (*attend, *sandwiched(out, of_mixer, "attention_out_norm")),
                 (*up, *sandwiched(down, of_mlp, "mlp_out_norm")),
@@ -218,7 +225,14 @@ def _mixer(mixer: Mixer, index: int, weights: _Weights, stream: Buffer, norm: We
 def _attention(
     attention: Attention, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
 ) -> _Unwired:
-    qkv, ops = weights.projection(qkv_widths(attention), _QKV_DIMENSIONS, stream, attention.qkv_bias, norm)
+    dimensions = dict(_QKV_DIMENSIONS)
+    if attention.gate == "head":
+        dimensions["g"] = "head_gates"
+    qkv, ops = weights.projection(attention.parts, dimensions, stream, attention.qkv_bias, norm)
+    if wide := attention.wide_norm:
+        queries, keys = attention.query_width, attention.kv_width
+        ops.append(Normalize(qkv, qkv, weights.norm("query_norm", wide, queries)))
+        ops.append(Normalize(qkv, qkv, weights.norm("key_norm", wide, keys), first_column=queries))
     attended = Buffer("attended", attention.query_width, split=("query_heads",))
     query_norm = key_norm = None
     if attention.head_norm:

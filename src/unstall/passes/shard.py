@@ -34,6 +34,8 @@ def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
     blocks = _block_columns(spec, stored)
     for index, layer in enumerate(spec.layers):
         heads, kv_heads = layer.mixer.heads, layer.mixer.kv_heads
+        if layer.mixer.wide_norm:
+            return "its queries and keys are normalised over all heads together, and no rank would have them all"
         if heads % ranks:
             return f"its {heads} attention heads do not divide among {ranks} ranks"
         if kv_heads % ranks and ranks % kv_heads:
@@ -114,6 +116,7 @@ class Shard:
         return {
             "query_heads": _Held(queries, layer.mixer.query_width),
             "kv_heads": _Held(keys, layer.mixer.kv_width),
+            "head_gates": _Held(self._heads(layer.mixer)[0], layer.mixer.heads),
             "neurons": _Held(self._neurons(index), layer.mlp.width),
         }
 

@@ -66,6 +66,8 @@ class PlainOps:
     def target(self, op: Op, inputs: Inputs) -> torch.Tensor:
         """The part of its buffer that an op writes."""
         out = self.rows(op.out, inputs)
+        if isinstance(op, Normalize):
+            return out[:, op.columns]
         return out[:, op.first_column : op.first_column + op.weight.rows] if isinstance(op, Linear) else out
 
     def normalize(self, x: torch.Tensor, weighted: WeightedNorm | None) -> torch.Tensor:
@@ -82,7 +84,7 @@ class PlainOps:
         return self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
 
     def _normalize(self, op: Normalize, inputs: Inputs) -> torch.Tensor:
-        return self.normalize(self.rows(op.source, inputs), op.norm)
+        return self.normalize(self.rows(op.source, inputs)[:, op.columns], op.norm)
 
     def _pick(self, op: Pick, inputs: Inputs) -> torch.Tensor:
         return self.rows(op.source, inputs)[inputs.rows]
@@ -91,7 +93,7 @@ class PlainOps:
         x = self.normalize(self.rows(op.source, inputs), op.norm).to(self.state.config.dtype)
         y, activate = self._matmul(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
         y = activate(self._matmul(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
-        return _soft_cap(y, op.soft_cap)
+        return _soft_cap(y if op.scale == 1 else y * op.scale, op.soft_cap)
 
     def _sparse_up(self, op: SparseUp, inputs: Inputs) -> torch.Tensor:
         x, selector = self.rows(op.source, inputs), self.rows(op.selector, inputs).float()
@@ -120,7 +122,8 @@ class PlainOps:
 
     def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
         spec, shape, device = op.attention, inputs.shape, self.state.device
-        heads = self.rows(op.source, inputs).float().unflatten(1, (-1, spec.head_size))
+        qkv, gates = self.rows(op.source, inputs).float().tensor_split([spec.query_width + 2 * spec.kv_width], 1)
+        heads = qkv.unflatten(1, (-1, spec.head_size))
         if spec.clip is not None:
             heads = heads.clamp(-spec.clip, spec.clip)
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
@@ -128,6 +131,8 @@ class PlainOps:
         if isinstance(spec.position, Rotary):
             rope_table = self.state.position_tables[spec.position][inputs.positions][:, None]
             q, k = _rotate(q, rope_table), _rotate(k, rope_table)
+        if growth := spec.query_growth:
+            q = q * (1 + growth.rate * (inputs.positions // growth.period).float().log1p())[:, None, None]
         cache, places = self.state.cache[op.store], inputs.places(op.store)
         cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
 
@@ -155,6 +160,8 @@ class PlainOps:
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             rows = (first_row + within).masked_fill(within >= count, shape.tokens)
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
+        if spec.gate:
+            out[:-1].unflatten(1, (spec.heads, -1)).mul_(gates.sigmoid().unflatten(1, (spec.heads, -1)))
         return out[:-1]
 
     def _convolve(self, op: Convolve, inputs: Inputs) -> torch.Tensor:

@@ -12,7 +12,7 @@ from unstall.families.gguf_settings import ROTARY_TENSORS
 from unstall.formats.gguf.config import family_of, is_sparse
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.spec import GatedMlp, LayerSpec, ModelSpec, Predictor
-from unstall.passes.lower import qkv_widths, weight_shapes
+from unstall.passes.lower import weight_shapes
 
 _NAMES = {
     "embedding": "token_embd",
@@ -101,7 +101,7 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     layer = spec.layers[int(place[1])]
     if part == "qkv":
         runs, start = [], 0
-        for letter, count in qkv_widths(layer.mixer).items():
+        for letter, count in layer.mixer.parts.items():
             paired = layer.mixer.head_size if form.paired_rope and letter != "v" else 0
             if has("attn_qkv"):
                 runs.append(run("attn_qkv", start, count, rows, paired))

@@ -60,7 +60,7 @@ class TritonOps(MatmulOps):
         self._counts.zero_()
 
     def _launch_normalize(self, op: Normalize, out: torch.Tensor, inputs: Inputs) -> None:
-        self._copy_rows(out, self.state.buffers[op.source], op.norm, accumulate=op.accumulate)
+        self._copy_rows(out, self.state.buffers[op.source][:, op.columns], op.norm, accumulate=op.accumulate)
 
     def _launch_pick(self, op: Pick, out: torch.Tensor, inputs: Inputs) -> None:
         self._copy_rows(out, self.state.buffers[op.source], None, index=inputs.rows)
@@ -86,7 +86,7 @@ class TritonOps(MatmulOps):
         heads = {
             "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK_D": block,
             "PAIRS": 0 if rope_table is None else rope_table.shape[1] // 2,
-            "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre,
+            "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre, "PITCH": op.source.width,
         }  # fmt: skip
         if shape.tile_tokens > 1:
             at_once = min(8, next_power_of_2(spec.kv_heads))
@@ -96,13 +96,14 @@ class TritonOps(MatmulOps):
             )  # fmt: skip
         pairs = min(shape.tile_tokens, shape.tokens) * (spec.heads // spec.kv_heads)
         tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, keys.itemsize)
-        row_blocks = cdiv(pairs, tiling.pairs)
+        row_blocks, growth = cdiv(pairs, tiling.pairs), spec.query_growth
         self._launch(
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),
             out, qkv, keys, values, tiles, inputs.tables, slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
             SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=shape.tile_tokens == 1,
+            GROWTH=growth and growth.rate, PERIOD=growth and growth.period, GATE=spec.gate,
             BLOCK_M=tiling.pairs, BLOCK_N=tiling.keys, **heads,
             num_warps=tiling.warps, num_stages=tiling.stages,
             maxnreg=255,  # left to choose, ptxas spills a few values to stay under a rounder count

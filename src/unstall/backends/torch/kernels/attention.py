@@ -20,7 +20,8 @@ FLOOR = tl.constexpr(-1e30)  # a running maximum that is finite, so that a block
 def store_keys(
     qkv, keys, values, slots, positions, rope_table, key_gain, key_bias,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
-    EPSILON: tl.constexpr, CENTRE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    EPSILON: tl.constexpr, CENTRE: tl.constexpr, PITCH: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Needed when a sequence has several new tokens, since other programs of `attend` then read their keys."""
     row, d = tl.program_id(0), tl.arange(0, BLOCK_D)[None, :]
@@ -29,7 +30,7 @@ def store_keys(
     at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * SIZE + d
     cos, sin = _load_rope(rope_table, tl.load(positions + row), d, PAIRS)
     wait_for_inputs(OVERLAP)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + head) * SIZE
+    source = qkv + row * PITCH + (HEADS + head) * SIZE
     key = _load_heads(source, d, inside, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
     tl.store(keys + at, key, inside)
     tl.store(values + at, _load_clipped(source + KV_HEADS * SIZE + d, inside, CLIP), inside)
@@ -41,8 +42,8 @@ def attend(
     partials, counters, row_blocks, least_keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
-    SINGLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PITCH: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr, GATE: tl.constexpr,
+    SINGLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With `SINGLE`, each sequence has one new token, whose key and value are stored here and used from registers."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -76,13 +77,16 @@ def attend(
             prefetch(values + early_at, tl.where(early < end, 2 * SIZE, 0))
     wait_for_inputs(OVERLAP)
 
-    source = qkv + ((first_row + token) * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE
-    q = _load_heads(source, d, inside, cos, sin, query_gain, query_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE).to(DTYPE)
+    source = qkv + ((first_row + token) * PITCH + head * SIZE)[:, None]
+    q = _load_heads(source, d, inside, cos, sin, query_gain, query_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
+    if GROWTH is not None:
+        q *= (1 + GROWTH * tl.log((1 + position // PERIOD).to(tl.float32)))[:, None]
+    q = q.to(DTYPE)
     peak = tl.full((BLOCK_M,), FLOOR, tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if SINGLE:
-        new = qkv + (first_row * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * SIZE
+        new = qkv + first_row * PITCH + (HEADS + kv_head) * SIZE
         key = _load_heads(new, d, d < SIZE, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE).to(DTYPE)
         value = _load_clipped(new + KV_HEADS * SIZE + d, d < SIZE, CLIP).to(DTYPE)
         if split == 0:
@@ -110,6 +114,13 @@ def attend(
         total = dot(weights.to(DTYPE), tl.load(values + at, stored, 0.0), total * fade[:, None])
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
 
+    if GATE is not None:  # the same for every split, so each can apply it to its own result
+        gates = qkv + (first_row + token)[:, None] * PITCH + (HEADS + 2 * KV_HEADS) * SIZE
+        if GATE == "head":
+            gate = tl.load(gates + head[:, None])
+        else:
+            gate = tl.load(gates + head[:, None] * SIZE + d, inside, 0.0)
+        total *= tl.sigmoid(gate.to(tl.float32))
     target = out + ((first_row + token) * HEADS + head)[:, None] * SIZE + d
     if splits == 1:
         tl.store(target, total / mass[:, None], inside)

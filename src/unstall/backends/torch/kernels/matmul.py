@@ -42,7 +42,7 @@ def matmul(
     LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
     ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SCALE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out (rows, outputs) from x (rows, columns).
 
@@ -112,13 +112,13 @@ def matmul(
         y, g = y * factor + offset, g * gate_factor + gate_offset
         if pitch is not None:
             at = m[None, :] * pitch + n[:, None]
-        _epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, CAP, ACCUMULATE, THRESHOLD)
+        _epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, SCALE, CAP, ACCUMULATE, THRESHOLD)
 
 
 @triton.jit
 def finish_matmul(
     out, y, g, bias, gate_bias, outputs, pitch, selector,
-    ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+    ACTIVATION: tl.constexpr, SCALE: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The epilogue alone, after cuBLAS has made the sums `y` and `g`."""
@@ -130,7 +130,7 @@ def finish_matmul(
     gate = value if g is None else tl.load(g + at, inside, 0.0).to(tl.float32) + per_row(gate_bias, read_n, 0.0)
     if pitch is not None:
         at = (tl.program_id(0) * pitch + n)[:, None]
-    _epilogue(out, selector, at, inside, value, gate, g is not None, ACTIVATION, None, ACCUMULATE, THRESHOLD)
+    _epilogue(out, selector, at, inside, value, gate, g is not None, ACTIVATION, SCALE, None, ACCUMULATE, THRESHOLD)
 
 
 @triton.jit
@@ -216,11 +216,13 @@ def _sum_splits(pointers, area, inside):
 
 @triton.jit
 def _epilogue(
-    out, selector, at, inside, y, g,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
+    out, selector, at, inside, y, g, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
 ):  # fmt: skip
     out += at
     y = _activate(g, ACTIVATION) * y if GATED else _activate(y, ACTIVATION)
+    if SCALE != 1.0:
+        y *= SCALE
     y = soft_cap(y, CAP)
     if selector is not None:
         chooser = tl.load(selector + at, inside, 0.0).to(tl.float32)

@@ -20,7 +20,7 @@ from unstall.ir.ops import Linear, Matmul, Op, SparseDown, SparseUp
 
 _OVERLAP = True  # tests turn it off, to show that it changes no bit
 
-_PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None}
+_PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None, "SCALE": 1.0}
 
 
 class MatmulOps(PlainOps):
@@ -58,7 +58,7 @@ class MatmulOps(PlainOps):
         gain, bias, epsilon, centre = self._norm_arguments(weighted)
         block = next_power_of_2(out.shape[1])
         self._launch(
-            rows.normalize, (len(out),), out, source, index, gain, bias, out.shape[1], epsilon,
+            rows.normalize, (len(out),), out, source, index, gain, bias, out.shape[1], source.stride(0), epsilon,
             CENTRE=centre, ACCUMULATE=accumulate, BLOCK=block, num_warps=min(16, max(1, block // 512)),
         )  # fmt: skip
 
@@ -82,7 +82,9 @@ class MatmulOps(PlainOps):
         (count, columns), outputs = x.shape, op.weight.rows
         epilogue = _PLAIN_EPILOGUE | {"pitch": None if outputs == op.out.width else op.out.width}
         listed = None
-        if isinstance(op, SparseUp):
+        if isinstance(op, Linear):
+            epilogue["SCALE"] = op.scale
+        else:
             selector = self.rows(op.selector, inputs)
             epilogue |= {"selector": selector, "THRESHOLD": op.threshold}
             if count <= LISTED_ROWS:
@@ -167,7 +169,7 @@ class MatmulOps(PlainOps):
             return target
 
         fused = op.bias or op.activation or op.gate or op.accumulate or epilogue["selector"] is not None
-        if not fused and out.dtype == x.dtype:
+        if not fused and op.scale == 1 and out.dtype == x.dtype:
             bare(op.weight, out)
             return
         size = out.numel()

@@ -49,7 +49,7 @@ def embed(
 
 @triton.jit
 def normalize(
-    out, source, index, weight, bias, width, epsilon,
+    out, source, index, weight, bias, width, pitch, epsilon,
     CENTRE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out[i] (+)= norm(source[index[i]]). With no `weight` it only copies; with no `index`, rows stay in place."""
@@ -59,12 +59,12 @@ def normalize(
     gain = 1.0 if weight is None else tl.load(weight + column, inside, 0.0)
     offset = 0.0 if bias is None else tl.load(bias + column, inside, 0.0)
     wait_for_inputs(OVERLAP)
-    x = tl.load(source + row * width + column, inside, 0.0).to(tl.float32)
+    x = tl.load(source + row * pitch + column, inside, 0.0).to(tl.float32)
     if weight is not None:
         if CENTRE:
             x = tl.where(inside, x - tl.sum(x) / width, 0.0)
         x = x * tl.rsqrt(tl.sum(x * x) / width + epsilon) * gain + offset
-    target = out + tl.program_id(0) * width + column
+    target = out + tl.program_id(0) * pitch + column
     if ACCUMULATE:
         x += tl.load(target, inside, 0.0)
     tl.store(target, x, inside)
