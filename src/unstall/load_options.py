@@ -15,6 +15,7 @@ ModelName = str | os.PathLike[str]
 
 MAX_THREADS = 1024
 MAX_TOKENS = 10**15  # far past any memory, and small enough to work out how far
+MAX_SLOTS = 2**16
 MAX_RANKS = 256
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -31,6 +32,7 @@ class LoadOptions:
     threads: int | None = None
     context: int | None = None
     cache_tokens: int | None = None  # None: a bounded share of what the weights leave
+    state_slots: int | None = None  # None: in proportion to the KV cache
     prefix_cache: bool = True
     draft: ModelName | None = "auto"
     vram_budget: int | None = None  # in bytes
@@ -94,6 +96,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "threads": lambda name, value: checks.whole_number(name, value, 1, MAX_THREADS),
     "context": lambda name, value: checks.whole_number(name, value, 2, MAX_TOKENS),
     "cache_tokens": lambda name, value: checks.whole_number(name, value, 2, MAX_TOKENS),
+    "state_slots": lambda name, value: checks.whole_number(name, value, 2, MAX_SLOTS),
     "prefix_cache": checks.flag,
     "draft": _draft,
     "vram_budget": parse_gibibytes,

@@ -76,7 +76,9 @@ def drawn(events):
 def assert_no_page_is_held(loop):
     for manager in loop.scheduler.cache.managers:
         pool = manager.pool
-        assert pool.available == pool.total and not manager.tables
+        assert pool.available == pool.total and not (
+            manager.holdings if hasattr(manager, "holdings") else manager.tables
+        )
         assert sorted(pool.take() for _ in range(pool.total)) == list(range(pool.total))
 
 
@@ -137,10 +139,10 @@ def test_the_same_holds_when_windows_give_their_pages_back(script, pages, window
         play(script, backend, FakeBackend(3, 40, windows={4: 20}), mode, retain)
 
 
-def play(script, backend, small, mode, retain):
+def play(script, backend, small, mode, retain, controls=None):
     context = min(60, small.limits.pages * small.limits.page_size)
-    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(small, context, 12, retain)}.get(mode)
-    loop = Loop(backend, retain, drafter and EagerSpeculation(drafter))
+    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(small, context, 12, retain, controls)}.get(mode)
+    loop = Loop(backend, retain, drafter and EagerSpeculation(drafter), controls)
     started, cancelled = [], set()
     for action, value in script:
         other = started[value % len(started)][0] if started and action != "arrive" else None
@@ -169,10 +171,13 @@ def play(script, backend, small, mode, retain):
     assert_no_page_is_held(loop)
 
 
-@pytest.mark.parametrize(("pages", "windows"), [(11, {}), (64, {}), (63, {6: 8}), (64, {6: 30})])
+@pytest.mark.parametrize(
+    ("pages", "windows", "slots"),
+    [(11, {}, 0), (64, {}, 0), (63, {6: 8}, 0), (64, {6: 30}, 0), (63, {}, 2), (64, {}, 8)],
+)
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, windows, runs_ahead):
-    loop = Loop(FakeBackend(pages=pages, runs_ahead=runs_ahead, windows=windows), retain_tokens=100)
+def test_beams_fork_at_any_position_even_when_they_cannot_all_hold_pages(pages, windows, slots, runs_ahead):
+    loop = Loop(FakeBackend(pages=pages, runs_ahead=runs_ahead, windows=windows, slots=slots), retain_tokens=100)
     request = Request([1, 2, 3] * 9, 12, steered=True)
     beams = [start(loop, request)]
     for _ in range(12):
@@ -246,8 +251,9 @@ def test_several_completions_of_one_prompt_compute_it_once_without_the_prefix_ca
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize(("new_tokens", "copies"), [(1, 4), (1, 40), (2, 40), (9, 40)])
-def test_equal_prompts_are_computed_once_however_soon_the_first_ends(new_tokens, copies, runs_ahead):
-    loop = Loop(FakeBackend(runs_ahead=runs_ahead), retain_tokens=0)
+@pytest.mark.parametrize("slots", [0, 8])
+def test_equal_prompts_are_computed_once_however_soon_the_first_ends(slots, new_tokens, copies, runs_ahead):
+    loop = Loop(FakeBackend(runs_ahead=runs_ahead, slots=slots), retain_tokens=0)
     first, _ = start(loop, Request(list(range(41)), new_tokens))
     others = [start(loop, first.request, parent=first) for _ in range(copies - 1)]
     finish(loop)

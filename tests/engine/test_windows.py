@@ -184,4 +184,4 @@ def test_planned_pools_hold_two_sequences_and_a_step(page_size, window):
     tokens = window_tokens([KeyValues(0, 1, 1, "operand", window)], CONTEXT, CONTEXT)[window]
     backend = FakeBackend(page_size, CONTEXT // page_size, 256, 8, windows={window: tokens // page_size})
     manager = Loop(backend, 0).scheduler.cache.managers[1]
-    assert manager.room_to_stay() >= 2 * manager.needed_to_stay(CONTEXT)
+    assert manager.room_to_stay() >= 2 * manager.needed_to_stay(CONTEXT, 0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.reference import Done
-from unstall.ir.step import NO_PAGE, Drawn, Limits, Logprobs
+from unstall.ir.step import NO_PAGE, NO_SLOT, Drawn, Limits, Logprobs
 from unstall.placement.report import Placement
 
 
@@ -14,19 +14,29 @@ def next_token(history, key=0):
 
 
 class FakeBackend:
-    """Each slot holds a token and a digest of all before it, so a stale, shared, freed or miscopied page is caught.
+    """Each position holds a token and a digest of all before it, so a stale, shared, freed or miscopied page is caught.
 
-    `windows` gives the pages of each pool whose layers read only that many positions.
+    `windows` gives the pages of each pool whose layers read only that many positions. Each of `slots` holds a
+    recurrent state, which is all the tokens so far.
     """
 
     def __init__(
-        self, page_size=4, pages=64, step_tokens=16, step_draws=8, runs_ahead=False, choose=next_token, windows=None
+        self,
+        page_size=4,
+        pages=64,
+        step_tokens=16,
+        step_draws=8,
+        runs_ahead=False,
+        choose=next_token,
+        windows=None,
+        slots=0,
     ):
-        self.limits = Limits(page_size, pages, step_tokens, step_draws, runs_ahead, windows or {})
+        self.limits = Limits(page_size, pages, step_tokens, step_draws, runs_ahead, windows or {}, slots, slots // 2)
         self.placement = Placement("native", (), page_size * pages, 0)
         self.choose = choose
         self.before_step = lambda step: None
         self.slots = {pool: {} for pool in self.limits.pools}
+        self.states = {}
         self.steps = []
         self.previous = []
         self.closed = False
@@ -65,11 +75,24 @@ class FakeBackend:
         for pool, slots in written.items():
             assert read[pool].isdisjoint(slots), "one sequence writes a slot that another reads"
             self.slots[pool].update(slots)
+        if self.limits.slots:
+            self._carry_states(step, histories)
         self.previous = [self._draw(draw, histories[draw.row]) for draw in step.draws]
         return Done(self.previous)
 
     def close(self):
         self.closed = True
+
+    def _carry_states(self, step, histories):
+        reads, writes = (slots.tolist() for slots in step.slots)
+        assert (len(reads), len(writes)) == (len(step.page_tables), len(step.tokens))
+        written = {slot: histories[row] for row, slot in enumerate(writes) if slot != NO_SLOT}
+        assert len(written) == len(writes) - writes.count(NO_SLOT), "a state is written twice"
+        assert written.keys().isdisjoint(reads), "a step that ran again would read what it wrote"
+        assert all(0 <= slot < self.limits.slots for slot in written)
+        for slot, start in zip(reads, step.starts, strict=False):
+            assert ([] if slot == NO_SLOT else self.states[slot]) == histories[start][:-1], "a stale state is read"
+        self.states |= written
 
     def _read(self, tables, length, read):
         """The tokens before a position, once each pool is seen to hold all of them that it will attend to."""

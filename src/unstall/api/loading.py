@@ -17,6 +17,7 @@ from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.speculation import Drafter, Speculation
+from unstall.engine.state.boundaries import ControlTokens
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.opening import open_checkpoint
 from unstall.load_options import LoadOptions, ModelName
@@ -40,6 +41,7 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
+    state_slots: int | None = None,
     prefix_cache: bool = True,
     draft: ModelName | None = "auto",
     vram_budget: float | str | None = None,
@@ -61,6 +63,8 @@ def load(
         threads: by default, the physical cores that this process may use.
         context: the most tokens in one sequence. By default the model's, as far as the KV cache allows.
         cache_tokens: the KV cache's size. By default a bounded share of the memory that the weights leave.
+        state_slots: how many recurrent states a hybrid model holds: three for each sequence that runs, and up to half
+            for the prefix cache. By default eight, and as many more as take the KV cache's memory again.
         prefix_cache: reuse what earlier prompts have computed.
         draft: "lookup", None, or a small model with the same vocabulary. It changes the speed, never the text.
             "auto" is "lookup" on the native back end and None on the other.
@@ -82,6 +86,7 @@ def load(
         threads=threads,
         context=context,
         cache_tokens=cache_tokens,
+        state_slots=state_slots,
         prefix_cache=prefix_cache,
         draft=draft,
         vram_budget=vram_budget,
@@ -129,7 +134,7 @@ def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices 
             drafter = LookupDrafter()
         prompter = _prompter(checkpoint, options, settings.context, backend)
         retained = _retained_tokens(backend, options, allowed, prompter.context)
-        loop = Loop(backend, retained, Speculation(drafter) if drafter else None)
+        loop = Loop(backend, retained, Speculation(drafter) if drafter else None, _control_tokens(checkpoint))
         unless_loaded.pop_all()
     return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement))
 
@@ -178,6 +183,7 @@ def _open(
     backend = open_layout(layout, checkpoint, allowed, threads_of)
     own = backend.placement
     devices = own.devices or tuple(partition.footprint for partition in layout.partitions)
+    own = replace(own, state_slots=backend.limits.slots, snapshots=backend.limits.snapshots)
     return backend, replace(own, devices=devices, notes=(*layout.notes, *own.notes))
 
 
@@ -189,6 +195,13 @@ def _retained_tokens(backend: Backend, options: LoadOptions, allowed: AllowedDev
     if not options.prefix_cache:
         return 0
     return max(RETAINED_TOKENS, context) if allowed.device == "cpu" else _capacity(backend)
+
+
+def _control_tokens(checkpoint: Checkpoint) -> ControlTokens:
+    tokenizer, ends = checkpoint.tokenizer, frozenset(checkpoint.end_tokens)
+    if tokenizer is None:
+        return ControlTokens(ends)
+    return ControlTokens(ends if tokenizer.eos_id is None else ends | {tokenizer.eos_id}, tokenizer.codec.added_ids)
 
 
 def _prompter(checkpoint: Checkpoint, options: LoadOptions, context: int, backend: Backend) -> Prompter:
@@ -248,7 +261,8 @@ def _open_draft(
     backend, placement = _open(small, replace(layout, notes=notes), allowed, threads_of)
     vocabulary = min(small.spec.vocabulary, target.spec.vocabulary)
     retained = _retained_tokens(backend, options, allowed, settings.context)
-    return backend, placement, ModelDrafter(backend, min(settings.context, _capacity(backend)), vocabulary, retained)
+    context = min(settings.context, _capacity(backend))
+    return backend, placement, ModelDrafter(backend, context, vocabulary, retained, _control_tokens(target))
 
 
 def _draft_settings(small: Checkpoint, like: BackendSettings, allowed: AllowedDevices) -> BackendSettings:

@@ -36,6 +36,7 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
         options.cache_tokens,
         stored=checkpoint.stored,
         context_asked=options.context is not None,
+        state_slots=options.state_slots,
     )
 
 

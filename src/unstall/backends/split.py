@@ -27,6 +27,8 @@ class SplitBackend:
             windows={
                 window: pages * each.page_size // page_size for each in limits for window, pages in each.windows.items()
             },
+            slots=min(each.slots for each in limits),
+            snapshots=min(each.snapshots for each in limits),
         )
         if any(partition.device.is_gpu for partition in layout.partitions):
             for _ in range(2):  # build and capture the one-token step, so that `load` reports a broken toolchain

@@ -35,6 +35,7 @@ class LoadFlags:
     threads: Annotated[int | None, _loading("By default, the usable physical cores.", "--threads", "-t")] = None
     context: Annotated[int | None, _loading("The most tokens in a sequence; 0: the model's.", "--context", "-c")] = None
     cache_tokens: Annotated[int | None, _loading("The KV cache's size.")] = None
+    state_slots: Annotated[int | None, _loading("How many recurrent states a hybrid model holds.")] = None
     prefix_cache: Annotated[bool, _loading("Reuse what earlier prompts computed.")] = True
     draft: Annotated[str | None, _loading("auto, lookup, none or a small model.")] = None
     vram_budget: Annotated[str | None, _loading("The most to take on each GPU: GiB, or as in 4500M.")] = None

@@ -65,6 +65,7 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
         threads=loading.threads,
         context=loading.context or None,
         cache_tokens=loading.cache_tokens,
+        state_slots=loading.state_slots,
         vram_budget=loading.vram_budget,
         tensor_parallel=loading.tensor_parallel or hardware.gpus or 1,
         revision=loading.revision,
@@ -79,6 +80,7 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
 def _report(answer: "Forecast") -> list[str]:
     from unstall.core.sizes import format_bytes
     from unstall.doctor.forecast import holdings, resident
+    from unstall.placement.report import states_in_words
 
     asked, layout = answer.asked, answer.asked.layout
     labels = [partition.device.label for partition in reversed(layout.partitions)]
@@ -114,6 +116,9 @@ def _report(answer: "Forecast") -> list[str]:
         limited = one.layout.bottleneck.device.name if one.fits else "no room"
         precisions.append((one.width, weights, *figures, limited))
     tokens = f"The KV cache holds up to {min(partition.cache_tokens for partition in layout.partitions):,} tokens."
+    if slots := layout.partitions[0].limits.slots:
+        size = sum(partition.state_bytes for partition in layout.partitions)
+        tokens += f" It also holds {states_in_words(slots, layout.snapshots, size)}."
     return [
         *_wrapped(verdict, limit + sharded),
         "",

@@ -63,6 +63,8 @@ class Prediction:
             "bottleneck": layout.bottleneck.device.name,
             "layout": layout.kind,
             "cache_tokens": min(partition.cache_tokens for partition in layout.partitions),
+            "state_slots": layout.partitions[0].limits.slots,
+            "snapshots": layout.snapshots,
             "devices": [_partition_dict(partition) for partition in layout.partitions],
             "notes": list(layout.notes),
         }
@@ -205,6 +207,7 @@ def _partition_dict(partition: Partition) -> dict[str, Any]:
         "bytes": footprint.total,
         "weight_bytes": footprint.weights,
         "cache_bytes": footprint.cache,
+        "state_bytes": footprint.state,
         "working_bytes": footprint.working,
         "budget_bytes": footprint.budget,
         "bandwidth_bytes_per_second": device.bandwidth,

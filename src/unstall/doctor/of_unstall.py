@@ -15,6 +15,7 @@ from unstall.doctor.records import Interface, MachineInfo, Measurements, Trouble
 from unstall.doctor.runs import DRAFTS_OFF, Clock, RunSettings, Timing, affordable, any_prompt, floor_of
 from unstall.ir.step import Drawn, Step
 from unstall.model import Model, runtime_of
+from unstall.placement.report import Placement, states_in_words
 
 Generate = Callable[[int], Any]  # makes that many tokens
 AfterStep = Callable[[Step, float], None]  # with its seconds in the back end
@@ -95,7 +96,7 @@ def measure(
             busy_cores=run.timing.busy_cores,
             card_utilization=mean(samples) if samples else None,
             outlook=outlook.from_checkpoint(checkpoint, machine),
-            notes=notes + (DRAFTS_OFF,) * (drafted or settings.drafted),
+            notes=notes + _state_note(model.placement) + (DRAFTS_OFF,) * (drafted or settings.drafted),
             tool_format=_tool_format(model),
         )
         if hasattr(backend, "tracing"):
@@ -105,6 +106,13 @@ def measure(
             working = mean(m.step_seconds) * m.busy_cores / min(m.threads or 1, machine.cpus)
             return replace(m, profile=profiles.from_native(decodes, working)), trace
         return _profiled(m, model, generate, run.timing) if in_torch else m, []
+
+
+def _state_note(placement: Placement) -> tuple[str, ...]:
+    if not placement.state_slots:
+        return ()
+    states = states_in_words(placement.state_slots, placement.snapshots, placement.state_bytes)
+    return (f"It holds {states}. A sequence takes three; state_slots sets their number.",)
 
 
 def _tool_format(model: Model) -> str | None:

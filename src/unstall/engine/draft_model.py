@@ -9,6 +9,7 @@ from unstall.core.errors import warn
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Sequence
 from unstall.engine.speculation import MAX_DRAFTS, Draft
+from unstall.engine.state.boundaries import ControlTokens
 from unstall.engine.state.manager import Manager
 
 _CONFIDENCE_GRADES = 8
@@ -17,9 +18,11 @@ _CONFIDENCE_GRADES = 8
 class ModelDrafter:
     free = False
 
-    def __init__(self, backend: Backend, context: int, vocabulary: int, retain_tokens: int) -> None:
+    def __init__(
+        self, backend: Backend, context: int, vocabulary: int, retain_tokens: int, controls: ControlTokens | None = None
+    ) -> None:
         """`vocabulary` counts the ids that both models have; either may pad its own with unused rows."""
-        self._loop = Loop(backend, retain_tokens)
+        self._loop = Loop(backend, retain_tokens, controls=controls)
         self._context = context
         self._vocabulary = vocabulary
         self._followers: dict[Sequence, Sequence] = {}
@@ -31,7 +34,7 @@ class ModelDrafter:
             self._drop(leader)
         self._events = {}
         self._room = {manager: manager.room_to_stay() for manager in self._loop.scheduler.cache.managers}
-        followers = [self._follow(draft) if self._has_room(draft.sequence) else None for draft in drafts]
+        followers = [self._follow(draft) if self._has_room(draft) else None for draft in drafts]
         while self._loop.step():
             pass
         return [self._read(self._events.get(follower)) if follower else None for follower in followers]
@@ -48,17 +51,20 @@ class ModelDrafter:
     def _drop(self, leader: Sequence) -> None:
         self._loop.scheduler.release(self._followers.pop(leader))
 
-    def _has_room(self, leader: Sequence) -> bool:
+    def _has_room(self, draft: Draft) -> bool:
         """Followers that took pages from each other would read their whole texts again for every guess."""
+        leader, guesses = draft.sequence, len(draft.tokens)
         follower, room = self._followers.get(leader), self._room
         length = min(len(leader.tokens) + MAX_DRAFTS, self._context)
         held = {manager: manager.held(follower) if follower else 0 for manager in room}
-        growth = {manager: max(0, manager.needed_to_stay(length) - held[manager]) for manager in room}
+        growth = {manager: max(0, manager.needed_to_stay(length, guesses) - held[manager]) for manager in room}
         # A newcomer leaves the others a page each to grow into.
         spare = 0 if any(held.values()) else len(self._followers)
         if all(growth[manager] + spare <= max(0, room[manager]) for manager in room):
             self._room = {manager: room[manager] - growth[manager] for manager in room}
             return True
+        if guesses:  # only this draft is shorter
+            return False
         warn("The draft model's KV cache is full, so some sequences go without drafts. Load with more cache_tokens.")
         if follower:
             self._room = {manager: room[manager] + held[manager] for manager in room}
@@ -80,10 +86,12 @@ class ModelDrafter:
             return None
         if follower is None:
             follower = self._followers[leader] = self._new_follower(leader, tokens)
+            follower.first_guess = len(leader.tokens)
             self._loop.scheduler.add(follower)
             return follower
         while keep < min(len(follower.tokens), len(tokens)) and follower.tokens[keep] == tokens[keep]:
             keep += 1
+        follower.first_guess = len(leader.tokens)
         self._loop.scheduler.steer(follower, tokens[keep:], keep)
         return follower
 

@@ -15,12 +15,19 @@ from unstall.engine.batch import Batch
 from unstall.engine.scheduler import Scheduler
 from unstall.engine.sequence import Sequence
 from unstall.engine.speculation import Speculation
+from unstall.engine.state.boundaries import ControlTokens
 
 
 class Loop:
-    def __init__(self, backend: Backend, retain_tokens: int, speculation: Speculation | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        retain_tokens: int,
+        speculation: Speculation | None = None,
+        controls: ControlTokens | None = None,
+    ) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(backend.limits, retain_tokens)
+        self.scheduler = Scheduler(backend.limits, retain_tokens, controls or ControlTokens())
         self.steps = 0
         self.speculation: Speculation | None = None
         self._ever_used: WeakSet[Speculation] = WeakSet()

@@ -12,6 +12,7 @@ from unstall.core.errors import UnstallError
 from unstall.core.results import FinishReason
 from unstall.engine.batch import Batch, Segment, make_batch
 from unstall.engine.sequence import Event, Sequence
+from unstall.engine.state.boundaries import ControlTokens
 from unstall.engine.state.cache import Cache
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.step import Drawn, Limits
@@ -21,10 +22,11 @@ Propose = Callable[[list[Sequence], int], list[list[int]]]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, retain_tokens: int) -> None:
+    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens) -> None:
         self._limits = limits
         self._retain_tokens = retain_tokens
-        self.cache = Cache(limits, retain_tokens)
+        self._controls = controls
+        self.cache = Cache(limits, retain_tokens, controls)
         self.sequences: dict[Sequence, int] = {}  # oldest first, and numbered so
         self._numbers = itertools.count()
         self._suspects: dict[Sequence, None] = {}  # were in a step that failed, and now run alone
@@ -58,7 +60,7 @@ class Scheduler:
 
     def restart(self, suspects: list[Sequence]) -> None:
         """Forget every page, after a step that may have left them or our counts half changed."""
-        self.cache = Cache(self._limits, self._retain_tokens)
+        self.cache = Cache(self._limits, self._retain_tokens, self._controls)
         for sequence in self.sequences:  # ended ones too, whose release was cut short and may come again
             sequence.prefixes, sequence.stored = [], 0
         self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
@@ -175,7 +177,7 @@ class Scheduler:
         if not self.cache.might_reserve(sequence, length, spare, victims):
             return False
         for victim in victims:
-            self.cache.release(victim)
+            self.cache.preempt(victim)
             evicted.add(victim)
             if self.cache.reserve(sequence, length, spare):
                 return True

@@ -63,6 +63,7 @@ class Sequence:
     stored: int = 0  # positions whose state is in the stores, or on its way
     scored: int = 0  # prompt rows reported so far
     last_draw: int = 0  # our index among the draws of the step in flight
+    first_guess: int | None = None  # of a draft model's: its tokens from here on may be taken back
     paused: bool = False
     ended: bool = False
 

@@ -19,6 +19,7 @@ RUNNING = (
     "threads",
     "context",
     "cache_tokens",
+    "state_slots",
     "prefix_cache",
     "draft",
     "vram_budget",

@@ -30,6 +30,7 @@ class Limits:
     # The stores with one of these windows have a smaller pool of their own, of this many pages. All others use `pages`.
     windows: Mapping[int, int] = field(default_factory=dict)
     slots: int = 0  # in each slot store; the scheduler may use 0 to slots - 1
+    snapshots: int = 0  # how many of them may be kept for later prompts while no sequence holds them
 
     def with_cache(self, tokens: int, stores: Iterable[Store], context: int) -> "Limits":
         """With the pools that these stores need, for a KV cache of this many tokens."""

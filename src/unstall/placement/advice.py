@@ -64,11 +64,12 @@ def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ran
     tokens, cache = partition.cache_tokens, partition.footprint.cache
     places = hardware.gpus[:ranks] if ranks > 1 and hardware.gpus else (*hardware.gpus, hardware.cpu)
     available = " and ".join(f"{format_bytes(place.memory)} on {place.name}" for place in places if place.memory)
-    fixed = partition.footprint.total - cache
+    fixed, slots = partition.footprint.total - cache, partition.limits.slots
+    states = f" and {slots:,} recurrent states" if slots else ""
     return (
         f"This model needs {format_bytes(fixed)} as {width_of(spec, device, settings)}, "
-        f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens, but only {available or '0 B'} is available. "
-        f"{_cure(spec, settings, hardware, ranks, replan)}"
+        f"and {format_bytes(cache)} for a KV cache of {tokens:,} tokens{states}, but only {available or '0 B'} is "
+        f"available. {_cure(spec, settings, hardware, ranks, replan)}"
     )
 
 
@@ -76,6 +77,8 @@ def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks:
     device = hardware.gpus[0] if hardware.gpus else hardware.cpu
     if ranks > 1 and find_layout(spec, settings, hardware):
         return "Leave out tensor_parallel: split by layers, it would fit."
+    if settings.state_slots and replan(replace(settings, state_slots=None)):
+        return "Lower state_slots, or leave it out."
     if settings.cache_tokens and (layout := replan(replace(settings, cache_tokens=None))):
         return f"Lower cache_tokens to {min(map(room_for, layout.partitions)):,} or less, or leave it out."
     for keyword, other in _narrower(settings):

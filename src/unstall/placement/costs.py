@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix
 from unstall.ir.ops import Op, stores_of
+from unstall.ir.stores import SlotStore
 from unstall.placement.hardware import Device
 
 DEPTH = 128  # tokens already in the context
@@ -23,7 +24,9 @@ def read_bytes(ops: Sequence[Op], device: Device, active: Active) -> float:
 
 def seconds(ops: Sequence[Op], device: Device, active: Active) -> float:
     costs = device.costs
-    effective_bytes = DEPTH * sum(map(device.backend.token_bytes, stores_of(ops))) / costs.wide_share
+    stores = stores_of(ops)
+    attended = DEPTH * sum(device.backend.token_bytes(store) for store in stores if not isinstance(store, SlotStore))
+    effective_bytes = (attended + device.state_bytes(stores, slots=2)) / costs.wide_share  # one is read, one written
     for matrix, size in _reads(ops, device, active):
         narrow = isinstance(matrix.encoding, Blocks) and matrix.encoding.bits < 8
         effective_bytes += size / (costs.narrow_share if narrow else costs.wide_share)

@@ -1,6 +1,6 @@
 """All that the planner knows: the devices, which need not be this machine's, and the back end that runs on each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from unstall.ir.operands import Weight
 from unstall.ir.ops import Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
-from unstall.ir.stores import Store
+from unstall.ir.stores import SlotStore, Store
 from unstall.placement.settings import BackendSettings
 
 
@@ -49,6 +49,9 @@ class Traits(Protocol):
 
     def token_bytes(self, store: Store) -> int:
         """What it keeps of each token. Raises an `UnsupportedError` for a store that the back end lacks."""
+
+    def slot_bytes(self, store: SlotStore) -> int:
+        """One state, with its padding."""
 
     def page_bytes(self, stores: Sequence[Store]) -> int:
         """A page of a pool that has these stores, with its padding."""
@@ -94,6 +97,10 @@ class Device:
     def weight_bytes(self, ops: Sequence[Op]) -> int:
         named = {weight.name: weight for op in ops for weight in op.weights}  # a tied embedding counts once
         return sum(map(self.backend.weight_bytes, named.values()))
+
+    def state_bytes(self, stores: Iterable[Store], slots: int) -> int:
+        """Of the slot stores among these."""
+        return sum(slots * self.backend.slot_bytes(store) for store in stores if isinstance(store, SlotStore))
 
     def within(self, budget: int | None) -> "Device":
         return self if budget is None else replace(self, memory=min(self.memory, budget))

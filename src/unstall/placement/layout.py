@@ -14,6 +14,7 @@ from unstall.placement import costs
 from unstall.placement.hardware import Device
 from unstall.placement.report import Footprint
 from unstall.placement.settings import BackendSettings
+from unstall.placement.slots import with_slots
 
 
 class Run(NamedTuple):
@@ -60,12 +61,19 @@ class Partition:
         return self.limits.pages * self.limits.page_size
 
     def with_cache(self, tokens: int) -> "Partition":
-        return replace(self, limits=self.limits.with_cache(tokens, self.program.stores, self.settings.context))
+        program, settings = self.program, self.settings
+        limits = self.limits.with_cache(tokens, program.stores, settings.context)
+        return replace(self, limits=with_slots(limits, program.spec, settings, tokens, self.device.backend.is_host))
+
+    @property
+    def state_bytes(self) -> int:
+        return self.device.state_bytes(self.program.stores, self.limits.slots)
 
     @property
     def cache_bytes(self) -> int:
+        """The pages and the slots."""
         backend, limits = self.device.backend, self.limits
-        return sum(
+        return self.state_bytes + sum(
             (pages + backend.spare_pages) * backend.page_bytes(limits.stores_in(pool, self.program.stores))
             for pool, pages in limits.pools.items()
         )
@@ -82,7 +90,13 @@ class Partition:
         working = backend.working_bytes(self.program, device, self.settings, self.limits)
         working += backend.rounding_bytes(ops, device)
         return Footprint(
-            device.name, device.weight_bytes(ops), self.cache_bytes, working, device.memory, self.read_bytes
+            device.name,
+            device.weight_bytes(ops),
+            self.cache_bytes,
+            working,
+            device.memory,
+            self.read_bytes,
+            self.state_bytes,
         )
 
     @cached_property
@@ -127,6 +141,10 @@ class Layout:
             low += below * partition.seconds / busy
             high += above * partition.seconds / busy
         return max(low * self.seconds, self.floor_seconds), high * self.seconds
+
+    @property
+    def snapshots(self) -> int:
+        return min(partition.limits.snapshots for partition in self.partitions)
 
     @property
     def bottleneck(self) -> Partition:

@@ -29,6 +29,7 @@ class Footprint:
     working: int  # buffers, and on a GPU the CUDA context
     budget: int
     read: float = 0  # of the weights, for each token
+    state: int = 0  # the part of `cache` that holds recurrent states
 
     @property
     def total(self) -> int:
@@ -36,9 +37,10 @@ class Footprint:
 
     def __str__(self) -> str:
         weights, cache, working, total, budget = map(
-            format_bytes, (self.weights, self.cache, self.working, self.total, self.budget)
+            format_bytes, (self.weights, self.cache - self.state, self.working, self.total, self.budget)
         )
-        return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}, working {working})"
+        state = f", recurrent state {format_bytes(self.state)}" if self.state else ""
+        return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}{state}, working {working})"
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,16 @@ class Placement:
     backend: str
     parts: tuple[Part, ...]
     cache_tokens: int
-    cache_bytes: int  # when full
+    cache_bytes: int  # when full, with any recurrent states
     threads: int | None = None
     notes: tuple[str, ...] = ()  # each slower path in use, and why
     devices: tuple[Footprint, ...] = ()
+    state_slots: int = 0  # how many recurrent states it can hold
+    snapshots: int = 0  # how many of those the prefix cache may keep
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(device.state for device in self.devices)
 
     @property
     def weight_bytes(self) -> int:
@@ -72,10 +80,19 @@ class Placement:
         threads = f", {self.threads} thread{'s' * (self.threads != 1)}" if self.threads else ""
         summary = (
             f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}; "
-            f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes)})"
+            f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes - self.state_bytes)})"
         )
+        if self.state_slots:
+            summary += f"; {states_in_words(self.state_slots, self.snapshots, self.state_bytes)}"
         devices = self.devices if self.backend != "native" else ()
         return "\n".join([*table, summary, *map(str, devices), *self.notes])
+
+
+def states_in_words(slots: int, snapshots: int, size: int) -> str:
+    return (
+        f"up to {slots:,} recurrent states ({format_bytes(size)}), of which the prefix cache keeps {snapshots:,} "
+        f"({format_bytes(size * snapshots // slots)})"
+    )
 
 
 def _runs(numbers: list[int]) -> str:

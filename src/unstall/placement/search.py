@@ -13,6 +13,8 @@ from typing import NamedTuple
 from unstall.ir.ops import Op, stores_of
 from unstall.ir.program import Program
 from unstall.ir.spec import ModelSpec
+from unstall.ir.step import Limits
+from unstall.ir.stores import SlotStore
 from unstall.passes.hot_and_cold import Divided, divide
 from unstall.passes.lower import lower_embedding, lower_head, lower_layers
 from unstall.placement import costs
@@ -20,6 +22,7 @@ from unstall.placement.hardware import Device
 from unstall.placement.knapsack import Option, cheapest_upgrades, frontier
 from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.settings import BackendSettings
+from unstall.placement.slots import with_slots
 from unstall.placement.splitting import CPU, Assignment, split_limits
 
 FIRST_GPU = 1
@@ -43,10 +46,7 @@ class Search:
     ) -> None:
         self._spec, self._settings, self._devices = spec, settings, devices
         self._precisions = [device.precision(settings) for device in devices]
-        self._limits = [
-            split_limits(device, devices[CPU]).with_cache(tokens, stores_of(self._ops(at)), settings.context)
-            for at, device in enumerate(devices)
-        ]
+        self._limits = [self._limits_for(at, tokens) for at in range(len(devices))]
         self._ranking = Ranking(counts)
         self._layers = [
             [
@@ -79,6 +79,11 @@ class Search:
         else:
             layer, ops = self._layers[FIRST_GPU][-1].bytes, self._ops(FIRST_GPU)
         return self._devices[FIRST_GPU].memory - self._room(Assignment(CPU, (), CPU), FIRST_GPU, ops) + layer
+
+    def _limits_for(self, at: int, tokens: int) -> Limits:
+        device, settings = self._devices[at], self._settings
+        limits = split_limits(device, self._devices[CPU]).with_cache(tokens, stores_of(self._ops(at)), settings.context)
+        return with_slots(limits, self._spec, settings, tokens, device.backend.is_host)
 
     def _whole_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
         """The last layers go to the fastest GPU, and those before them to the next."""
@@ -196,8 +201,9 @@ class Search:
 
     def _cost(self, ops: Sequence[Op], at: int, active: costs.Active) -> _Cost:
         device = self._devices[at]
-        pages = {store: self._pages(at, store.window) for store in stores_of(ops)}
+        pages = {store: self._pages(at, store.window) for store in stores_of(ops) if not isinstance(store, SlotStore)}
         cache = self._limits[at].page_size * sum(pages[store] * device.backend.token_bytes(store) for store in pages)
+        cache += device.state_bytes(stores_of(ops), self._limits[at].slots)
         held = device.weight_bytes(ops) + device.backend.rounding_bytes(ops, device) + cache
         return _Cost(held, costs.seconds(ops, device, active))
 

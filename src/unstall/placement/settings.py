@@ -19,6 +19,7 @@ class BackendSettings:
     # What the file has for each matrix, named as in `Precision.stored`. Empty where `stored_dtype` says it all.
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     context_asked: bool = False  # the user set it, so a split leaves room for all of it
+    state_slots: int | None = None  # None: in proportion to the KV cache
 
     @property
     def cache_encoding(self) -> StoreEncoding:

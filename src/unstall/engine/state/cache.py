@@ -3,18 +3,29 @@
 from typing import Any
 
 from unstall.engine.sequence import Sequence
-from unstall.engine.state.manager import Manager
+from unstall.engine.state.boundaries import ControlTokens
+from unstall.engine.state.manager import Manager, PageManager
 from unstall.engine.state.pages import FullPages
+from unstall.engine.state.slots import SlotStates
+from unstall.engine.state.snapshots import Snapshots
 from unstall.engine.state.window import WindowPages
 from unstall.ir.step import Limits
 
 
 class Cache:
-    def __init__(self, limits: Limits, retain_tokens: int) -> None:
+    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens) -> None:
         self._page_size = limits.page_size
         self._full = FullPages(limits.page_size, limits.pages, retain_tokens)
         windows = [WindowPages(window, limits, retain_tokens) for window in limits.windows]
-        self.managers: list[Manager] = [self._full, *windows]
+        self._paged: list[PageManager] = [self._full, *windows]
+        self.managers: list[Manager] = [*self._paged]
+        self._slots: SlotStates | None = None
+        self._snapshots: Snapshots | None = None
+        if limits.slots:
+            self._slots = SlotStates(limits.slots, limits.snapshots if retain_tokens else 0)
+            self.managers.append(self._slots)
+            if retain_tokens:
+                self._snapshots = Snapshots(limits, self._slots, self._full, windows, controls)
         # The length up to which each sequence has room of its own, so that most decode steps ask no manager.
         self.reserved: dict[Sequence, int] = {}
 
@@ -29,6 +40,8 @@ class Cache:
 
     def has_begun(self, sequence: Sequence) -> bool:
         """Whether it holds room for the tokens that it already has."""
+        if self._slots and not self._slots.has_begun(sequence):
+            return False
         return len(self._full.tables.get(sequence, ())) * self._page_size >= len(sequence.tokens) - 1
 
     def reach(self, sequence: Sequence) -> int:
@@ -45,7 +58,8 @@ class Cache:
     def might_reserve(self, sequence: Sequence, length: int, spare: int, victims: list[Sequence]) -> bool:
         """False if `reserve` would fail even with all that the victims hold."""
         return all(
-            manager.shortfall(sequence, length) + spare <= sum(map(manager.held, victims)) for manager in self.managers
+            manager.shortfall(sequence, length) + spare <= manager.freed_by(victims, sequence)
+            for manager in self.managers
         )
 
     def describe(self, sequences: list[Sequence]) -> dict[str, Any]:
@@ -62,7 +76,12 @@ class Cache:
         named, pages = len(sequence.prefixes), min(final, sequence.stored) // self._page_size
         if pages > named:
             self._full.name_prefixes(sequence, pages)
-        for manager in self.managers:
+        if self._slots:
+            final = min(final, sequence.stored)
+            if self._snapshots:  # before a window gives back the pages that they lie in
+                self._snapshots.take_marked(sequence, final)
+            self._slots.let_go(sequence, final)
+        for manager in self._paged:
             manager.advance(sequence, named)
 
     def rewind(self, sequence: Sequence, position: int) -> None:
@@ -89,19 +108,32 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for manager in self.managers:
             manager.release(sequence)
+        if self._snapshots:
+            self._snapshots.release(sequence)
         self.reserved.pop(sequence, None)
         sequence.stored, sequence.prefixes = 0, []
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Release a sequence that will run again. It goes on from here if it comes back before its pages are taken."""
+        if self._snapshots and sequence.stored:
+            self.advance(sequence, sequence.stored)
+            self._snapshots.take(sequence, sequence.stored)
+        self.release(sequence)
 
     def remember_end(self, sequence: Sequence, final: int) -> None:
         """For a sequence that has finished, so that a chat's next turn can go on from its very last position.
 
-        Other stores than the full pages can start only at a page's end.
+        Without a snapshot, windows can start only at a page's end.
         """
-        if self.managers == [self._full] and sequence.stored >= final:
+        if self._snapshots:
+            self._snapshots.take(sequence, final)
+        elif self.managers == [self._full] and sequence.stored >= final:
             self._full.remember_tail(sequence, final)
 
     def reuse_prefix(self, sequence: Sequence) -> int:
         """Skip what another sequence has computed. Returns how many positions that saved."""
+        if self._slots:
+            return self._snapshots.reuse(sequence) if self._snapshots else 0
         saved = self._reuse_pages(sequence)
         if tail := self._full.adopt_tail(sequence):
             self.reserved.pop(sequence, None)
@@ -112,9 +144,9 @@ class Cache:
         prefixes = self._full.known_prefixes(sequence)
         # One manager's shorter answer may not suit another, which had agreed to the longer one.
         while (end := len(prefixes) * self._page_size) > sequence.stored:
-            agreed = min([manager.longest_prefix(sequence, prefixes) for manager in self.managers])
+            agreed = min([manager.longest_prefix(sequence, prefixes) for manager in self._paged])
             if agreed == len(prefixes):
-                for manager in self.managers:
+                for manager in self._paged:
                     manager.adopt_prefix(sequence, prefixes)
                 self.reserved.pop(sequence, None)
                 saved = end - sequence.stored

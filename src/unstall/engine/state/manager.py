@@ -18,11 +18,14 @@ class Manager(Protocol):
 
     def held(self, sequence: Sequence) -> int: ...
 
+    def freed_by(self, victims: list[Sequence], sequence: Sequence) -> int:
+        """The most by which the sequence's shortfall could shrink if all the victims were released."""
+
     def room_to_stay(self) -> int:
         """The available units that can be promised to sequences for as long as they run."""
 
-    def needed_to_stay(self, length: int) -> int:
-        """The units that a sequence of this length holds between two steps."""
+    def needed_to_stay(self, length: int, guesses: int) -> int:
+        """The units that a sequence of this length holds between two steps, if it may take back its last `guesses`."""
 
     def reach(self, sequence: Sequence) -> int:
         """The length past which the next step must not take the sequence. More than `stored`."""
@@ -39,9 +42,6 @@ class Manager(Protocol):
     def describe(self, sequences: list[Sequence], fields: dict[str, Any]) -> None:
         """Add to the next `Step`'s fields where these sequences' state is, and any copies that must come first."""
 
-    def advance(self, sequence: Sequence, first_new: int) -> None:
-        """Some positions are now final. The prefixes from `first_new` on, if any, have just been named."""
-
     def can_rewind(self, sequence: Sequence, position: int) -> bool:
         """Whether it, or a fork of it, could go on from here. If any manager refuses, it computes its tokens again."""
 
@@ -52,6 +52,13 @@ class Manager(Protocol):
 
     def release(self, sequence: Sequence) -> None:
         """The sequence may hold nothing."""
+
+
+class PageManager(Manager, Protocol):
+    """Of stores that keep each position, so that a later prompt could start at the end of any page."""
+
+    def advance(self, sequence: Sequence, first_new: int) -> None:
+        """Some positions are now final. The prefixes from `first_new` on, if any, have just been named."""
 
     def longest_prefix(self, sequence: Sequence, prefixes: list[int]) -> int:
         """The most of these prefixes after which the sequence could start, from what is remembered."""

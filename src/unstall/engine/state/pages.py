@@ -11,7 +11,7 @@ from unstall.engine.sequence import Sequence
 from unstall.engine.state.pool import PagePool
 from unstall.ir.step import NO_PAGE
 
-_EMPTY_PREFIX = 0
+EMPTY_PREFIX = 0
 
 
 class Pages:
@@ -30,6 +30,9 @@ class Pages:
     def held(self, sequence: Sequence) -> int:
         return len(_present(self.tables.get(sequence, [])))
 
+    def freed_by(self, victims: list[Sequence], sequence: Sequence) -> int:
+        return sum(map(self.held, victims))
+
     def shortfall(self, sequence: Sequence, length: int) -> int:
         table = self.tables.get(sequence, ())
         needed = max(0, self._pages_for(length) - len(table))
@@ -44,8 +47,7 @@ class Pages:
         if index < len(table):
             page = table[index]
             if self.pool.is_shared(page):
-                table[index] = self.pool.take()
-                self._copies.append((page, table[index]))
+                table[index] = self._copy(page)
                 self.pool.release([page])
             else:
                 self.pool.forget(page)
@@ -60,6 +62,35 @@ class Pages:
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(_present(self.tables.pop(sequence, [])))
+
+    def adopt_prefix(self, sequence: Sequence, prefixes: list[int]) -> None:
+        raise NotImplementedError
+
+    def remember_copy(self, sequence: Sequence, index: int, key: Hashable) -> None:
+        """Offer one of the sequence's pages as it is now, whatever the sequence goes on to write there."""
+        source = self.tables[sequence][index]
+        if self.pool.find(key) is not None:
+            self.pool.refresh(key)
+        elif self.pool.available and source != NO_PAGE:
+            copy = self._copy(source)
+            self.pool.remember(key, copy)
+            self.pool.release([copy])
+
+    def adopt_copy(self, sequence: Sequence, prefixes: list[int], key: Hashable) -> None:
+        """`adopt_prefix`, and then go on inside a copy of the page that is remembered under this key."""
+        (page,) = self._share_remembered([key])
+        self.adopt_prefix(sequence, prefixes)
+        if self.pool.available:  # if not, `reserve` copies it or takes it over
+            offered, page = page, self._copy(page)
+            self.pool.release([offered])
+        table, at = self.tables[sequence], slice(len(prefixes), len(prefixes) + 1)
+        replaced, table[at] = table[at], [page]
+        self.pool.release(replaced)
+
+    def _copy(self, page: int) -> int:
+        """A new page, which the next step fills from this one."""
+        self._copies.append((page, self.pool.take()))
+        return self._copies[-1][1]
 
     def _share_remembered(self, keys: Iterable[Hashable]) -> list[int]:
         pages = []
@@ -93,14 +124,14 @@ class FullPages(Pages):
 
     def __init__(self, page_size: int, total: int, retain_tokens: int) -> None:
         super().__init__(page_size, total, retain_tokens)
-        self._new_names = count(_EMPTY_PREFIX + 1)
+        self._new_names = count(EMPTY_PREFIX + 1)
         self._names: dict[int, int] = {}  # of the prefix that each remembered page ends
 
     def name_prefixes(self, sequence: Sequence, pages: int) -> None:
         """Extend `sequence.prefixes` to this many full pages, and offer those to later prompts."""
         prefixes, table = sequence.prefixes, self.tables[sequence]
         for index in range(len(prefixes), pages):
-            key = self._key(sequence, prefixes, index)
+            key = self.key(sequence, prefixes, index)
             twin = self.pool.find(key)
             name = next(self._new_names) if twin is None else self._names[twin]
             if self.pool.remember(key, table[index]):
@@ -111,7 +142,7 @@ class FullPages(Pages):
         """The sequence's own prefixes, then those of its later pages that another has computed."""
         prefixes = list(sequence.prefixes)
         for index in range(len(prefixes), sequence.reusable // self._page_size):
-            page = self.pool.find(self._key(sequence, prefixes, index))
+            page = self.pool.find(self.key(sequence, prefixes, index))
             if page is None:
                 break
             prefixes.append(self._names[page])
@@ -137,7 +168,7 @@ class FullPages(Pages):
     def room_to_stay(self) -> int:
         return self.available
 
-    def needed_to_stay(self, length: int) -> int:
+    def needed_to_stay(self, length: int, guesses: int) -> int:
         return self._pages_for(length)
 
     def reach(self, sequence: Sequence) -> int:
@@ -161,18 +192,18 @@ class FullPages(Pages):
 
     def adopt_prefix(self, sequence: Sequence, prefixes: list[int]) -> None:
         first, stop = len(sequence.prefixes), len(prefixes)
-        found = self._share_remembered(self._key(sequence, prefixes, index) for index in range(first, stop))
+        found = self._share_remembered(self.key(sequence, prefixes, index) for index in range(first, stop))
         table = self.tables.setdefault(sequence, [])
         replaced, table[first:stop] = table[first:stop], found
         self.pool.release(replaced)
 
+    def key(self, sequence: Sequence, prefixes: list[int], index: int) -> Hashable:
+        before = prefixes[index - 1] if index else EMPTY_PREFIX
+        return before, tuple(sequence.tokens[index * self._page_size : (index + 1) * self._page_size])
+
     def _tail_key(self, sequence: Sequence, length: int) -> tuple[int, tuple[int, ...]]:
         index = length // self._page_size
         return sequence.prefixes[index - 1], tuple(sequence.tokens[index * self._page_size : length])
-
-    def _key(self, sequence: Sequence, prefixes: list[int], index: int) -> tuple[int, tuple[int, ...]]:
-        before = prefixes[index - 1] if index else _EMPTY_PREFIX
-        return before, tuple(sequence.tokens[index * self._page_size : (index + 1) * self._page_size])
 
 
 def _present(table: list[int]) -> list[int]:

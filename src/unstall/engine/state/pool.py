@@ -1,4 +1,4 @@
-"""Who holds each page of a pool, and which full pages are remembered for later prompts."""
+"""Who holds each page of a pool, and which are remembered for later prompts. Slots are given out in the same way."""
 
 import heapq
 from collections.abc import Hashable
@@ -20,6 +20,15 @@ class PagePool:
     def available(self) -> int:
         return self.total - len(self._holders)
 
+    @property
+    def unused(self) -> int:
+        """How many can be taken without forgetting any."""
+        return self.available - len(self._idle)
+
+    @property
+    def remembered(self) -> list[Hashable]:
+        return list(self._pages)
+
     def take(self) -> int:
         if not self._free and self._untouched < self.total:
             self._free.append(self._untouched)
@@ -34,6 +43,9 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
         return page
+
+    def holders(self, page: int) -> int:
+        return self._holders[page]
 
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1

@@ -4,7 +4,7 @@ A later prompt can skip to a position only if the whole window before it is stil
 would save no memory, so a page that leaves the window is kept only near a place where prompts are likely to part.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from unstall.engine.sequence import Sequence
@@ -39,7 +39,7 @@ class WindowPages(Pages):
     def room_to_stay(self) -> int:
         return self.available - self._step_pages
 
-    def needed_to_stay(self, length: int) -> int:
+    def needed_to_stay(self, length: int, guesses: int) -> int:
         return min(self._pages_for(length), self._span)
 
     def reach(self, sequence: Sequence) -> int:
@@ -106,6 +106,9 @@ class WindowPages(Pages):
         super().release(sequence)
         self.tables[sequence] = [NO_PAGE] * first + found
         self._started[sequence] = len(prefixes)
+
+    def key(self, sequence: Sequence, prefixes: list[int], index: int) -> Hashable:
+        return prefixes[index]
 
     def _proven(self, sequence: Sequence) -> Iterator[range]:
         """The windows before the places that this sequence has in common with an earlier one."""
