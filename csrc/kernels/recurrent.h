@@ -107,49 +107,53 @@ struct RowSum {
     INLINE F total() const { return halves[0] + halves[1]; }
 };
 
-template <class Body>
-INLINE void in_pairs(size_t count, const Body& body) {
-    size_t row = 0;
-    for (; row + 1 < count; row += 2) body(row, Count<0>{}), body(row + 1, Count<1>{});
-    if (row < count) body(row, Count<0>{});
-}
-
 // S'k: what the state recalls for a key.
-NOINLINE F recall(const float* panel, const float* key, size_t key_size) {
+INLINE F recall(const float* panel, const float* key, size_t key_size) {
     RowSum recalled;
-    in_pairs(key_size, [&](size_t row, auto half) { recalled.add(half.value, load(panel + row * kLanes), key[row]); });
+    size_t row = 0;
+    for (; row + 1 < key_size; row += 2) {
+        recalled.add(0, load(panel + row * kLanes), key[row]);
+        recalled.add(1, load(panel + (row + 1) * kLanes), key[row + 1]);
+    }
+    if (row < key_size) recalled.add(0, load(panel + row * kLanes), key[row]);
     return recalled.total();
 }
 
+// One token's pass over a panel: S = decay x S + k change'. It sums S'q on the way, and with kRecalls also what
+// `recall` would give for the next token's key, which saves a prompt a second pass for each token.
 struct Update {
     const float* from;  // the panel before the token
     float* to;          // and after it; may be the same
     const float *query, *key, *next_key;
     size_t key_size;
-    float decay;
-};
+    F decay, change;
+    RowSum result{}, recalled{};
 
-// S = decay x S + k change'. Gives S'q, and with kRecalls also what `recall` would for the next token's key, so that a
-// prompt makes one pass for each token.
-//
-// With kStreams the panels are in memory, not in L1. The thread's next task has the ones that follow them.
-template <bool kRecalls, bool kStreams>
-INLINE F update(const Update step, F change, F& next_recalled) {
-    const F decay = splat(step.decay);
-    RowSum result, recalled;
-    in_pairs(step.key_size, [&](size_t row, auto half) {
+    // With kStreams the panel is done with, and goes straight to memory.
+    template <bool kRecalls, bool kStreams>
+    INLINE void take_row(size_t row, int half) {
+        const F state = fma(change, splat(key[row]), load(from + row * kLanes) * decay);
         if constexpr (kStreams) {
-            prefetch(step.from + row * kLanes, step.key_size * kVectorBytes);
-            prefetch(step.to + row * kLanes, step.key_size * kVectorBytes);
+            store_stream(to + row * kLanes, state);
+            prefetch(from + row * kLanes, key_size * kVectorBytes);  // in a decode, the panel of the thread's next task
+        } else {
+            store(to + row * kLanes, state);
         }
-        const F state = fma(change, splat(step.key[row]), load(step.from + row * kLanes) * decay);
-        store(step.to + row * kLanes, state);
-        result.add(half.value, state, step.query[row]);
-        if constexpr (kRecalls) recalled.add(half.value, state, step.next_key[row]);
-    });
-    next_recalled = recalled.total();
-    return result.total();
-}
+        result.add(half, state, query[row]);
+        if constexpr (kRecalls) recalled.add(half, state, next_key[row]);
+    }
+
+    template <bool kRecalls, bool kStreams>
+    INLINE void run() {
+        size_t row = 0;
+        for (; row + 1 < key_size; row += 2) {
+            take_row<kRecalls, kStreams>(row, 0);
+            take_row<kRecalls, kStreams>(row + 1, 1);
+        }
+        if (row < key_size) take_row<kRecalls, kStreams>(row, 0);
+        if constexpr (kStreams) finish_streaming();
+    }
+};
 
 // One panel, through a sequence's new tokens. It stays in L1: in scratch memory, or in the slot that a token writes.
 void scan(const ScanTask& task) {
@@ -182,11 +186,12 @@ void scan(const ScanTask& task) {
         float* to = slot < 0 ? task.scratch : state_in(task.slots, slot) + panel_at;
         const bool is_last = token + 1 == task.tokens;
         const float* next_key = (is_last ? source : row_of(task.source, token + 1)) + k;
-        const Update step{from, to, source + q, source + k, next_key, key_size, decay};
-        F result;
-        if (rule.delta && !is_last) result = update<true, false>(step, change, recalled);
-        else if (from != to) result = update<false, true>(step, change, recalled);
-        else result = update<false, false>(step, change, recalled);
+        Update update{from, to, source + q, source + k, next_key, key_size, splat(decay), change};
+        if (rule.delta && !is_last) update.run<true, false>();
+        else if (is_last && slot >= 0) update.run<false, true>();
+        else update.run<false, false>();
+        recalled = update.recalled.total();
+        const F result = update.result.total();
         store_first(out, rule.delta ? result : fma(value, splat(rule.skip[task.head]), result), lanes);
         from = to;
     }

@@ -146,6 +146,23 @@ INLINE void store_int(void* p, I x) { store((float*)p, as_float(x)); }
 INLINE void store_bytes(uint8_t* p, I x) { EACH_PART raw::store_bytes(p + i * kWidth, x.part[i]); }
 INLINE void pin(I& x) { EACH_PART raw::pin(x.part[i]); }
 
+// For a whole, aligned cache line that will not be read soon. x86 would fetch it from memory before an ordinary store.
+// Other threads are sure to see such stores only after `finish_streaming`.
+INLINE void store_stream(float* p, F x) {
+#if defined(UNSTALL_AVX512)
+    _mm512_stream_ps(p, x.part[0]);
+#elif defined(UNSTALL_AVX2)
+    EACH_PART _mm256_stream_ps(p + i * kWidth, x.part[i]);
+#else
+    store(p, x);
+#endif
+}
+INLINE void finish_streaming() {
+#if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
+    _mm_sfence();
+#endif
+}
+
 // Stops the compiler from holding values that are in memory in registers too, which it has not got to spare.
 INLINE void forget_memory() {
 #if defined(UNSTALL_GNU)

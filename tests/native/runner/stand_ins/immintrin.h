@@ -134,6 +134,7 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_loadu_ps stand_in::load
 #define _mm512_loadu_si512 stand_in::load
 #define _mm512_storeu_ps stand_in::store
+#define _mm512_stream_ps stand_in::store
 #define _mm512_set1_ps stand_in::splat
 #define _mm512_set1_epi32 stand_in::splat
 #define _mm512_cvtph_ps(x) stand_in::from_half(stand_in::widen(x))
