@@ -4,20 +4,34 @@
 
 namespace unstall {
 
+void AttentionTasks::find_runs(const Step& step) {
+    runs_.clear();
+    for (int sequence = 0; !draws_only && sequence < step.sequences(); ++sequence) {
+        const int first = step.starts[size_t(sequence)];
+        runs_.push_back({sequence, first, first, step.length(sequence)});
+    }
+    for (int row = 0; draws_only && row < int(step.draws.size()); ++row) {
+        const Draw& draw = step.draws[size_t(row)];
+        TokenRun* last = runs_.empty() ? nullptr : &runs_.back();
+        if (last && last->sequence == draw.sequence && last->token + last->count == draw.row) ++last->count;
+        else runs_.push_back({draw.sequence, draw.row, row, 1});
+    }
+}
+
 void AttentionTasks::share_out(const Step& step, int threads) {
+    find_runs(step);
     const int group = shape.heads / shape.kv_heads;
     int units = 0;
-    for (int sequence = 0; sequence < step.sequences(); ++sequence)
-        units += shape.kv_heads * divide_up(step.length(sequence) * group, kQueryBlock);
+    for (const TokenRun& run : runs_) units += shape.kv_heads * divide_up(run.count * group, kQueryBlock);
     const bool split = threads > 1 && units < kUnitsPerThread * threads;
-    stores_first = step.tokens.size() > size_t(step.sequences()) || group > kQueryBlock;
+    stores_first = shape.kv_parts && (step.tokens.size() > size_t(step.sequences()) || group > kQueryBlock);
+    const bool stores = shape.kv_parts && !stores_first;
 
     tasks.clear();
     int unit = 0;
     size_t partials_at = 0;
-    for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-        const int queries = step.length(sequence) * group,
-                  position = step.positions[size_t(step.starts[size_t(sequence)])];
+    for (const TokenRun& run : runs_) {
+        const int queries = run.count * group, position = step.positions[size_t(run.token)];
         for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
             for (int first = 0; first < queries; first += kQueryBlock, ++unit) {
                 const QueryRange range{kv_head, first, std::min(kQueryBlock, queries - first)};
@@ -27,12 +41,12 @@ void AttentionTasks::share_out(const Step& step, int threads) {
                           segments = newest + 1 - oldest;
                 const size_t floats = size_t(segments) * size_t(range.count * partial_floats(shape.head_size));
                 if (!split || segments == 1 || partials_at + floats > kPartialFloats) {
-                    tasks.push_back({sequence, range, !stores_first, 0, 0, 1, 0, 0});
+                    tasks.push_back({run, range, stores, 0, 0, 1, 0, 0});
                     continue;
                 }
                 for (int segment = oldest; segment <= newest; ++segment) {
-                    tasks.push_back({sequence, range, !stores_first && segment == newest, segment, oldest, segments,
-                                     unit, partials_at});
+                    tasks.push_back(
+                        {run, range, stores && segment == newest, segment, oldest, segments, unit, partials_at});
                 }
                 partials_at += floats;
             }

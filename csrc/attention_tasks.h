@@ -8,8 +8,15 @@
 
 namespace unstall {
 
-struct AttentionTask {
+// Tokens that follow each other in one sequence, and whose queries do in an op's buffers.
+struct TokenRun {
     int sequence;
+    int token, row;  // the first one's index in the step, and in the buffers. They differ where only draws have rows
+    int count;
+};
+
+struct AttentionTask {
+    TokenRun run;
     QueryRange queries;
     bool stores;  // the sequence's one new key and value, which no other task reads
     // If the queries' keys are split among several tasks, the last of them to finish merges their results.
@@ -22,17 +29,24 @@ struct AttentionTasks {
     static constexpr size_t kPartialFloats = size_t(8) << 20;  // splitting stops short of needing more
     static constexpr int kUnitsPerThread = 4;                  // with this many, splitting gains nothing
 
-    explicit AttentionTasks(const Attention& attention) : shape(attention) {}
+    explicit AttentionTasks(const Op& op) : shape(op.attention), draws_only(op.out->outputs) {}
 
-    bool suits(const Attention& other) const {
+    bool suits(const Op& op) const {
+        const Attention& other = op.attention;
         return other.heads == shape.heads && other.kv_heads == shape.kv_heads && other.head_size == shape.head_size &&
-               other.window == shape.window;
+               other.window == shape.window && other.kv_parts == shape.kv_parts && op.out->outputs == draws_only;
     }
     void share_out(const Step&, int threads);
 
     Attention shape;
+    bool draws_only;
     bool stores_first = false;  // in a phase of its own
     std::vector<AttentionTask> tasks;
+
+private:
+    void find_runs(const Step&);
+
+    std::vector<TokenRun> runs_;
 };
 
 }  // namespace unstall

@@ -48,8 +48,8 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
                 sparse_bytes = kSparseScratch;
                 break;
             case Op::attend: {
-                const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op.attention); };
-                if (std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op.attention);
+                const auto suits = [&](const AttentionTasks& tasks) { return tasks.suits(op); };
+                if (std::none_of(attention_.begin(), attention_.end(), suits)) attention_.emplace_back(op);
                 break;
             }
             case Op::recur:
@@ -58,6 +58,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
             case Op::convolve:
             case Op::embed:
             case Op::normalize:
+            case Op::modulate:
             case Op::angles:
             case Op::pick: break;  // each thread's own scratch is all that these need
         }
@@ -174,8 +175,8 @@ void Executor::run_op(Team& team, const Op& op) {
         case Op::embed:
             return each_row(team, rows, [&](int row) {
                 const Matrix& table = op.table;
-                kernels_.encodings[int(table.encoding)].decode_row(
-                    table, (op.by_position ? step_.positions : step_.tokens)[size_t(row)], values);
+                const int indices[] = {step_.tokens[size_t(row)], step_.positions[size_t(row)], row};
+                kernels_.encodings[int(table.encoding)].decode_row(table, indices[op.index], values);
                 kernels_.write_row(values, width, op.scale, op.accumulate, op.out->row(row));
             });
         case Op::normalize:
@@ -183,6 +184,13 @@ void Executor::run_op(Team& team, const Op& op) {
                 kernels_.normalize(op.source->row(row) + op.first_column, op.columns, op.norm, values);
                 if (op.accumulate) kernels_.write_row(values, width, 1, true, op.out->row(row));
                 else std::copy_n(values, op.columns, op.out->row(row) + op.first_column);
+                if (op.scalar) kernels_.write_row(op.out->row(row), width, *op.scalar, false, op.out->row(row));
+            });
+        case Op::modulate:
+            return each_row(team, rows, [&](int row) {
+                kernels_.normalize(op.projected->row(row) + op.first_column, width, op.norm, values);
+                kernels_.modulate(op.source->row(row), op.looked_up->row(row) + op.first_column, values, width,
+                                  op.scale, op.out->row(row));
             });
         case Op::pick:
             return each_row(team, rows, [&](int row) {
@@ -243,40 +251,38 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
     });
 }
 
-SequenceView Executor::view(const Op& op, int sequence) const {
-    const int row = step_.starts[size_t(sequence)];
+SequenceView Executor::view(const Op& op, const TokenRun& run) const {
     const PagePool& pool = program_.pools[op.store->pool];
     return {&op.attention,
-            op.source->row(row),
-            op.rotation ? op.rotation->row(row) : nullptr,
-            op.out->row(row),
+            op.source->row(run.row),
+            op.rotation ? op.rotation->row(run.token) : nullptr,
+            op.out->row(run.row),
             op.source->stride,
             op.rotation ? op.rotation->stride : 0,
             op.out->stride,
-            step_.positions[size_t(row)],
-            step_.pages(op.store->pool, sequence),
+            step_.positions[size_t(run.token)],
+            step_.pages(op.store->pool, run.sequence),
             pool.memory.data(),
             pool.page_bytes};
 }
 
 void Executor::attend(Team& team, const Op& op) {
     const AttentionKernels& kernels = op.store->wide ? kernels_.attention_float32 : kernels_.attention_float16;
-    const AttentionTasks& shared = *std::find_if(attention_.begin(), attention_.end(),
-                                                 [&](const auto& tasks) { return tasks.suits(op.attention); });
+    const AttentionTasks& shared =
+        *std::find_if(attention_.begin(), attention_.end(), [&](const auto& tasks) { return tasks.suits(op); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();
     if (shared.stores_first) {
         // A head's keys for a page share cache lines, so one thread writes a run of them.
         const int rows = int(step_.tokens.size()), runs = divide_up(rows, kPageSize);
         team.each(op.attention.kv_heads * runs, [&](int task) {
             for (int row = task % runs * kPageSize, stop = std::min(rows, row + kPageSize); row < stop; ++row) {
-                const int sequence = step_.sequence_of[size_t(row)];
-                kernels.store(view(op, sequence), row - step_.starts[size_t(sequence)], task / runs);
+                kernels.store(view(op, {step_.sequence_of[size_t(row)], row, row, 1}), 0, task / runs);
             }
         });
     }
     team.each(int(shared.tasks.size()), [&](int index) {
         const AttentionTask& task = shared.tasks[size_t(index)];
-        const SequenceView sequence = view(op, task.sequence);
+        const SequenceView sequence = view(op, task.run);
         if (task.stores) kernels.store(sequence, 0, task.queries.kv_head);
         if (task.segments == 1) return kernels.attend(sequence, task.queries, scratch);
         float* partials = partials_.data<float>() + task.partials_at;

@@ -52,7 +52,7 @@ private:
     void recur(Team&, const Op&, int rows);
     void add_squares(Team&, const Op&, int rows);
     void write_angles(const Op&, int row) const;
-    SequenceView view(const Op&, int sequence) const;
+    SequenceView view(const Op&, const TokenRun&) const;
     SlotView slots_of(const Op&, int sequence) const;
 
     const std::shared_ptr<Machine> machine_;

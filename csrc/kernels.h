@@ -53,10 +53,10 @@ constexpr int kSegment = 256;
 // The most queries in an attention task, which reads each key and value once for all of them, and the largest head.
 // Together they size the task's arrays, which must fit in its scratch memory.
 constexpr int kQueryBlock = 24;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
 // The bytes of scratch memory that each thread has for a task. The kernels that use it assert that it is enough.
-constexpr size_t kKernelScratch = 96 << 10;
+constexpr size_t kKernelScratch = 128 << 10;
 
 template <class T>
 static constexpr T divide_up(T count, T unit) {
@@ -163,12 +163,16 @@ struct Attention {
     float growth_rate;  // of the queries; 0 is none
     int growth_period;
     GateKind gate;
+    // The runs of KV heads after a row's queries. With 1, the keys' heads are the values' too. With 0, another layer
+    // has stored them.
+    int kv_parts;
+    float value_epsilon;  // of their norm, which has no weights; 0 is none
     const float* slopes;  // or null
     Norm query_norm, key_norm;
     size_t cache_offset, head_bytes;  // of this layer in a page; of each KV head
 };
 
-// A sequence's part of a step. The rows start at its first new token.
+// Some of a sequence's new tokens, one after another. The rows start at the first of them.
 struct SequenceView {
     const Attention* attention;
     const float *qkv, *angles;  // a row of angles is the cosines, then the sines
@@ -220,6 +224,7 @@ struct Kernels {
     // Writes zeros up to the next multiple of kBlock. `out` may be `values`.
     void (*normalize)(const float* values, int count, const Norm&, float* out);
     void (*write_row)(const float* values, int count, float scale, bool accumulate, float* out);
+    void (*modulate)(const float* values, const float* first, const float* second, int count, float scale, float* out);
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams, int prefetch_distance);
 };
 

@@ -65,11 +65,12 @@ struct OpReader {
     void read_embed() {
         op.kind = Op::embed;
         op.table = matrix("table", op.out->width);
-        op.by_position = fields.choice<bool>("index", {{"token", false}, {"position", true}});
+        op.index = fields.choice<Op::Index>(
+            "index", {{"token", Op::by_token}, {"position", Op::by_position}, {"row", Op::by_row}});
         op.scale = fields.real("scale");
         op.accumulate = fields.flag("accumulate");
-        require(op.table.rows >= (op.by_position ? program.context : program.vocabulary),
-                "an embedding has too few rows");
+        const int needed[] = {program.vocabulary, program.context, program.step_tokens};
+        require(op.table.rows >= needed[op.index], "an embedding has too few rows");
         require(!op.out->outputs, "an embedding needs a row for each token");
     }
 
@@ -88,8 +89,24 @@ struct OpReader {
         require(op.columns <= op.out->width - op.first_column, "a vector has the wrong size");
         op.norm = norm("norm", op.columns);
         op.accumulate = fields.flag("accumulate");
+        op.scalar = optional_vector("scalar", 1);
+        require(!op.scalar || op.accumulate, "a scalar needs a norm that adds to its rows");
         require(!op.accumulate || op.columns == op.out->width, "a norm cannot add to a part of a row");
         require(op.out->width == op.source->width, "an op's widths differ");
+    }
+
+    void read_modulate() {
+        op.kind = Op::modulate;
+        read_source();
+        op.looked_up = buffer("looked_up"), op.projected = buffer("projected");
+        op.first_column = fields.whole("column", 0);
+        op.norm = norm("norm", op.out->width);
+        op.scale = fields.real("scale");
+        require(op.out->width == op.source->width, "an op's widths differ");
+        for (const Buffer* term : {op.looked_up, op.projected}) {
+            require(term->outputs == op.out->outputs && op.out->width <= term->width - op.first_column,
+                    "a layer's embedding is not in its buffer");
+        }
     }
 
     void read_pick() {
@@ -161,8 +178,10 @@ struct OpReader {
         attention.gate =
             fields.choice<GateKind>("gate", {{"element", GateKind::element}, {"head", GateKind::head}}, GateKind::none);
         const int gates = attention.gate == GateKind::none ? 0 : heads * (attention.gate == GateKind::head ? 1 : size);
-        require(op.source->width == (heads + 2 * kv_heads) * size + gates && op.out->width == heads * size &&
-                    !op.out->outputs,
+        const int kv_parts = attention.kv_parts = fields.whole("kv_parts", 0, 2);
+        attention.value_epsilon = fields.real_or_zero("value_epsilon");
+        require(!op.out->outputs || !kv_parts, "attention must store every token");
+        require(op.source->width == (heads + kv_parts * kv_heads) * size + gates && op.out->width == heads * size,
                 "attention's buffers do not suit it");
         if (fields.has("rotation")) {
             op.rotation = buffer("rotation");
@@ -261,6 +280,7 @@ struct OpReader {
         if (name == "Embed") read_embed();
         else if (name == "Angles") read_angles();
         else if (name == "Normalize") read_normalize();
+        else if (name == "Modulate") read_modulate();
         else if (name == "Pick") read_pick();
         else if (name == "Linear") read_linear();
         else if (name == "SparseUp") read_sparse_up();

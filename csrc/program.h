@@ -55,7 +55,7 @@ struct Store {
 };
 
 struct Op {
-    enum Kind { embed, normalize, matmul, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
+    enum Kind { embed, normalize, modulate, matmul, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
     const Buffer *out, *source;
     Norm norm;
     bool accumulate;  // of the ops that are no matmul
@@ -65,7 +65,9 @@ struct Op {
     Sparse sparse;
     const Buffer* selector;
     float scale;
-    bool by_position;
+    enum Index { by_token, by_position, by_row } index;
+    const float* scalar;  // or null
+    const Buffer *looked_up, *projected;
     const float* frequencies;
     Attention attention;
     const Store* store;

@@ -59,12 +59,18 @@ void store_token(const SequenceView& view, int token, int kv_head) {
     T *keys = keys_of<T>(view, position / kPageSize, kv_head), *values = keys + size * kPageSize;
     float head[kHeadFloats];
     T rounded[kMaxHeadSize];
-    fetch_head(view, token, attention.heads + attention.kv_heads + kv_head);
+    const int value_head = attention.heads + (attention.kv_parts - 1) * attention.kv_heads + kv_head;
+    fetch_head(view, token, value_head);
     fetch_head(view, token + 1, attention.heads + kv_head);
     read_head(view, token, attention.heads + kv_head, &attention.key_norm, head);
     for (int i = 0; i < size; i += kLanes) store_finite(rounded + i, load(head + i));
     for (int i = 0; i < size; ++i) keys[i * kPageSize + slot] = rounded[i];
-    read_head(view, token, attention.heads + attention.kv_heads + kv_head, nullptr, head);
+    read_head(view, token, value_head, nullptr, head);
+    if (attention.value_epsilon != 0) {
+        F squares = zero();
+        for (int i = 0; i < size; i += kLanes) squares = fma(load(head + i), load(head + i), squares);
+        write_row(head, size, 1 / sqrtf(sum_lanes(squares) / float(size) + attention.value_epsilon), false, head);
+    }
     for (int i = 0; i < size; i += kLanes) store_finite(values + slot * padded + i, load(head + i));
 }
 
@@ -106,7 +112,8 @@ INLINE float query_scale(const Attention& attention, int position) {
 INLINE void gate_head(const SequenceView& view, int token, int head, float* result) {
     const Attention& attention = *view.attention;
     const int size = attention.head_size;
-    const float* gates = view.qkv + size_t(token) * view.qkv_stride + (attention.heads + 2 * attention.kv_heads) * size;
+    const int before = attention.heads + attention.kv_parts * attention.kv_heads;
+    const float* gates = view.qkv + size_t(token) * view.qkv_stride + before * size;
     for (int i = 0; i < size; i += kLanes) {
         const F gate = attention.gate == GateKind::head ? splat(gates[head]) : load(gates + head * size + i);
         store(result + i, damp(load(result + i), zero() - gate));

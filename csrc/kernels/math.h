@@ -103,3 +103,9 @@ void write_row(const float* values, int count, float scale, bool accumulate, flo
         store(out + i, accumulate ? load(out + i) + x : x);
     }
 }
+
+// out = scale x values x (first + second)
+void modulate(const float* values, const float* first, const float* second, int count, float scale, float* out) {
+    for (int i = 0; i < count; i += kLanes)
+        store(out + i, load(values + i) * ((load(first + i) + load(second + i)) * splat(scale)));
+}

@@ -105,6 +105,7 @@ const Kernels UNSTALL_TABLE = {
     {clean_scores, divide_scores, exponentiate, collect, weigh_above, draw},
     normalize,
     write_row,
+    modulate,
     read_memory,
 };
 

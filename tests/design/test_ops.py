@@ -17,7 +17,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir import ops
 from unstall.ir.encodings import FLOAT32, Blocks, Precision
 from unstall.ir.operands import Buffer, Matrix
-from unstall.ir.program import stream_of
+from unstall.ir.program import layer_inputs_of, stream_of
 from unstall.ir.stores import BaseStore
 from unstall.passes.lower import lower, lower_layer
 from unstall.placement.settings import BackendSettings
@@ -140,11 +140,11 @@ def test_an_op_declares_the_weights_that_it_holds_in_a_tuple():
 
 
 @pytest.mark.parametrize("name", EVERY_SPEC)
-def test_only_the_stream_is_live_between_branches(name):
+def test_only_the_stream_passes_from_one_branch_to_another(name):
     spec = EVERY_SPEC[name]
     for index, layer in enumerate(spec.layers):
         for branch in lower_layer(layer, index, stream_of(spec), PRECISION):
-            written = {stream_of(spec)}
+            written = {stream_of(spec), *layer_inputs_of(layer)}
             for op in branch:
                 assert set(op.inputs) <= written and (op.out in written or not op.accumulate)
                 written.add(op.out)

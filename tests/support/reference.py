@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from unstall.ir.encodings import FLOAT32, Precision
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Pick, Recur, SparseDown, SparseUp, stores_of
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Pick, Recur, SparseDown, SparseUp, stores_of
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, DeltaNet, Rotary
 from unstall.ir.step import NO_SLOT, Drawn, Limits, Logprobs
@@ -73,10 +73,13 @@ def rotate(heads, positions, rotary):
 def split_heads(qkv, positions, op, values):
     """Queries, keys and values, each (tokens, heads, head size), ready to store and attend."""
     spec = op.attention
-    heads = qkv[:, : spec.query_width + 2 * spec.kv_width].reshape(len(qkv), -1, spec.head_size)
+    heads = qkv[:, : spec.query_width + spec.kv_parts * spec.kv_width].reshape(len(qkv), -1, spec.head_size)
     if spec.clip is not None:
         heads = heads.clip(-spec.clip, spec.clip)
     q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    v = k if spec.keys_are_values else v
+    if spec.value_epsilon is not None:
+        v = v / np.sqrt((v * v).mean(-1, keepdims=True) + spec.value_epsilon)
     q, k = normalize(q, op.query_norm, values), normalize(k, op.key_norm, values)
     if isinstance(spec.position, Rotary):
         q, k = rotate(q, positions, spec.position), rotate(k, positions, spec.position)
@@ -255,6 +258,8 @@ class ReferenceBackend:
         for op in self.program.ops:
             result = self._run(op, buffers, step, tokens)
             buffers[op.out] = buffers[op.out] + result if op.accumulate else result
+            if isinstance(op, Normalize) and op.scalar:
+                buffers[op.out] = buffers[op.out] * self.values[op.scalar.name]
         self.previous = [
             sample(row.astype(np.float32), draw, self._load(self.history, step, draw.sequence, draw.row))
             for row, draw in zip(buffers[self.program.logits], step.draws, strict=True)
@@ -272,6 +277,9 @@ class ReferenceBackend:
                 rows = buffers[op.source].copy()
                 rows[:, op.columns] = normalize(rows[:, op.columns], op.norm, self.values)
                 return rows
+            case Modulate():
+                looked_up, projected = (buffers[term][:, op.columns] for term in (op.looked_up, op.projected))
+                return op.scale * buffers[op.source] * (looked_up + normalize(projected, op.norm, self.values))
             case Linear():
                 return linear(buffers[op.source], op, self.values)
             case SparseUp():
@@ -285,7 +293,8 @@ class ReferenceBackend:
                 return scan(advance, [buffers[each] for each in op.inputs], self.states[op.store], step)
             case Attend():
                 q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
-                self._store(self.kv[op.store], step, np.stack([k, v], 1))
+                if op.writes_stores:
+                    self._store(self.kv[op.store], step, np.stack([k, v], 1))
                 rows = []
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
                     kv = self._load(self.kv[op.store], step, sequence, stop - 1)

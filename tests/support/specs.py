@@ -1,5 +1,7 @@
 """Tiny specs that between them use every feature of `ModelSpec`, with random weights and no checkpoint."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from unstall.ir.sampling import Sampling
@@ -10,6 +12,7 @@ from unstall.ir.spec import (
     Embedding,
     GatedMlp,
     Head,
+    LayerEmbedding,
     LayerSpec,
     Mamba2,
     ModelSpec,
@@ -40,6 +43,15 @@ def _spec(width, *layers, embedding=None, head=None, final=True):
 
 def _twice(*parts):
     return (LayerSpec(*parts),) * 2
+
+
+def _sharing():
+    """Its last two layers read the first two's keys and values."""
+    near = Attention(4, 2, 16, 0.3, rotary(16), window=WINDOW, head_norm=RMS, value_epsilon=1e-3)
+    far = Attention(4, 1, 40, 0.2, rotary(40), head_norm=RMS, value_epsilon=1e-3, keys_are_values=True)
+    mixers = (near, far, replace(near, shares=0), replace(far, shares=1))
+    extras = {"embedding": LayerEmbedding(20, len(mixers), "gelu_tanh"), "scalar": True}
+    return _spec(48, *(LayerSpec(Wiring.SANDWICH, RMS, each, GatedMlp(64, "gelu_tanh"), **extras) for each in mixers))
 
 
 SPECS = {
@@ -110,6 +122,7 @@ SPECS = {
             Wiring.OUT_NORM, RMS, Attention(4, 2, 10, 0.3, rotary(10), wide_norm=RMS, gate="head"), GatedMlp(96, "silu")
         ),
     ),
+    "shared-keys": _sharing(),
 }
 
 _ROTARY = Attention(4, 2, 16, 0.25, rotary(16))

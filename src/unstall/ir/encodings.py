@@ -78,6 +78,7 @@ class Precision:
     keeps_blocks: bool = True  # the file's own stay, where floats are wanted
     cache: StoreEncoding = "operand"  # of keys and values
     skips_zeros: bool = False  # a ReLU MLP with no predictor is lowered to the sparse ops too
+    rows_on_demand: bool = False  # the layers' embeddings, which outweigh the rest of a model, stay in the checkpoint
 
     def encoding_of(self, name: str, role: Role) -> Encoding:
         by_role: dict[Role, Encoding] = {"embedding": self.head, "positions": self.positions, "head": self.head}

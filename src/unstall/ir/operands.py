@@ -61,6 +61,7 @@ class Matrix(_Weight):
     columns: int
     encoding: Encoding
     by_neuron: bool = False  # it belongs to a sparse op, which reads single rows
+    on_demand: bool = False  # a table that is not loaded: each step reads its tokens' rows from the checkpoint
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -61,6 +61,11 @@ class BaseOp:
         return self.matrices if self.kind == "matmul" else ()
 
     @property
+    def writes_stores(self) -> bool:
+        """If not, no later token needs it to have run for this one."""
+        return bool(self.stores)
+
+    @property
     def gives_partial_sum(self) -> bool:
         """Whether devices that each hold some of its input must add their results up."""
         return not self.out.split and any(buffer.split for buffer in self.inputs)
@@ -112,10 +117,29 @@ class Normalize(BaseOp):
     norm: WeightedNorm
     accumulate: bool = False
     first_column: int = 0
+    scalar: Vector | None = None  # one number, which then multiplies all that was written
 
     @property
     def columns(self) -> slice:
         return slice(self.first_column, self.first_column + self.norm.weight.size)
+
+
+@dataclass(frozen=True)
+class Modulate(BaseOp):
+    """out = scale x source x (looked_up + norm(projected)), with as many columns of those two, from `column` on."""
+
+    kind = "rowwise"
+
+    source: Buffer
+    looked_up: Buffer
+    projected: Buffer
+    column: int
+    norm: WeightedNorm
+    scale: float
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.column, self.column + self.out.width)
 
 
 @dataclass(frozen=True)
@@ -182,9 +206,9 @@ class SparseDown(BaseOp):
 
 @dataclass(frozen=True)
 class Attend(BaseOp):
-    """Write the step's keys and values to `store`, then attend over it.
+    """Write the step's keys and values to `store`, unless they are another layer's, then attend over it.
 
-    A row of `source` is all query heads, all key heads, all value heads, and any gates. The op may overwrite it.
+    A row of `source` is `attention.parts`, each with all its heads. The op may overwrite it.
     """
 
     kind = "mixer"
@@ -194,6 +218,10 @@ class Attend(BaseOp):
     attention: Attention
     query_norm: WeightedNorm | None = None
     key_norm: WeightedNorm | None = None
+
+    @property
+    def writes_stores(self) -> bool:
+        return self.attention.shares is None
 
 
 @dataclass(frozen=True)
@@ -245,7 +273,7 @@ class Pick(BaseOp):
 
 
 Matmul = Linear | SparseUp | SparseDown
-Op = Embed | Normalize | Matmul | Attend | Convolve | Recur | Pick
+Op = Embed | Normalize | Modulate | Matmul | Attend | Convolve | Recur | Pick
 
 
 def stores_of(ops: Iterable[Op]) -> tuple[Store, ...]:

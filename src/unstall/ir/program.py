@@ -6,13 +6,24 @@ from typing import Literal
 
 from unstall.ir.operands import Buffer, Matrix, Weight
 from unstall.ir.ops import Op, stores_of
-from unstall.ir.spec import ModelSpec
+from unstall.ir.spec import LayerSpec, ModelSpec
 from unstall.ir.stores import History, Store
 
 
 def stream_of(spec: ModelSpec) -> Buffer:
-    """The residual stream: the only buffer that is live between two branches."""
+    """The residual stream: the only buffer that one branch leaves for another."""
     return Buffer("stream", spec.width, dtype="float32")
+
+
+def layer_inputs_of(layer: LayerSpec) -> tuple[Buffer, ...]:
+    """What it reads beside the stream: the looked-up and the projected terms of all layers' embeddings.
+
+    They are written once, before the first layer.
+    """
+    if layer.embedding is None:
+        return ()
+    width = layer.embedding.layers * layer.embedding.width
+    return Buffer("layer_rows", width, dtype="float32"), Buffer("layer_projections", width, dtype="float32")
 
 
 def logits_of(spec: ModelSpec) -> Buffer:

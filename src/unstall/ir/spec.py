@@ -6,7 +6,7 @@ from typing import Literal
 
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ class Attention:
     query_growth: QueryGrowth | None = None
     # The result is multiplied by sigmoid(g), where g is a projection with a value for each element or for each head.
     gate: Literal["element", "head"] | None = None
+    value_epsilon: float | None = None  # each value head gets an RMS norm with no weights
+    keys_are_values: bool = False  # one projection gives both, which then get their own norms
+    shares: int | None = None  # an earlier layer of the same shape and window, whose keys and values it reads
 
     @property
     def query_width(self) -> int:
@@ -71,9 +74,16 @@ class Attention:
         return self.kv_heads * self.head_size
 
     @property
+    def kv_parts(self) -> int:
+        """How many of the keys and the values are projected."""
+        if self.shares is not None:
+            return 0
+        return 1 if self.keys_are_values else 2
+
+    @property
     def parts(self) -> dict[str, int]:
         """The widths of the projection's parts, in order."""
-        parts = {"q": self.query_width, "k": self.kv_width, "v": self.kv_width}
+        parts = {"q": self.query_width, **dict.fromkeys("kv"[: self.kv_parts], self.kv_width)}
         if self.gate:
             parts["g"] = self.heads if self.gate == "head" else self.query_width
         return parts
@@ -205,6 +215,19 @@ class Wiring(Enum):
 
 
 @dataclass(frozen=True)
+class LayerEmbedding:
+    """A third branch, which gives each layer an embedding of its own: x += norm(up(activation(gate(x)) x e)).
+
+    e is the layer's columns of (sqrt(width) x table[token] + norm(projection(x0) / sqrt(x0's width))) / sqrt(2), where
+    x0 is the stream before the first layer.
+    """
+
+    width: int  # of one layer's columns
+    layers: int  # that have columns in the table and the projection: all of the model's
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     wiring: Wiring
     norm: Norm
@@ -212,6 +235,8 @@ class LayerSpec:
     mlp: PlainMlp | GatedMlp
     out_norm: Norm | None = None  # a sandwich's norms after its branches, where they differ from `norm`
     branch_scale: float = 1.0  # multiplies the results of the mixer and the MLP. Not with a predictor
+    embedding: LayerEmbedding | None = None
+    scalar: bool = False  # at its end, a learned number multiplies the stream. Only after a norm, as in a sandwich
 
 
 @dataclass(frozen=True)

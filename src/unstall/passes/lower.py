@@ -6,6 +6,10 @@
     layers.N.{attention_out_norm, mlp_out_norm}     after each branch, in a sandwich or with no norm before it
     layers.N.{query_norm, key_norm}                 over each head, or over all
     layers.N.qkvg                                   in place of `qkv`, where attention has a gate
+    layers.N.{qk | q}                               in its place, where keys are values, or are another layer's
+    layer_{table, projection, norm}                 what makes the layers' embeddings
+    layers.N.embedding_{gate, up, out_norm}         the branch that reads one
+    layers.N.scalar
     layers.N.{predictor_in, predictor_out, down_t}  with a predictor; `down_t` is `down` transposed, and replaces it
     layers.N.{bcx | qkvzba | zvkqa}                 in place of `qkv`: a short convolution's, DeltaNet's, Mamba-2's
     layers.N.taps                                   their convolution's, of (taps, channels) flattened
@@ -25,12 +29,13 @@ from itertools import groupby
 from unstall.core.errors import UnsupportedError
 from unstall.ir.encodings import FLOAT32, Blocks, Encoding, Precision, Role
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Op, Pick, Recur, SparseDown, SparseUp
-from unstall.ir.program import Program, logits_of, stream_of
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
+from unstall.ir.program import Program, layer_inputs_of, logits_of, stream_of
 from unstall.ir.spec import (
     Attention,
     DeltaNet,
     GatedMlp,
+    LayerEmbedding,
     LayerSpec,
     Mamba2,
     Mixer,
@@ -43,7 +48,8 @@ from unstall.ir.spec import (
 )
 from unstall.ir.stores import HeadStates, KeyValues, RecentInputs
 
-# Ops that read the residual stream and add to it. Nothing else is live between two, so a program can be cut at any.
+# Ops that read the residual stream and add to it. A program can be cut between any two. What crosses the cut beside
+# the stream is `layer_inputs_of`, and the keys and values that layers share.
 Branch = tuple[Op, ...]
 # A branch before it is wired to the stream: its ops but the last, and the matmul that gives its result.
 _Unwired = tuple[list[Op], Linear | SparseDown]
@@ -160,7 +166,18 @@ def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
         ops.append(Embed(stream, positions, "position", accumulate=True))
     if norm := spec.embedding.norm:
         ops.append(Normalize(stream, stream, _Weights(precision, "embedding").norm("embedding_norm", norm, spec.width)))
+    if spec.layers and spec.layers[0].embedding:
+        ops += _layer_embeddings(spec, spec.layers[0].embedding, precision)
     return ops
+
+
+def _layer_embeddings(spec: ModelSpec, embedding: LayerEmbedding, precision: Precision) -> list[Op]:
+    weights, (looked_up, projected) = _Weights(precision, "embedding"), layer_inputs_of(spec.layers[0])
+    table = weights.matrix("layer_table", spec.vocabulary, looked_up.width)
+    if precision.rows_on_demand:  # it takes no memory, so nothing is gained by quantising it
+        table = replace(table, encoding=precision.stored.get(table.name, precision.positions), on_demand=True)
+    projection = weights.linear("layer_projection", projected, stream_of(spec))
+    return [Embed(looked_up, table, "token", embedding.width**0.5), replace(projection, scale=spec.width**-0.5)]
 
 
 def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
@@ -178,6 +195,33 @@ def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
 
 
 def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precision) -> list[Branch]:
+    branches = _mixer_and_mlp(layer, index, stream, precision)
+    weights = _Weights(precision, "mlp", index)
+    if layer.embedding:
+        branches.append(_embedding_branch(layer, layer.embedding, index, stream, precision))
+    if layer.scalar:
+        *others, last = branches[-1]
+        assert isinstance(last, Normalize)
+        branches[-1] = (*others, replace(last, scalar=weights.vector("scalar", 1)))
+    return branches
+
+
+def _embedding_branch(
+    layer: LayerSpec, embedding: LayerEmbedding, index: int, stream: Buffer, precision: Precision
+) -> Branch:
+    weights, (looked_up, projected) = _Weights(precision, "embedding", index), layer_inputs_of(layer)
+    gates, modulated = Buffer("embedding_gates", embedding.width), Buffer("modulated", embedding.width)
+    norm = replace(weights, layer=None).norm("layer_norm", layer.norm, embedding.width)
+    result = Buffer("branch", stream.width, dtype="float32")
+    return (
+        replace(weights.linear("embedding_gate", gates, stream), activation=embedding.activation),
+        Modulate(modulated, gates, looked_up, projected, index * embedding.width, norm, 0.5**0.5),
+        weights.linear("embedding_up", result, modulated),
+        Normalize(stream, result, weights.norm("embedding_out_norm", layer.norm, stream.width), accumulate=True),
+    )
+
+
+def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Precision) -> list[Branch]:
     """The mixer's branch and then the MLP's, or one for both where they run in parallel."""
     if layer.branch_scale != 1:
         precision = replace(precision, skips_zeros=False)  # the sparse ops have no scale
@@ -237,8 +281,9 @@ def _attention(
     query_norm = key_norm = None
     if attention.head_norm:
         query_norm = weights.norm("query_norm", attention.head_norm, attention.head_size)
-        key_norm = weights.norm("key_norm", attention.head_norm, attention.head_size)
-    store = KeyValues(index, attention.kv_heads, attention.head_size, weights.precision.cache, attention.window)
+        key_norm = weights.norm("key_norm", attention.head_norm, attention.head_size) if attention.kv_parts else None
+    owner = index if attention.shares is None else attention.shares
+    store = KeyValues(owner, attention.kv_heads, attention.head_size, weights.precision.cache, attention.window)
     ops.append(Attend(attended, qkv, store, attention, query_norm, key_norm))
     return ops, replace(weights.linear("out", stream, attended, attention.out_bias), accumulate=True)
 

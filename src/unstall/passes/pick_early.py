@@ -1,4 +1,7 @@
-"""Runs what follows the last mixer only on the rows that need logits, which in a prompt is hardly any."""
+"""Runs what follows the last write to a store only on the rows that need logits, which in a prompt is hardly any.
+
+That is the end of the last layer, and the whole of any layers that only read an earlier one's keys and values.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +15,8 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
     if not picks:
         return list(ops)
     stop, pick = picks[0]
-    mixers = [index for index, op in enumerate(ops[:stop]) if op.kind == "mixer"]
-    tail = ops[mixers[-1] + 1 : stop] if mixers else ()
+    writers = [index for index, op in enumerate(ops[:stop]) if op.writes_stores]
+    tail = ops[writers[-1] + 1 : stop] if writers else ()
     if not tail or any(op.kind == "lookup" for op in tail):
         return list(ops)
 

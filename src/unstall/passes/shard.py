@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unstall.ir.encodings import Blocks, Encoding, Precision
 from unstall.ir.operands import Buffer, Dimension, Split
 from unstall.ir.ops import Linear, Op
-from unstall.ir.program import Collective, Program, stream_of
+from unstall.ir.program import Collective, Program, layer_inputs_of, stream_of
 from unstall.ir.spec import Alibi, Attention, LayerSpec, ModelSpec
 from unstall.ir.views import Columns, Joined
 from unstall.ir.weights import Source, Weights
@@ -64,7 +64,8 @@ class Shard:
     def program(self, precision: Precision) -> Program:
         spec = replace(self.spec, layers=tuple(map(self._layer, range(len(self.spec.layers)))))
         ops = lower_embedding(spec, precision) if self.rank == 0 else []
-        collectives = [Collective("broadcast", len(ops), stream_of(spec))]
+        embedded = (stream_of(spec), *(layer_inputs_of(spec.layers[0]) if spec.layers else ()))
+        collectives = [Collective("broadcast", len(ops), buffer) for buffer in embedded]
         for layer in lower_layers(spec, precision):
             for at, op in enumerate(layer):
                 ops.append(self._own_term(op, continues=_shares_a_sum(layer, at - 1)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix
-from unstall.ir.ops import Op, stores_of
+from unstall.ir.ops import Op
 from unstall.ir.stores import SlotStore
 from unstall.placement.hardware import Device
 
@@ -24,7 +24,7 @@ def read_bytes(ops: Sequence[Op], device: Device, active: Active) -> float:
 
 def seconds(ops: Sequence[Op], device: Device, active: Active) -> float:
     costs = device.costs
-    stores = stores_of(ops)
+    stores = [store for op in ops for store in op.stores]  # one that layers share is read by each
     attended = DEPTH * sum(device.backend.token_bytes(store) for store in stores if not isinstance(store, SlotStore))
     effective_bytes = (attended + device.state_bytes(stores, slots=2)) / costs.wide_share  # one is read, one written
     for matrix, size in _reads(ops, device, active):

@@ -62,7 +62,8 @@ class Search:
         """Of those with a layer on a GPU. `most_layers` limits each device."""
         # The embedding is never read whole, so the CPU keeps it, unless it is the head's matrix or the CPU is idle.
         places = [(FIRST_GPU, FIRST_GPU), (CPU, FIRST_GPU), (CPU, CPU)]
-        if self._spec.head.tied:
+        # The layers' own embeddings are so large that it pays to have a tied matrix twice.
+        if self._spec.head.tied and not self._spec.layers[0].embedding:
             places.remove((CPU, FIRST_GPU))
         candidates: list[Candidate] = []
         for embedding, head in places:
@@ -197,11 +198,15 @@ class Search:
         working = device.backend.working_bytes(program, device, self._settings, self._limits[at])
         pages = sum(self._pages(at, pool) for pool in self._limits[at].pools)
         overhead = pages * device.backend.most_page_overhead()
-        return device.memory - working - overhead - self._cost(end_ops, at, {}).bytes
+        # A layer that shares keys and values is not charged for them, so any device must have room for a copy.
+        shared = set(stores_of(op for op in ops if not op.writes_stores))
+        repeated = [op for op in ops if op.writes_stores and shared.intersection(op.stores)]
+        return device.memory - working - overhead - self._cost([*end_ops, *repeated], at, {}).bytes
 
     def _cost(self, ops: Sequence[Op], at: int, active: costs.Active) -> _Cost:
         device = self._devices[at]
-        pages = {store: self._pages(at, store.window) for store in stores_of(ops) if not isinstance(store, SlotStore)}
+        written = stores_of(op for op in ops if op.writes_stores)
+        pages = {store: self._pages(at, store.window) for store in written if not isinstance(store, SlotStore)}
         cache = self._limits[at].page_size * sum(pages[store] * device.backend.token_bytes(store) for store in pages)
         cache += device.state_bytes(stores_of(ops), self._limits[at].slots)
         held = device.weight_bytes(ops) + device.backend.rounding_bytes(ops, device) + cache

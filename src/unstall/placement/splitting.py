@@ -11,8 +11,8 @@ import numpy as np
 
 from unstall.ir.operands import Buffer
 from unstall.ir.ops import Op, SparseUp
-from unstall.ir.program import Program, stream_of
-from unstall.ir.spec import ModelSpec
+from unstall.ir.program import Program, layer_inputs_of, stream_of
+from unstall.ir.spec import Attention, ModelSpec
 from unstall.ir.step import Limits
 from unstall.ir.views import Picked
 from unstall.ir.weights import Weights
@@ -76,12 +76,17 @@ def split(
     precisions = [device.precision(settings) for device in devices]
     layers = [lower_layers(spec, precision) for precision in precisions]
     ranking, router = Ranking(counts), _Router(stream_of(spec), assignment.embedding)
+    readers = defaultdict(set)  # by layer: the devices whose layers share its keys and values
+    for layer_spec, at in zip(spec.layers, assignment.layers, strict=True):
+        if isinstance(layer_spec.mixer, Attention) and layer_spec.mixer.shares is not None:
+            readers[layer_spec.mixer.shares].add(at)
     router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
     for index, at in enumerate(assignment.layers):
         hot = assignment.hot.get(index)
         router.holdings[at].active.update(ranking.active(index, 0, hot))
         if hot is None:
-            router.run(at, layers[at][index])
+            router.enter(at, layer_inputs_of(spec.layers[index]))
+            router.run_layer(at, {device: layers[device][index] for device in (at, *sorted(readers[index]))})
             continue
         layer = divide(spec, index, hot, precisions[at], precisions[CPU])
         router.run_divided(at, layer)
@@ -119,12 +124,32 @@ class _Router:
         self.route: list[Run | Send | Receive] = []
         self._stream, self._holder = stream, first
 
-    def run(self, at: int, ops: Sequence[Op]) -> None:
-        """The residual stream follows the ops."""
+    def enter(self, at: int, others: Sequence[Buffer] = ()) -> None:
+        """Hand the residual stream to this device, with these other buffers."""
         if at != self._holder:
-            self.route += [Send(self._holder, self._stream), Receive(at, self._stream)]
+            for buffer in (self._stream, *others):
+                self.route += [Send(self._holder, buffer), Receive(at, buffer)]
             self._holder = at
+
+    def run(self, at: int, ops: Sequence[Op]) -> None:
+        self.enter(at)
         self._append(at, ops)
+
+    def run_layer(self, at: int, by_device: Mapping[int, Sequence[Op]]) -> None:
+        """`by_device` has the layer as lowered for its device, and for each that needs its keys and values.
+
+        Those repeat its attention, which leaves them a copy of the store.
+        """
+        own, done = by_device[at], 0
+        for device, ops in by_device.items():
+            if device != at:
+                mixer = next(index for index, op in enumerate(own) if op.writes_stores)
+                repeated = next(op for op in ops if op.writes_stores)
+                self._append(at, own[done:mixer])
+                self.route += [Send(at, own[mixer].inputs[0]), Receive(device, repeated.inputs[0])]
+                self._append(device, [repeated])
+                done = mixer
+        self._append(at, own[done:])
 
     def run_divided(self, gpu: int, layer: Divided) -> None:
         first = layer.cold[0]

@@ -13,12 +13,14 @@ import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
+from unstall.backends.native.on_demand import OnDemandTable
 from unstall.backends.native.serialize import OpLabel, SerializedProgram
 from unstall.backends.protocol import Finished, Group
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Program
 from unstall.ir.step import Limits, Slots, Step
+from unstall.ir.weights import Weights
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
 
@@ -49,8 +51,16 @@ class NativeBackend:
         settings: BackendSettings,
         limits: Limits,
         group: Group | None = None,
+        sources: Weights = {},
     ) -> None:
-        serialized = SerializedProgram(program, packed, limits)
+        """`sources` has those of the tables that are read on demand."""
+        self._tables = {
+            matrix.name: OnDemandTable(matrix, sources[matrix.name], limits.step_tokens)
+            for matrix in program.matrices
+            if matrix.on_demand
+        }
+        fetched = {name: table.packed for name, table in self._tables.items()}
+        serialized = SerializedProgram(program, {**packed, **fetched}, limits)
         self._program, self._group, self._starts, self._indices = program, group, serialized.starts, serialized.indices
         self._labels = [*serialized.labels, OpLabel("sample", None)]
         self._trace: list[TracedStep] | None = None
@@ -101,6 +111,9 @@ class NativeBackend:
     def begin(self, step: Step) -> None:
         self._step, self._copied = step, False
         self._draws: Draws | None = None
+        for table in self._tables.values():
+            assert self.pool is not None
+            table.fetch(self.pool.machine, step.tokens)
 
     def advance(self, first: int, stop: int) -> None:
         self._run(self._starts[first], self._starts[stop], last=stop == len(self._program.ops))
@@ -166,6 +179,7 @@ class NativeBackend:
 
     def close(self) -> None:
         self._executor = self.pool = None
+        self._tables = {}
 
     def _open_executor(self) -> _native.Executor:
         if self._executor is None:

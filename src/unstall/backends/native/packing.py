@@ -17,7 +17,7 @@ from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
 from unstall.core.progress import progress
 from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
-from unstall.ir.operands import Matrix
+from unstall.ir.operands import Matrix, Vector
 from unstall.ir.program import Program
 from unstall.ir.weights import Source, Weights
 from unstall.quant.codes import Codes
@@ -75,11 +75,11 @@ def pack_weights(
     with progress("Loading weights", sum(out.size for out in packed.values())) as advance:
         for weight in program.weights:
             source, out = weights[weight.name], packed[weight.name]
-            if isinstance(weight, Matrix):
-                pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
-            else:
+            if isinstance(weight, Vector):
                 out.view(np.float32)[:] = read_floats(weight, source, 0, weight.size)
                 source.release()
+            elif not weight.on_demand:
+                pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
     return packed
 
 

@@ -4,15 +4,16 @@ An op goes field by field, so a new op or field needs nothing here. C++ refuses 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unstall.backends.traits.native import row_stride
+from unstall.backends.traits.native import row_stride, step_rows
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.ops import Kind, Op
+from unstall.ir.ops import Embed, Kind, Modulate, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Recurrence, Rotary
 from unstall.ir.step import Limits
@@ -48,8 +49,11 @@ class SerializedProgram:
         for op in pick_early(program.ops) if program.whole else program.ops:
             self.starts.append(len(self.ops))
             if op.weights:
-                self._layer = op.weights[0].layer
+                self._layer = self._layer if isinstance(op, Modulate) else op.weights[0].layer  # its norm is no layer's
             fields = {}
+            if isinstance(op, Embed) and op.table.on_demand:
+                by_row: Any = {"table": step_rows(op.table, limits.step_tokens), "index": "row"}
+                op = replace(op, **by_row)
             for name, value in op.arguments().items():
                 fields.update(self._fields(name, value))
             self.ops.append((type(op).__name__, fields))
@@ -112,6 +116,8 @@ class SerializedProgram:
             del values[lowered]
         if growth := values.pop("query_growth"):
             values |= {"growth_rate": growth.rate, "growth_period": min(growth.period, 2**24)}
+        del values["shares"], values["keys_are_values"]
+        values["kv_parts"] = attention.kv_parts
         values["window"] = attention.window and min(attention.window, 2**24)
         match values.pop("position"):
             case Alibi(slopes):

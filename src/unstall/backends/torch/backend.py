@@ -1,5 +1,6 @@
 """Running steps: stage the inputs, run the ops and the sampler (as one graph on a GPU), and queue the results."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -31,7 +32,9 @@ class TorchBackend:
     ) -> None:
         self._config, self._samples = config, config.program.samples
         self._group: Group | None = None
-        self._collectives = {collective.after: collective for collective in config.program.collectives}
+        self._collectives = defaultdict(list)
+        for collective in config.program.collectives:
+            self._collectives[collective.after].append(collective)
         self._notes: list[str] = []
         on_gpu = config.device.type == "cuda"
         with on_device(config, "loading the model", LOADING_CURE):
@@ -150,8 +153,9 @@ class TorchBackend:
             self.ops.sample(inputs)
 
     def _collect(self, done: int, inputs: Inputs) -> None:
-        if self._group is not None and done in self._collectives:
-            self._group.collect(self._collectives[done], partial(self.ops.rows, inputs=inputs))
+        if self._group is not None:
+            for collective in self._collectives.get(done, ()):
+                self._group.collect(collective, partial(self.ops.rows, inputs=inputs))
 
     def _begin(self, step: Step) -> None:
         for pool in self.limits.pools:

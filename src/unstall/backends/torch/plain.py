@@ -15,8 +15,8 @@ from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Normalize, Op, Pick, Recur, SparseDown, SparseUp
-from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
+from unstall.ir.spec import Alibi, Attention, Rotary
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -53,6 +53,8 @@ class PlainOps:
             out.add_(result)
         else:
             out.copy_(result)
+        if isinstance(op, Normalize) and op.scalar:
+            out.mul_(self.state.vectors[op.scalar.name])
 
     def sample(self, inputs: Inputs) -> None:
         plain_sampler.sample(self.state, inputs)
@@ -85,6 +87,10 @@ class PlainOps:
 
     def _normalize(self, op: Normalize, inputs: Inputs) -> torch.Tensor:
         return self.normalize(self.rows(op.source, inputs)[:, op.columns], op.norm)
+
+    def _modulate(self, op: Modulate, inputs: Inputs) -> torch.Tensor:
+        looked_up, projected = (self.rows(term, inputs)[:, op.columns] for term in (op.looked_up, op.projected))
+        return op.scale * self.rows(op.source, inputs).float() * (looked_up + self.normalize(projected, op.norm))
 
     def _pick(self, op: Pick, inputs: Inputs) -> torch.Tensor:
         return self.rows(op.source, inputs)[inputs.rows]
@@ -120,21 +126,27 @@ class PlainOps:
             part = slice(start, start + chunk)
             yield part, stored.decode(part, dtype)
 
+    def _turned(self, heads: torch.Tensor, spec: Attention, inputs: Inputs) -> torch.Tensor:
+        if not isinstance(spec.position, Rotary):
+            return heads
+        return _rotate(heads, self.state.position_tables[spec.position][inputs.positions][:, None])
+
     def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
         spec, shape, device = op.attention, inputs.shape, self.state.device
-        qkv, gates = self.rows(op.source, inputs).float().tensor_split([spec.query_width + 2 * spec.kv_width], 1)
+        qkv, gates = self.rows(op.source, inputs).float().tensor_split([spec.query_width + spec.kv_parts * spec.kv_width], 1)
         heads = qkv.unflatten(1, (-1, spec.head_size))
         if spec.clip is not None:
             heads = heads.clamp(-spec.clip, spec.clip)
-        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        q, k = self.normalize(q, op.query_norm), self.normalize(k, op.key_norm)
-        if isinstance(spec.position, Rotary):
-            rope_table = self.state.position_tables[spec.position][inputs.positions][:, None]
-            q, k = _rotate(q, rope_table), _rotate(k, rope_table)
+        q, *kv = heads.split([spec.heads, *[spec.kv_heads] * spec.kv_parts], 1)
+        q = self._turned(self.normalize(q, op.query_norm), spec, inputs)
         if growth := spec.query_growth:
             q = q * (1 + growth.rate * (inputs.positions // growth.period).float().log1p())[:, None, None]
         cache, places = self.state.cache[op.store], inputs.places(op.store)
-        cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
+        if kv:
+            k, v = self._turned(self.normalize(kv[0], op.key_norm), spec, inputs), kv[-1]
+            if spec.value_epsilon is not None:
+                v = F.rms_norm(v, v.shape[-1:], None, spec.value_epsilon)
+            cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
 
         out = self.state.zeros(shape.tokens + 1, spec.query_width)  # padding lands in the last row
         within = torch.arange(min(shape.tile_tokens, shape.tokens), device=device)
@@ -174,6 +186,7 @@ class PlainOps:
     RUNNERS: ClassVar[dict[type[Op], Callable[..., Any]]] = {
         Embed: _embed,
         Normalize: _normalize,
+        Modulate: _modulate,
         Linear: _linear,
         SparseUp: _sparse_up,
         SparseDown: _sparse_down,

@@ -18,7 +18,7 @@ from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.operands import Matrix, Vector
-from unstall.ir.ops import Op
+from unstall.ir.ops import Op, stores_of
 from unstall.ir.step import NO_SLOT, Limits, Slots, Step
 from unstall.ir.weights import Weights
 from unstall.quant.calibration import Measurements, Sequences
@@ -63,8 +63,9 @@ class _TextStep:
         lengths = [len(ids) for ids in sequences]
         self._tokens, each = sum(lengths), -(-max(lengths) // PAGE_SIZE)
         limits = Limits(PAGE_SIZE, each * len(lengths), max(self._tokens, MOST_GRAPHED_TOKENS), len(lengths))
-        # There is no second step, so layers of one kind can use the same KV cache.
-        program = replace(config.program, ops=tuple(map(_sharing_cache, config.program.ops)))
+        # There is no second step, so layers of one kind can use the same KV cache, unless a later one reads it.
+        self._read_later = set(stores_of(op for op in config.program.ops if not op.writes_stores))
+        program = replace(config.program, ops=tuple(map(self._sharing_cache, config.program.ops)))
         self._ops = PlainOps(State(replace(config, program=program, context=max(lengths), limits=limits), placed))
         step = Step(
             np.concatenate(sequences).astype(np.int32),
@@ -82,7 +83,7 @@ class _TextStep:
         return x.float().square().sum(0).cpu().numpy()
 
     def run(self, op: Op) -> None:
-        self._ops.run(_sharing_cache(op), self._inputs)
+        self._ops.run(self._sharing_cache(op), self._inputs)
         self._done += 1
         self._collect()
 
@@ -91,6 +92,5 @@ class _TextStep:
             if self._group is not None and collective.after == self._done:
                 self._group.collect(collective, partial(self._ops.rows, inputs=self._inputs))
 
-
-def _sharing_cache(op: Op) -> Op:
-    return op.with_stores(partial(replace, layer=0))
+    def _sharing_cache(self, op: Op) -> Op:
+        return op.with_stores(lambda store: store if store in self._read_later else replace(store, layer=-1))

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import unstall._native as _native
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
-from unstall.ir.operands import Buffer, Vector, Weight
+from unstall.ir.operands import Buffer, Matrix, Vector, Weight
 from unstall.ir.ops import Attend, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
@@ -59,6 +59,7 @@ class NativeTraits:
             keeps_blocks=settings.dtype != "float32",
             cache=settings.cache_encoding,
             skips_zeros=True,
+            rows_on_demand=True,
         )
 
     def check(self, program: Program) -> None:
@@ -79,7 +80,7 @@ class NativeTraits:
                 f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
                 f"{encoding.span}. Use a file of another type."
             )
-        return _matrix_bytes(encoding.name, weight.rows, weight.columns, weight.by_neuron)
+        return 0 if weight.on_demand else _matrix_bytes(encoding.name, weight.rows, weight.columns, weight.by_neuron)
 
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         return 0
@@ -111,7 +112,9 @@ class NativeTraits:
 
     def working_bytes(self, program: Program, device: Device, settings: BackendSettings, limits: Limits) -> int:
         """The buffers. Each thread's own scratch, some hundreds of KiB, is not counted."""
-        return sum(4 * limits.rows(buffer) * row_stride(buffer) for buffer in program.widest_buffers)
+        buffers = sum(4 * limits.rows(buffer) * row_stride(buffer) for buffer in program.widest_buffers)
+        tables = (step_rows(matrix, limits.step_tokens) for matrix in program.matrices if matrix.on_demand)
+        return buffers + sum(map(self.weight_bytes, tables))
 
     def costs(self, device: Device) -> Costs:
         # Fitted to two sizes of SmolLM2 at three precisions on two cores, against the measured bandwidth.
@@ -124,6 +127,11 @@ NATIVE = NativeTraits()
 def row_stride(buffer: Buffer) -> int:
     """In floats: room to read a block from any column, in an odd number of cache lines so that rows spread out."""
     return round_up(buffer.width, _BLOCK) + _BLOCK + _LANES
+
+
+def step_rows(table: Matrix, tokens: int) -> Matrix:
+    """What a step has of a table that is read on demand: a row for each of its tokens."""
+    return replace(table, rows=tokens, on_demand=False)
 
 
 @lru_cache(maxsize=4096)  # the planner asks many times

@@ -12,7 +12,7 @@ from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.state import State
 from unstall.backends.torch.toolchain import COMPILE_OPTIONS
-from unstall.ir.ops import Attend, Embed, Linear, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Embed, Linear, Modulate, Normalize, Op, Pick, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
 
@@ -60,7 +60,16 @@ class TritonOps(MatmulOps):
         self._counts.zero_()
 
     def _launch_normalize(self, op: Normalize, out: torch.Tensor, inputs: Inputs) -> None:
-        self._copy_rows(out, self.state.buffers[op.source][:, op.columns], op.norm, accumulate=op.accumulate)
+        source = self.state.buffers[op.source][:, op.columns]
+        self._copy_rows(out, source, op.norm, accumulate=op.accumulate, scalar=op.scalar)
+
+    def _launch_modulate(self, op: Modulate, out: torch.Tensor, inputs: Inputs) -> None:
+        gain, bias, epsilon, centre = self._norm_arguments(op.norm)
+        self._launch(
+            rows.modulate, (len(out),), out, *(self.state.buffers[each] for each in op.inputs), gain, bias,
+            op.column, op.out.width, op.projected.width, epsilon, op.scale,
+            CENTRE=centre, BLOCK=next_power_of_2(op.out.width),
+        )  # fmt: skip
 
     def _launch_pick(self, op: Pick, out: torch.Tensor, inputs: Inputs) -> None:
         self._copy_rows(out, self.state.buffers[op.source], None, index=inputs.rows)
@@ -87,8 +96,9 @@ class TritonOps(MatmulOps):
             "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.head_size, "BLOCK_D": block,
             "PAIRS": 0 if rope_table is None else rope_table.shape[1] // 2,
             "CLIP": spec.clip, "EPSILON": epsilon, "CENTRE": centre, "PITCH": op.source.width,
+            "KV_PARTS": spec.kv_parts, "VALUE_EPSILON": spec.value_epsilon,
         }  # fmt: skip
-        if shape.tile_tokens > 1:
+        if op.writes_stores and shape.tile_tokens > 1:
             at_once = min(8, next_power_of_2(spec.kv_heads))
             self._launch(
                 attention.store_keys, (shape.tokens, cdiv(spec.kv_heads, at_once)),
@@ -102,7 +112,7 @@ class TritonOps(MatmulOps):
             out, qkv, keys, values, tiles, inputs.tables, slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
-            SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=shape.tile_tokens == 1,
+            SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=op.writes_stores and shape.tile_tokens == 1,
             GROWTH=growth and growth.rate, PERIOD=growth and growth.period, GATE=spec.gate,
             BLOCK_M=tiling.pairs, BLOCK_N=tiling.keys, **heads,
             num_warps=tiling.warps, num_stages=tiling.stages,
@@ -113,6 +123,7 @@ class TritonOps(MatmulOps):
     RUNNERS: ClassVar[dict[type[Op], Callable[..., Any]]] = {
         Embed: _launch_embed,
         Normalize: _launch_normalize,
+        Modulate: _launch_modulate,
         Linear: MatmulOps._multiply,
         SparseUp: MatmulOps._multiply,
         SparseDown: MatmulOps._multiply_down,

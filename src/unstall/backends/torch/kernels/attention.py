@@ -21,7 +21,7 @@ def store_keys(
     qkv, keys, values, slots, positions, rope_table, key_gain, key_bias,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, PITCH: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    KV_PARTS: tl.constexpr, VALUE_EPSILON: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Needed when a sequence has several new tokens, since other programs of `attend` then read their keys."""
     row, d = tl.program_id(0), tl.arange(0, BLOCK_D)[None, :]
@@ -33,7 +33,8 @@ def store_keys(
     source = qkv + row * PITCH + (HEADS + head) * SIZE
     key = _load_heads(source, d, inside, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
     tl.store(keys + at, key, inside)
-    tl.store(values + at, _load_clipped(source + KV_HEADS * SIZE + d, inside, CLIP), inside)
+    value = _load_values(source + (KV_PARTS - 1) * KV_HEADS * SIZE + d, inside, SIZE, CLIP, VALUE_EPSILON)
+    tl.store(values + at, value, inside)
 
 
 @triton.jit(do_not_specialize=["row_blocks", "least_keys"])
@@ -43,6 +44,7 @@ def attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     PITCH: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr, GATE: tl.constexpr,
+    KV_PARTS: tl.constexpr, VALUE_EPSILON: tl.constexpr,
     SINGLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With `SINGLE`, each sequence has one new token, whose key and value are stored here and used from registers."""
@@ -88,7 +90,7 @@ def attend(
     if SINGLE:
         new = qkv + first_row * PITCH + (HEADS + kv_head) * SIZE
         key = _load_heads(new, d, d < SIZE, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE).to(DTYPE)
-        value = _load_clipped(new + KV_HEADS * SIZE + d, d < SIZE, CLIP).to(DTYPE)
+        value = _load_values(new + (KV_PARTS - 1) * KV_HEADS * SIZE + d, d < SIZE, SIZE, CLIP, VALUE_EPSILON).to(DTYPE)
         if split == 0:
             tl.store(keys + new_at, key, (d < SIZE) & (first_pair == 0))
             tl.store(values + new_at, value, (d < SIZE) & (first_pair == 0))
@@ -115,7 +117,7 @@ def attend(
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
 
     if GATE is not None:  # the same for every split, so each can apply it to its own result
-        gates = qkv + (first_row + token)[:, None] * PITCH + (HEADS + 2 * KV_HEADS) * SIZE
+        gates = qkv + (first_row + token)[:, None] * PITCH + (HEADS + KV_PARTS * KV_HEADS) * SIZE
         if GATE == "head":
             gate = tl.load(gates + head[:, None])
         else:
@@ -178,6 +180,14 @@ def _load_clipped(pointers, inside, CLIP: tl.constexpr):
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
     if CLIP is not None:
         x = tl.minimum(tl.maximum(x, -CLIP), CLIP)
+    return x
+
+
+@triton.jit
+def _load_values(pointers, inside, SIZE: tl.constexpr, CLIP: tl.constexpr, EPSILON: tl.constexpr):
+    x = _load_clipped(pointers, inside, CLIP)
+    if EPSILON is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPSILON)
     return x
 
 

@@ -54,11 +54,13 @@ class MatmulOps(PlainOps):
         weighted: WeightedNorm | None,
         index: torch.Tensor | None = None,
         accumulate: bool = False,
+        scalar: Vector | None = None,
     ) -> None:
         gain, bias, epsilon, centre = self._norm_arguments(weighted)
         block = next_power_of_2(out.shape[1])
         self._launch(
-            rows.normalize, (len(out),), out, source, index, gain, bias, out.shape[1], source.stride(0), epsilon,
+            rows.normalize, (len(out),),
+            out, source, index, gain, bias, self.state.vector(scalar), out.shape[1], source.stride(0), epsilon,
             CENTRE=centre, ACCUMULATE=accumulate, BLOCK=block, num_warps=min(16, max(1, block // 512)),
         )  # fmt: skip
 

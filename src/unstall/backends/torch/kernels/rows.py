@@ -49,7 +49,7 @@ def embed(
 
 @triton.jit
 def normalize(
-    out, source, index, weight, bias, width, pitch, epsilon,
+    out, source, index, weight, bias, scalar, width, pitch, epsilon,
     CENTRE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out[i] (+)= norm(source[index[i]]). With no `weight` it only copies; with no `index`, rows stay in place."""
@@ -61,10 +61,32 @@ def normalize(
     wait_for_inputs(OVERLAP)
     x = tl.load(source + row * pitch + column, inside, 0.0).to(tl.float32)
     if weight is not None:
-        if CENTRE:
-            x = tl.where(inside, x - tl.sum(x) / width, 0.0)
-        x = x * tl.rsqrt(tl.sum(x * x) / width + epsilon) * gain + offset
+        x = _normalized(x, inside, gain, offset, width, epsilon, CENTRE)
     target = out + tl.program_id(0) * pitch + column
     if ACCUMULATE:
         x += tl.load(target, inside, 0.0)
+    if scalar is not None:
+        x *= tl.load(scalar)
     tl.store(target, x, inside)
+
+
+@triton.jit(do_not_specialize=["first_column"])
+def modulate(
+    out, source, looked_up, projected, weight, bias, first_column, width, pitch, epsilon, scale,
+    CENTRE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    inside, at = column < width, row * pitch + first_column + column
+    gain = tl.load(weight + column, inside, 0.0)
+    offset = 0.0 if bias is None else tl.load(bias + column, inside, 0.0)
+    wait_for_inputs(OVERLAP)
+    x = _normalized(tl.load(projected + at, inside, 0.0), inside, gain, offset, width, epsilon, CENTRE)
+    x = scale * (x + tl.load(looked_up + at, inside, 0.0))
+    tl.store(out + row * width + column, x * tl.load(source + row * width + column, inside, 0.0), inside)
+
+
+@triton.jit
+def _normalized(x, inside, gain, offset, width, epsilon, CENTRE: tl.constexpr):
+    if CENTRE:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / width + epsilon) * gain + offset

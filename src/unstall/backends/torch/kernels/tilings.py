@@ -169,8 +169,10 @@ def tile_attention(
     gpu: GpuLimits, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int
 ) -> AttentionTiling:
     wide = next_power_of_2(head_size) * itemsize > 256
-    keys = 32 if wide else 64
-    if gpu.capability < 80 or itemsize == 4:
+    keys, warps = 32 if wide else 64, 4
+    if head_size > 256:  # more queries' sums would not fit in the registers
+        block, keys, stages, warps = 16, 16, 1, 8
+    elif gpu.capability < 80 or itemsize == 4:
         block, keys, stages = 16, keys // 2, 1
     elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= gpu.processors:
         return AttentionTiling(64, keys, 1, keys, 4, 5 if gpu.shared_bytes > 2**17 else 3)
@@ -178,4 +180,4 @@ def tile_attention(
         # Many small programs hide the memory's latency better than a pipeline in each.
         block, stages = min(16, next_power_of_2(pairs)), 1
     programs = tiles * cdiv(pairs, block) * kv_heads
-    return AttentionTiling(block, keys, max(1, min(32, 4 * gpu.processors // programs)), keys, 4, stages)
+    return AttentionTiling(block, keys, max(1, min(32, 4 * gpu.processors // programs)), keys, warps, stages)
