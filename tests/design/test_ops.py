@@ -9,7 +9,7 @@ import pytest
 from tests.native.probes import error, feed, logits, open_ops
 from tests.support.opening import open_whole, whole_partition
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SPECS, random_weights
+from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
 from unstall.backends.native import serialize
 from unstall.backends.partitions import open_partition
 from unstall.backends.torch.plain import PlainOps
@@ -24,7 +24,7 @@ from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
 
 EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__bases__}
-EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS
+EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS | {"shared-keys": SHARING_SPEC}
 AWAITING_KERNELS = {ops.Convolve, ops.Recur}
 PRECISION = Precision(FLOAT32, FLOAT32, FLOAT32)
 SETTINGS = BackendSettings("float32", 64, dtype="float32", threads=1, cache_tokens=64)

@@ -29,6 +29,22 @@ _GEMMA3 = {
     "rope_local_base_freq": 50.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+_GEMMA4 = {
+    **_GROUPED,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4_SMALL = {  # the form of E2B
+    **_GEMMA4,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 24,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
 _MPT = {"d_model": 160, "n_heads": 2, "n_layers": 2, "max_seq_len": 256}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -80,6 +96,12 @@ VARIANTS = {
             "mm_tokens_per_image": 4,
         },
     ),
+    "gemma4": ("gemma4_text", _GEMMA4_SMALL),
+    "gemma4-multimodal": ("gemma4", {"text_config": {**_GEMMA4_SMALL, "vocab_size": VOCABULARY}}),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {**_GEMMA4, "global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "gpt-neox": ("gpt_neox", {**_MULTI_HEAD, "rotary_pct": 0.5, "rotary_emb_base": 300}),
     "gpt-neox-sequential": (
         "gpt_neox",
@@ -124,6 +146,10 @@ def scratch():
     return folder
 
 
+def _offsets_norms(kind):
+    return kind.startswith("gemma") and not kind.startswith("gemma4")
+
+
 def random_model(variant, seed=0, **changes):
     """Its weights are large enough for attention to be sharp and for caps and clips to act. No token ends a text."""
     import torch
@@ -142,7 +168,10 @@ def random_model(variant, seed=0, **changes):
         if parameter.ndim > 1:
             parameter.data = noise * parameter.shape[1] ** -0.5
         else:
-            parameter.data = 0.2 * noise + (name.endswith("weight") and not kind.startswith("gemma"))
+            parameter.data = 0.2 * noise + (name.endswith("weight") and not _offsets_norms(kind))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval().requires_grad_(False)
 
 

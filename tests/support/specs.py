@@ -122,8 +122,8 @@ SPECS = {
             Wiring.OUT_NORM, RMS, Attention(4, 2, 10, 0.3, rotary(10), wide_norm=RMS, gate="head"), GatedMlp(96, "silu")
         ),
     ),
-    "shared-keys": _sharing(),
 }
+SHARING_SPEC = _sharing()
 
 _ROTARY = Attention(4, 2, 16, 0.25, rotary(16))
 PREDICTED_SPECS = {

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
-from unstall.families import falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2
+from unstall.families import falcon, gemma, gemma4, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2
 from unstall.families.config import MAX_CONTEXT, Config, Values
 from unstall.families.family import modernise_common_keys, text_model_config
 from unstall.families.weight_map import Architecture
 
-_FILES = (falcon, gemma, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2)
+_FILES = (falcon, gemma, gemma4, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2)
 
 FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
 GGUF_FORMS = {form.name: (family, form) for family in FAMILIES.values() for form in family.gguf}

@@ -21,6 +21,7 @@ _WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|langua
 _NOT_WEIGHTS = re.compile(
     r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias"
     r"|(vision_tower|multi_modal_projector)\..*"
+    r"|(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
 )
 _FLOAT_NAMES: dict[str, FloatName] = {name: name for name in get_args(FloatName)}
 
@@ -94,7 +95,7 @@ def bind(
     replaced = _by_plain_name(architecture, lora.replacements) if lora else {}
     updates = {_plain(architecture, module): update for module, update in lora.updates.items()} if lora else {}
     stored.update(replaced)
-    used = {head}
+    used = {head, *(f"{module}.{kind}" for module in architecture.unused for kind in ("weight", "bias"))}
 
     def find(layer: str, kind: str, module: str, shape: Shape, transposed: bool = False) -> Source:
         module = module.replace(".N.", f".{layer}.")
@@ -109,7 +110,7 @@ def bind(
         key, layer = weight.removesuffix(".bias"), ""
         if key.startswith("layers."):
             _, layer, part = key.split(".")
-            key = f"N.{part}"
+            key = f"{layer}.{part}" if f"{layer}.{part}" in architecture.weights else f"N.{part}"
         entry = architecture.weights[key]
         finder = partial(find, layer, "bias" if weight.endswith(".bias") else "weight")
         weights[weight] = finder(entry, shape) if isinstance(entry, str) else entry.build(finder, shape)

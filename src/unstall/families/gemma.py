@@ -13,7 +13,7 @@ from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, Mod
 
 # Multimodal checkpoints leave out every setting that has its default value.
 _DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
-_NORMS = {
+NORMS = {
     "N.attention_norm": "layers.N.input_layernorm",
     "N.query_norm": "layers.N.self_attn.q_norm",
     "N.key_norm": "layers.N.self_attn.k_norm",
@@ -96,7 +96,7 @@ def _four_norms(
     head = Head(config.flag("tie_word_embeddings", True), soft_cap=config.optional_number("final_logit_softcapping"))
     stack = tuple(LayerSpec(Wiring.SANDWICH, norm, attention, mlp) for attention in attentions)
     spec = ModelSpec(config.count("vocab_size"), width, context, Embedding(scale=width**0.5), stack, norm, head)
-    norms = {name: Adjusted(module, offset=1.0) for name, module in _NORMS.items()}
+    norms = {name: Adjusted(module, offset=1.0) for name, module in NORMS.items()}
     return Architecture(spec, {**WEIGHTS, **norms, "N.qkv": separate_qkv("layers.N.self_attn", attentions[0])})
 
 
@@ -105,7 +105,7 @@ def _modernise_gemma(values: Values) -> None:
         values["hidden_act"] = "gelu_pytorch_tanh"
 
 
-def _window_keys(settings: GgufSettings, window: int | None, period: int) -> Values:
+def window_keys(settings: GgufSettings, window: int | None, period: int) -> Values:
     slides = settings.get("attention.sliding_window_pattern")
     if not isinstance(slides, list):
         period = settings.count("attention.sliding_window_pattern", period)
@@ -124,7 +124,7 @@ def _gemma2_from_gguf(settings: GgufSettings) -> Values:
     settings.insist("rope.freq_base_swa", values["rope_parameters"]["rope_theta"])
     return {
         **values,
-        **_window_keys(settings, settings.window(4096), period=2),
+        **window_keys(settings, settings.window(4096), period=2),
         "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=46),
         "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": settings.get("final_logit_softcapping", 30.0),
@@ -136,7 +136,7 @@ def _gemma3_from_gguf(settings: GgufSettings) -> Values:
     near = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10000.0)}
     return {
         **values,
-        **_window_keys(settings, settings.window(), period=6),
+        **window_keys(settings, settings.window(), period=6),
         "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=62),
         "rope_parameters": {"full_attention": values["rope_parameters"], "sliding_attention": near},
         "final_logit_softcapping": settings.optional_number("final_logit_softcapping"),

@@ -32,10 +32,26 @@ class GgufSettings(Config):
         self.width = self.count("embedding_length")
         self.layers = self.layer_count("block_count")
         self.query_heads = self.count("attention.head_count", most=MAX_HEADS)
-        self.kv_heads = self.count("attention.head_count_kv", self.query_heads, MAX_HEADS)
         self.head_size = self.count("attention.key_length", max(1, self.width // self.query_heads))
-        self.mlp_width = self.count("feed_forward_length")
         self.context = self.count("context_length", most=MAX_CONTEXT)
+        self.unread -= {"attention.head_count_kv", "feed_forward_length"}  # the tensors' shapes hold a file to these
+
+    @property
+    def kv_heads(self) -> int:
+        return self.count("attention.head_count_kv", self.query_heads, MAX_HEADS)
+
+    @property
+    def mlp_width(self) -> int:
+        return self.count("feed_forward_length")
+
+    def by_layer(self, key: str) -> list[int]:
+        """A count that the file gives once, or for each layer."""
+        given = self.get(key)
+        if not isinstance(given, list):
+            return [self.count(key)] * self.layers
+        if len(given) != self.layers:
+            self.reject(key, f"a number, or a list of {self.layers}")
+        return [self.with_values({key: each}).count(key, least=0) for each in given]
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
@@ -82,11 +98,11 @@ def rope_parameters(settings: GgufSettings) -> Values:
     size = settings.count("rope.dimension_count", settings.head_size, MAX_HEAD_SIZE)
     rope: Values = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", 10000.0)}
     if size != settings.head_size:
-        rope["partial_rotary_factor"] = _share(size, settings.head_size)
+        rope["partial_rotary_factor"] = share_of(size, settings.head_size)
     return {**rope, **_rope_scaling(settings, pairs=size // 2)}
 
 
-def _share(part: int, whole: int) -> float:
+def share_of(part: int, whole: int) -> float:
     """Its reader multiplies it by `whole` and rounds down, which must give `part` again."""
     share = part / whole
     return share if int(whole * share) == part else (part + 0.5) / whole

@@ -59,6 +59,18 @@ def scaled_rotary(rope: Config, head_size: int, context: int, share: float | Non
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale), context
 
 
+def proportional_rotary(rope: Config, head_size: int) -> Rotary:
+    """The frequencies and pairs are those of the whole head, but only the first of them turn."""
+    share, theta = rope.number("partial_rotary_factor", 1.0), rope.number("rope_theta", 10000.0)
+    if share > 1:
+        rope.reject("partial_rotary_factor", "at most 1")
+    if theta <= 1:
+        rope.reject("rope_theta", "greater than 1")
+    frequencies = _frequencies(theta, head_size) / rope.number("factor", 1.0)
+    frequencies[int(share * head_size // 2) :] = 0
+    return Rotary(tuple(frequencies.tolist()))
+
+
 def _frequencies(theta: float, size: int) -> np.ndarray:
     """In float32 like transformers, because a position in the thousands magnifies the last bit."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / size

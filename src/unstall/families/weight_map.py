@@ -2,7 +2,8 @@
 
 A map's keys are the names in `passes.lower`, without `.bias`, with `layers.N.` shortened to `N.`. Its values name
 modules, without `.weight` or `.bias` and without wrappers such as `model.`; there `N` stands for the layer's number.
-A bias follows its weight's entry, and an entry that the spec does not need is ignored.
+A bias follows its weight's entry, and an entry that the spec does not need is ignored. Where layers differ, a key with
+the layer's number, such as `3.qkv`, comes before the one with `N`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -87,6 +88,7 @@ class Architecture:
     weights: Mapping[str, Entry]
     renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
     longest_context: int = 0  # what `context=` may ask for, where RoPE scaling reaches past the spec's
+    unused: frozenset[str] = frozenset()  # modules that a checkpoint may have, though the model never reads them
 
 
 def separate_qkv(prefix: str, attention: Attention) -> Stacked:

@@ -70,6 +70,8 @@ def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
         module = layer.get_base_layer()
     for name, weight in module.named_parameters(recurse=False):
         yield prefix + name, _Tensor(weight) if layer is None else _merged(_Tensor(weight), layer, prefix + name)
+    if hasattr(module, "layer_scalar"):  # Gemma 4 holds this weight as a buffer
+        yield f"{prefix}layer_scalar", _Tensor(module.layer_scalar)
     for name, child in module.named_children():
         yield from _tensors(child, f"{prefix}{name}.")
 

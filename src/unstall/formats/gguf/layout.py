@@ -11,7 +11,7 @@ from unstall.families.config import MAX_SIZE, is_number
 from unstall.families.gguf_settings import ROTARY_TENSORS
 from unstall.formats.gguf.config import family_of, is_sparse
 from unstall.formats.gguf.parts import Gguf
-from unstall.ir.spec import GatedMlp, LayerSpec, ModelSpec, Predictor
+from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Predictor
 from unstall.passes.lower import weight_shapes
 
 _NAMES = {
@@ -72,6 +72,9 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     """For each name of `weight_shapes`. A `qkv` has three runs, and any other weight one."""
     layout = {name: _runs(model, spec, name, shape) for name, shape in weight_shapes(spec).items()}
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
+    for index, layer in enumerate(spec.layers):
+        if isinstance(layer.mixer, Attention) and layer.mixer.shares is not None:  # a file may have these all the same
+            used |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
     if strays := sorted(name for name in model.tensors if name not in used and "attn_rot_embd" not in name):
         raise UnsupportedError(
             f"{model.name} has tensors that unstall has no use for in a {family_of(model)[1].name} model, such as "
@@ -97,9 +100,9 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     if part == "positions":
         return [run("position_embd", form.position_offset, height=rows + form.position_offset)]
     if not place:
-        return [run(_NAMES.get(part, part))]
+        return [run(form.tensors[part][0] if part in form.tensors else _NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
-    if part == "qkv":
+    if part in ("qkv", "qk", "q"):
         runs, start = [], 0
         for letter, count in layer.mixer.parts.items():
             paired = layer.mixer.head_size if form.paired_rope and letter != "v" else 0

@@ -22,7 +22,7 @@ _PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # SentencePiece's defaults
 # A file has room for one EOS, so like llama.cpp we know the other tokens that end a turn by their text.
 _END_MARKERS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"),
-    *("<EOT>", "<|EOT|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<turn|>", "<|tool_response>", "<EOT>", "<|EOT|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
 _END_TAGS = ("</s>", "<eos>")  # in some vocabularies these are plain text
 _USUAL_RULES = {
@@ -43,7 +43,7 @@ def read_vocabulary(model: Gguf, templates: Mapping[str, str] | None = None) -> 
     sort, tokens = _setting(model, "model", str), _listed(model, "tokens", str)
     if sort in (None, "none", "no_vocab") or not tokens:
         return None
-    if sort not in ("llama", "gpt2"):
+    if sort not in ("llama", "gpt2", "gemma4"):
         raise UnsupportedError(f"{model.name} has a tokenizer of the unsupported type {sort!r:.80}. {_OTHER_TOKENIZER}")
     roles = {f"{role}_token": index for key, role in _ROLES.items() if (index := _token_id(model, key)) is not None}
     ends = end_ids(model)
@@ -55,7 +55,7 @@ def read_vocabulary(model: Gguf, templates: Mapping[str, str] | None = None) -> 
         ids = dict(zip(tokens, range(len(tokens)), strict=True))
     rule = _rule(model, ids) if sort == "gpt2" else None
     try:
-        pipeline = _byte_level(model, ids, rule) if rule else _pieces(model, tokens, ids)
+        pipeline = _byte_level(model, ids, rule) if rule else _pieces(model, tokens, ids, sort == "gemma4")
     except CheckpointError:
         raise
     except BaseException as error:  # the library raises bare `Exception`s, and a Rust panic is not even that
@@ -78,6 +78,8 @@ def read_vocabulary(model: Gguf, templates: Mapping[str, str] | None = None) -> 
     )
 
     def framing(role: str, default: bool) -> tuple[int, ...]:
+        if (sort, role) == ("gemma4", "bos_token") and role in roles:  # the first files wrongly say that it has none
+            return (roles[role],)
         return (roles[role],) if role in roles and _setting(model, f"add_{role}", bool, default) else ()
 
     return Tokenizer(
@@ -144,25 +146,34 @@ def _rule(model: Gguf, ids: Mapping[str, int]) -> SplitRule:
     return RULES[name]
 
 
-def _byte_level(model: Gguf, ids: dict[str, int], rule: SplitRule) -> tokenizers.Tokenizer:
+def _merges(model: Gguf) -> list[tuple[str, str]]:
     merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in _listed(model, "merges", str))]
     if not merges:
         raise CheckpointError(f"The tokenizer in {model.name} has no merges. {_OTHER_TOKENIZER}")
-    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=rule.whole_words))
+    return merges
+
+
+def _byte_level(model: Gguf, ids: dict[str, int], rule: SplitRule) -> tokenizers.Tokenizer:
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(ids, _merges(model), ignore_merges=rule.whole_words))
     replace(rule, composes=_setting(model, "normalizer.nfc", bool, rule.composes)).apply(pipeline)
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
 
 
-def _pieces(model: Gguf, tokens: list[str], ids: dict[str, int]) -> tokenizers.Tokenizer:
-    """Any two pieces merge, best score first. As in llama.cpp, the leading space comes again after a special token."""
+def _merges_by_score(model: Gguf, tokens: list[str]) -> list[tuple[str, str]]:
+    """Any two pieces merge, best score first."""
     scores = _listed(model, "scores", int | float, len(tokens)) or [0] * len(tokens)
-    ranked = [tokens[index] for index in sorted(range(len(tokens)), key=scores.__getitem__, reverse=True)]
+    return merges_of([tokens[index] for index in sorted(range(len(tokens)), key=scores.__getitem__, reverse=True)])
+
+
+def _pieces(model: Gguf, tokens: list[str], ids: dict[str, int], lists_merges: bool) -> tokenizers.Tokenizer:
+    """As in llama.cpp, any leading space comes again after a special token."""
+    merges = _merges(model) if lists_merges else _merges_by_score(model, tokens)
     unknown = tokens[_token_id(model, "unknown") or 0]
     pipeline = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, merges_of(ranked), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    pads = _setting(model, "add_space_prefix", bool, True)
+    pads = _setting(model, "add_space_prefix", bool, not lists_merges)
     pipeline.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * pads, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     pipeline.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * pads])

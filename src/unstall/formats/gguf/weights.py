@@ -23,7 +23,7 @@ class GgufWeights:
     def __init__(self, model: Gguf, layout: dict[str, list[RowRun]]) -> None:
         self._model, self._layout = model, layout
         self._matrices = {
-            name.replace("qkv", letter): run
+            f"{name.rpartition('.')[0]}.{letter}" if len(runs) > 1 else name: run
             for name, runs in layout.items()
             for letter, run in zip("qkv", runs, strict=False)
             if len(model.tensors[run.tensor].shape) == 2
