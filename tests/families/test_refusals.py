@@ -32,7 +32,7 @@ def saved_config(variant):
         ("llama", {"hidden_act": "relu2"}, "hidden_act to 'relu2'"),
         ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.type to 'mrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"head_dim": 512}, "head size 512"),
+        ("llama", {"head_dim": 514}, "head size 514"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),

@@ -20,12 +20,12 @@ from tests.gpu.harness import one_layer
 from tests.gpu.no_gpu import GPUS, DeviceOnly, HostTensor, pretend
 from tests.support.matrix import FULL_MATRIX, cases
 from tests.support.opening import open_whole
-from tests.support.specs import RMS, make_step, rotary
+from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.ir.encodings import Q4_0, Q4_K
 from unstall.ir.sampling import Sampling
-from unstall.ir.spec import Attention
+from unstall.ir.spec import Attention, LayerEmbedding
 from unstall.placement.settings import BackendSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
@@ -155,6 +155,16 @@ def test_the_widest_heads_fit_shared_memory(capability, dtype, new):
     attention = Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS)
     spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=attention),))
     check_attention(launches(capability, spec, None, new=new, dtype=dtype), new, dtype != "float32")
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [*((each, None) for each in GPUS), (75, "float32"), (86, "float32")])
+def test_heads_of_512_with_the_layers_embeddings(capability, dtype):
+    attention = Attention(8, 1, 512, 1.0, rotary(512), head_norm=RMS, value_epsilon=1e-6)
+    for mixer, new in ((attention, 1), (attention, 512), (replace(attention, shares=0), 1)):
+        layer = replace(SHARING_SPEC.layers[0], mixer=mixer, embedding=LayerEmbedding(256, 35, "gelu_tanh"))
+        kernels = launches(capability, replace(SHARING_SPEC, layers=(layer,), context=1024), None, new=new, dtype=dtype)
+        assert {"attend", "modulate"} <= {kernel.name for kernel in kernels}
+        print(capability, dtype, new, [(k.name, k.spilled_bytes) for k in dict.fromkeys(kernels) if k.spilled_bytes])
 
 
 def gguf_matmuls(kernels):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.gpu import draws
 from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
-from tests.support.specs import LAYER, SPECS, rotary
-from unstall.ir.ops import Attend
+from tests.support.specs import LAYER, SHARING_SPEC, SPECS, rotary
+from unstall.ir.ops import Attend, Modulate, Normalize
 from unstall.ir.spec import Attention, GatedMlp
 
 pytestmark = NEEDS_KERNELS
@@ -25,6 +25,11 @@ def altered(**changes):
 def test_every_feature(name, dtype):
     spec = one_layer(SPECS[name])
     compare_ops(open_tiny(spec, dtype), conversation(spec, *PREFILL_THEN_DECODE))
+
+
+def test_shared_keys_and_the_layers_embeddings():
+    steps = conversation(SHARING_SPEC, *PREFILL_THEN_DECODE)
+    compare_ops(open_tiny(SHARING_SPEC), steps, only=Attend | Modulate | Normalize)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
@@ -62,6 +67,7 @@ ATTENTIONS = {
     "split-window": (Attention(1, 1, 16, 0.25, window=150), [(280,), (1,), (2,)]),
     "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(1, 9), (2, 1), (1, 1)]),
     "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(40,), (18,), (1,)]),
+    "widest-heads": (Attention(2, 1, 512, 0.04, rotary(512), value_epsilon=1e-6), [(40,), (3,), (1,)]),
     "two-tiles": (Attention(1, 1, 16, 0.25), [(5,), (130,)]),
 }
 

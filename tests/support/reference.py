@@ -6,7 +6,19 @@ from functools import partial
 import numpy as np
 
 from unstall.ir.encodings import FLOAT32, Precision
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Pick, Recur, SparseDown, SparseUp, stores_of
+from unstall.ir.ops import (
+    Attend,
+    Convolve,
+    Embed,
+    Linear,
+    Modulate,
+    Normalize,
+    Pick,
+    Recur,
+    SparseDown,
+    SparseUp,
+    stores_of,
+)
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, DeltaNet, Rotary
 from unstall.ir.step import NO_SLOT, Drawn, Limits, Logprobs

@@ -155,7 +155,9 @@ def _from_gguf(settings: GgufSettings) -> Values:
     layout = window_keys(settings, settings.window(), period=6)
     slides = [kind == "sliding_attention" for kind in layout["layer_types"]]
     if len(slides) != settings.layers or slides[-1]:
-        settings.reject("attention.sliding_window_pattern", "a list with an entry for each layer, of which the last is false")
+        settings.reject(
+            "attention.sliding_window_pattern", "a list with an entry for each layer, of which the last is false"
+        )
     near_size = settings.count("attention.key_length_swa", most=MAX_HEAD_SIZE)
     settings.insist("attention.value_length_swa", near_size)
     settings.insist("rope.dimension_count_swa", near_size)

@@ -51,11 +51,11 @@ class NativeBackend:
         settings: BackendSettings,
         limits: Limits,
         group: Group | None = None,
-        sources: Weights = {},
+        sources: Weights | None = None,
     ) -> None:
         """`sources` has those of the tables that are read on demand."""
         self._tables = {
-            matrix.name: OnDemandTable(matrix, sources[matrix.name], limits.step_tokens)
+            matrix.name: OnDemandTable(matrix, (sources or {})[matrix.name], limits.step_tokens)
             for matrix in program.matrices
             if matrix.on_demand
         }

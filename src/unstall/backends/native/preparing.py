@@ -26,7 +26,9 @@ def open_partition(
     pool = pool or start_pool(partition.device.threads)
     try:
         packed = divide(partition.program, _cached_or_packed(pool, partition, supply, group))
-        return NativeBackend(pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights)
+        return NativeBackend(
+            pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
+        )
     except MemoryError:
         raise CapacityError(
             "The system would not reserve memory for this model and its KV cache. "

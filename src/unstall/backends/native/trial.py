@@ -52,7 +52,9 @@ class NativeTrial:
         ops = tuple(op.with_stores(_in_16_bits) for op in partition.program.ops)
         program = replace(partition.program, ops=ops)
         with (
-            closing(NativeBackend(self.pool, program, self.packed, settings, limits, self.group, self.sources)) as runner,
+            closing(
+                NativeBackend(self.pool, program, self.packed, settings, limits, self.group, self.sources)
+            ) as runner,
             runner.recording_inputs() as recorded,
             progress("Calibrating", sum(map(len, sequences))) as advance,
         ):

@@ -133,7 +133,9 @@ class PlainOps:
 
     def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
         spec, shape, device = op.attention, inputs.shape, self.state.device
-        qkv, gates = self.rows(op.source, inputs).float().tensor_split([spec.query_width + spec.kv_parts * spec.kv_width], 1)
+        qkv, gates = (
+            self.rows(op.source, inputs).float().tensor_split([spec.query_width + spec.kv_parts * spec.kv_width], 1)
+        )
         heads = qkv.unflatten(1, (-1, spec.head_size))
         if spec.clip is not None:
             heads = heads.clamp(-spec.clip, spec.clip)
