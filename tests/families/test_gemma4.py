@@ -38,7 +38,7 @@ def test_a_prompt_longer_than_a_step_and_its_reply_match_transformers(backend, t
     model.save_pretrained(tmp_path)
     with opened(tmp_path, dtype="float32", backend=backend) as loaded:
         first, again = (loaded.generate(ids, max_new_tokens=6, temperature=0) for _ in range(2))
-    assert first.token_ids == again.token_ids and again.stats.cached_tokens > 500
+    assert first.token_ids == again.token_ids and again.timings.cached_tokens > 500
     assert list(first.token_ids) == oracle_logits(model, [*ids, *first.token_ids])[599:-1].argmax(1).tolist()
 
 

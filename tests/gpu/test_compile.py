@@ -164,7 +164,6 @@ def test_heads_of_512_with_the_layers_embeddings(capability, dtype):
         layer = replace(SHARING_SPEC.layers[0], mixer=mixer, embedding=LayerEmbedding(256, 35, "gelu_tanh"))
         kernels = launches(capability, replace(SHARING_SPEC, layers=(layer,), context=1024), None, new=new, dtype=dtype)
         assert {"attend", "modulate"} <= {kernel.name for kernel in kernels}
-        print(capability, dtype, new, [(k.name, k.spilled_bytes) for k in dict.fromkeys(kernels) if k.spilled_bytes])
 
 
 def gguf_matmuls(kernels):

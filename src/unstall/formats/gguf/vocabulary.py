@@ -107,6 +107,8 @@ def sampling_settings(model: Gguf) -> dict[str, Any]:
     }
     if settings.keys() & _SAMPLING.values() and settings.get("temperature") != 0:
         settings["do_sample"] = True
+    if suppressed := _listed(model, "suppress_tokens", int):
+        settings["suppress_tokens"] = suppressed
     return settings
 
 
