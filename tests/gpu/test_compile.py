@@ -24,6 +24,7 @@ from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.ir.encodings import Q4_0, Q4_K
+from unstall.ir.ops import Attend, Modulate
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Attention, LayerEmbedding
 from unstall.placement.settings import BackendSettings
@@ -35,7 +36,7 @@ ENCODINGS = (None, "int8", "int4")
 FROM_80 = [capability for capability in GPUS if capability >= 80]
 
 
-def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None):
+def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None, only=None):
     spec, dtype = one_layer(spec), dtype or ("bfloat16" if capability >= 80 else "float16")
     step = make_step(*[([1] * new, 100, range(64))] * batch, last_only=True, sampling=sampling)
     with pretend(capability) as driver:
@@ -43,7 +44,11 @@ def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=No
         backend = open_whole("torch", spec, random_weights(spec, "meta"), replace(settings, stored=stored or {}))
         inputs = Stager(backend.state).stage(step, backend.ops.static_lengths)
         with DeviceOnly():
-            backend.execute(inputs)
+            if only is None:
+                backend.execute(inputs)
+            for op in backend.state.config.program.ops:
+                if isinstance(op, only or ()):
+                    backend.ops.run(op, inputs)
     return driver.launches
 
 
@@ -157,13 +162,21 @@ def test_the_widest_heads_fit_shared_memory(capability, dtype, new):
     check_attention(launches(capability, spec, None, new=new, dtype=dtype), new, dtype != "float32")
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [*((each, None) for each in GPUS), (75, "float32"), (86, "float32")])
-def test_heads_of_512_with_the_layers_embeddings(capability, dtype):
+@pytest.mark.parametrize(
+    ("capability", "dtype", "step"),
+    cases(
+        [(75, "float16", "prefill"), (86, "bfloat16", "decode"), (90, "bfloat16", "shared")],
+        [*product(GPUS, ["float16", "float32"], ["prefill", "decode", "shared"])],
+    ),
+)
+def test_heads_of_512_fit_shared_memory(capability, dtype, step):
     attention = Attention(8, 1, 512, 1.0, rotary(512), head_norm=RMS, value_epsilon=1e-6)
-    for mixer, new in ((attention, 1), (attention, 512), (replace(attention, shares=0), 1)):
-        layer = replace(SHARING_SPEC.layers[0], mixer=mixer, embedding=LayerEmbedding(256, 35, "gelu_tanh"))
-        kernels = launches(capability, replace(SHARING_SPEC, layers=(layer,), context=1024), None, new=new, dtype=dtype)
-        assert {"attend", "modulate"} <= {kernel.name for kernel in kernels}
+    mixer = replace(attention, shares=0) if step == "shared" else attention
+    layer = replace(SHARING_SPEC.layers[0], mixer=mixer, embedding=LayerEmbedding(256, 35, "gelu_tanh"))
+    spec, new = replace(SHARING_SPEC, layers=(layer,), context=1024), 512 if step == "prefill" else 1
+    kernels = launches(capability, spec, None, new=new, dtype=dtype, only=Attend | Modulate)
+    check_attention(kernels, new, capability >= 80 and dtype != "float32")
+    assert kernels[-1].name == "modulate"
 
 
 def gguf_matmuls(kernels):
