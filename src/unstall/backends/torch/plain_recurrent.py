@@ -55,7 +55,8 @@ def recur(state: State, op: Recur, inputs: Inputs) -> torch.Tensor:
     rate = parts["b"].float().sigmoid() if is_delta else step
 
     y = state.zeros(shape.tokens + 1, *v.shape[1:])  # padding lands in the last row
-    within = torch.arange(min(shape.tile_tokens, shape.tokens, RUN_TOKENS), device=state.device)
+    longest = 1 if shape.tile_tokens == 1 else 2 * shape.tile_tokens  # a short sequence may take two small tiles
+    within = torch.arange(min(longest, shape.tokens, RUN_TOKENS), device=state.device)
     # In a decode step, no run goes on from the one before it.
     at_once = max(1, _STATE_VALUES // store[0].numel()) if shape.tile_tokens == 1 else 1
     states = None
