@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.models import llama
 from tests.placement.test_planner import predicted, skewed_counts
 from tests.support.opening import whole_partition
-from tests.support.specs import SPECS, random_weights
+from tests.support.specs import HYBRID_SPECS, SPECS, random_weights
 from unstall.backends.devices import native_cpu
 from unstall.backends.partitions import open_partition
 from unstall.backends.traits import NATIVE, stand_in
@@ -65,6 +65,18 @@ def test_so_do_those_of_shapes_that_need_padding(name, quantize, backend):
     partition = whole_partition(backend, SPECS[name], settings)
     placement = open_partition(partition, WeightSupply(random_weights(SPECS[name]))).placement
     assert (placement.weight_bytes, placement.cache_bytes) == (partition.footprint.weights, partition.footprint.cache)
+
+
+@pytest.mark.parametrize("name", HYBRID_SPECS)
+def test_so_do_those_of_recurrent_states(name):
+    spec, cpu = HYBRID_SPECS[name], native_cpu(1)
+    settings = BackendSettings("float32", 256, threads=1, cache_tokens=256)
+    wholes = [whole_partition(backend, spec, settings) for backend in ("native", "torch")]
+    layout = find_layout(spec, settings, Hardware(cpu, (stand_in(cpu, wholes[1].footprint.total * 7 // 10),)))
+    assert layout.kind == "split" and all(partition.footprint.state for partition in (*layout.partitions, *wholes))
+    for partition in (*layout.partitions, *wholes):
+        placement = open_partition(partition, WeightSupply(random_weights(spec))).placement
+        assert placement.cache_bytes == partition.footprint.cache
 
 
 def windowed(spec, windows):

@@ -71,6 +71,8 @@ def test_views_keep_the_codes(encoding):
             joined = Joined([(first, range(2, 7)), (second, range(6))])
             view = Columns(Picked(joined, np.array([0, 3, 4, 8, 10])), range(256, 768))
             np.testing.assert_array_equal(view.read_codes(encoding, 1, 5).unpack().decode(), view.read(1, 5))
+            view = Columns(joined, range(256), range(512, 768))
+            np.testing.assert_array_equal(view.read_codes(encoding, 1, 8).unpack().decode(), view.read(1, 8))
 
 
 def test_rows_of_which_only_some_have_codes_are_quantised_from_floats():

@@ -70,19 +70,23 @@ class Picked:
 
 
 class Columns:
-    """A run of a matrix's columns. `read_codes` needs it to begin and end between groups and spans."""
+    """Runs of a matrix's columns, side by side. `read_codes` needs each to begin and end between groups and spans."""
 
-    def __init__(self, stored: Source, columns: range) -> None:
-        self._stored, self._columns = stored, columns
-        self.shape = (stored.shape[0], len(columns))
+    def __init__(self, stored: Source, *runs: range) -> None:
+        self._stored, self._runs = stored, runs
+        self.shape = (stored.shape[0], sum(map(len, runs)))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        cut = self._stored.read(start, stop)[:, self._columns.start : self._columns.stop]
+        rows, (first, *later) = self._stored.read(start, stop), self._runs
+        cut = rows[:, np.concatenate(self._runs)] if later else rows[:, first.start : first.stop]
         return np.ascontiguousarray(cut) if isinstance(cut, np.ndarray) else cut
 
     def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
         rows = read_codes(self._stored, encoding, start, stop)
-        return None if rows is None else rows.cut(self._columns)
+        if rows is None:
+            return None
+        first, *later = (rows.cut(run) for run in self._runs)
+        return first.unpack().beside(later) if later else first
 
     def release(self) -> None:
         self._stored.release()

@@ -6,42 +6,32 @@ The first rank also embeds the tokens and samples.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from unstall.ir.encodings import Blocks, Encoding, Precision
 from unstall.ir.operands import Buffer, Dimension, Split
 from unstall.ir.ops import Linear, Op
 from unstall.ir.program import Collective, Program, layer_inputs_of, stream_of
-from unstall.ir.spec import Alibi, Attention, LayerSpec, ModelSpec
+from unstall.ir.spec import LayerSpec, ModelSpec
 from unstall.ir.views import Columns, Joined
 from unstall.ir.weights import Source, Weights
 from unstall.passes.lower import checkpoint_weights, lower_embedding, lower_head, lower_layers
+from unstall.passes.shard_mixers import Held, mixer_obstacle, share_of
 
 _TILE = 32  # neurons. Cutting between the kernels' tiles wastes no padding
 
 Stored = Mapping[str, Encoding]  # as in `Precision.stored`
 
 
-class _Held(NamedTuple):
-    """Of the rows or columns that one dimension has, those on this rank."""
-
-    mine: range
-    total: int
-
-
 def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
     """Why the model cannot be sharded over this many ranks."""
     blocks = _block_columns(spec, stored)
     for index, layer in enumerate(spec.layers):
-        heads, kv_heads = layer.mixer.heads, layer.mixer.kv_heads
-        if layer.mixer.wide_norm:
-            return "its queries and keys are normalised over all heads together, and no rank would have them all"
-        if heads % ranks:
-            return f"its {heads} attention heads do not divide among {ranks} ranks"
-        if kv_heads % ranks and ranks % kv_heads:
-            return f"its {kv_heads} KV heads do not divide among {ranks} ranks"
-        if layer.mixer.query_width // ranks % blocks.get((index, "query_heads"), 1):
-            return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
+        if why := mixer_obstacle(layer.mixer, ranks):
+            return why
+        for dimension, held in share_of(layer.mixer, 0, ranks).held.items():
+            if len(held.runs[0]) % blocks.get((index, dimension), 1):
+                return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
         if layer.mlp.width < ranks * blocks.get((index, "neurons"), 1):
             return f"its MLP is too narrow for {ranks} ranks"
     return None
@@ -103,29 +93,13 @@ class Shard:
 
     def _layer(self, index: int) -> LayerSpec:
         layer = self.spec.layers[index]
-        heads, kv_heads = self._heads(layer.mixer)
-        position = layer.mixer.position
-        if isinstance(position, Alibi):
-            position = Alibi(position.slopes[heads.start : heads.stop])
-        attention = replace(layer.mixer, heads=len(heads), kv_heads=len(kv_heads), position=position)
-        return replace(layer, mixer=attention, mlp=replace(layer.mlp, width=len(self._neurons(index))))
+        mixer = share_of(layer.mixer, self.rank, self.ranks).mixer
+        return replace(layer, mixer=mixer, mlp=replace(layer.mlp, width=len(self._neurons(index))))
 
-    def _held(self, index: int) -> dict[Dimension, _Held]:
+    def _held(self, index: int) -> dict[Dimension, Held]:
         layer = self.spec.layers[index]
-        size = layer.mixer.head_size
-        queries, keys = (range(heads.start * size, heads.stop * size) for heads in self._heads(layer.mixer))
-        return {
-            "query_heads": _Held(queries, layer.mixer.query_width),
-            "kv_heads": _Held(keys, layer.mixer.kv_width),
-            "head_gates": _Held(self._heads(layer.mixer)[0], layer.mixer.heads),
-            "neurons": _Held(self._neurons(index), layer.mlp.width),
-        }
-
-    def _heads(self, attention: Attention) -> tuple[range, range]:
-        """Where there are fewer KV heads than ranks, several ranks hold the same one."""
-        count, first_kv = attention.heads // self.ranks, self.rank * attention.kv_heads // self.ranks
-        kv_heads = range(first_kv, first_kv + max(1, attention.kv_heads // self.ranks))
-        return range(self.rank * count, (self.rank + 1) * count), kv_heads
+        neurons = Held([self._neurons(index)], layer.mlp.width)
+        return {**share_of(layer.mixer, self.rank, self.ranks).held, "neurons": neurons}
 
     def _neurons(self, index: int) -> range:
         width = self.spec.layers[index].mlp.width
@@ -149,16 +123,15 @@ def _shares_a_sum(ops: Sequence[Op], at: int) -> bool:
     return first.gives_partial_sum and second.gives_partial_sum and second.accumulate and first.out == second.out
 
 
-def _cut(source: Source, split: Split, held: Mapping[Dimension, _Held]) -> Source:
+def _cut(source: Source, split: Split, held: Mapping[Dimension, Held]) -> Source:
     runs, start = [], 0
     for dimension in split.dimensions:
         mine, total = held[dimension]
-        runs.append(range(start + mine.start, start + mine.stop))
+        runs += [range(start + run.start, start + run.stop) for run in mine]
         start += total
     if split.axis == "rows":
         return Joined([(source, rows) for rows in runs])
-    (columns,) = runs
-    return Columns(source, columns)
+    return Columns(source, *runs)
 
 
 def _block_columns(spec: ModelSpec, stored: Stored) -> dict[tuple[int | None, Dimension], int]:

@@ -30,6 +30,7 @@ class Traits(Protocol):
     is_host: bool  # it takes whatever no GPU holds, and its KV cache takes memory only as it fills
     cache_share: float  # of the memory that the weights leave. The rest stays with the user's program
     spare_pages: int  # allocated beyond those that the scheduler has
+    spare_slots: int
 
     def limits(self, device: "Device", long_steps: bool = False) -> Limits:
         """With no pages yet. `long_steps` asks for those that suit a device with memory to spare."""

@@ -67,7 +67,7 @@ class Partition:
 
     @property
     def state_bytes(self) -> int:
-        return self.device.state_bytes(self.program.stores, self.limits.slots)
+        return self.device.state_bytes(self.program.stores, self.limits.slots + self.device.backend.spare_slots)
 
     @property
     def cache_bytes(self) -> int:

@@ -208,7 +208,7 @@ class Search:
         written = stores_of(op for op in ops if op.writes_stores)
         pages = {store: self._pages(at, store.window) for store in written if not isinstance(store, SlotStore)}
         cache = self._limits[at].page_size * sum(pages[store] * device.backend.token_bytes(store) for store in pages)
-        cache += device.state_bytes(stores_of(ops), self._limits[at].slots)
+        cache += device.state_bytes(stores_of(ops), self._limits[at].slots + device.backend.spare_slots)
         held = device.weight_bytes(ops) + device.backend.rounding_bytes(ops, device) + cache
         return _Cost(held, costs.seconds(ops, device, active))
 

@@ -45,6 +45,15 @@ class Codes:
         parts = [self, *(rows.unpack() for rows in later)]
         return self._changed(lambda name, values: np.concatenate([getattr(part, name) for part in parts]))
 
+    def beside(self, later: Sequence[CodedRows]) -> "Codes":
+        """With later cuts of the same rows to its right."""
+        parts = [self, *(rows.unpack() for rows in later)]
+
+        def joined(name: str, values: np.ndarray) -> np.ndarray:
+            return np.hstack([getattr(part, name) for part in parts]) if self._run(name) else values
+
+        return self._changed(joined)
+
     def widened(self, encoding: Blocks) -> "Codes":
         """The same values in an encoding that differs only in having more bits."""
         if encoding.minimum:

@@ -40,6 +40,7 @@ class NativeTraits:
     is_host = True
     cache_share = 0.5
     spare_pages = 0
+    spare_slots = 0
 
     def limits(self, device: Device, long_steps: bool = False) -> Limits:
         return LIMITS
