@@ -22,7 +22,8 @@ from unstall.ir.weights import ArraySource
 
 
 def test_every_family_has_a_variant():
-    assert set(FAMILIES) <= {kind for kind, _ in VARIANTS.values()}
+    inner = {settings.get("text_config", {}).get("model_type") for _, settings in VARIANTS.values()}
+    assert set(FAMILIES) <= {kind for kind, _ in VARIANTS.values()} | inner
 
 
 @pytest.mark.parametrize("backend", ["reference", "native", "torch"])
@@ -97,6 +98,14 @@ def test_scaled_rotary_reaches_past_the_config_only_on_request():
         ("gpt-neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
         ("qwen2-window", {"layer_types": ...}),
         ("gemma2", {"layer_types": ...}),
+        ("smollm3", {"layer_types": ..., "no_rope_layers": ...}),
+        (
+            "olmo3",
+            {
+                "rope_theta": 300,
+                "rope_scaling": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 8},
+            },
+        ),
         (
             "phi3-longrope",
             {

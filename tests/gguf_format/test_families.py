@@ -4,6 +4,7 @@ import pytest
 
 import unstall
 from tests.support.checkpoints import (
+    VARIANTS,
     assert_same_logits,
     checkpoint_of,
     oracle_logits,
@@ -19,6 +20,9 @@ TWINS = {
     **{variant: {} for variant in ("mistral-no-window", "gemma", "qwen2", "qwen3", "phi", "phi3", "phi3-longrope")},
     **{variant: {} for variant in ("gpt-neox", "gpt-neox-sequential", "gpt2", "starcoder", "mpt", "opt")},
     **{variant: {} for variant in ("falcon-7b", "falcon-40b", "falcon-11b")},
+    **{variant: {} for variant in ("granite", "mistral3", "mistral3-small", "olmo2", "olmo3", "qwen3-vl")},
+    "smollm3": {"use_sliding_window": False},
+    "muse-glimmer": {"text_config": VARIANTS["muse-glimmer"][1]["text_config"] | {"post_norm_eps": 1e-8}},
     "gemma2": {"query_pre_attn_scalar": 16},
     "gemma3": {"query_pre_attn_scalar": 16},
     "starcoder2": {"sliding_window": None},

@@ -215,7 +215,7 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
             MESSAGES,
             "messages",
             user(IMAGE),
-            "messages[0].content[0] is of type 'image', and this model takes only text",
+            "messages[0].content[0] is of type 'image', and unstall takes only text",
         ),
         (MESSAGES, "messages", user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "only text"),
         (MESSAGES, "messages", user(), "messages is empty"),

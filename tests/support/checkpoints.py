@@ -56,6 +56,27 @@ def _rope(kind, **settings):
     return {**_GROUPED, "rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **settings}}
 
 
+def _multimodal(text_type, text, vision, **outer):
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    inner = {**text, **ids, "model_type": text_type, "vocab_size": VOCABULARY}
+    return {"text_config": inner, "vision_config": vision, **outer}
+
+
+_YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 32.0, _ORIGINAL: 8}
+_MINISTRAL3 = {
+    **_GROUPED,
+    "head_dim": 16,
+    "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+}
+_PIXTRAL = {**_VISION, "model_type": "pixtral", "patch_size": 8}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+
 # name: (model_type, settings)
 VARIANTS = {
     "llama": ("llama", _rope("default")),
@@ -81,6 +102,45 @@ VARIANTS = {
     "qwen2": ("qwen2", {**_GROUPED, "sliding_window": 5, "tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", {**_GROUPED, **_QWEN_WINDOW}),
     "qwen3": ("qwen3", {**_GROUPED, "head_dim": 16}),
+    "qwen3-vl": (
+        "qwen3_vl",
+        _multimodal(
+            "qwen3_vl_text",
+            {**_rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True), "head_dim": 16},
+            {**_QWEN_VISION, "patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]},
+        ),
+    ),
+    "granite": ("granite", {**_GROUPED, **_MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
+    "ministral3": ("ministral3", {**_MINISTRAL3, "sliding_window": 5}),
+    "mistral3": ("mistral3", _multimodal("ministral3", _MINISTRAL3, _PIXTRAL)),
+    "mistral3-small": (
+        "mistral3",
+        _multimodal("mistral", {**_GROUPED, "sliding_window": None}, _PIXTRAL, tie_word_embeddings=False),
+    ),
+    "muse-glimmer": (
+        "muse_glimmer",
+        _multimodal(
+            "muse_glimmer_text",
+            {**_GROUPED, "head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 2.0, "post_norm_eps": 0.01},
+            {**_VISION, "patch_size": 2},
+            out_hidden_size=32,
+            projector_hidden_size=8,
+        ),
+    ),
+    "smollm3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5}),
+    "olmo2": ("olmo2", _GROUPED),
+    "olmo3": (
+        "olmo3",
+        {
+            **_GROUPED,
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+                "full_attention": _YARN,
+            },
+        },
+    ),
     "phi": ("phi", _MULTI_HEAD),
     "phi-head-norms": ("phi", {**_GROUPED, "qk_layernorm": True}),
     "phi3": ("phi3", {**_GROUPED, "sliding_window": 5}),
@@ -161,7 +221,8 @@ def random_model(variant, seed=0, **changes):
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     values = copy.deepcopy({"model_type": kind, "vocab_size": VOCABULARY, **ids, **settings, **changes})
     config = transformers.AutoConfig.for_model(**config_keywords(values))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    auto = transformers.AutoModelForImageTextToText if "text_config" in values else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

@@ -23,7 +23,13 @@ _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gpt_neox": "gptneox",
     "gpt_bigcode": "starcoder",
+    "ministral3": "mistral3",
+    "olmo3": "olmo2",
+    "qwen3_vl": "qwen3vl",
+    "muse_glimmer": "muse-glimmer",
 }
+_PAIRED = ("llama", "granite", "mistral3", "smollm3", "muse-glimmer")
+_NAMED_AS = {"muse-glimmer": "afmoe"}  # the gguf package is older than these, and knows another with the same names
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -107,8 +113,8 @@ def gguf_model(variant, **changes):
 
 def converted(model):
     """What llama.cpp's converter makes of a transformers model; for OPT, PowerInfer's."""
-    config = model.config
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    config = model.config.get_text_config()
+    architecture = _ARCHITECTURES.get(model.config.model_type, model.config.model_type)
     contents = Contents(architecture, llama_vocabulary(config.vocab_size))
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -117,13 +123,22 @@ def converted(model):
         kv_heads = config.num_kv_heads if config.new_decoder_architecture else 1
     # OPT's tensors are those of a Llama and of a Phi, and llama.cpp has no name for it.
     numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(numbers.get(architecture, gguf.MODEL_ARCH.PHI2), layers)
+    names = gguf.get_tensor_name_map(
+        numbers.get(_NAMED_AS.get(architecture, architecture), gguf.MODEL_ARCH.PHI2), layers
+    )
     for key, tensor in model.state_dict().items():
-        if key == "lm_head.weight" and config.tie_word_embeddings:
+        if key == "lm_head.weight" and getattr(model.config, "tie_word_embeddings", False):
             continue
+        if config is not model.config and key.startswith("model.") and ".language_model." not in key:
+            continue  # a tower
+        key = key.replace(".language_model.", ".")
         name = _opt_name(key) if architecture == "opt" else names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if architecture == "muse-glimmer" and "_feedforward_layernorm" in key:
+            name = f"blk.{key.split('.')[2]}.{'ffn_norm' if '.pre_' in key else 'post_ffw_norm'}.weight"
+        elif architecture == "muse-glimmer" and "post_attention_layernorm" in key:
+            name = f"blk.{key.split('.')[2]}.post_attention_norm.weight"
         values = tensor.numpy()
-        if architecture == "llama" and re.search(r"attn_[qk]\.", name):
+        if architecture in _PAIRED and re.search(r"attn_[qk]\.", name):
             values = pair_rows(values, size)
         elif architecture in ("falcon", "gptneox") and "attn_qkv" in name:
             groups = values.reshape(kv_heads, -1, size, *values.shape[1:])
@@ -131,7 +146,7 @@ def converted(model):
             values = np.concatenate([run.reshape(-1, *values.shape[1:]) for run in runs])
         elif architecture == "gpt2" and name.startswith("blk."):
             values = values.T
-        elif architecture.startswith("gemma") and name.endswith("norm.weight"):
+        elif _is_offset_norm(architecture, key):
             values = values + 1
         contents.tensors[name] = values
     norm = "rms_epsilon" if hasattr(config, "rms_norm_eps") else "epsilon"
@@ -152,11 +167,43 @@ def converted(model):
         final_logit_softcapping=getattr(config, "final_logit_softcapping", None),
         **{f"attention__layer_norm_{norm}": next((getattr(config, k) for k in epsilons if hasattr(config, k)), None)},
     )
+    _add_own_settings(contents, config)
     if architecture == "mpt":
         contents.set(attention__max_alibi_bias=8.0, attention__clamp_kqv=config.attn_config.clip_qkv)
     elif rope := getattr(config, "rope_parameters", None):
         _add_rope(contents, model, rope, size)
     return contents
+
+
+def _is_offset_norm(architecture, key):
+    if architecture == "muse-glimmer":
+        return key.endswith("layernorm.weight")
+    return architecture.startswith("gemma") and key.endswith("norm.weight")
+
+
+def _add_own_settings(contents, config):
+    if config.model_type in ("olmo3", "muse_glimmer_text"):
+        pattern = [kind == "sliding_attention" for kind in config.layer_types]
+        contents.set(attention__sliding_window=config.sliding_window, attention__sliding_window_pattern=pattern)
+    match config.model_type:
+        case "granite":
+            contents.set(attention__scale=config.attention_multiplier, embedding_scale=config.embedding_multiplier)
+            contents.set(residual_scale=config.residual_multiplier, logit_scale=config.logits_scaling)
+        case "ministral3":
+            contents.set(rope__scaling__yarn_log_multiplier=config.rope_parameters["mscale_all_dim"])
+            contents.set(attention__temperature_scale=config.rope_parameters["llama_4_scaling_beta"])
+        case "olmo3":
+            factor = config.rope_parameters["full_attention"]["factor"]
+            contents.set(rope__scaling__yarn_attn_factor=1 + 0.1 * math.log(factor))  # published configs spell it out
+        case "smollm3":
+            contents.set(attention__rope_pattern=[bool(each) for each in config.no_rope_layers])
+        case "qwen3_vl_text":
+            contents.set(rope__dimension_sections=[*config.rope_parameters["mrope_section"], 0], n_deepstack_layers=1)
+        case "muse_glimmer_text":
+            contents.set(logit_scale=config.output_multiplier)
+            for layer in range(config.num_hidden_layers):
+                for part, weight in (("q", config.qk_scale_factor), ("k", 1.0)):
+                    contents.tensors[f"blk.{layer}.attn_{part}_norm.weight"] = np.full(config.head_dim, weight)
 
 
 def pair_rows(values, head_size):

@@ -7,21 +7,53 @@ from dataclasses import replace
 from typing import Any
 
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
-from unstall.families import falcon, gemma, gemma4, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2
+from unstall.families import (
+    falcon,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    ministral3,
+    mpt,
+    muse_glimmer,
+    olmo,
+    opt,
+    phi,
+    phi3,
+    qwen,
+    smollm3,
+    starcoder2,
+)
 from unstall.families.config import MAX_CONTEXT, Config, Values
-from unstall.families.family import modernise_common_keys, text_model_config
+from unstall.families.family import Family, modernise_common_keys, text_model_config
 from unstall.families.weight_map import Architecture
 
-_FILES = (falcon, gemma, gemma4, gpt2, gpt_neox, llama, mpt, opt, phi, phi3, qwen, starcoder2)
+_FILES = (
+    falcon,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    ministral3,
+    mpt,
+    muse_glimmer,
+    olmo,
+    opt,
+    phi,
+    phi3,
+    qwen,
+    smollm3,
+    starcoder2,
+)
 
 FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
 GGUF_FORMS = {form.name: (family, form) for family in FAMILIES.values() for form in family.gguf}
 
-_BY_ANY_TYPE = {
-    kind: family
-    for family in FAMILIES.values()
-    for kind in (family.model_type, *family.old_types, *family.multimodal_types)
-}
+_BY_ANY_TYPE = {kind: family for family in FAMILIES.values() for kind in (family.model_type, *family.old_types)}
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _ENCODER_DECODERS = re.compile(r"(m|u|um|long)?t5|m?bart|marian|pegasus|whisper")
 _ENCODERS = re.compile(r".*bert.*|electra|mpnet")
@@ -46,7 +78,7 @@ def modernise(name: str, config: Mapping[str, Any]) -> Values:
     if not isinstance(kind, str):
         return values
     values["model_type"] = kind = kind.strip().lower()
-    if family := _BY_ANY_TYPE.get(kind):
+    if family := _BY_ANY_TYPE.get(kind) or _text_family(kind, values):
         if kind in family.multimodal_types:
             values = text_model_config(values, family)
         if family.modernise:
@@ -58,6 +90,14 @@ def modernise(name: str, config: Mapping[str, Any]) -> Values:
     return values
 
 
+def _text_family(kind: str, values: Values) -> Family | None:
+    """That of a multimodal checkpoint's text model. Some types have several, and the first is the default."""
+    inner = values.get("text_config")
+    named = inner.get("model_type") if isinstance(inner, dict) else None
+    families = (family for family in FAMILIES.values() if kind in family.multimodal_types)
+    return next((family for family in families if named in (None, kind, family.model_type, *family.old_types)), None)
+
+
 def architecture_of(name: str, values: Mapping[str, Any], context: int | None = None) -> Architecture:
     """`values` is a config that has been through `modernise`, and `context` the one that the user asked for."""
     config = Config(name, values, context)
@@ -65,18 +105,20 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
     if not isinstance(kind, str):
         config.reject("model_type", "the name of a family, such as 'llama'")
     if (sort := _unsupported_sort(config, kind)) or kind not in FAMILIES:
+        inner = config.section("text_config").get("model_type")
+        around = f" around {inner!r:.80}" if inner else ""
         raise UnsupportedError(
-            f"{name} is {sort or 'a model'} of type {kind!r}, which unstall does not support. "
+            f"{name} is {sort or 'a model'} of type {kind!r}{around}, which unstall does not support. "
             f"It runs dense, decoder-only language models of these types: {', '.join(FAMILIES)}."
         )
     config.refuse_if_set("per_layer_config")
     if not config.flag("is_causal", True):
         config.refuse("is_causal")
     architecture = FAMILIES[kind].read(config)
-    for note in config.notes:
+    for note in dict.fromkeys(config.notes):
         warn(note)
     longest = FAMILIES[kind].read(Config(name, values, MAX_CONTEXT)).spec.context
-    return replace(architecture, longest_context=longest)
+    return replace(architecture, longest_context=longest, towers=FAMILIES[kind].towers)
 
 
 def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | None:

@@ -17,18 +17,18 @@ from unstall.passes.lower import weight_shapes
 
 # Which of these a name begins with depends on the class that saved it, and says nothing about the tensor.
 _WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|decoder)\.)+")
-# Tables that old releases saved though they follow from the config, and the image side of a multimodal model.
-_NOT_WEIGHTS = re.compile(
-    r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias"
-    r"|(vision_tower|multi_modal_projector)\..*"
-    r"|(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
-)
+# Tables that old releases saved though they follow from the config.
+_NOT_WEIGHTS = re.compile(r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias")
 _FLOAT_NAMES: dict[str, FloatName] = {name: name for name in get_args(FloatName)}
 
 
 def _plain(architecture: Architecture, name: str) -> str:
     parts = _WRAPPERS.sub("", name).split(".")
     return ".".join(architecture.renamed.get(part, part) for part in parts if part != "base_layer")
+
+
+def is_in_tower(architecture: Architecture, name: str) -> bool:
+    return _plain(architecture, name).partition(".")[0] in architecture.towers
 
 
 def _by_plain_name(architecture: Architecture, tensors: Mapping[str, Source]) -> dict[str, Source]:
@@ -117,12 +117,12 @@ def bind(
 
     adapted = [*replaced, *(f"{module}.weight" for module in updates)]
     adapted += [f"{module}.bias" for module, update in updates.items() if "B.bias" in update.parts]
-    if lora and (strays := _unused(adapted, used)):
+    if lora and (strays := _unused(architecture, adapted, used)):
         raise CheckpointError(
             f"The adapter {lora.name} changes {strays}, which {name} does not have. "
             "Load the base model that it was trained on."
         )
-    if strays := _unused(stored, used):
+    if strays := _unused(architecture, stored, used):
         warn(f"{name} has tensors that its config makes no use of: {strays}. Check that the config is this model's.")
     return weights
 
@@ -139,6 +139,7 @@ def _checked(name: str, key: str, source: Source | None, shape: Shape) -> Source
     return source
 
 
-def _unused(keys: Iterable[str], used: set[str]) -> str:
-    strays = sorted(key for key in keys if key not in used and not _NOT_WEIGHTS.fullmatch(key))
+def _unused(architecture: Architecture, keys: Iterable[str], used: set[str]) -> str:
+    unused = (key for key in keys if key not in used)
+    strays = sorted(key for key in unused if not _NOT_WEIGHTS.fullmatch(key) and not is_in_tower(architecture, key))
     return ", ".join(map(repr, strays[:3])) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")

@@ -1,7 +1,7 @@
 """Typed, bounded access to a config, which is untrusted."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from unstall.core.errors import CheckpointError, UnsupportedError
@@ -94,6 +94,17 @@ class Config:
 
     def layer_count(self, key: str = "num_hidden_layers") -> int:
         return self.count(key, most=MAX_LAYERS)
+
+    def layer_flags(self, key: str, default: Callable[[int], bool], on: float = 1) -> list[bool]:
+        """From a list that has 0 or `on` for each layer."""
+        layers, listed = self.layer_count(), self.get(key)
+        if listed is None:
+            return [default(layer) for layer in range(layers)]
+        if not isinstance(listed, list | tuple) or len(listed) < layers:
+            self.reject(key, f"a list of {layers} numbers")
+        if any(each not in (0, on) for each in listed):
+            self.refuse(key, f"Each must be 0 or {on:g}.")
+        return [each != 0 for each in listed[:layers]]
 
     def heads(self, width: int, key: str = "num_attention_heads", kv_heads: int | None = None) -> tuple[int, int, int]:
         """Query heads, KV heads and head size."""

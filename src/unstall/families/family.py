@@ -24,6 +24,7 @@ class GgufForm:
     name: str
     config: Callable[[GgufSettings], Values]  # the transformers config that the converter read, as far as it is kept
     tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for a weight: the first that the file has
+    weightless: tuple[str, ...] = ()  # norms outside the layers that have no tensor
     paired_rope: bool = False  # it rotates neighbouring elements of a head, where programs rotate the two halves
     fused_gate_up: bool = False  # ffn_up has the gate's rows, and then its own
     position_offset: int = 0  # rows of the position table before the first position's
@@ -38,6 +39,7 @@ class Family:
     modernise: Callable[[Values], None] | None = None  # rewrites old keys in place, and changes nothing a second time
     old_types: tuple[str, ...] = ()  # other values of `model_type`, which `modernise` still sees
     multimodal_types: tuple[str, ...] = ()  # of checkpoints whose `text_config` is this family's. Only that part runs
+    towers: tuple[str, ...] = ()  # the modules beside the text model, such as an image encoder. They are never read
     old_class_names: tuple[str, ...] = ()
     activation_key: str | None = "hidden_act"  # None: no key changes it
     tokenizer_class: str | None = None  # what transformers' AutoTokenizer falls back on. None: its generic class

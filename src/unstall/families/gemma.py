@@ -7,7 +7,7 @@ from unstall.families.config import MAX_CONTEXT, Config, Values
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.llama import WEIGHTS, llama_like
-from unstall.families.positions import rotary, scaled_rotary, windows
+from unstall.families.positions import near_and_far_rotary, rotary, windows
 from unstall.families.weight_map import Adjusted, Architecture, separate_qkv
 from unstall.ir.spec import Attention, Embedding, GatedMlp, Head, LayerSpec, ModelSpec, Norm, Rotary, Wiring
 
@@ -61,13 +61,8 @@ def gemma3(config: Config) -> Architecture:
     config.refuse_if_set("attn_logit_softcapping")
     head_size = config.heads(config.count("hidden_size"))[2]
     context = config.count("max_position_embeddings", 131072, MAX_CONTEXT)
-    ropes = config.section("rope_parameters")
-    if set(ropes.values) - {"sliding_attention", "full_attention"}:
-        config.reject("rope_parameters", "keyed by sliding_attention and full_attention")
-    near = ropes.section("sliding_attention").with_defaults(rope_theta=config.get("rope_local_base_freq"))
-    far = ropes.section("full_attention").with_defaults(rope_theta=config.get("rope_theta", 1e6))
-    far = far.with_values(config.section("rope_scaling").values)
-    local, overall = (scaled_rotary(rope, head_size, context)[0] for rope in (near, far))
+    bases = config.get("rope_local_base_freq"), config.get("rope_theta", 1e6)
+    local, overall, _ = near_and_far_rotary(config, head_size, context, *bases)
     period = config.count("sliding_window_pattern", 6)
     layers = [(w, local if w else overall) for w in windows(config, lambda layer: (layer + 1) % period != 0)]
     return _four_norms(config, layers, context, head_norms=True)
@@ -105,15 +100,6 @@ def _modernise_gemma(values: Values) -> None:
         values["hidden_act"] = "gelu_pytorch_tanh"
 
 
-def window_keys(settings: GgufSettings, window: int | None, period: int) -> Values:
-    slides = settings.get("attention.sliding_window_pattern")
-    if not isinstance(slides, list):
-        period = settings.count("attention.sliding_window_pattern", period)
-        slides = [(layer + 1) % period != 0 for layer in range(settings.layers)]
-    kinds = ["sliding_attention" if window and sliding else "full_attention" for sliding in slides]
-    return {"sliding_window": window or settings.context, "layer_types": kinds}
-
-
 def _query_scalar(settings: GgufSettings, layers_of_27b: int) -> int:
     """No file records this. Only the 27B models depart from the head size, and llama.cpp too goes by their depth."""
     return settings.width // settings.query_heads if settings.layers == layers_of_27b else settings.head_size
@@ -124,7 +110,7 @@ def _gemma2_from_gguf(settings: GgufSettings) -> Values:
     settings.insist("rope.freq_base_swa", values["rope_parameters"]["rope_theta"])
     return {
         **values,
-        **window_keys(settings, settings.window(4096), period=2),
+        **settings.window_keys(settings.window(4096), period=2),
         "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=46),
         "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": settings.get("final_logit_softcapping", 30.0),
@@ -136,7 +122,7 @@ def _gemma3_from_gguf(settings: GgufSettings) -> Values:
     near = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10000.0)}
     return {
         **values,
-        **window_keys(settings, settings.window(), period=6),
+        **settings.window_keys(settings.window(), period=6),
         "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=62),
         "rope_parameters": {"full_attention": values["rope_parameters"], "sliding_attention": near},
         "final_logit_softcapping": settings.optional_number("final_logit_softcapping"),
@@ -165,6 +151,7 @@ FAMILIES = (
         "Gemma3ForCausalLM",
         gemma3,
         multimodal_types=("gemma3",),
+        towers=("vision_tower", "multi_modal_projector"),
         activation_key="hidden_activation",
         tokenizer_class="GemmaTokenizer",
         gguf=(GgufForm("gemma3", _gemma3_from_gguf),),

@@ -5,7 +5,7 @@ from functools import partial
 
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config, Values
 from unstall.families.family import Family, GgufForm
-from unstall.families.gemma import NORMS, window_keys
+from unstall.families.gemma import NORMS
 from unstall.families.gguf_settings import GgufSettings, share_of
 from unstall.families.llama import WEIGHTS, rms_norm
 from unstall.families.positions import proportional_rotary, scaled_rotary, windows
@@ -152,7 +152,7 @@ def _modernise(values: Values) -> None:
 
 
 def _from_gguf(settings: GgufSettings) -> Values:
-    layout = window_keys(settings, settings.window(), period=6)
+    layout = settings.window_keys(settings.window(), period=6)
     slides = [kind == "sliding_attention" for kind in layout["layer_types"]]
     if len(slides) != settings.layers or slides[-1]:
         settings.reject(
@@ -203,7 +203,8 @@ def _turning_share(settings: GgufSettings) -> float:
     return share_of(turning, len(divisors))
 
 
-_family = partial(Family, modernise=_modernise, activation_key="hidden_activation")
+_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
+_family = partial(Family, modernise=_modernise, activation_key="hidden_activation", towers=_TOWERS)
 
 FAMILIES = (
     _family(

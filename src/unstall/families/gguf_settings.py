@@ -1,9 +1,10 @@
 """Typed access to a GGUF file's settings, and the parts of a transformers config that many families make of them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
 
-from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Config, Values
+from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Config, Values, is_number
 from unstall.ir.spec import MAX_HEAD_SIZE
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -84,6 +85,14 @@ class GgufSettings(Config):
             "max_position_embeddings": self.context,
         }
 
+    def window_keys(self, window: int | None, period: int) -> Values:
+        slides = self.get("attention.sliding_window_pattern")
+        if not isinstance(slides, list):
+            period = self.count("attention.sliding_window_pattern", period)
+            slides = [(layer + 1) % period != 0 for layer in range(self.layers)]
+        kinds = ["sliding_attention" if window and sliding else "full_attention" for sliding in slides]
+        return {"sliding_window": window or self.context, "layer_types": kinds}
+
     def rope_keys(self) -> Values:
         """Those of `size_keys`, with the MLP's width and RoPE."""
         return {**self.size_keys(), "intermediate_size": self.mlp_width, "rope_parameters": rope_parameters(self)}
@@ -120,7 +129,7 @@ def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:
     if kind == "yarn":
         if has_own_factors:
             settings.refuse("rope.scaling.type", "It cannot combine YaRN with other rotary factors.")
-        return {"rope_type": "yarn", "factor": factor, ORIGINAL_CONTEXT: original, **_yarn_tuning(settings)}
+        return {"rope_type": "yarn", "factor": factor, ORIGINAL_CONTEXT: original, **_yarn_tuning(settings, factor)}
     if kind != "linear":
         factor = 1.0
     if not has_own_factors:
@@ -139,9 +148,12 @@ def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:
     }
 
 
-def _yarn_tuning(settings: GgufSettings) -> Values:
+def _yarn_tuning(settings: GgufSettings, factor: float) -> Values:
     settings.insist("rope.scaling.yarn_ext_factor", 1)
-    settings.insist("rope.scaling.yarn_log_multiplier", 0)
     # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
+    # So it is left unread, for a warning, unless it only repeats the default.
+    gain = settings.values.get("rope.scaling.yarn_attn_factor", 0)
+    if is_number(gain) and math.isclose(gain, 1 + 0.1 * math.log(factor), rel_tol=1e-6):
+        settings.get("rope.scaling.yarn_attn_factor")
     given = {key: settings.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
     return {key: value for key, value in given.items() if value is not None}

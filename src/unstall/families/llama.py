@@ -24,6 +24,7 @@ WEIGHTS: dict[str, Entry] = {
     "final_norm": "norm",
     "head": "lm_head",
 }
+PIXTRAL = ("vision_tower", "multi_modal_projector")  # Mistral's image encoder
 
 
 def llama_like(
@@ -87,7 +88,14 @@ FAMILIES = (
             GgufForm("bamboo", _from_gguf, paired_rope=True, relu_up=True),
         ),
     ),
-    Family("mistral", "MistralForCausalLM", mistral, overrules_tokenizer=True),
+    Family(
+        "mistral",
+        "MistralForCausalLM",
+        mistral,
+        multimodal_types=("mistral3",),
+        towers=PIXTRAL,
+        overrules_tokenizer=True,
+    ),
     # Mistral with `layer_types`, which `windows` reads for any family.
     Family("ministral", "MinistralForCausalLM", mistral, overrules_tokenizer=True),
 )

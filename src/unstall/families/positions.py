@@ -1,12 +1,14 @@
 """Rotary frequencies with their context scaling, ALiBi slopes, and sliding windows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from unstall.families.config import MAX_CONTEXT, ORIGINAL_CONTEXT, Config, is_number
-from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.spec import Alibi, Attention, ModelSpec, Rotary
 
 
 def alibi(heads: int, bias_max: float = 8.0, scale: float = 1.0) -> Alibi:
@@ -33,15 +35,45 @@ def rotary(config: Config, head_size: int, share: float | None = None) -> tuple[
 
     `share` is the family's default `partial_rotary_factor`; None for a family that always turns the whole head.
     """
+    context = config.count("max_position_embeddings", most=MAX_CONTEXT)
+    return scaled_rotary(rope_section(config), head_size, context, share)
+
+
+def rope_section(config: Config) -> Config:
+    """The settings of the rotation, wherever the config has them."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         rope.refuse(nested[0])
     if config.get(ORIGINAL_CONTEXT):
         rope = rope.with_values({ORIGINAL_CONTEXT: config.get(ORIGINAL_CONTEXT)})
-    rope = rope.with_defaults(
+    return rope.with_defaults(
         rope_theta=config.get("rope_theta"), partial_rotary_factor=config.get("partial_rotary_factor")
     )
-    return scaled_rotary(rope, head_size, config.count("max_position_embeddings", most=MAX_CONTEXT), share)
+
+
+def near_and_far_rotary(
+    config: Config, head_size: int, context: int, near_theta: Any, far_theta: Any
+) -> tuple[Rotary, Rotary, int]:
+    """The rotations of the windowed layers and of the others, which `rope_scaling` is for, and the context they allow.
+
+    The bases stand in where `rope_parameters` has none.
+    """
+    ropes = config.section("rope_parameters")
+    if set(ropes.values) - {"sliding_attention", "full_attention"}:
+        config.reject("rope_parameters", "keyed by sliding_attention and full_attention")
+    near = ropes.section("sliding_attention").with_defaults(rope_theta=near_theta)
+    far = ropes.section("full_attention").with_defaults(rope_theta=far_theta)
+    far = far.with_values(config.section("rope_scaling").values)
+    return scaled_rotary(near, head_size, context)[0], *scaled_rotary(far, head_size, context)
+
+
+def with_positions(spec: ModelSpec, positions: Sequence[Rotary | Alibi | None]) -> ModelSpec:
+    """One for each layer, all of which are attention."""
+    layers = []
+    for layer, position in zip(spec.layers, positions, strict=True):
+        assert isinstance(layer.mixer, Attention)
+        layers.append(replace(layer, mixer=replace(layer.mixer, position=position)))
+    return replace(spec, layers=tuple(layers))
 
 
 def scaled_rotary(rope: Config, head_size: int, context: int, share: float | None = None) -> tuple[Rotary, int]:

@@ -87,13 +87,14 @@ class Architecture:
     spec: ModelSpec
     weights: Mapping[str, Entry]
     renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
+    towers: tuple[str, ...] = ()  # as in `Family`
     longest_context: int = 0  # what `context=` may ask for, where RoPE scaling reaches past the spec's
     unused: frozenset[str] = frozenset()  # modules that a checkpoint may have, though the model never reads them
 
 
-def separate_qkv(prefix: str, attention: Attention) -> Stacked:
-    heights = {"q_proj": attention.query_width, "k_proj": attention.kv_width, "v_proj": attention.kv_width}
-    return Stacked({f"{prefix}.{name}": rows for name, rows in heights.items()})
+def separate_qkv(prefix: str, attention: Attention, gate: str = "gate_proj") -> Stacked:
+    modules = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "g": gate}
+    return Stacked({f"{prefix}.{modules[part]}": rows for part, rows in attention.parts.items()})
 
 
 def grouped_qkv(module: str, attention: Attention) -> Rows:

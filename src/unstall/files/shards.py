@@ -1,7 +1,7 @@
 """Which files hold a checkpoint's tensors, and opening them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from unstall.core.errors import CheckpointError
@@ -18,8 +18,8 @@ WEIGHT_FILES = (
 _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
 
 
-def shard_names(files: Files) -> list[str]:
-    """Downloads the index at most."""
+def shard_names(files: Files, is_unwanted: Callable[[str], bool] = lambda tensor: False) -> list[str]:
+    """Without those that hold only unwanted tensors. Downloads the index at most."""
     # Any of them holds the same weights, so one that needs no download wins.
     name = next(filter(files.is_local, WEIGHT_FILES), None) or files.first(WEIGHT_FILES)
     if name is None:
@@ -29,7 +29,7 @@ def shard_names(files: Files) -> list[str]:
     index = (files.json(name) or {}).get("weight_map")
     if not isinstance(index, dict) or not index or not all(isinstance(shard, str) for shard in index.values()):
         raise CheckpointError(f"{name} of {files.name} has no valid weight_map. Download it again.")
-    shards = sorted(set(index.values()))
+    shards = sorted({shard for tensor, shard in index.items() if not is_unwanted(tensor)})
     for shard in shards:
         if PurePosixPath(shard).is_absolute() or ".." in shard or re.search(r"[\\:\0]", shard):
             raise CheckpointError(f"{name} of {files.name} names {shard!r}, which is outside the checkpoint.")

@@ -130,7 +130,7 @@ def by_type(
         if model := kinds.get(kind, other):
             return model.model_validate(value)
         if kind in _MEDIA_TYPES:
-            raise wrong(f"is of type {kind!r}, and this model takes only text.")
+            raise wrong(f"is of type {kind!r}, and unstall takes only text.")
         known = ", ".join(map(repr, kinds))
         raise wrong(f"is of type {reprlib.repr(kind)}, which is not supported. The types are {known}.")
 

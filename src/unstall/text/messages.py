@@ -9,6 +9,8 @@ from unstall.core.errors import ArgumentError, UnsupportedError
 
 Message = dict[str, Any]
 
+_ONLY_TEXT = "unstall takes only text, even for a multimodal model. Leave it out, or use transformers."
+
 
 def normalise_messages(messages: Any) -> list[Message]:
     """New dicts, each with a `role`, one string as its `content`, and no key that is None. Other keys stay as they are.
@@ -26,8 +28,9 @@ def _message(name: str, given: Any) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ArgumentError(f"{name} must be a dict with a 'role' and a 'content'.")
     message = {key: value for key, value in given.items() if value is not None}
-    if message.get("audio"):
-        raise UnsupportedError(f"{name} has audio, and this model takes only text.")
+    for key in ("audio", "images"):
+        if message.get(key):
+            raise UnsupportedError(f"{name} has {key}, and {_ONLY_TEXT}")
     if message["role"] == "assistant":
         message.setdefault("content", message.get("refusal", ""))
     content = message.get("content")
@@ -43,5 +46,5 @@ def _part(name: str, part: Any) -> str:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise UnsupportedError(f"{name} is of type {reprlib.repr(kind)}, and this model takes only text.")
+            raise UnsupportedError(f"{name} is of type {reprlib.repr(kind)}, and {_ONLY_TEXT}")
     raise checks.refuse(name, part, '{"type": "text", "text": "..."}')

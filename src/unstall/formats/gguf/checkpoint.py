@@ -13,13 +13,14 @@ from unstall.files.folder import Files
 from unstall.files.recognise import USE_ORIGINAL
 from unstall.formats.checkpoint import Checkpoint, identity_of
 from unstall.formats.gguf import layout, statistics
-from unstall.formats.gguf.config import config_of, warn_if_relu, with_activation
+from unstall.formats.gguf.config import config_of, family_of, warn_if_relu, with_activation
 from unstall.formats.gguf.parts import Gguf
 from unstall.formats.gguf.vocabulary import sampling_settings, token_settings
 from unstall.formats.gguf.weights import GgufWeights
 from unstall.formats.tokenizer_files import checkpoint_tokenizer
-from unstall.ir.weights import Weights
+from unstall.ir.weights import ArraySource, Weights
 from unstall.load_options import LoadOptions, ModelName
+from unstall.passes.lower import weight_shapes
 
 _NO_ADAPTER = f"adapter= cannot be merged into a GGUF file, whose weights are already rounded. {USE_ORIGINAL}"
 
@@ -57,7 +58,8 @@ class GgufCheckpoint(Checkpoint):
         self._model.download()
 
     def open_weights(self) -> Weights:
-        return self._weights.open()
+        shapes, weightless = weight_shapes(self.spec), family_of(self._model)[1].weightless
+        return {**self._weights.open(), **{name: ArraySource(np.ones(shapes[name], np.float32)) for name in weightless}}
 
     def identity(self) -> str | None:
         return identity_of(self._model.versions(), self._values) if self.is_downloaded else None

@@ -43,7 +43,6 @@ def config_of(model: Gguf) -> Values:
     settings.insist("pooling_type", 0)
     settings.insist("attention.causal", True)
     settings.insist("attention.value_length", settings.head_size)
-    settings.insist("attention.rope_pattern", [True] * settings.layers)
     if form.relu_up and not is_sparse(model):
         raise UnsupportedError(
             f"{model.name} is {form.name.title()} without its predictors. Use its .powerinfer.gguf file."
@@ -57,6 +56,9 @@ def config_of(model: Gguf) -> Values:
         "vocab_size": table.shape[0],
         "tie_word_embeddings": not settings.has("output.weight"),
     }
+    neutral = {"attention.rope_pattern": [True] * settings.layers, "rope.scaling.yarn_log_multiplier": 0}
+    for key in sorted(settings.unread & neutral.keys()):  # only some families follow these
+        settings.insist(key, neutral[key])
     values["architectures"] = [FAMILIES[values["model_type"]].class_name]
     if named := settings.get("hidden_activation"):
         values = with_activation(model, values, named)

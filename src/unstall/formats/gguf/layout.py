@@ -69,8 +69,9 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
 
 
 def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
-    """For each name of `weight_shapes`. A `qkv` has three runs, and any other weight one."""
-    layout = {name: _runs(model, spec, name, shape) for name, shape in weight_shapes(spec).items()}
+    """For each name of `weight_shapes`. A projection has a run for each of its parts, and any other weight one."""
+    shapes = {name: shape for name, shape in weight_shapes(spec).items() if name not in family_of(model)[1].weightless}
+    layout = {name: _runs(model, spec, name, shape) for name, shape in shapes.items()}
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.mixer, Attention) and layer.mixer.shares is not None:  # a file may have these all the same
@@ -102,12 +103,14 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     if not place:
         return [run(form.tensors[part][0] if part in form.tensors else _NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
-    if part in ("qkv", "qk", "q"):
+    if part in ("qkvg", "qkv", "qk", "q"):
         runs, start = [], 0
         for letter, count in layer.mixer.parts.items():
-            paired = layer.mixer.head_size if form.paired_rope and letter != "v" else 0
-            if has("attn_qkv"):
-                runs.append(run("attn_qkv", start, count, rows, paired))
+            paired = layer.mixer.head_size if form.paired_rope and letter in "qk" else 0
+            if letter == "g":
+                runs.append(run("attn_gate", 0, count, count))
+            elif has("attn_qkv"):
+                runs.append(run("attn_qkv", start, count, rows - layer.mixer.parts.get("g", 0), paired))
             else:
                 runs.append(run(f"attn_{letter}", 0, count, count, paired))
             start += count

@@ -33,6 +33,10 @@ _USUAL_RULES = {
     "gptneox": "mpt",
     "qwen2": "qwen2",
     "qwen3": "qwen2",
+    "qwen3vl": "qwen2",
+    "mistral3": "tekken",
+    "olmo2": "dbrx",
+    "muse-glimmer": "llama4",
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OTHER_TOKENIZER = "Name the original model with tokenizer= (--tokenizer)."

@@ -25,7 +25,7 @@ class GgufWeights:
         self._matrices = {
             f"{name.rpartition('.')[0]}.{letter}" if len(runs) > 1 else name: run
             for name, runs in layout.items()
-            for letter, run in zip("qkv", runs, strict=False)
+            for letter, run in zip(name.rpartition(".")[2], runs, strict=False)
             if len(model.tensors[run.tensor].shape) == 2
         }
         kept = {name: model.tensors[run.tensor].kind.encoding for name, run in self._matrices.items()}

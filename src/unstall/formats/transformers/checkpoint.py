@@ -5,7 +5,7 @@ from functools import partial
 
 from unstall.core.errors import ArgumentError, CheckpointError, warn
 from unstall.families import architecture_of, modernise
-from unstall.families.binding import bind, fit, stored_dtype
+from unstall.families.binding import bind, fit, is_in_tower, stored_dtype
 from unstall.families.generation import resolve_generation
 from unstall.files.folder import Files
 from unstall.files.lora import Lora
@@ -59,7 +59,7 @@ class TransformersCheckpoint(Checkpoint):
 
     def download(self) -> None:
         if self._tensors is None:
-            tensors = open_shards(self._base.fetch(shard_names(self._base)))
+            tensors = open_shards(self._base.fetch(self._shard_names()))
             refuse_quantised(self._base.name, {}, tensors)
             self._fit_to(tensors)
             self._tensors = tensors
@@ -81,6 +81,9 @@ class TransformersCheckpoint(Checkpoint):
     def reopener(self) -> Callable[[], Checkpoint]:
         return partial(TransformersCheckpoint, self._named, self._base, self._adapter_files, self._options)
 
+    def _shard_names(self) -> list[str]:
+        return shard_names(self._base, partial(is_in_tower, self._configured))
+
     def _fit_to(self, tensors: dict[str, StoredTensor]) -> None:
         self._architecture = fit(self._configured, tensors, self._lora)
         self.spec = self._architecture.spec
@@ -89,7 +92,7 @@ class TransformersCheckpoint(Checkpoint):
     def _open_local_weights(self) -> None:
         base = self._base
         try:
-            if any(map(base.is_local, WEIGHT_FILES)) and all(map(base.is_local, shard_names(base))):
+            if any(map(base.is_local, WEIGHT_FILES)) and all(map(base.is_local, self._shard_names())):
                 self.download()
         except FileChanged:
             raise
