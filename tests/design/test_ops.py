@@ -25,7 +25,6 @@ from unstall.quant.supply import WeightSupply
 
 EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__bases__}
 EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS | {"shared-keys": SHARING_SPEC}
-AWAITING_KERNELS = {ops.Convolve, ops.Recur}
 PRECISION = Precision(FLOAT32, FLOAT32, FLOAT32)
 SETTINGS = BackendSettings("float32", 64, dtype="float32", threads=1, cache_tokens=64)
 
@@ -48,10 +47,10 @@ def test_the_union_and_the_torch_tables_have_every_op():
     pytest.importorskip("triton")
     from unstall.backends.torch.kernels import TritonOps
 
-    assert set(TritonOps.RUNNERS) | AWAITING_KERNELS == EVERY_OP
+    assert set(TritonOps.RUNNERS) == EVERY_OP
 
 
-@pytest.mark.parametrize("kind", sorted(EVERY_OP - AWAITING_KERNELS, key=str), ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", sorted(EVERY_OP, key=str), ids=lambda kind: kind.__name__)
 def test_the_reference_and_both_back_ends_agree_on_a_model_with_this_op(kind):
     users = [spec for spec in EVERY_SPEC.values() if kind in map(type, lower(spec, PRECISION).ops)]
     assert users, f"No spec in tests/support/specs.py is lowered to {kind.__name__}, so nothing tests it."

@@ -15,7 +15,7 @@ from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.plain import PlainOps
-from unstall.ir.ops import Attend
+from unstall.ir.ops import Attend, Convolve, Recur
 from unstall.ir.step import NO_SLOT
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
@@ -102,7 +102,7 @@ def compare_ops(backend, steps, only=object, skip=0):
             out = state.buffers[op.out]
             real = len(step.tokens) if op.out.rows == "tokens" else len(step.draws)
             padded = len(plain.rows(op.out, inputs))
-            written = [out, state.cache[op.store][:, :-16]] if isinstance(op, Attend) else [out]
+            written = [out, *_stored(state, op)]
             if not op.accumulate and op.out != getattr(op, "source", None):
                 out[:, getattr(op, "first_column", 0) :].fill_(torch.nan)
             before = [tensor.clone() for tensor in written]
@@ -115,5 +115,12 @@ def compare_ops(backend, steps, only=object, skip=0):
             assert plain.target(op, inputs)[:real].isfinite().all(), label
             assert_close(out[:real], expected[0][:real], tolerance, label)
             torch.testing.assert_close(out[padded:], before[0][padded:], rtol=0, atol=0, equal_nan=True, msg=label)
-            if isinstance(op, Attend):
-                assert_close(written[1], expected[1], tolerance, f"the cache after {label}")
+            for stored, wanted in zip(written[1:], expected[1:], strict=True):
+                assert_close(stored, wanted, tolerance, f"the store after {label}")
+
+
+def _stored(state, op):
+    """Without the spare page or slot."""
+    if isinstance(op, Attend):
+        return [state.cache[op.store][:, :-16]]
+    return [state.slots[op.store][:-1]] if isinstance(op, Convolve | Recur) else []

@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-MODULES = ("kernels", "gguf_kernels", "sparse_kernels", "replay")
+MODULES = ("kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "replay")
 
 
 @pytest.mark.timeout(900)

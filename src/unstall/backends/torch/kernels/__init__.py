@@ -10,13 +10,14 @@ from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
+from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
 from unstall.backends.torch.state import State
 from unstall.backends.torch.toolchain import COMPILE_OPTIONS
-from unstall.ir.ops import Attend, Embed, Linear, Modulate, Normalize, Op, Pick, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 
 
-class TritonOps(MatmulOps):
+class TritonOps(RecurrentOps):
     name = "Triton"
     static_lengths = False
 
@@ -128,5 +129,7 @@ class TritonOps(MatmulOps):
         SparseUp: MatmulOps._multiply,
         SparseDown: MatmulOps._multiply_down,
         Attend: _flash_attend,
+        Convolve: RecurrentOps._launch_convolve,
+        Recur: RecurrentOps._launch_recur,
         Pick: _launch_pick,
     }

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from unstall.ir.stores import HeadStates
+
 
 class GpuLimits(NamedTuple):
     capability: int  # 90 for sm_90
@@ -35,6 +37,11 @@ class AttentionTiling(NamedTuple):
     least_keys: int  # in a split
     warps: int
     stages: int
+
+
+class RecurrenceTiling(NamedTuple):
+    columns: int  # of a head's matrix
+    warps: int
 
 
 class _Block(NamedTuple):
@@ -181,3 +188,17 @@ def tile_attention(
         block, stages = min(16, next_power_of_2(pairs)), 1
     programs = tiles * cdiv(pairs, block) * kv_heads
     return AttentionTiling(block, keys, max(1, min(32, 4 * gpu.processors // programs)), keys, warps, stages)
+
+
+@lru_cache(maxsize=4096)
+def tile_recurrence(gpu: GpuLimits, sequences: int, store: HeadStates, single: bool) -> RecurrenceTiling:
+    """The widest tile that leaves enough programs. Not timed.
+
+    A decode only streams the states, so it takes whole cache lines if it can. A prompt waits for each token's sums, so
+    its tiles stay in one warp, and there should be a warp for each of a multiprocessor's four schedulers.
+    """
+    widths, crowd = ((32, 16), 2) if single else ((16,), 4)
+    heads, keys = sequences * store.heads, next_power_of_2(store.key_size)
+    columns = next((width for width in widths if heads * cdiv(store.value_size, width) >= crowd * gpu.processors), 8)
+    values_in_a_warp = 1024 if single else 2048
+    return RecurrenceTiling(columns, min(16, max(1, keys * columns // values_in_a_warp)))
