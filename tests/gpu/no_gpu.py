@@ -27,11 +27,21 @@ class Compiled:
     binary: bytes
     constants: dict | None = None
     threads: int = 0
+    programs: int = 0  # in its last launch
     fuses: bool = False  # multiplies with adds
 
     @cached_property
     def spilled_bytes(self):
         return int(re.search(r"STACK:(\d+)", self._dump("-res-usage"))[1])
+
+    @cached_property
+    def registers(self):
+        return int(re.search(r"REG:(\d+)", self._dump("-res-usage"))[1])
+
+    @cached_property
+    def shared_stores(self):
+        """How many of its instructions write to shared memory."""
+        return len(re.findall(r"\bSTSM?\b", self._dump("-sass")))
 
     @cached_property
     def uses_tensor_cores(self):
@@ -90,6 +100,7 @@ def _launch(constants, metadata, x, y, z, stream, compiled, *arguments):
     if not all(argument.is_meta for argument in tree_leaves(arguments) if isinstance(argument, torch.Tensor)):
         raise HostTensor(f"passed to {compiled.name}")
     compiled.constants, compiled.threads, compiled.fuses = constants, 32 * metadata.num_warps, metadata.enable_fp_fusion
+    compiled.programs = x * y * z
     triton.runtime.driver.active.launches.append(compiled)
 
 

@@ -17,6 +17,7 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.gpu.models import REAL, random_weights
 from tests.gpu.blocks import EVERY_ENCODING, predicted
 from tests.gpu.harness import one_layer
+from tests.gpu.hybrids import PUBLISHED
 from tests.gpu.no_gpu import GPUS, DeviceOnly, HostTensor, pretend
 from tests.support.matrix import FULL_MATRIX, cases
 from tests.support.opening import open_whole
@@ -24,7 +25,7 @@ from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.ir.encodings import Q4_0, Q4_K
-from unstall.ir.ops import Attend, Modulate
+from unstall.ir.ops import Attend, Convolve, Modulate, Recur
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Attention, LayerEmbedding
 from unstall.placement.settings import BackendSettings
@@ -227,6 +228,24 @@ def test_sparse_mlps(capability, new, encoding):
     names = [kernel.name for kernel in kernels]
     assert (names.count("list_neurons"), names.count("matmul_down")) == (3 if new == 1 else 0, 1)
     assert new > 1 or not spills(kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "batch", "new"),
+    cases(
+        [(90, "Qwen3.5-0.8B", 1, 1), (86, "Qwen3.5-27B", 1, 512), (86, "granite-4.0-h-micro", 16, 1)],
+        [*product(GPUS, PUBLISHED, [1], [1, 512]), *product(GPUS, PUBLISHED, [16], [1])],
+    ),
+)
+def test_recurrent_layers(capability, name, batch, new):
+    """`pytest -rP` shows the registers."""
+    kernels = launches(capability, PUBLISHED[name], None, batch, new, only=Convolve | Recur)
+    print(capability, name, batch, new, {kernel.name: kernel.registers for kernel in kernels})
+    assert len(kernels) == (1 if "LFM" in name else 3) and not spills(kernels)
+    for kernel in kernels[1:2]:
+        assert kernel.programs >= GPUS[capability][0], "some multiprocessors have no work"
+        # Only q, k and a few sums should change threads. The state would take 16 more, there and back.
+        assert kernel.shared_stores <= (20 if kernel.threads > 32 else 12), "the state passes through shared memory"
 
 
 def planted(monkeypatch, **changes):

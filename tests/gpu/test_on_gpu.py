@@ -8,14 +8,15 @@ import torch
 
 from benchmarks.gpu import models
 from tests.gpu.blocks import EVERY_ENCODING, block_weights, predicted
-from tests.gpu.harness import NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
+from tests.gpu.harness import NEEDS_KERNELS, carried, compare_ops, conversation, one_layer, open_tiny
+from tests.gpu.hybrids import PUBLISHED
 from tests.gpu.replays import SPEC, compare_replays, steps
-from tests.support.specs import make_step, random_weights
+from tests.support.specs import HYBRID_SPECS, make_step, random_weights
 from unstall.api.loading import start
 from unstall.backends.torch import toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.formats.memory import MemoryCheckpoint
-from unstall.ir.ops import Linear, SparseDown, SparseUp
+from unstall.ir.ops import Convolve, Linear, Recur, SparseDown, SparseUp
 from unstall.ir.sampling import Sampling
 from unstall.load_options import LoadOptions
 
@@ -105,6 +106,34 @@ def test_gguf_and_sparse_graphs_give_the_same_bits_every_time(kind, monkeypatch)
         return torch.stack([one.logits for handle in list(map(backend.submit, work)) for one in handle.result()])
 
     assert torch.equal(logits(True), logits(False))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_recurrent_layers_at_real_shapes(name, dtype):
+    spec = PUBLISHED[name]
+    work = carried(spec, (300, 40, *[2] * 13), (1,) * 15, (4, 3, *[0] * 13), (1, *[0] * 14), kept=(2, 100))
+    compare_ops(open_tiny(spec, dtype, cache_tokens=2048, slots=64), work, only=Convolve | Recur)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_recurrent_graphs_give_the_same_bits_every_time(name, monkeypatch):
+    def logits(overlap):
+        monkeypatch.setattr("unstall.backends.torch.kernels.matmul_ops._OVERLAP", overlap)
+        backend = open_tiny(PUBLISHED[name], "bfloat16")
+        work = steps((50, 20, 3), (3,) * 50 + (1,) * 50)
+        return torch.stack([one.logits for handle in list(map(backend.submit, work)) for one in handle.result()])
+
+    assert torch.equal(logits(True), logits(False))
+
+
+@pytest.mark.parametrize("name", HYBRID_SPECS)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_hybrids_prompts_and_decodes_replay(name, kernels, monkeypatch):
+    monkeypatch.setattr(toolchain, "wants_kernels", lambda device: kernels)
+    spec = HYBRID_SPECS[name]
+    work = carried(spec, (5, 2, 0), (0, 3, 4), (2, 0, 6), (1, 1, 1), (1, 1, 1), (1, 1, 1), kept=(0,))
+    assert compare_replays(GPU, None, work, spec=spec) == 4
 
 
 def test_graphs_outlive_the_workspaces_that_torch_clears():

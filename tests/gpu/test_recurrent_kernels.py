@@ -1,4 +1,4 @@
-"""The kernels for convolutions and recurrences, against their plain ops and the NumPy reference."""
+"""The kernels for convolutions and recurrences, against their plain ops."""
 
 import pytest
 

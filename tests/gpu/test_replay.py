@@ -13,11 +13,13 @@ from tests.gpu.harness import (
     one_layer,
     open_tiny,
 )
+from tests.gpu.hybrids import layer_of
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import PREDICTED_SPECS, SPECS, WINDOW, make_step, random_weights
 from unstall.api.loading import start
 from unstall.formats.memory import MemoryCheckpoint
+from unstall.ir.spec import DeltaNet
 from unstall.ir.step import NO_PAGE, Limits, Paging
 from unstall.load_options import LoadOptions
 
@@ -38,6 +40,12 @@ def test_replays_cross_page_and_bucket_boundaries(capture):
 def test_replays_follow_each_tokens_own_neurons(capture):
     spec = one_layer(PREDICTED_SPECS["predicted-twice-rectified"])
     assert compare_replays(DEVICE, capture, steps((2,), (1, 1, 1)), spec=spec) == 3
+
+
+def test_replays_follow_each_steps_own_slots(capture):
+    spec = layer_of(DeltaNet(1, 1, 16, 8, 4, 1e-6))
+    # A replay has a row of padding where the capture had a sequence.
+    assert compare_replays(DEVICE, capture, steps((1, 1, 1, 2, 1), (4, 4, 3)), spec=spec) == 3
 
 
 def test_the_public_model_generates_the_same_through_the_kernels():
