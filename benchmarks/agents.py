@@ -4,7 +4,7 @@
     python -m benchmarks.agents
 
 The clients may live in an environment of their own: `--unstall` names the command that serves. A client passes if the
-model calls the tool for the right city, and then gives an answer that only the tool's result holds.
+model calls the tool for the right city, and then gives an answer that only the tool's result holds, with no tags.
 """
 
 import argparse
@@ -168,7 +168,7 @@ def attempt(name: str, url: str, stream: bool) -> list[str]:
     start = time.monotonic()
     try:
         answer = CLIENTS[name](url, stream)
-        passed = any("Paris" in city for city in cities_asked) and "17" in (answer or "")
+        passed = any("Paris" in city for city in cities_asked) and "17" in (answer or "") and "<" not in answer
     except Exception as error:
         answer, passed = repr(error), False
     seconds = f"{time.monotonic() - start:.0f}"

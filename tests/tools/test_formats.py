@@ -75,6 +75,14 @@ def test_a_format_that_cannot_be_followed_warns_and_the_fixed_one_is_taught(mode
     assert calls_of(reply) == [("write", {"text": " a"})] and "<tool_call>[" in prompt and '"rows"' in prompt
 
 
+def test_a_required_call_in_the_fixed_format_may_open_as_one_action(model_with):
+    text = 'Action:\n{\n  "name": "write",\n  "arguments": {"text": "a"}}, {"name": "write", "arguments": {}}'
+    model = model_with(WITHOUT_TOOLS)
+    with pytest.warns(UnstallWarning, match="no place for tools"), saying(model, text):
+        reply = model.generate(ASK, tools=TOOLS, tool_choice="required")
+    assert (reply.text, calls_of(reply), reply.finish_reason) == ("", [("write", {"text": "a"})], "tool_calls")
+
+
 def test_calls_are_spread_over_turns_where_a_template_writes_only_one(model_with):
     model = model_with("no opener")
     calls = [{"id": key, "name": "write", "arguments": {"text": f"ask {key}"}} for key in "ab"]

@@ -11,17 +11,24 @@ from unstall.tools.definitions import Tool
 from unstall.tools.format import CallFormat, JsonArguments
 from unstall.tools.marks import NAME, Marks
 
+# It does not name the tags round results, or small models put them round their own answers.
 _PROMPT = """You can call functions. These are the ones that you have:
 <tools>{tools}</tools>
 
 To call one or more, reply in exactly this form:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Their results come back in <tool_response> tags. Once you have what you need, answer the user in plain words."""
+You will then be given their results. Once you have what you need, answer the user in plain words."""
+
+# Agent frameworks teach this opening, ReAct's, in their own system prompts. A small model that must call, and is forced
+# from it into ours, loses its place in their loop and repeats its last call.
+_ACTION_LEAD = 'Action:\n{\n  "name": "' + NAME + '",\n  "arguments": '
 
 
 def call_format(marks: Marks) -> CallFormat:
     first, closer = marks.mark('<tool_call>[{"name": "') + NAME, marks.mark("]</tool_call>")
-    return CallFormat(first, first, ', {"name": "' + NAME, '", "arguments": ', JsonArguments(), "}", closer)
+    return CallFormat(
+        first, first, ', {"name": "' + NAME, '", "arguments": ', JsonArguments(), "}", closer, (_ACTION_LEAD,)
+    )
 
 
 def as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -29,7 +36,7 @@ def as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool]) -> lis
     follows_result = False
     for message in messages:
         is_result = message["role"] == "tool"
-        text = f"<tool_response>{message['content']}</tool_response>" if is_result else message["content"]
+        text = f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
         if follows_result and message["role"] in ("tool", "user"):  # many templates want the roles to alternate
             plain[-1]["content"] += "\n" + text
         elif is_result:

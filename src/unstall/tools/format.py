@@ -64,7 +64,7 @@ class CallFormat:
     arguments: JsonArguments | KeyedArguments
     tail: str
     closer: str
-    other_leads: tuple[str, ...] = ()  # that models write in place of `first` and `head`
+    other_leads: tuple[str, ...] = ()  # that models write in place of `first` and `head`, for a turn's only call
 
     @property
     def first_leads(self) -> tuple[str, ...]:

@@ -74,7 +74,7 @@ class _TurnGrammar:
             if not leads[0].startswith("{"):
                 return [self._entered(_SPACE, entry) for entry in offer.entries_beside_answer]
             spell = self._as_json_lexemes
-        return [f"{self._any_call(lead, spell)} {self._after_call()}" for lead in leads]
+        return [f"{self._any_call(lead, spell)} {self._after_call(lead in calls.other_leads)}" for lead in leads]
 
     def _spaced(self, marked: str) -> str:
         return self._lark.joined("", _SPACE, marked)
@@ -109,9 +109,10 @@ class _TurnGrammar:
             call = self._call(entry.name, lark.exactly(lead.replace(NAME, entry.name).removeprefix(entry.trigger)))
         return f"{lark.then(text, entry.trigger)} {call} {self._after_call()}"
 
-    def _after_call(self) -> str:
+    def _after_call(self, is_only: bool = False) -> str:
         calls = self._offer.calls
-        more = f"{self._any_call(calls.next + calls.head)}*" if calls.next and self._offer.parallel else ""
+        is_only = is_only or not self._offer.parallel
+        more = f"{self._any_call(calls.next + calls.head)}*" if calls.next and not is_only else ""
         return self._lark.rule("after_call", f"{more} {self._lark.exactly(calls.closer)}".strip())
 
     def _any_call(self, lead: str, spell: Callable[[str], str] | None = None) -> str:
