@@ -234,7 +234,13 @@ class MessagesReply(BlockReply):
     def opening(self) -> Iterator[str]:
         # How much of the prompt is cached is not known yet. The last event corrects the counts.
         usage = _usage(len(self.job.generations[0].request.prompt), cached_tokens=0, new_tokens=0)
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: dict[str, Any] = {
+            **self._head,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         yield _event("message_start", message=message)
 
     def keep_alive(self) -> Iterator[str]:
