@@ -91,7 +91,7 @@ struct Runner {
 
     void open() {
         const auto machine = machines.at(size_t(number()));
-        Description description{fields(), {}, {}, {}};
+        Description description{fields(), {}, {}, {}, {}, {}};
         for (int count = number(); count--;) description.buffers.push_back(fields());
         for (int count = number(); count--;)
             description.weights.push_back({text(), number(), number(), span(weights.emplace_back(array<uint8_t>()))});
