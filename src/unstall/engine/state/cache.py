@@ -81,8 +81,9 @@ class Cache:
             if self._snapshots:  # before a window gives back the pages that they lie in
                 self._snapshots.take_marked(sequence, final)
             self._slots.let_go(sequence, final)
-        for manager in self._paged:
-            manager.advance(sequence, named)
+        if pages > named:
+            for manager in self._paged:
+                manager.advance(sequence, named)
 
     def rewind(self, sequence: Sequence, position: int) -> None:
         """Keep at most the first `position` positions. If a store cannot go back so far, keep none."""

@@ -58,7 +58,7 @@ class PageManager(Manager, Protocol):
     """Of stores that keep each position, so that a later prompt could start at the end of any page."""
 
     def advance(self, sequence: Sequence, first_new: int) -> None:
-        """Some positions are now final. The prefixes from `first_new` on, if any, have just been named."""
+        """More full pages are now final. Their prefixes, from `first_new` on, have just been named."""
 
     def longest_prefix(self, sequence: Sequence, prefixes: list[int]) -> int:
         """The most of these prefixes after which the sequence could start, from what is remembered."""

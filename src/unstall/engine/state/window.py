@@ -58,10 +58,7 @@ class WindowPages(Pages):
         fields.setdefault("windows", {})[self._window] = Paging(*self._take_paging(sequences, width))
 
     def advance(self, sequence: Sequence, first_new: int) -> None:
-        prefixes = sequence.prefixes
-        if first_new == len(prefixes):
-            return
-        table = self.tables[sequence]
+        prefixes, table = sequence.prefixes, self.tables[sequence]
         for index in range(first_new, len(prefixes)):
             self.pool.remember(prefixes[index], table[index])
         proven = list(self._proven(sequence))
