@@ -17,6 +17,7 @@ from benchmarks.cpu.stages import (
     doctor,
     drop_in,
     plan,
+    published,
     same_file,
     serving,
     sparse,
@@ -49,7 +50,7 @@ def positive(text: str) -> int:
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    stages = [*compare.STAGES, *STAGES, *sparse.SHAPES]
+    stages = [*compare.STAGES, *STAGES, *sparse.SHAPES, *published.SHAPES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(stages)} (default: all), or prepare")
@@ -95,9 +96,10 @@ def main() -> None:
         for name, (run, models) in STAGES.items():
             if name in options.stages and model in models:
                 run(bench, model)
-    for name in sparse.SHAPES:  # these make their own models
-        if name in options.stages:
-            sparse.run(bench, name)
+    for stage in (sparse, published):  # these make their own models
+        for name in stage.SHAPES:
+            if name in options.stages:
+                stage.run(bench, name)
     print(f"results are in {output}", file=sys.stderr)
 
 

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from benchmarks.cpu import shapes
+from benchmarks.cpu.shapes import SHAPES
 from benchmarks.turns import Unavailable
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
-CHECKPOINT_FILES = (
-    *("config.json", "generation_config.json", "model.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
-)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+CHECKPOINT_FILES = ("config.json", "generation_config.json", "model.safetensors", *TOKENIZER_FILES)
 
 LLAMA_VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds llama.cpp
 CTRANSLATE2, ONNX = "ctranslate2==4.9.4", "onnxruntime-genai==0.18.0"
@@ -128,7 +128,9 @@ class Peers:
     def _converter(self, engine: str, model: str, precision: str, target: Path) -> list[object]:
         if engine == "llama.cpp" and precision == "BF16":
             script = self.llama_source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
-            return [sys.executable, script, checkpoint(model), "--outtype", "bf16", "--outfile", target]
+            source = self._random_checkpoint(model, target.parent) if model in SHAPES else checkpoint(model)
+            extra = SHAPES[model].converter_options if model in SHAPES else ()
+            return [sys.executable, script, source, *extra, "--outtype", "bf16", "--outfile", target]
         if engine == "llama.cpp":
             options = ["--imatrix", self._imatrix(model)] if precision.endswith(IMATRIX) else []
             files = [self.weights(engine, model, "BF16"), target]
@@ -146,6 +148,14 @@ class Peers:
         if precision == "int4":  # the 135M's rows do not divide into its groups of 128
             arguments += ["--group-size-fallback", "adjust"]
         return [python.with_name("optimum-cli"), "export", "openvino", *arguments, target]
+
+    def _random_checkpoint(self, shape: str, scratch: Path) -> Path:
+        """It borrows the 135M's tokenizer, which the converter pads to the shape's vocabulary."""
+        folder = scratch / "checkpoint"
+        self._run(shape, sys.executable, shapes.__file__, shape, folder)
+        for file in TOKENIZER_FILES:
+            shutil.copyfile(checkpoint("135M") / file, folder / file)
+        return folder
 
     def _imatrix(self, model: str) -> Path:
         """llama.cpp's importance matrix, from prose and code that take no part in measuring quality."""

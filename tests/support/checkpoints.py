@@ -45,6 +45,20 @@ _GEMMA4_SMALL = {  # the form of E2B
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
 }
+_QWEN3_5 = {
+    **_GROUPED,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,  # with as many as value heads, GGUF's other order would not show
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+_QWEN3_5_SIZES = {"linear_num_value_heads": 2, "linear_key_head_dim": 40, "linear_value_head_dim": 24}
+_LFM = {**_GROUPED, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_LFM3 = {**_LFM, "layer_types": ["conv", "full_attention", "sliding_attention"], "head_dim": 16, "sliding_window": 5}
 _MPT = {"d_model": 160, "n_heads": 2, "n_layers": 2, "max_seq_len": 256}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -75,6 +89,25 @@ _MULTIPLIERS = {
     "attention_multiplier": 0.4,
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
+}
+
+_GRANITE_HYBRID = {
+    **_GROUPED,
+    **_MULTIPLIERS,
+    "layer_types": ["mamba", "attention"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+_MAMBA_SIZES = {
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 20,
+    "mamba_d_conv": 3,
+    "mamba_proj_bias": True,
 }
 
 # name: (model_type, settings)
@@ -111,6 +144,11 @@ VARIANTS = {
         ),
     ),
     "granite": ("granite", {**_GROUPED, **_MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
+    "granite-hybrid": ("granitemoehybrid", _GRANITE_HYBRID),
+    "granite-hybrid-grouped": (
+        "granitemoehybrid",
+        {**_GRANITE_HYBRID, **_MAMBA_SIZES, "position_embedding_type": "rope", "tie_word_embeddings": True},
+    ),
     "ministral3": ("ministral3", {**_MINISTRAL3, "sliding_window": 5}),
     "mistral3": ("mistral3", _multimodal("ministral3", _MINISTRAL3, _PIXTRAL)),
     "mistral3-small": (
@@ -141,6 +179,19 @@ VARIANTS = {
             },
         },
     ),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3.5-multimodal": (
+        "qwen3_5",
+        _multimodal(
+            "qwen3_5_text",
+            {**_QWEN3_5, **_QWEN3_5_SIZES, "attention_bias": True},
+            {**_QWEN_VISION, "patch_size": 2, "num_position_embeddings": 4},
+        ),
+    ),
+    "lfm2": ("lfm2", {**_LFM, "intermediate_size": 130, "block_multiple_of": 32}),
+    "lfm2-biased": ("lfm2", {**_LFM, "conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm3": ("lfm3", _LFM3),
+    "lfm3-bare": ("lfm3", {**_LFM3, "use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
     "phi": ("phi", _MULTI_HEAD),
     "phi-head-norms": ("phi", {**_GROUPED, "qk_layernorm": True}),
     "phi3": ("phi3", {**_GROUPED, "sliding_window": 5}),
@@ -207,7 +258,7 @@ def scratch():
 
 
 def _offsets_norms(kind):
-    return kind.startswith("gemma") and not kind.startswith("gemma4")
+    return kind.startswith(("gemma", "qwen3_5")) and not kind.startswith("gemma4")
 
 
 def random_model(variant, seed=0, **changes):
@@ -226,10 +277,16 @@ def random_model(variant, seed=0, **changes):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1:
+        if name.endswith(("A_log", "dt_bias")):
+            parameter.data = 0.5 * noise - 1.5  # a slow decay, so that old tokens still count
+        elif parameter.ndim == 3:  # a convolution's taps
+            parameter.data = 0.5 * noise
+        elif parameter.ndim > 1:
             parameter.data = noise * parameter.shape[1] ** -0.5
         else:
-            parameter.data = 0.2 * noise + (name.endswith("weight") and not _offsets_norms(kind))
+            parameter.data = 0.2 * noise + (
+                name.endswith("weight") and ("linear_attn" in name or not _offsets_norms(kind))
+            )
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)

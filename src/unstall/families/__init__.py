@@ -14,6 +14,8 @@ from unstall.families import (
     gpt2,
     gpt_neox,
     granite,
+    granite_hybrid,
+    lfm,
     llama,
     ministral3,
     mpt,
@@ -23,6 +25,7 @@ from unstall.families import (
     phi,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
     starcoder2,
 )
@@ -37,6 +40,8 @@ _FILES = (
     gpt2,
     gpt_neox,
     granite,
+    granite_hybrid,
+    lfm,
     llama,
     ministral3,
     mpt,
@@ -46,6 +51,7 @@ _FILES = (
     phi,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
     starcoder2,
 )
@@ -131,7 +137,9 @@ def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | No
 
 def _unsupported_sort(config: Config, kind: str) -> str | None:
     inner = config.section("text_config")
-    if any(part.get(key, 0) not in (0, 1) for part in (config, inner) for key in _EXPERTS) or "moe" in kind:
+    if counted := [key for part in (config, inner) for key in _EXPERTS if part.get(key, 0) not in (0, 1)]:
+        return f"a mixture-of-experts model (it sets {counted[0]})"
+    if "moe" in kind and kind not in FAMILIES:
         return "a mixture-of-experts model"
     if config.get("is_encoder_decoder") or _ENCODER_DECODERS.fullmatch(kind):
         return "an encoder-decoder model"

@@ -27,6 +27,8 @@ class GgufForm:
     weightless: tuple[str, ...] = ()  # norms outside the layers that have no tensor
     paired_rope: bool = False  # it rotates neighbouring elements of a head, where programs rotate the two halves
     fused_gate_up: bool = False  # ffn_up has the gate's rows, and then its own
+    gated_queries: bool = False  # attn_q has, for each head in turn, its query and its gate
+    tiled_heads: bool = False  # a DeltaNet's value heads are reordered, as `DeltaNet.tiled` describes
     position_offset: int = 0  # rows of the position table before the first position's
     relu_up: bool = False  # a ReLU follows the up projection too. Only PowerInfer's sparse MLP has that
 

@@ -6,7 +6,7 @@ from functools import partial
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config, Values
 from unstall.families.family import Family, GgufForm
 from unstall.families.gemma import NORMS
-from unstall.families.gguf_settings import GgufSettings, share_of
+from unstall.families.gguf_settings import GgufSettings, turning_share
 from unstall.families.llama import WEIGHTS, rms_norm
 from unstall.families.positions import proportional_rotary, scaled_rotary, windows
 from unstall.families.weight_map import Architecture, Entry, Stacked
@@ -171,7 +171,7 @@ def _from_gguf(settings: GgufSettings) -> Values:
         "full_attention": {
             "rope_type": "proportional",
             "rope_theta": settings.number("rope.freq_base", 1e6),
-            "partial_rotary_factor": _turning_share(settings),
+            "partial_rotary_factor": turning_share(settings),
         },
     }
     return {
@@ -190,17 +190,6 @@ def _from_gguf(settings: GgufSettings) -> Values:
         "rope_parameters": ropes,
         "final_logit_softcapping": settings.optional_number("final_logit_softcapping"),
     }
-
-
-def _turning_share(settings: GgufSettings) -> float:
-    """The file has a divisor for each of the full layers' frequencies: 1 for those that turn, and then a huge one."""
-    if not settings.has("rope_freqs.weight"):
-        settings.reject("rope.dimension_count", "accompanied by the tensor rope_freqs.weight")
-    divisors = settings.model.floats("rope_freqs.weight", settings.head_size // 2)
-    turning = divisors.count(1.0)
-    if not turning or any(divisor < 1e20 for divisor in divisors[turning:]):
-        settings.refuse("rope.dimension_count", "Its rope_freqs.weight is not Gemma 4's. Run this file with llama.cpp.")
-    return share_of(turning, len(divisors))
 
 
 _TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")

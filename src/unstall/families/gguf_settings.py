@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
 
+from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Config, Values, is_number
 from unstall.ir.spec import MAX_HEAD_SIZE
 
@@ -57,6 +58,13 @@ class GgufSettings(Config):
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
         return super().get(key, default)
+
+    def flags(self, key: str) -> list[bool]:
+        """One for each layer."""
+        given = self.get(key)
+        if not isinstance(given, list) or len(given) != self.layers or any(each not in (0, 1) for each in given):
+            self.reject(key, f"a list of {self.layers}, each true or false")
+        return list(map(bool, given))
 
     def refuse(self, key: str, advice: str = "Run this file with llama.cpp.") -> NoReturn:
         super().refuse(key, advice)
@@ -115,6 +123,20 @@ def share_of(part: int, whole: int) -> float:
     """Its reader multiplies it by `whole` and rounds down, which must give `part` again."""
     share = part / whole
     return share if int(whole * share) == part else (part + 0.5) / whole
+
+
+def turning_share(settings: GgufSettings) -> float:
+    """Of a proportional rotation. The file has a divisor for each frequency: 1 for those that turn, then a huge one."""
+    if not settings.has("rope_freqs.weight"):
+        raise CheckpointError(f"{settings.name} has no tensor rope_freqs.weight. Convert or download it again.")
+    divisors = settings.model.floats("rope_freqs.weight", settings.head_size // 2)
+    turning = divisors.count(1.0)
+    if not turning or any(divisor < 1e20 for divisor in divisors[turning:]):
+        raise UnsupportedError(
+            f"In {settings.name}, rope_freqs.weight scales the rotation in a way that unstall does not support for "
+            "this architecture. Run this file with llama.cpp."
+        )
+    return share_of(turning, len(divisors))
 
 
 def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:

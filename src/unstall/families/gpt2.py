@@ -27,7 +27,9 @@ def gpt2(config: Config) -> Architecture:
 
 def gpt_bigcode(config: Config) -> Architecture:
     spec = _spec(config, 1 if config.flag("multi_query", True) else None, [1] * config.layer_count("n_layer"))
-    qkv = grouped_qkv(_MATRICES["N.qkv"], spec.layers[0].mixer)
+    attention = spec.layers[0].mixer
+    assert isinstance(attention, Attention)
+    qkv = grouped_qkv(_MATRICES["N.qkv"], attention)
     return Architecture(spec, {**_WEIGHTS, **_MATRICES, "N.qkv": qkv})
 
 

@@ -19,15 +19,10 @@ def alibi(heads: int, bias_max: float = 8.0, scale: float = 1.0) -> Alibi:
 
 def windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window. `slides` is the family's rule for configs that list no `layer_types`."""
-    kinds = {"sliding_attention": True, "full_attention": False}
-    layers, listed = config.layer_count(), config.get("layer_types")
-    if listed is not None:
-        if not isinstance(listed, list | tuple) or len(listed) != layers:
-            config.reject("layer_types", f"a list of {layers} names")
-        if any(str(kind) not in kinds for kind in listed):
-            config.refuse("layer_types", f"The supported types are {', '.join(kinds)}.")
+    listed = config.layer_types("sliding_attention", "full_attention")
+    sliding = [kind == "sliding_attention" for kind in listed] if listed else map(slides, range(config.layer_count()))
     window = config.optional_count("sliding_window")
-    return [window if (kinds[listed[i]] if listed else slides(i)) else None for i in range(layers)]
+    return [window if each else None for each in sliding]
 
 
 def rotary(config: Config, head_size: int, share: float | None = None) -> tuple[Rotary, int]:

@@ -13,10 +13,13 @@ from typing import Protocol
 import numpy as np
 
 from unstall.ir.spec import Attention, ModelSpec
-from unstall.ir.views import Joined, Rescaled
+from unstall.ir.views import Joined, Recomputed, Rescaled
 from unstall.ir.weights import ArraySource, Source
 
 Shape = tuple[int, ...]
+
+# For `Architecture.renamed`: a recurrence's parameters that are no module's weight, named as if they were.
+BARE_PARAMETERS = {name: f"{name}.weight" for name in ("A_log", "dt_bias", "D")}
 
 
 class Find(Protocol):
@@ -77,7 +80,47 @@ class Ones:
         return ArraySource(np.ones(shape, np.float32))
 
 
-Entry = str | Stacked | Rows | Conv1D | Adjusted | Ones
+@dataclass(frozen=True)
+class GatedQueries:
+    """A `qkvg` whose `q_proj` holds, for each head in turn, its query and its gate."""
+
+    prefix: str
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        size, height, kv_rows = self.head_size, 2 * self.heads * self.head_size, self.kv_heads * self.head_size
+        both = find(f"{self.prefix}.q_proj", (height, *shape[1:]))
+        halves = [(both, range(start, start + size)) for start in range(0, height, size)]
+        kv = [(find(f"{self.prefix}.{part}_proj", (kv_rows, *shape[1:])), range(kv_rows)) for part in "kv"]
+        return Joined([*halves[::2], *kv, *halves[1::2]])
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A convolution of each channel by itself, stored as (channels, 1, taps)."""
+
+    module: str
+    channels: int
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        if shape == (self.channels,):  # the bias
+            return find(self.module, shape)
+        return Recomputed(find(self.module, (self.channels, 1, shape[0] // self.channels)), np.transpose)
+
+
+@dataclass(frozen=True)
+class DecayRates:
+    """Stored as the logarithms of their magnitudes."""
+
+    module: str
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return Recomputed(find(self.module, shape), lambda logarithms: -np.exp(logarithms))
+
+
+Entry = str | Stacked | Rows | Conv1D | Adjusted | Ones | GatedQueries | Taps | DecayRates
 
 
 @dataclass(frozen=True)

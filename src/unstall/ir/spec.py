@@ -7,6 +7,8 @@ from typing import Literal
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
 MAX_HEAD_SIZE = 512
+MAX_TAPS = 16  # of a convolution
+MAX_KEY_SIZE = 1024  # of a recurrence
 
 
 @dataclass(frozen=True)

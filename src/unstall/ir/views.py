@@ -1,7 +1,8 @@
 """Sources made of other sources. Each does its work a block of rows at a time, as the rows are read."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -133,6 +134,21 @@ class Rescaled:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._stored.read(start, stop).astype(np.float32) * self._scale + self._offset
+
+    def release(self) -> None:
+        self._stored.release()
+
+
+class Recomputed:
+    """A vector that is a function of the whole of a small tensor, in float32."""
+
+    def __init__(self, stored: Source, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._stored, self._function = stored, function
+        self.shape = (math.prod(stored.shape),)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        whole = self._stored.read(0, self._stored.shape[0]).astype(np.float32)
+        return self._function(whole).ravel()[start:stop]
 
     def release(self) -> None:
         self._stored.release()

@@ -19,9 +19,11 @@ from unstall.text.tokenizer import Framing
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_PIECE = 512  # that SentencePiece can learn
 _MOST_MERGES = 2**21  # four times Gemma's
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_QWEN_WORDS = {
+    style: rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for style, letters in (("qwen2", r"\p{L}"), ("qwen3_5", r"\p{L}\p{M}"))
+}
 # Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
@@ -127,9 +129,9 @@ def apply_byte_level_rules(pipeline: tokenizers.Tokenizer, style: str, settings:
     """For files that have no rule of their own."""
     prefix_space = bool(settings.get("add_prefix_space"))
     pipeline.normalizer = None if style == "gpt2" else normalizers.NFC()
-    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=style != "qwen2")
-    if style == "qwen2":
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=style not in _QWEN_WORDS)
+    if style in _QWEN_WORDS:
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS[style]), "isolated")
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, pipeline.pre_tokenizer])
     pipeline.decoder = decoders.ByteLevel()
 

@@ -39,16 +39,18 @@ COMPANION_FILES = (
 )
 
 _END_OF_TEXT = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 # By style, which is a transformers class's name in lower case, without "Tokenizer".
 _DEFAULT_TOKENS = {
     "gpt2": _END_OF_TEXT,
     "gptneox": {**_END_OF_TEXT, "pad_token": "<|padding|>"},
-    "qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
+    "qwen2": _QWEN_TOKENS,
+    "qwen3_5": _QWEN_TOKENS,
     "llama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "codellama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "gemma": {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
 }
-_BYTE_LEVEL, _METASPACE = ("gpt2", "gptneox", "qwen2"), ("llama", "codellama", "gemma")
+_BYTE_LEVEL, _METASPACE = ("gpt2", "gptneox", "qwen2", "qwen3_5"), ("llama", "codellama", "gemma")
 _INFILLING_TOKENS = {
     "prefix_token": "▁<PRE>",
     "middle_token": "▁<MID>",

@@ -40,6 +40,8 @@ def config_of(model: Gguf) -> Values:
     settings = GgufSettings(model, form.name)
     if settings.get("expert_count", 0) not in (0, 1):
         raise UnsupportedError(f"{model.name} is a mixture-of-experts model, which unstall does not support.")
+    if "prism.hadamard.version" in model.settings:
+        raise UnsupportedError(f"{model.name} has rotated weights (prism.hadamard). Run this file with llama.cpp.")
     settings.insist("pooling_type", 0)
     settings.insist("attention.causal", True)
     settings.insist("attention.value_length", settings.head_size)

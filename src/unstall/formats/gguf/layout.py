@@ -5,13 +5,25 @@ GGUF names a tensor by its job and has undone most families' quirks, so one map 
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.families.config import MAX_SIZE, is_number
 from unstall.families.gguf_settings import ROTARY_TENSORS
 from unstall.formats.gguf.config import family_of, is_sparse
 from unstall.formats.gguf.parts import Gguf
-from unstall.ir.spec import Attention, GatedMlp, LayerSpec, ModelSpec, Predictor
+from unstall.formats.gguf.projections import places
+from unstall.ir.spec import (
+    Attention,
+    DeltaNet,
+    GatedMlp,
+    LayerSpec,
+    Mamba2,
+    Mixer,
+    ModelSpec,
+    Predictor,
+    ShortConvolution,
+)
 from unstall.passes.lower import weight_shapes
 
 _NAMES = {
@@ -32,7 +44,16 @@ _NAMES = {
     "predictor_in": "fc1",
     "predictor_out": "fc2",
     "mlp_out_norm": "post_ffw_norm",
+    "gated_norm": "ssm_norm",
 }
+_OF_RECURRENCES = {"taps": "ssm_conv1d", "out": "ssm_out"}
+_BY_MIXER: dict[type, dict[str, str]] = {
+    Attention: {},
+    ShortConvolution: {"taps": "shortconv.conv", "out": "shortconv.out_proj"},
+    DeltaNet: _OF_RECURRENCES,
+    Mamba2: _OF_RECURRENCES,
+}
+_WHOLE_NAMES = {"decay_rates": "ssm_a", "step_bias": "ssm_dt.bias", "skip": "ssm_d"}  # nothing is added to these
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,9 @@ class RowRun:
     tensor: str
     rows: range
     paired: int = 0  # the head size, where the file has each head's two halves interleaved
+    alternating: int = 0  # the head size, where the run skips every other head. `rows` counts those that it takes
+    part: str = ""  # its letter, in a mixer's projection
+    flattened: Literal["by rows", "by columns"] | None = None  # where the file has a matrix for a vector
 
 
 def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
@@ -48,12 +72,24 @@ def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
     return replace(spec, layers=tuple(_fit_layer(model, *each) for each in enumerate(spec.layers)), head=head)
 
 
-def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
+def _fit_mixer(model: Gguf, index: int, mixer: Mixer) -> Mixer:
     def biased(*names: str) -> bool:
         return any(f"blk.{index}.{name}.bias" in model.tensors for name in names)
 
-    attention = replace(layer.mixer, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
-    mlp = replace(layer.mlp, bias=biased("ffn_up"))
+    match mixer:
+        case Attention():
+            return replace(mixer, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
+        case ShortConvolution():
+            return replace(mixer, bias=biased("shortconv.in_proj"))
+        case Mamba2():
+            return replace(mixer, bias=biased("ssm_in"), convolution_bias=biased("ssm_conv1d"))
+        case DeltaNet():
+            orders_differ = 1 < mixer.key_heads < mixer.value_heads
+            return replace(mixer, tiled=family_of(model)[1].tiled_heads and orders_differ)
+
+
+def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
+    mlp = replace(layer.mlp, bias=f"blk.{index}.ffn_up.bias" in model.tensors)
     if is_sparse(model):
         first = model.tensors.get(f"blk.{index}.fc1.weight")
         threshold = model.settings.get("powerinfer.sparse_threshold", 0.0)
@@ -65,7 +101,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
         mlp = replace(mlp, activation="relu", predictor=Predictor(first.shape[0], float(threshold)))
         if isinstance(mlp, GatedMlp):
             mlp = replace(mlp, relu_up=family_of(model)[1].relu_up)
-    return replace(layer, mixer=attention, mlp=mlp)
+    return replace(layer, mixer=_fit_mixer(model, index, layer.mixer), mlp=mlp)
 
 
 def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
@@ -73,6 +109,7 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     shapes = {name: shape for name, shape in weight_shapes(spec).items() if name not in family_of(model)[1].weightless}
     layout = {name: _runs(model, spec, name, shape) for name, shape in shapes.items()}
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
+    used |= _drafting_tensors(model, len(spec.layers))
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.mixer, Attention) and layer.mixer.shares is not None:  # a file may have these all the same
             used |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
@@ -84,6 +121,14 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     return layout
 
 
+def _drafting_tensors(model: Gguf, layers: int) -> set[str]:
+    """Layers that only draft tokens follow the model's own, and change no logits."""
+    if f"blk.{layers}.nextn.eh_proj.weight" not in model.tensors:
+        return set()
+    own = tuple(f"blk.{index}." for index in range(layers))
+    return {name for name in model.tensors if name.startswith("blk.") and not name.startswith(own)}
+
+
 def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> list[RowRun]:
     weight, suffix = (name.removesuffix(".bias"), "bias") if name.endswith(".bias") else (name, "weight")
     *place, part = weight.split(".")
@@ -93,33 +138,48 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     def has(tensor: str) -> bool:
         return f"{prefix}{tensor}.weight" in model.tensors
 
-    def run(tensor: str, start: int = 0, count: int = rows, height: int = rows, paired: int = 0) -> RowRun:
+    def run(tensor: str, start: int = 0, count: int = rows, height: int = rows) -> RowRun:
         tensor = f"{prefix}{tensor}.{suffix}"
         _check_shape(model, tensor, (height, *shape[1:]))
-        return RowRun(tensor, range(start, start + count), paired)
+        return RowRun(tensor, range(start, start + count))
 
+    if choices := form.tensors.get(part):
+        return [run(next(filter(has, choices), choices[-1]))]
     if part == "positions":
         return [run("position_embd", form.position_offset, height=rows + form.position_offset)]
     if not place:
-        return [run(form.tensors[part][0] if part in form.tensors else _NAMES.get(part, part))]
+        return [run(_NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
-    if part in ("qkvg", "qkv", "qk", "q"):
-        runs, start = [], 0
-        for letter, count in layer.mixer.parts.items():
-            paired = layer.mixer.head_size if form.paired_rope and letter in "qk" else 0
-            if letter == "g":
-                runs.append(run("attn_gate", 0, count, count))
-            elif has("attn_qkv"):
-                runs.append(run("attn_qkv", start, count, rows - layer.mixer.parts.get("g", 0), paired))
-            else:
-                runs.append(run(f"attn_{letter}", 0, count, count, paired))
-            start += count
-        return runs
+    mixer, names = layer.mixer, _NAMES | _BY_MIXER[type(layer.mixer)]
+    if part == "".join(mixer.parts):
+        pairs = mixer.head_size if isinstance(mixer, Attention) and form.paired_rope else 0
+        return [
+            replace(
+                run(at.tensor, at.start, mixer.parts[at.part], at.height),
+                paired=pairs if at.part in "qk" else 0,
+                alternating=at.alternating,
+                part=at.part,
+            )
+            for at in places(mixer, form, has)
+        ]
+    if part in _WHOLE_NAMES or (part in ("taps", "gated_norm") and suffix == "weight"):
+        return [_mixer_vector(model, mixer, part, prefix + (_WHOLE_NAMES.get(part) or f"{names[part]}.weight"), rows)]
     if part in ("gate", "up") and form.fused_gate_up:
         return [run("ffn_up", rows if part == "up" else 0, height=2 * rows)]
-    if choices := form.tensors.get(part):
-        return [run(next(filter(has, choices), choices[-1]))]
-    return [run("ffn_down_t" if part == "down" and layer.mlp.predictor else _NAMES[part])]
+    return [run("ffn_down_t" if part == "down" and layer.mlp.predictor else names[part])]
+
+
+def _mixer_vector(model: Gguf, mixer: Mixer, part: str, tensor: str, size: int) -> RowRun:
+    """llama.cpp keeps some of them as matrices."""
+    assert not isinstance(mixer, Attention)
+    shape: tuple[int, ...] = (size,)
+    if part == "taps":
+        shape = (mixer.channels, mixer.taps)
+    elif isinstance(mixer, Mamba2) and part != "step_bias":
+        shape = (mixer.norm_groups, size // mixer.norm_groups) if part == "gated_norm" else (size, 1)
+    _check_shape(model, tensor, shape)
+    run = RowRun(tensor, range(shape[0]))
+    return run if len(shape) == 1 else replace(run, flattened="by columns" if part == "taps" else "by rows")
 
 
 def _check_shape(model: Gguf, tensor: str, shape: tuple[int, ...]) -> None:

@@ -18,8 +18,8 @@ _CASED = (  # DeepSeek lists the letters that have a case, but for these
 )
 
 
-def _by_letters(digits: int) -> str:
-    return rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_letters(digits: int, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(digits: int, ending: str = "") -> str:
@@ -46,9 +46,10 @@ _NAMED = {
     "mpt olmo": SplitRule((_GPT2,), composes=True),
     "starcoder smollm refact command-r codeshell exaone minerva-7b mellum2": SplitRule((r"\p{N}", _GPT2)),
     "falcon": SplitRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": SplitRule((_by_letters(3),), whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": SplitRule((_by_letters(3),), whole_words=True, adds_bos=True),
     "dbrx smaug-bpe": SplitRule((_by_letters(3),)),
     "qwen2 deepseek-r1-qwen": SplitRule((_by_letters(1),), composes=True),
+    "qwen35": SplitRule((_by_letters(1, r"\p{L}\p{M}"),), composes=True),
     "stablelm2 megrez kormo": SplitRule((_by_letters(1),)),
     "tekken pixtral": SplitRule((_by_case(1),), whole_words=True, adds_bos=True),
     "gpt-4o llama4 kanana2": SplitRule((_by_case(3, f"{_ENDINGS}?"),)),

@@ -37,6 +37,7 @@ _USUAL_RULES = {
     "mistral3": "tekken",
     "olmo2": "dbrx",
     "muse-glimmer": "llama4",
+    "qwen35": "qwen35",
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OTHER_TOKENIZER = "Name the original model with tokenizer= (--tokenizer)."

@@ -1,6 +1,7 @@
 """A GGUF model's weights: the encoding that each matrix keeps, and sources that read them from the file."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from unstall.formats.gguf.kinds import common_encoding
 from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats
-from unstall.ir.views import Joined
+from unstall.ir.views import Joined, Recomputed
 from unstall.ir.weights import CodedRows, Source, Weights
 from unstall.quant.gguf_blocks import GgufBlocks
 
+_FLATTENINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"by rows": np.ravel, "by columns": np.transpose}
 _OTHER_FILE = "choose a file of the model in Q8_0, Q6_K or Q4_K_M"
 
 
@@ -23,10 +25,10 @@ class GgufWeights:
     def __init__(self, model: Gguf, layout: dict[str, list[RowRun]]) -> None:
         self._model, self._layout = model, layout
         self._matrices = {
-            f"{name.rpartition('.')[0]}.{letter}" if len(runs) > 1 else name: run
+            f"{name.rpartition('.')[0]}.{run.part}" if run.part else name: run
             for name, runs in layout.items()
-            for letter, run in zip(name.rpartition(".")[2], runs, strict=False)
-            if len(model.tensors[run.tensor].shape) == 2
+            for run in runs
+            if len(model.tensors[run.tensor].shape) == 2 and not run.flattened
         }
         kept = {name: model.tensors[run.tensor].kind.encoding for name, run in self._matrices.items()}
         for gate in [name for name in kept if name.endswith(".gate")]:
@@ -50,7 +52,8 @@ class GgufWeights:
         self._warn_of_decoding()
 
         def source(run: RowRun) -> Source:
-            return _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
+            rows = _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
+            return Recomputed(rows, _FLATTENINGS[run.flattened]) if run.flattened else rows
 
         return {
             name: source(runs[0]) if len(runs) == 1 else Joined([(source(run), range(len(run.rows))) for run in runs])
@@ -88,7 +91,7 @@ class _Rows:
     """A `Source` and a `CodedSource` over one run."""
 
     def __init__(self, file: TensorFile, extent: Extent, run: RowRun) -> None:
-        self._file, self._kind, self._paired = file, extent.kind, run.paired
+        self._file, self._kind, self._paired, self._alternating = file, extent.kind, run.paired, run.alternating
         self.shape = (len(run.rows), *extent.shape[1:])
         self._row_bytes = (extent.stop - extent.start) // extent.shape[0]
         self._start = extent.start + run.rows.start * self._row_bytes
@@ -109,6 +112,10 @@ class _Rows:
 
     def _stored(self, start: int, stop: int) -> np.ndarray:
         stop = min(stop, self.shape[0])
+        if self._alternating and start < stop:
+            wanted = np.arange(start, stop)
+            wanted += wanted - wanted % self._alternating  # as many rows are skipped as the earlier heads have
+            return self._file_rows(int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
         if not self._paired:
             return self._file_rows(start, stop)
         first = start - start % self._paired

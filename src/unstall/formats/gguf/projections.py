@@ -1,0 +1,44 @@
+"""Which tensors hold the parts of a mixer's projection. Converters of different ages merge different parts."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from unstall.families.family import GgufForm
+from unstall.ir.spec import Attention, DeltaNet, Mamba2, Mixer, ShortConvolution
+
+# A tensor and the parts that it holds, one under another. The first tensor that the file has for a part is the one.
+_TENSORS: dict[type, dict[str, str]] = {
+    Attention: {"attn_qkv": "qkv", "attn_q": "q", "attn_k": "k", "attn_v": "v", "attn_gate": "g"},
+    ShortConvolution: {"shortconv.in_proj": "bcx"},
+    DeltaNet: {
+        "attn_qkv_gate": "qkvz",
+        "attn_qkv": "qkv",
+        "attn_gate": "z",
+        "ssm_beta_alpha": "ba",
+        "ssm_beta": "b",
+        "ssm_alpha": "a",
+    },
+    Mamba2: {"ssm_in": "zvkqa"},
+}
+
+
+class Place(NamedTuple):
+    part: str
+    tensor: str
+    height: int  # of the tensor
+    start: int
+    alternating: int = 0  # the head size, where the part has every other head from `start` on
+
+
+def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator[Place]:
+    """One for each of the mixer's parts, in order."""
+    heights, tensors = mixer.parts, _TENSORS[type(mixer)]
+    size = mixer.head_size if isinstance(mixer, Attention) and form.gated_queries else 0
+    stored = {**heights, "q": 2 * heights["q"]} if size else heights
+    for part in heights:
+        holder = "q" if size and part == "g" else part
+        choices = [tensor for tensor, parts in tensors.items() if holder in parts]
+        tensor = next(filter(has, choices), choices[-1])
+        rows = [stored.get(each, 0) for each in tensors[tensor]]
+        start = sum(rows[: tensors[tensor].index(holder)])
+        yield Place(part, tensor, sum(rows), start + size * (part == "g"), size if holder == "q" else 0)
