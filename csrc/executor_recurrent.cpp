@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kTasksPerThread = 4;
 constexpr int kFewestChannels = 4 * kLanes;
+// Of a token over a panel. Claiming a task waits for the last one's stores to reach memory, so decodes take several.
+constexpr int kPassesInTask = 16;
 
 Rows rows_from(const Buffer& buffer, int row) { return {buffer.row(row), buffer.stride}; }
 
@@ -40,12 +42,17 @@ void Executor::recur(Team& team, const Op& op, int rows) {
 
     // Heads come first, so that each thread has its share of a long prompt that is batched with decodes.
     const int panels = divide_up(rule.value_size, kLanes), sequences = step_.sequences();
-    team.each(rule.value_heads * sequences * panels, [&](int task) {
-        const int head = task / panels / sequences, sequence = task / panels % sequences;
+    const auto scan = [&](int index) {
+        const int head = index / panels / sequences, sequence = index / panels % sequences;
         const int row = step_.starts[size_t(sequence)];
         kernels.scan({&rule, rows_from(*op.source, row), Rows{rates(row), rates_stride}, rows_from(*op.out, row),
-                      step_.length(sequence), head, task % panels, slots_of(op, sequence),
+                      step_.length(sequence), head, index % panels, slots_of(op, sequence),
                       workspaces_[size_t(team.index)].scratch.data<float>()});
+    };
+    const int count = rule.value_heads * sequences * panels;
+    const int run = std::max(1, std::min(count / (kTasksPerThread * team.size), kPassesInTask * sequences / rows));
+    team.each(divide_up(count, run), [&](int task) {
+        for (int index = task * run; index < std::min(count, (task + 1) * run); ++index) scan(index);
     });
 
     team.each(rows, [&](int row) { kernels.gate(rule, op.projection->row(row), op.out->row(row)); });
