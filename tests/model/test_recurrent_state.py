@@ -9,14 +9,19 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
+import unstall
+from tests.cli.test_plan import plan
 from tests.engine.test_scheduler import EagerSpeculation
-from tests.support.checkpoints import assert_same_logits, reference_logits
+from tests.hf import pairs
+from tests.support.checkpoints import assert_same_logits, reference_logits, tiny
 from tests.support.specs import HYBRID_SPECS, make_step, random_weights, with_slots
 from tests.support.tokenizers import END_OF_TEXT, write_byte_level
 from unstall.api.loading import add_draft_model, start
 from unstall.backends.devices import native_cpu
 from unstall.backends.partitions import open_partition
+from unstall.core.sizes import format_bytes
 from unstall.engine.state.cache import Cache
 from unstall.formats.memory import MemoryCheckpoint
 from unstall.formats.tokenizer_files import read_tokenizer
@@ -214,3 +219,25 @@ def test_ranks_each_carry_some_of_the_heads(mixer, ranks):
 )
 def test_a_mixer_that_cannot_be_sharded_says_why(mixer, why):
     assert why in obstacle(spec_of(mixer), {}, 2)
+
+
+@pytest.mark.parametrize("backend", pairs.BACKENDS)
+def test_beams_match_transformers_and_compute_nothing_twice(backend, monkeypatch):
+    ours, theirs = pairs.load("qwen3.5", backend=backend, state_slots=9), tiny("qwen3.5").model
+    steps = pairs.record_steps(ours, monkeypatch)
+    ids = torch.tensor([IDS[:40]])
+    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 10, "min_new_tokens": 10}
+    assert ours.generate(ids, **options).tolist() == theirs.generate(ids, **options).tolist()
+    assert sum(len(step.tokens) for step in steps) == 40 + 3 * 9
+
+
+def test_plan_placement_and_the_doctor_state_one_budget():
+    folder = tiny("qwen3.5").folder
+    flags = ("--device", "cpu", "--cpu-bandwidth", "10", "--cache-tokens", "128", "--state-slots", "6")
+    answer = plan(folder, *flags, "--json")
+    with unstall.load(folder, device="cpu", threads=1, cache_tokens=128, state_slots=6) as model:
+        placement, report = model.placement, unstall.diagnose(model, max_new_tokens=6)
+    assert (answer["state_slots"], answer["snapshots"]) == (placement.state_slots, placement.snapshots) == (6, 3)
+    assert answer["devices"][0]["state_bytes"] == placement.state_bytes > 0
+    for text in (plan(folder, *flags), placement, report.to_dict()):
+        assert f"6 recurrent states ({format_bytes(placement.state_bytes)})" in " ".join(str(text).split())

@@ -99,7 +99,8 @@ def _report(answer: "Forecast") -> list[str]:
     )
     sharded = f" This is with --tensor-parallel {len(layout.partitions)}." * (layout.kind == "ranks")
 
-    devices = [("device", "weights", "KV cache", "in all", "of", "holds")]
+    slots = layout.partitions[0].limits.slots
+    devices = [("device", "weights", "KV, states" if slots else "KV cache", "in all", "of", "holds")]
     for partition in layout.partitions:
         used = resident(partition)
         sizes = map(format_bytes, (used.weights, used.cache, used.total, used.budget))
@@ -116,9 +117,9 @@ def _report(answer: "Forecast") -> list[str]:
         limited = one.layout.bottleneck.device.name if one.fits else "no room"
         precisions.append((one.width, weights, *figures, limited))
     tokens = f"The KV cache holds up to {min(partition.cache_tokens for partition in layout.partitions):,} tokens."
-    if slots := layout.partitions[0].limits.slots:
+    if slots:
         size = sum(partition.state_bytes for partition in layout.partitions)
-        tokens += f" It also holds {states_in_words(slots, layout.snapshots, size)}."
+        tokens += f" Beside it are {states_in_words(slots, layout.snapshots, size)}."
     return [
         *_wrapped(verdict, limit + sharded),
         "",

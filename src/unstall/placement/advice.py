@@ -103,7 +103,11 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
 def width_of(spec: ModelSpec, device: Device, settings: BackendSettings) -> str:
     """Such as "int4", or for a file that mixes encodings, its two commonest."""
     precision = device.precision(settings)
-    labels = Counter(matrix.encoding.label for matrix in lower(spec, precision).matrices if matrix.layer is not None)
+    layers = [matrix for matrix in lower(spec, precision).matrices if matrix.layer is not None]
+    # A recurrence's rates, a row for each head, are too few to name.
+    labels = Counter(
+        one.encoding.label for one in layers if not one.split or set(one.split.dimensions) != {"value_heads"}
+    )
     return "+".join(label for label, _ in labels.most_common(2)) or precision.layers.label
 
 
