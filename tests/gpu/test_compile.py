@@ -244,8 +244,9 @@ def test_recurrent_layers(capability, name, batch, new):
     assert len(kernels) == (1 if "LFM" in name else 3) and not spills(kernels)
     for kernel in kernels[1:2]:
         assert kernel.programs >= GPUS[capability][0], "some multiprocessors have no work"
-        # Only q, k and a few sums should change threads. The state would take 16 more, there and back.
-        assert kernel.shared_stores <= (20 if kernel.threads > 32 else 12), "the state passes through shared memory"
+        if capability >= 75:  # Triton's disassembler no longer reads sm_70
+            # Only q, k and a few sums should change threads. The state would take 16 more, there and back.
+            assert kernel.shared_stores <= (20 if kernel.threads > 32 else 12), "the state goes through shared memory"
 
 
 def planted(monkeypatch, **changes):

@@ -8,14 +8,14 @@ import pytest
 
 from tests.support.quantised import relative_error, with_large_inputs
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
+from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SPECS, make_step, random_weights, with_slots
 from unstall.backends.devices import live_gpu, native_cpu
 from unstall.backends.partitions import open_split
 from unstall.backends.traits import stand_in
 from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Predictor
-from unstall.ir.step import Limits
+from unstall.ir.step import NO_SLOT, Limits
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
@@ -53,17 +53,19 @@ def steps(page_size):
     ids, first, second = list(range(3, 60)), [4, 1, 6, 0], [4, 5, 2, 3]
     shared = 40 // page_size
     second[:shared] = first[:shared]
-    yield make_step((ids[:35], 0, first))._replace(draws=())
-    yield make_step((ids[35:40], 35, first))
-    yield make_step(([7], 40, first), ([9], 40, second), copies=[(first[shared], second[shared])])
+    yield with_slots(make_step((ids[:35], 0, first)), (NO_SLOT, 0))._replace(draws=())
+    yield with_slots(make_step((ids[35:40], 35, first)), (0, 1))
+    fork = make_step(([7], 40, first), ([9], 40, second), copies=[(first[shared], second[shared])])
+    yield with_slots(fork, (1, 2), (1, 4))
     penalised = Sampling(temperature=0.8, top_k=20, repetition_penalty=1.3)
     for position in range(41, 45):
-        yield make_step(([position], position, first), ([2], position, second), sampling=penalised, key=position)
+        step = make_step(([position], position, first), ([2], position, second), sampling=penalised, key=position)
+        yield with_slots(step, (3 - position % 2, 2 + position % 2), (5 - position % 2, 4 + position % 2))
 
 
 def assert_matches_unsplit(spec, backend):
     page_size = backend.limits.page_size
-    reference = ReferenceBackend(spec, random_weights(spec), Limits(page_size, 8, 64, 64))
+    reference = ReferenceBackend(spec, random_weights(spec), Limits(page_size, 8, 64, 64, slots=6))
     for step in steps(page_size):
         ours, theirs = backend.submit(step).result(), reference.submit(step).result()
         assert [drawn.token for drawn in ours] == [drawn.token for drawn in theirs]
@@ -124,6 +126,12 @@ def test_the_gpu_gets_the_hottest_neurons_and_starts_on_them_before_the_cpu_is_w
     hot_run = layout.route[legs.index(("Receive", CPU)) - 1]
     assert isinstance(hot_run, Run) and gpu.program.ops[hot_run.stop - 1].weight.name == "layers.1.down_t"
     assert cpu.footprint.cache == 4 * cpu.cache_tokens  # the ids of the tokens, and no keys or values
+
+
+@pytest.mark.parametrize("name", HYBRID_SPECS)
+def test_each_device_carries_its_own_layers_states(devices, name):
+    spec = HYBRID_SPECS[name]
+    assert_matches_unsplit(spec, opened(spec, *planned(spec, devices, Assignment(GPU, (CPU, CPU, GPU), GPU))))
 
 
 def quantised_split_error(devices, quantize, calibration=()):

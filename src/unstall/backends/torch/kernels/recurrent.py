@@ -36,7 +36,7 @@ def convolve(
         if back > 0:
             x += tl.load(old - (back - above) * CHANNELS, inside & (back > above) & (read >= 0), 0.0)
         y += x * tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, inside, 0.0)
-        inputs += (x,)
+        inputs += (x,)  # type: ignore[assignment]
     if SILU:
         y *= tl.sigmoid(y)
     if GATED:
