@@ -38,6 +38,20 @@ def test_the_sharing_layers_run_only_for_draws():
     assert {weight.layer for op in ops if op.out.rows == "tokens" for weight in op.weights} == {None, 0, 1}
 
 
+def test_so_they_do_on_torch(monkeypatch):
+    backend, rows = open_whole("torch", SPEC, random_weights(SPEC), SETTINGS), []
+    run = backend.ops.run
+
+    def counted(op, inputs):
+        rows.extend(inputs.shape.tokens for _ in op.stores)
+        run(op, inputs)
+
+    monkeypatch.setattr(backend.ops, "run", counted)
+    backend.submit(make_step((IDS[:32], 0, range(4)))._replace(draws=())).result()
+    backend.submit(make_step((IDS[32:48], 32, range(4)), last_only=True)).result()
+    assert rows == [32, 32, 16, 16, 1, 1]
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_any_rows_of_a_batch_can_be_drawn_from(backend):
     weights, ours = random_weights(SPEC), open_whole(backend, SPEC, random_weights(SPEC), SETTINGS)

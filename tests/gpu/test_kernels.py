@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from tests.gpu import draws
-from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, compare_ops, conversation, one_layer, open_tiny
-from tests.support.specs import LAYER, SHARING_SPEC, SPECS, rotary
+from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, assert_close, compare_ops, conversation, one_layer, open_tiny
+from tests.support.reference import ReferenceBackend
+from tests.support.specs import LAYER, SHARING_SPEC, SPECS, random_weights, rotary
 from unstall.ir.ops import Attend, Modulate, Normalize
 from unstall.ir.spec import Attention, GatedMlp
+from unstall.ir.step import Limits
 
 pytestmark = NEEDS_KERNELS
 
@@ -30,6 +32,15 @@ def test_every_feature(name, dtype):
 def test_shared_keys_and_the_layers_embeddings():
     steps = conversation(SHARING_SPEC, *PREFILL_THEN_DECODE)
     compare_ops(open_tiny(SHARING_SPEC), steps, only=Attend | Modulate | Normalize)
+
+
+def test_layers_that_share_keys_run_on_the_draws_of_a_prompt():
+    step = next(conversation(SHARING_SPEC, (13, 2)))
+    reference = ReferenceBackend(SHARING_SPEC, random_weights(SHARING_SPEC), Limits(16, 8, 64, 64))
+    for ours, wanted in zip(
+        *(each.submit(step).result() for each in (open_tiny(SHARING_SPEC), reference)), strict=True
+    ):
+        assert_close(ours.logits, wanted.logits, 1e-4, "logits")
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

@@ -12,6 +12,7 @@ from unstall.backends.protocol import Finished, Group, Handle, StartAgain
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.device import LOADING_CURE, on_device
+from unstall.backends.torch.drawn_rows import first_for_draws, narrow_to_draws
 from unstall.backends.torch.faults import has_fallback
 from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
@@ -35,6 +36,7 @@ class TorchBackend:
         self._collectives = defaultdict(list)
         for collective in config.program.collectives:
             self._collectives[collective.after].append(collective)
+        self._first_for_draws = first_for_draws(config.program)
         self._notes: list[str] = []
         on_gpu = config.device.type == "cuda"
         with on_device(config, "loading the model", LOADING_CURE):
@@ -145,9 +147,14 @@ class TorchBackend:
         if first == 0:
             self.ops.begin(inputs)
             self._collect(0, inputs)
+        running = inputs
         for done, op in enumerate(program.ops[first:stop], first + 1):
+            if done - 1 == self._first_for_draws and inputs.shape.draws < inputs.shape.tokens:
+                if not inputs.shape.draws:
+                    break
+                running = narrow_to_draws(self.state, program.ops[done - 1 :], inputs)
             if inputs.shape.draws or op.out.rows == "tokens":
-                self.ops.run(op, inputs)
+                self.ops.run(op, running)
                 self._collect(done, inputs)
         if inputs.shape.draws and stop == len(program.ops) and self._samples:
             self.ops.sample(inputs)
