@@ -177,8 +177,8 @@ def tile_attention(
 ) -> AttentionTiling:
     wide = next_power_of_2(head_size) * itemsize > 256
     keys, warps = 32 if wide else 64, 4
-    if head_size > 256:  # more queries' sums would not fit in the registers
-        block, keys, stages, warps = 16, 16, 1, 8
+    if head_size > 256:  # more queries' sums would not fit in the registers, nor float32's in shared memory
+        block, keys, stages, warps = 32 // itemsize, 16, 1, 8
     elif gpu.capability < 80 or itemsize == 4:
         block, keys, stages = 16, keys // 2, 1
     elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= gpu.processors:
