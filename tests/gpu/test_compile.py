@@ -166,7 +166,7 @@ def test_the_widest_heads_fit_shared_memory(capability, dtype, new):
 @pytest.mark.parametrize(
     ("capability", "dtype", "step"),
     cases(
-        [(75, "float16", "prefill"), (86, "bfloat16", "decode"), (90, "bfloat16", "shared")],
+        [(75, "float16", "prefill"), (86, "bfloat16", "decode"), (75, "float32", "shared")],
         [*product(GPUS, ["float16", "float32"], ["prefill", "decode", "shared"])],
     ),
 )
