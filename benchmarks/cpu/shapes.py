@@ -14,6 +14,9 @@ class Published:
     prefill: float  # the least ratios of our speed to llama.cpp's that are wanted
     decode: float
     converter_options: tuple[str, ...] = ()
+    writer: tuple[str, str] | None = (
+        None  # in place of a config: a script that writes the file, and a vocabulary for it
+    )
 
 
 _QWEN3_5_SMALL = {
@@ -32,7 +35,10 @@ _QWEN3_5_SMALL = {
     "tie_word_embeddings": True,
 }
 
-SHAPES = {"Qwen3.5-0.8B": Published(_QWEN3_5_SMALL, prefill=2, decode=1.5, converter_options=("--no-mtp",))}
+SHAPES = {
+    "Qwen3.5-0.8B": Published(_QWEN3_5_SMALL, prefill=2, decode=1.5, converter_options=("--no-mtp",)),
+    "Gemma4-E2B": Published({}, prefill=1, decode=1, writer=("random_gemma4.py", "ggml-vocab-gemma-4.gguf")),
+}
 
 
 def write_checkpoint(name: str, folder: str) -> None:

@@ -80,6 +80,19 @@ def test_a_gguf_file_gives_the_logits_of_its_original(variant, tmp_path):
         assert_same_logits(loaded.logits(some_ids()), oracle_logits(model, some_ids()))
 
 
+def test_so_does_one_with_merged_projections_and_it_bans_the_suppressed_tokens(tmp_path):
+    model = tiny("gemma4").model
+    contents = converted_gemma4(model)
+    contents.settings["tokenizer.ggml.suppress_tokens"] = [7, 9]
+    for layer in range(4):
+        query = contents.tensors.pop(f"blk.{layer}.attn_q.weight")
+        others = [contents.tensors.pop(f"blk.{layer}.attn_{part}.weight", query[::2]) for part in "kv"]
+        contents.tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate([query, *others])
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", contents))
+    assert_same_logits(reference_logits(checkpoint, some_ids()), oracle_logits(model, some_ids()))
+    assert list(checkpoint.generation["suppress_tokens"]) == [7, 9]
+
+
 def test_a_gguf_file_that_does_not_fit_names_the_tensor(tmp_path):
     contents = converted_gemma4(tiny("gemma4").model)
     del contents.tensors["blk.3.inp_gate.weight"]

@@ -176,8 +176,10 @@ def test_heads_of_512_fit_shared_memory(capability, dtype, step):
     layer = replace(SHARING_SPEC.layers[0], mixer=mixer, embedding=LayerEmbedding(256, 35, "gelu_tanh"))
     spec, new = replace(SHARING_SPEC, layers=(layer,), context=1024), 512 if step == "prefill" else 1
     kernels = launches(capability, spec, None, new=new, dtype=dtype, only=Attend | Modulate)
-    check_attention(kernels, new, capability >= 80 and dtype != "float32")
-    assert kernels[-1].name == "modulate"
+    assert [kernel.name for kernel in kernels] == ["store_keys"] * (new > 1) + ["attend", "modulate"]
+    if capability >= 80 and dtype != "float32":
+        check_attention(kernels, new)
+        assert not any(kernel.spilled_bytes for kernel in kernels)
 
 
 def gguf_matmuls(kernels):

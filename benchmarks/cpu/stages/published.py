@@ -1,4 +1,4 @@
-"""unstall and llama.cpp on one Q4_K_M file of a published model's shape, which llama.cpp's own tools make."""
+"""unstall and llama.cpp on one Q4_K_M file of a published model's shape."""
 
 from functools import partial
 from statistics import median

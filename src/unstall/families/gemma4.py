@@ -155,9 +155,7 @@ def _from_gguf(settings: GgufSettings) -> Values:
     layout = settings.window_keys(settings.window(), period=6)
     slides = [kind == "sliding_attention" for kind in layout["layer_types"]]
     if len(slides) != settings.layers or slides[-1]:
-        settings.reject(
-            "attention.sliding_window_pattern", "a list with an entry for each layer, of which the last is false"
-        )
+        settings.reject("attention.sliding_window_pattern", "a flag for each layer, of which the last is false")
     near_size = settings.count("attention.key_length_swa", most=MAX_HEAD_SIZE)
     settings.insist("attention.value_length_swa", near_size)
     settings.insist("rope.dimension_count_swa", near_size)
@@ -183,7 +181,9 @@ def _from_gguf(settings: GgufSettings) -> Values:
         "global_head_dim": settings.head_size,
         "num_key_value_heads": kv_heads[slides.index(any(slides))],
         "num_global_key_value_heads": kv_heads[-1],
-        "attention_k_eq_v": not settings.has(f"blk.{slides.index(False)}.attn_v.weight"),
+        "attention_k_eq_v": not any(
+            settings.has(f"blk.{slides.index(False)}.attn_{part}.weight") for part in ("v", "qkv")
+        ),
         "num_kv_shared_layers": sharing,
         "hidden_size_per_layer_input": settings.count("embedding_length_per_layer_input", 0, least=0),
         "rms_norm_eps": settings.rms_epsilon(),

@@ -35,6 +35,8 @@ def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator
     heights, tensors = mixer.parts, _TENSORS[type(mixer)]
     size = mixer.head_size if isinstance(mixer, Attention) and form.gated_queries else 0
     stored = {**heights, "q": 2 * heights["q"]} if size else heights
+    if isinstance(mixer, Attention):  # a merged tensor has keys and values even where the layer reads another's
+        stored = {"k": mixer.kv_width, "v": mixer.kv_width, **stored}
     for part in heights:
         holder = "q" if size and part == "g" else part
         choices = [tensor for tensor, parts in tensors.items() if holder in parts]
