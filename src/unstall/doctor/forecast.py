@@ -155,7 +155,7 @@ def holdings(partition: Partition) -> str:
     """Such as "embedding, 12 layers"."""
     if partition.program.collectives:
         return "a shard of each layer"
-    weights = partition.program.weights
+    weights = partition.program.matrices  # not vectors, as a device may need a few of another's layer
     layers = {weight.part for weight in weights if weight.layer is not None} - set(partition.details)
     words = ["embedding"] if any(weight.part == "embedding" for weight in weights) else []
     for count, noun in ((len(layers), "layer"), (len(partition.details), "part-layer")):

@@ -142,7 +142,7 @@ def _modernise(values: Values) -> None:
         return
     listed = {str(index).lstrip("0"): sizes for index, sizes in by_layer.items() if sizes}
     full = [str(index).lstrip("0") for index, kind in enumerate(kinds) if kind == "full_attention"]
-    sizes = next(iter(listed.values()), {})
+    sizes: Values = next(iter(listed.values()), {})
     allowed = {"head_dim", "num_key_value_heads"} if values.get("attention_k_eq_v") else {"head_dim"}
     if listed and not (isinstance(sizes, dict) and set(sizes) <= allowed and listed == dict.fromkeys(full, sizes)):
         return
