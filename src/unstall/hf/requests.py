@@ -9,6 +9,7 @@ import torch
 
 from unstall.api.options import COLDEST
 from unstall.engine.sequence import Request
+from unstall.hf.bans import Bans
 from unstall.hf.job import GenerateCall, token_list
 from unstall.hf.processors import sequence_biases
 from unstall.ir.sampling import Sampling, derive_key
@@ -59,7 +60,9 @@ def make_requests(job: GenerateCall) -> list[Request]:
             ends,
             job.min_new_tokens,
             bias,
-            Bans(job, row, phrases, ngram, at_first) if phrases or ngram or at_first else None,
+            Bans(job.batch.ids[row].tolist(), len(prompt), job.vocabulary, phrases, ngram, at_first)
+            if phrases or ngram or at_first
+            else None,
             keep_logits=job.keeps_logits,
             keep_scores=job.keeps_scores,
         )
@@ -70,43 +73,6 @@ def make_requests(job: GenerateCall) -> list[Request]:
 def steered_requests(job: GenerateCall) -> list[Request]:
     """For rows whose tokens the caller chooses from their logits."""
     return [Request(prompt, job.new_tokens, keep_logits=True, steered=True) for prompt in job.batch.prompts()]
-
-
-class Bans:
-    """The `Rule` for bans that depend on the text so far. Like transformers' own, it reads the padded row."""
-
-    def __init__(
-        self, job: GenerateCall, row: int, phrases: dict[tuple[int, ...], list[int]], ngram: int, at_first: list[int]
-    ) -> None:
-        self._padded = job.batch.ids[row].tolist()
-        self._prompt_length = int(job.batch.real[row].sum())
-        self._vocabulary = job.vocabulary
-        self._phrases = phrases  # from all but the last token of each, to the last
-        self._lengths = {len(start) for start in phrases}
-        self._ngram = ngram
-        self._at_first = at_first
-
-    def mask(self, tokens: list[int], drafts: list[int]) -> np.ndarray | None:
-        text = self._padded + tokens[self._prompt_length :] + drafts
-        banned = list(self._at_first) if len(text) == len(self._padded) else []
-        for length in self._lengths:
-            banned += self._phrases.get(tuple(text[-length:]), ())
-        if 0 < self._ngram <= len(text):
-            banned += _repeats(np.array(text), self._ngram)
-        ids = np.array([token for token in banned if 0 <= token < self._vocabulary], np.uint32)
-        if not len(ids):
-            return None
-        mask = np.full(-(-self._vocabulary // 32), 0xFFFFFFFF, np.uint32)
-        np.bitwise_and.at(mask, ids // 32, ~(np.uint32(1) << ids % 32))
-        return mask
-
-
-def _repeats(text: np.ndarray, size: int) -> list[int]:
-    """The tokens that would complete an n-gram that the text already has."""
-    ends = np.arange(size - 1, len(text))
-    for back in range(1, size):
-        ends = ends[text[ends - back] == text[-back]]
-    return text[ends].tolist()
 
 
 def _biases(job: GenerateCall) -> dict[tuple[int, ...], float]:
