@@ -128,3 +128,12 @@ def test_guards_change_no_result():
     variables = {"d": {"a": 1, "b": "two", "c": None}}
     plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
     assert render(template, variables) == plain.render(variables)
+
+
+@pytest.mark.parametrize("change", ["append(1)", "pop(0)"])
+def test_a_template_may_no_more_change_its_own_list_than_under_transformers(change):
+    template = "{% set queue = namespace(ids=[0]) %}{% set _ = queue.ids." + change + " %}"
+    with pytest.raises(Exception, match="unsafe"):
+        ImmutableSandboxedEnvironment().from_string(template).render()
+    with pytest.raises(ArgumentError, match="unsafe"):
+        render(template, {})

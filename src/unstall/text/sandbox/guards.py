@@ -39,14 +39,15 @@ class GuardedEnvironment(ImmutableSandboxedEnvironment):
             self.filters[name] = _guarded(function, cost) if cost else function
         self.filters["int"] = _with_small_result(self.filters["int"])
         self.filters |= {guard.__name__: guard for guard in _NODE_GUARDS}
-        self.tests |= {name: _comparing(self.tests[name]) for name in _COMPARING_TESTS}
-        self.tests |= {name: _dividing(self.tests[name]) for name in _DIVIDING_TESTS}
+        tests: dict[str, Any] = self.tests
+        tests |= {name: _comparing(tests[name]) for name in _COMPARING_TESTS}
+        tests |= {name: _dividing(tests[name]) for name in _DIVIDING_TESTS}
 
     def guard(self, tree: nodes.Template) -> nodes.Template:
         return _Guarding().visit(tree).set_environment(self)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         budget, listed = BUDGET.get(), list(pieces)
         budget.reserve(sum(map(len, listed)))
         return budget.keep("".join(listed))
@@ -80,7 +81,7 @@ class GuardedEnvironment(ImmutableSandboxedEnvironment):
         result = self.binop_table[operator](left, right)
         return _small(result) if type(result) in SCALARS else budget.keep(result)
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if type(function) is BuiltinMethodType and _is_plain(function, arguments):
             result = function(*arguments)
             return result if type(result) is bool else BUDGET.get().keep(result)
