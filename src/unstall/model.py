@@ -79,7 +79,7 @@ class Model:
     ) -> list[int]:
         """The ids that `generate` would use."""
         prompter = self._runtime.prompter
-        options = prompter.options({"chat_template_kwargs": chat_template_kwargs, "tools": tools})
+        options = prompter.options({"chat_template_kwargs": chat_template_kwargs, "tools": tools}, must_fit=False)
         return prompter.tokenize(prompt, options)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:

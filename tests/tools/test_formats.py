@@ -1,14 +1,18 @@
 """Each shape of format is found by probing, and a reply in it is allowed, read back and rendered again."""
 
+import json
+from unittest import mock
+
 import pytest
 
 import unstall
 from benchmarks import tool_templates as script
 from tests.support.gguf_files import relu_llama, write_gguf
 from tests.support.scripts import saying
-from tests.support.tool_templates import END, OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS
+from tests.support.tool_templates import END, OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS, tokenizer_with
 from tests.tools.talking import ASK, calls_of, reply_saying, spelling, tool, written
 from unstall.core.errors import UnstallWarning
+from unstall.tools import ToolUse, TurnFormat, definitions, history
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error")]
 
@@ -157,3 +161,77 @@ def test_history_keeps_what_a_template_would_drop(model_with, usual, fussy):
     model = model_with(TEMPLATES["list"].replace(usual, fussy))
     prompt = spelling(model, model.tokenize(chat, tools=TOOLS))
     assert "Be brief." in prompt and "Oslo" in prompt
+
+
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "write", "arguments": {"text": "Oslo"}}}]}
+RESULT = {"role": "tool", "content": "Done."}
+
+
+@pytest.mark.parametrize(
+    ("writing", "schema", "shown"),
+    [
+        ("': ' + field.description", {"type": "string"}, "text: ;"),
+        ("': ' + field.type if field.type is defined", {"type": ["string", "null"]}, "text;"),
+        ("field.additionalProperties.type | default", {"type": "object"}, "text;"),
+        ("field.description + field.default | default", {"type": "integer", "default": 1}, "text(default: 1);"),
+        ("'description' in field", True, "textTrue;"),
+    ],
+    ids=["description", "two types", "object", "default", "anything"],
+)
+def test_a_schema_that_a_template_raises_on_is_reworded(model_with, writing, schema, shown):
+    fields = "{% for key, field in each.function.parameters.properties.items() %}{{ key }}{{ " + writing + " }};"
+    listing = "{% for each in tools %}{{ each.function.name }} " + fields + "{% endfor %}{% endfor %}"
+    listing = listing.replace("{{ field.additional", "{{ '' if field.type != 'object' else field.additional")
+    model = model_with(TEMPLATES["json"].replace("{{ tools | tojson }}", listing))
+    assert shown in spelling(model, model.tokenize(ASK, tools=[tool(text=schema)]))
+
+
+def test_past_calls_render_without_tools_where_the_template_needs_a_list(model_with):
+    model = model_with("{% for each in tools %}{% endfor %}" + TEMPLATES["json"])
+    assert '{"text": "Oslo"}' in spelling(model, model.tokenize([*ASK, CALLING, RESULT]))
+
+
+def test_past_calls_take_the_template_for_tools_where_the_usual_one_drops_them():
+    tokenizer = tokenizer_with(WITHOUT_TOOLS)
+    tokenizer.templates.sources["tool_use"] = TEMPLATES["json"]
+    chat, variables = TurnFormat(tokenizer, frozenset([0])).for_template([*ASK, CALLING, RESULT], ToolUse())
+    assert '{"text": "Oslo"}' in tokenizer.render_chat(chat, **variables)
+
+
+def test_calls_written_for_the_template_are_left_alone_when_tools_are_not_mentioned(model_with):
+    model = model_with(TEMPLATES["tagged"].replace("{{ tools | tojson }}", ""))
+    chat = [*ASK, CALLING, RESULT | {"tool_call_id": "its own"}]
+    assert "<parameter=text>\nOslo" in spelling(model, model.tokenize(chat))
+    with pytest.raises(unstall.UnstallError, match="its own"):
+        model.tokenize(chat, tools=[])
+
+
+def test_the_users_words_join_a_result_where_roles_must_alternate(model_with):
+    check = "{% if message.role == 'user' and loop.previtem and loop.previtem.role in ('user', 'tool') %}"
+    refusal = "{% for message in messages %}" + check + "{{ raise_exception('Alternate') }}{% endif %}{% endfor %}"
+    model = model_with(refusal + TEMPLATES["json"])
+    prompt = spelling(model, model.tokenize([*ASK, *ASK, CALLING, RESULT, *ASK], tools=TOOLS))
+    assert "user\nHello\n\nHello" in prompt and "tool\nDone.\n\nHello" in prompt
+
+
+@pytest.mark.parametrize("data", [22.5, {"sky": "grå"}, [{"type": "article", "title": "A"}], []])
+def test_a_result_that_is_data_is_shown_as_json(model_with, data):
+    model = model_with("json")
+    prompt = spelling(model, model.tokenize([*ASK, CALLING, RESULT | {"content": data}], tools=TOOLS))
+    assert f"tool\n{json.dumps(data, ensure_ascii=False)}{END}" in prompt
+
+
+def test_very_many_calls_in_one_message_are_refused_with_few_of_them_read(model_with):
+    chat = [*ASK, CALLING | {"tool_calls": CALLING["tool_calls"] * 100_000}]
+    reading = mock.patch.object(history, "_read_call", wraps=history._read_call)
+    with reading as read, pytest.raises(unstall.UnstallError, match="no room in the context"):
+        model_with("json").generate(chat, tools=TOOLS)
+    assert read.call_count < 4000
+
+
+@pytest.mark.parametrize(("count", "cause"), [(100, "no room in the context"), (400, "for all tools together")])
+def test_tools_that_cannot_fit_are_refused_before_any_is_compiled(model_with, monkeypatch, count, cause):
+    monkeypatch.setattr(definitions, "enforceable", None)
+    tools = [tool(f"t{number}", **{f"p{key}": "string" for key in range(100)}) for number in range(count)]
+    with pytest.raises(unstall.UnstallError, match=cause):
+        model_with("json").generate(ASK, tools=tools)

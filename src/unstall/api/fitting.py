@@ -9,7 +9,7 @@ from typing import Any
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError, UnstallError
 from unstall.text import Tokenizer
 
-_FEW_MESSAGES = 1024
+_FEW_ITEMS = 1024  # messages, and the calls in them
 _PIECE_CHARACTERS = 16 * 1024
 # Far more than the tokens that cutting a text in two can add, by splitting a word or a special token's spelling.
 _TOKENS_PER_CUT = 32
@@ -40,19 +40,17 @@ class Context:
                 raise self.overflow(f"{len(text)} characters, and more than {at_least} tokens")
 
     def check_start_of_chat(self, messages: Sequence[Any], encode: Callable[[Sequence[Any]], list[int]]) -> None:
-        """Of very many messages, try the first few, then twice as many, and stop as soon as they do not fit."""
-        count = _FEW_MESSAGES
-        while 2 * count <= len(messages):
-            # A template may keep the reasoning of a last message that is the assistant's, and drop it from others.
-            ends_with_assistant = isinstance(last := messages[count - 1], Mapping) and last.get("role") == "assistant"
+        """Of very many messages and calls, try the first few, then twice as many, and stop once they do not fit."""
+        count = _FEW_ITEMS
+        while _start(messages, 2 * count) is not None:
             try:
-                tokens = len(encode(messages[: count + 1] if ends_with_assistant else messages[:count]))
+                tokens = len(encode(_start(messages, count) or ()))
             except UnstallError as error:
                 if error.code == CONTEXT_LENGTH_EXCEEDED:
                     raise
                 return  # the whole chat gives the same error, unless it came from cutting the chat short
             if tokens > self.tokens:
-                raise self.overflow(f"{len(messages)} messages, and more than {tokens} tokens")
+                raise self.overflow(f"more than {tokens} tokens")
             count *= 2
 
     def bounded_ids(self, ids: Iterable[Any]) -> Iterable[Any]:
@@ -71,3 +69,18 @@ class Context:
             f"Shorten it{self.cure}.",
             code=CONTEXT_LENGTH_EXCEEDED,
         )
+
+
+def _start(messages: Sequence[Any], count: int) -> list[Any] | None:
+    """The first `count` messages and calls, if there are that many."""
+    for index, message in enumerate(messages):
+        fields = message if isinstance(message, Mapping) else {}
+        calls = fields.get("tool_calls")
+        calls = calls if isinstance(calls, list | tuple) else ()
+        if len(calls) > count:
+            return [*messages[:index], {**fields, "tool_calls": calls[:count]}]
+        count -= max(1, len(calls))
+        if count <= 0:
+            # A template may keep the reasoning of a last message that is the assistant's, and drop it from others.
+            return list(messages[: index + (2 if fields.get("role") == "assistant" else 1)])
+    return None

@@ -19,7 +19,7 @@ from unstall.engine.sequence import Request, Rule
 from unstall.ir.sampling import derive_key
 from unstall.text import Tokenizer
 from unstall.text.messages import normalise_messages
-from unstall.tools import Turn, TurnFormat
+from unstall.tools import Tool, ToolUse, Turn, TurnFormat, read_tools
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -56,7 +56,9 @@ class Prompter:
         self.turn_format = TurnFormat(tokenizer, end_tokens) if tokenizer else None
         self._grammars = Grammars(tokenizer, vocabulary, end_tokens) if tokenizer else None
 
-    def options(self, given: Mapping[str, Any], strict_schema: bool = False) -> Options:
+    def options(self, given: Mapping[str, Any], strict_schema: bool = False, must_fit: bool = True) -> Options:
+        if must_fit and given.get("tools"):
+            given = {**given, "tools": read_tools(given["tools"], check_fit=self._check_tools_fit)}
         options = resolve_options(given, self.defaults, self.vocabulary, strict_schema)
         for name in _NEED_TOKENIZER:
             if given.get(name):
@@ -109,6 +111,16 @@ class Prompter:
                 "tokenizer= set to a hub name or folder."
             )
         return self.tokenizer
+
+    def _check_tools_fit(self, tools: Sequence[Tool]) -> None:
+        tokenizer = self.need_tokenizer("tools")
+        assert self.turn_format
+        try:
+            chat, variables = self.turn_format.for_template([{"role": "user", "content": ""}], ToolUse(tuple(tools)))
+            text = tokenizer.render_chat(chat, **variables)
+        except ArgumentError:
+            return  # a malformed schema is better named when it is compiled
+        self._context.check_text(text, tokenizer)
 
     def _ids(self, prompt: Any, options: Options, context: Context | None) -> list[int]:
         ids: Any

@@ -67,7 +67,7 @@ def prompt_ids(ask: Ask, prompter: Prompter) -> list[int]:
     """What the model would be given, whether or not it fits."""
     (prompt,) = ask.prompts
     with _naming_fields(ask):
-        return prompter.tokenize(prompt, prompter.options(ask.options))
+        return prompter.tokenize(prompt, prompter.options(ask.options, must_fit=False))
 
 
 def reasoning_options(

@@ -32,7 +32,7 @@ class ChatTemplates:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         from unstall.text.sandbox import render
 
-        source = self.source(bool(variables.get("tools")))
+        source = self.source(variables.get("tools") is not None)
         chat = [_with_reasoning_aliases(message) for message in normalise_messages(messages)]
         continues = variables.get("continue_final_message")
         if continues:

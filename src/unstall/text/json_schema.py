@@ -40,7 +40,7 @@ def enforceable(schema: Mapping[str, Any] | str, name: str, strict: bool) -> dic
 
     What cannot be enforced is named in one warning or, if `strict`, in an error.
     """
-    result = {"x-guidance": dict(_LAYOUT), **_read(schema, name)}
+    result = {"x-guidance": dict(_LAYOUT), **read_schema(schema, name)}
     _check_extent(result, name)
     unenforced = _drop_costly_counts(result)
     if not unenforced and not _compile(result)[0]:
@@ -72,7 +72,8 @@ def llguidance_cause(error: str) -> str:
     return _shortened(" ".join(cause.split()), 300)
 
 
-def _read(schema: Mapping[str, Any] | str, name: str) -> dict[str, Any]:
+def read_schema(schema: Mapping[str, Any] | str, name: str) -> dict[str, Any]:
+    """A copy, within the limits on length and depth."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(dict(schema))
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,5 +1,7 @@
 """The one form in which chat templates see messages, however the caller wrote them."""
 
+import json
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +10,8 @@ from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError
 
 Message = dict[str, Any]
+
+_PART_TYPE = re.compile("(input_|output_)?(text|refusal|image|audio|video|file|document)(_url)?")
 
 _ONLY_TEXT = "unstall takes only text, even for a multimodal model. Leave it out, or use transformers."
 
@@ -34,11 +38,28 @@ def _message(name: str, given: Any) -> Message:
     if message["role"] == "assistant":
         message.setdefault("content", message.get("refusal", ""))
     content = message.get("content")
-    if isinstance(content, list | tuple):
+    if message["role"] == "tool" and _is_data(content):
+        message["content"] = _as_json(f"{name}.content", content)
+    elif isinstance(content, list | tuple):
         message["content"] = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
     elif not isinstance(content, str):
         raise checks.refuse(f"{name}.content", content, "a string or a list of text parts")
     return message
+
+
+def _is_data(content: Any) -> bool:
+    """Whether it is what a function returned, as opposed to text or a list of parts."""
+    if not isinstance(content, list | tuple):
+        return isinstance(content, dict | int | float)
+    kinds = (item.get("type") for item in content if isinstance(item, Mapping))
+    return not any(isinstance(kind, str) and _PART_TYPE.fullmatch(kind) for kind in kinds)
+
+
+def _as_json(name: str, data: Any) -> str:
+    try:
+        return json.dumps(data, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{name} must be text, or hold only what JSON can: {error}.") from None
 
 
 def _part(name: str, part: Any) -> str:

@@ -77,7 +77,7 @@ class Tokenizer:
         """The template writes every special token itself, the BOS included."""
         if not template_kwargs.pop("sanitize_control_tokens", self.templates.sanitises):
             return self._encode(self.render_chat(messages, **template_kwargs))
-        sanitiser = self._sanitiser(self.templates.source(bool(template_kwargs.get("tools"))))
+        sanitiser = self._sanitiser(self.templates.source(template_kwargs.get("tools") is not None))
         prompt = self.render_chat(sanitiser.bracket(normalise_messages(messages)), **sanitiser.bracket(template_kwargs))
         return sanitiser.encode(prompt, self._encode, self.codec.encode_plain)
 

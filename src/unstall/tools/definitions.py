@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError, blaming
-from unstall.text.json_schema import enforceable, llguidance_cause
+from unstall.text.json_schema import enforceable, llguidance_cause, read_schema
 from unstall.tools.arguments_grammar import arguments_grammar
 from unstall.tools.format import JsonArguments
 from unstall.tools.functions import describe_function, model_schema
@@ -20,6 +20,7 @@ from unstall.tools.schemas import Schema, branches, standalone
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 2**20  # of all their schemas together
 
+_QUICK_TO_COMPILE = 2**15  # characters
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _SHAPE = 'a function, a pydantic model or {"type": "function", "function": {"name": ..., "parameters": ...}}'
 _CHOICES = {"auto": Choice.AUTO, "none": Choice.NONE, "required": Choice.REQUIRED}
@@ -45,10 +46,16 @@ class ToolUse:
     choice: Choice = Choice.AUTO
     name: str | None = None  # of the one tool that must be called
     parallel: bool = True
+    is_stated: bool = False  # whether there was a list of tools, if only an empty one
 
 
-def read_tools(given: Any, strict: bool = False) -> tuple[Tool, ...]:
-    """With `strict`, here or in a tool's dict, a keyword that cannot be enforced is an error, not a warning."""
+def read_tools(
+    given: Any, strict: bool = False, check_fit: Callable[[Sequence[Tool]], None] = lambda tools: None
+) -> tuple[Tool, ...]:
+    """With `strict`, here or in a tool's dict, a keyword that cannot be enforced is an error, not a warning.
+
+    Compiling schemas is the slow part, so the limits come first, and `check_fit`, which may refuse large tools.
+    """
     with blaming("tools"):
         if given is None:
             return ()
@@ -69,7 +76,12 @@ def read_tools(given: Any, strict: bool = False) -> tuple[Tool, ...]:
                     f"The schemas up to tools[{index}] have {characters:,} characters, past the limit of "
                     f"{MAX_TOOLS_CHARACTERS:,} for all tools together. Offer fewer."
                 )
-        return tuple(tools.values())
+        if characters > _QUICK_TO_COMPILE:
+            check_fit([_as_shown(tool) for tool in tools.values()])
+        return tuple(
+            item if isinstance(item, Tool) else _compiled(f"tools[{index}]", tool)
+            for index, (item, tool) in enumerate(zip(given, tools.values(), strict=True))
+        )
 
 
 def read_tool_use(tools: Any, tool_choice: Any = None, parallel: Any = True) -> ToolUse:
@@ -78,7 +90,7 @@ def read_tool_use(tools: Any, tool_choice: Any = None, parallel: Any = True) -> 
         parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
     with blaming("tool_choice"):
         choice, name = _read_choice("auto" if tool_choice is None else tool_choice, [tool.name for tool in offered])
-    return ToolUse(offered, choice, name, parallel and name is None)
+    return ToolUse(offered, choice, name, parallel and name is None, tools is not None)
 
 
 def _read_choice(given: Any, names: list[str]) -> tuple[Choice, str | None]:
@@ -103,6 +115,7 @@ def _read_choice(given: Any, names: list[str]) -> tuple[Choice, str | None]:
 
 
 def _read_tool(place: str, given: Any, strict: bool) -> Tool:
+    """With its schema as it was written, and yet to be compiled."""
     fields = _fields(place, given)
     name, description = fields.get("name"), fields.get("description") or ""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -116,21 +129,29 @@ def _read_tool(place: str, given: Any, strict: bool) -> Tool:
     schema = {"type": "object", "properties": {}} if schema is None else schema
     if not isinstance(schema, Mapping):
         raise checks.refuse(called, schema, 'a JSON schema, such as {"type": "object", "properties": {...}}')
-    enforced = enforceable(schema, called, strict)
+    return Tool(name, description, read_schema(schema, called), {}, strict)
+
+
+def _as_shown(tool: Tool) -> Tool:
+    """Templates look for these two keys, and some fail without them."""
+    missing = {key: value for key, value in (("type", "object"), ("properties", {})) if key not in tool.parameters}
+    return replace(tool, parameters=tool.parameters | missing)
+
+
+def _compiled(place: str, tool: Tool) -> Tool:
+    called = f"The schema of {place} ({tool.name})"
+    enforced = enforceable(tool.parameters, called, tool.strict)
     try:
-        json.dumps([description, enforced], ensure_ascii=False).encode()
+        json.dumps([tool.description, enforced], ensure_ascii=False).encode()
         standalone(enforced, enforced)
         _check_each_argument(json.dumps(enforced))
     except UnicodeEncodeError:
-        raise ArgumentError(f"{place} ({name}) has a lone surrogate, so it is not valid Unicode.") from None
+        raise ArgumentError(f"{place} ({tool.name}) has a lone surrogate, so it is not valid Unicode.") from None
     except ArgumentError as error:
         raise ArgumentError(f"{called} cannot be used. {error}") from None
     if "object" not in dict(branches(enforced, enforced)):
         raise ArgumentError(f'{called} must have "type": "object", with a property for each argument.')
-    # Templates look for these two keys, and some fail without them.
-    shown = json.loads(json.dumps(dict(schema)))
-    shown |= {key: value for key, value in (("type", "object"), ("properties", {})) if key not in shown}
-    return Tool(name, description, shown, enforced, strict)
+    return replace(_as_shown(tool), enforced=enforced)
 
 
 @lru_cache(maxsize=MAX_TOOLS)

@@ -97,6 +97,8 @@ class Habits:
     drops_calls_after_text: bool = False
     takes_system: bool = True
     takes_late_system: bool = True
+    alternates: bool = False  # it refuses a user's message after another, or after a result
+    arguments_without_tools: type | None = None  # dict or str, if it writes such calls out when no tools are offered
 
 
 @dataclass(frozen=True)

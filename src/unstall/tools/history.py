@@ -41,6 +41,23 @@ def has_calls(messages: Sequence[Message]) -> bool:
     return any(message.get("tool_calls") for message in messages)
 
 
+def has_results(messages: Sequence[Message]) -> bool:
+    return any(message["role"] == "tool" for message in messages)
+
+
+def has_only_arguments_of(kind: type | None, messages: Sequence[Message]) -> bool:
+    """Whether each call is a dict in OpenAI's shape, with arguments of this type."""
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        for call in calls if isinstance(calls, list | tuple) else [None]:
+            match call:
+                case {"function": {"arguments": arguments}} if kind and isinstance(arguments, kind):
+                    pass
+                case _:
+                    return False
+    return True
+
+
 def checked_history(messages: Sequence[Message]) -> list[Message]:
     """Calls have mappings for arguments and ids of one kind. A result has the id and the name of its call."""
     checked = []
@@ -78,6 +95,8 @@ def for_template(messages: Sequence[Message], tools: Sequence[Tool], found: Form
     elif found.calls and found.calls.next is None:
         messages = _one_call_at_a_time(messages)
     messages = _with_system_folded(messages, found.habits)
+    if found.habits.alternates:
+        messages = _with_users_folded(messages)
     return [_assistant(message, found) if message["role"] == "assistant" else message for message in messages]
 
 
@@ -134,6 +153,17 @@ def _with_system_folded(messages: Sequence[Message], habits: Habits) -> list[Mes
             folded.append(message | {"role": "user"} if refused else message)
             takes_user = refused
     return folded
+
+
+def _with_users_folded(messages: Sequence[Message]) -> list[Message]:
+    """Agents send the user's words, or their own reminders, along with results. They join the message before them."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if message["role"] == "user" and runs and runs[-1][0]["role"] in ("user", "tool"):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] | {"content": "\n\n".join(message["content"] for message in run)} for run in runs]
 
 
 def _assistant(given: Message, found: Format) -> Message:

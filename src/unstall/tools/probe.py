@@ -43,24 +43,37 @@ _USUAL_REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 def probe(render: Render, marks: Marks, end_tokens: Collection[int], known_texts: str) -> Format:
     """`known_texts` holds the template's source and the tokenizer's added tokens."""
+    bare = Habits(arguments_without_tools=_arguments_without_tools(render, marks))
     try:
-        specimens = _with_calls(render, marks, _system_habits(Specimens(render, marks, TOOLS, Habits())))
+        specimens = _with_calls(render, marks, _habits(Specimens(render, marks, TOOLS, bare)))
         found = _Probe(specimens, end_tokens, known_texts).format()
         check_round_trip(found, specimens, end_tokens)
         return found
     except ProbeError as problem:
-        habits = _system_habits(Specimens(render, marks, (), Habits()))
+        habits = _habits(Specimens(render, marks, (), bare))
         found = _Probe(Specimens(render, marks, (), habits), end_tokens, known_texts).format()
         return replace(found, calls=fixed.call_format(marks), problem=str(problem))
 
 
-def _system_habits(specimens: Specimens) -> Habits:
+def _arguments_without_tools(render: Render, marks: Marks) -> type | None:
+    for kind in (dict, str):
+        if NAMES[0] in Specimens(render, marks, (), Habits(arguments_as_text=kind is str)).turn(PAIR):
+            return kind
+    return None
+
+
+def _habits(specimens: Specimens) -> Habits:
     system, question = {"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}
     early = specimens.whole([system, question], prompt=True)
     late = specimens.after_question({"role": "assistant", "content": TEXT}, system, {"role": "user", "content": "And?"})
     # Some show it only while a question is the last message, and so not after a tool's result.
     answered = specimens.whole([system, question, {"role": "assistant", "content": TEXT}], prompt=False) or early
-    return Habits(takes_system=SYSTEM in early and SYSTEM in answered, takes_late_system=SYSTEM in late)
+    return replace(
+        specimens.habits,
+        takes_system=SYSTEM in early and SYSTEM in answered,
+        takes_late_system=SYSTEM in late,
+        alternates=not specimens.whole([question, question], prompt=True),
+    )
 
 
 def _with_calls(render: Render, marks: Marks, habits: Habits) -> Specimens:

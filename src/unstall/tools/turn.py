@@ -1,12 +1,12 @@
 """One model's way of writing a turn, and what follows from it for one request."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from unstall.core.errors import ArgumentError, warn
-from unstall.text.messages import normalise_messages
+from unstall.core.errors import ArgumentError, UnstallError, warn
+from unstall.text.messages import Message, normalise_messages
 from unstall.text.tokenizer import Tokenizer
 from unstall.tools import history
 from unstall.tools.budget import ReasoningBudget
@@ -16,6 +16,7 @@ from unstall.tools.grammar import turn_grammar
 from unstall.tools.marks import Marks
 from unstall.tools.offer import Offer, Place, starting_place
 from unstall.tools.parser import ReplyParser, SplittingParser
+from unstall.tools.plain_schemas import plain_parameters
 from unstall.tools.probe import probe
 from unstall.tools.schemas import parameters_of
 from unstall.tools.splitter import Splitter
@@ -81,7 +82,7 @@ class TurnFormat:
         if use.tools and variables.get("tools"):
             raise ArgumentError("chat_template_kwargs has tools too. Pass them only as tools.", parameter="tools")
         chat = normalise_messages(messages)
-        if not use.tools and (variables.get("tools") or not history.has_calls(chat)):
+        if not use.tools and (variables.get("tools") or not self._must_rewrite(chat, use)):
             return messages, variables
         chat = history.checked_history(chat)
         self._tokenizer.templates.source(with_tools=True)  # which says so if there is no template
@@ -91,7 +92,9 @@ class TurnFormat:
                 "explained in a system prompt instead. A model that was trained on tools will call them better."
             )
         elif use.tools:
-            variables["tools"] = [tool.definition() for tool in use.tools]
+            variables["tools"] = self._definitions(use.tools, variables)
+        elif self.format.habits.arguments_without_tools is None:
+            variables["tools"] = []
         return history.for_template(chat, use.tools, self.format), variables
 
     def turn(
@@ -120,6 +123,24 @@ class TurnFormat:
         grammar = turn_grammar(offer, marks.token_of, answer) if schemas or answer is not None else None
         end_tokens = found.end_tokens(self._end_tokens, marks)
         return Turn(self._tokenizer, prompt_ids, grammar, end_tokens, marks, offer, answer is not None, split_reasoning)
+
+    def _must_rewrite(self, chat: Sequence[Message], use: ToolUse) -> bool:
+        """Of a chat with no tools. A caller who says nothing of them may have written calls for this very template."""
+        if use.is_stated:
+            return history.has_calls(chat) or history.has_results(chat)
+        if not history.has_calls(chat):
+            return False
+        return not history.has_only_arguments_of(self.format.habits.arguments_without_tools, chat)
+
+    def _definitions(self, tools: Sequence[Tool], variables: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """As they were given, if the template can write them."""
+        definitions = [tool.definition() for tool in tools]
+        trial = {**variables, "tools": definitions, "continue_final_message": False}
+        try:
+            self._tokenizer.render_chat([{"role": "user", "content": "Hi"}], **trial)
+        except UnstallError:
+            return [replace(tool, parameters=plain_parameters(tool.parameters)).definition() for tool in tools]
+        return definitions
 
     def _marked(self, ids: Sequence[int]) -> str:
         marks, spelling = self.marks.of_token, self._tokenizer.token_bytes
