@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from tests.server.harness import CHAT, HELLO, TEXT, gated, serving, wait_until
+from tests.server.harness import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, gated, serving, wait_until
 from unstall.model import runtime_of
 from unstall.server import body, connection, create_app, job, routes, service
 
@@ -142,3 +142,12 @@ def test_logprobs_past_the_limit_on_memory_are_refused_before_any_work(model, se
     assert (status, reply["error"]["param"]) == (400, "logprobs")
     assert "limit of 2 MiB. Lower max_tokens or n" in reply["error"]["message"]
     assert server.ask(TEXT, {**fields, "max_tokens": 2})[0] == 200
+
+
+@pytest.mark.parametrize(("path", "name"), [(RESPONSES, "input"), (MESSAGES, "messages")])
+@pytest.mark.parametrize("messages", [1, 60_000])
+def test_a_history_of_very_many_blocks_is_refused_unread(server, monkeypatch, path, name, messages):
+    monkeypatch.setattr(body.Body, "model_validate", None)
+    history = [{"role": "user", "content": [{"type": "text"}] * (60_000 // messages)}] * messages
+    status, reply = server.ask(path, {name: history})
+    assert status == 400 and "limit of 30,000 messages and blocks" in reply["error"]["message"]

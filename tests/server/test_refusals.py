@@ -9,7 +9,18 @@ import pytest
 from openai.types import ErrorObject
 
 import unstall
-from tests.server.harness import CHAT, HELLO, TEXT, before_each_step, gated, is_idle, serving, wait_until
+from tests.server.harness import (
+    CHAT,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    TEXT,
+    before_each_step,
+    gated,
+    is_idle,
+    serving,
+    wait_until,
+)
 from tests.server.tiny import ROWS
 from unstall.server import create_app
 from unstall.server.connection import MAX_BODY_BYTES
@@ -232,3 +243,22 @@ def test_a_closed_model_is_unhealthy(load):
     with serving(create_app(model)) as server:
         model.close()
         assert refusal(server.ask("/health"))[0] == refusal(server.ask(TEXT, {"prompt": "a"}))[0] == 503
+
+
+FUNCTION = {"name": "write", "parameters": {"type": "object"}}
+UNOFFERED = {"mode": "auto", "tools": [{"type": "function", "name": "teapot"}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        (MESSAGES, {"tools": [{"type": "function", "function": FUNCTION}]}, "tools[0] is of type 'function'"),
+        (RESPONSES, {"tools": [{"type": "functon", **FUNCTION}]}, "tools[0] is of type 'functon'"),
+        (RESPONSES, {"tool_choice": {"type": "allowed_tools", **UNOFFERED}}, "teapot"),
+        (CHAT, {"tool_choice": {"type": "allowed_tools", "allowed_tools": UNOFFERED}}, "teapot"),
+        (CHAT, {"messages": [*HELLO, {"role": "tool", "tool_call_id": "unasked", "content": "fog"}]}, "unasked"),
+    ],
+)
+def test_a_tool_or_a_result_that_would_be_passed_over_is_refused(server, path, fields, named):
+    status, reply = server.ask(path, {"input" if path == RESPONSES else "messages": HELLO, **fields})
+    assert status == 400 and named in reply["error"]["message"]

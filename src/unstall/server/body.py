@@ -18,13 +18,15 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from unstall.core import checks
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError
 from unstall.core.json_text import parse_json
 from unstall.server.errors import HttpError
 
 MAX_DEPTH = 100  # leaves room for the deepest schema
 # The JSON parser holds the GIL from start to end. These are what take its time and memory.
 MAX_CONTAINERS_AND_KEYS = 400_000
+# Of a history that is read block by block. No context holds so many.
+MAX_HISTORY_ITEMS = 30_000
 
 Item = TypeVar("Item")
 SomeBody = TypeVar("SomeBody", bound="Body")
@@ -65,6 +67,7 @@ class Body(Fields):
     ignored: ClassVar[tuple[str, ...]] = ()  # fields that cannot change the answer
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields that can, unless they have one of these values
     refuses_unknown: ClassVar[bool] = False
+    history_field: ClassVar[str | None] = None  # which is held to `MAX_HISTORY_ITEMS`
 
     model: str = ""
 
@@ -73,9 +76,27 @@ class Body(Fields):
         return []
 
 
+class ProvidersTool(Fields):
+    """One that only the provider's own servers or models know, such as a web search. The model is not shown it."""
+
+    function_shape: ClassVar[str]
+
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_the_clients(cls, given: dict[str, Any]) -> Any:
+        has_schema = "parameters" in given or "input_schema" in given
+        if given["type"] == "function" or "function" in given or ("name" in given and has_schema):
+            raise wrong(f"is of type {reprlib.repr(given['type'])}, but a function is {cls.function_shape} here.")
+        return given
+
+
 def read_body(kind: type[SomeBody], data: bytes, ignore: Callable[[str], None]) -> SomeBody:
     """`ignore` is told of each part of the request that has no effect here, though its sender may think so."""
     given = _parse(data)
+    if kind.history_field:
+        _check_history(kind.history_field, given.get(kind.history_field))
     for name, value in given.items():
         if value is None or name in kind.model_fields or name in kind.ignored:
             continue
@@ -170,6 +191,19 @@ def _has_too_many_values(text: str) -> bool:
     # Those inside strings do not count. The last piece is whatever follows more strings than any request has.
     pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_CONTAINERS_AND_KEYS)
     return count("".join(pieces[::2])) > MAX_CONTAINERS_AND_KEYS
+
+
+def _check_history(name: str, items: Any) -> None:
+    if not isinstance(items, list):
+        return
+    count, level = 0, items
+    while level:
+        count += len(level)
+        if count > MAX_HISTORY_ITEMS:
+            message = f"{name} is past the limit of {MAX_HISTORY_ITEMS:,} messages and blocks. Shorten it."
+            raise HttpError(400, message, name, CONTEXT_LENGTH_EXCEEDED)
+        lists = (item.get(key) for item in level if isinstance(item, dict) for key in ("content", "output", "summary"))
+        level = [block for blocks in lists if isinstance(blocks, list) for block in blocks]
 
 
 def _refuse_unknown(name: str, kind: type[Body]) -> None:

@@ -9,6 +9,7 @@ from unstall.core.tool_call import ToolCall
 from unstall.server.body import Fields, Items, must_be, wrong
 from unstall.server.errors import HttpError
 from unstall.server.job import Ask, Job, reasoning_options
+from unstall.server.protocols.conversation import check_allowed
 from unstall.server.protocols.logprobs import chat_logprobs
 from unstall.server.protocols.openai import CompletionBody, CompletionReply, Effort, Length, TopCount, role_of
 from unstall.server.reply import Piece, Reply, arguments_text
@@ -91,6 +92,7 @@ class ChatBody(CompletionBody):
         match choice:
             case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
                 names = {_name_of(tool) for tool in allowed}
+                check_allowed(names, {_name_of(tool) for tool in tools})
                 tools, choice = [tool for tool in tools if _name_of(tool) in names], mode
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 

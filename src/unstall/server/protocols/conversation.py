@@ -1,5 +1,6 @@
 """Gathers the blocks or items of a protocol's history into the messages that chat templates read."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +67,12 @@ def function_tool(name: str, description: str, parameters: dict[str, Any] | None
     """A tool as the library takes it."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value}}
+
+
+def check_allowed(allowed: Set[str | None], offered: Set[str | None]) -> None:
+    """Of `tool_choice`'s list of allowed tools. Those of the provider have no name."""
+    if unknown := sorted(filter(None, allowed - offered)):
+        raise HttpError(400, f"tool_choice allows {unknown[0]!r:.140}, which is not one of the tools.", "tool_choice")
 
 
 def named_choice(name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic import Field
 from unstall.api.prompts import Prompter
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED
 from unstall.core.tool_call import ToolCall
-from unstall.server.body import Body, Fields, Items, by_type, must_be, text_as_list
+from unstall.server.body import Body, Fields, Items, ProvidersTool, by_type, must_be, text_as_list
 from unstall.server.errors import HttpError
 from unstall.server.job import Ask, Job, prompt_ids, reasoning_options
 from unstall.server.protocols.blocks import Block, BlockReply
@@ -106,10 +106,8 @@ class ClientTool(Fields):
     strict: bool = False
 
 
-class BuiltInTool(Fields):
-    """One that only Anthropic's own models know, such as web_search_20250305. It comes with no schema."""
-
-    type: str
+class BuiltInTool(ProvidersTool):
+    function_shape = '{"name": ..., "input_schema": ...}'
 
 
 class Mode(Fields):
@@ -150,6 +148,7 @@ class Request(Body):
         *("metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo", "diagnostics"),
         *("user_profile_id", "workspace_id"),
     )
+    history_field = "messages"
 
     system: Texts = Field(default_factory=list)
     messages: Annotated[Items[Message], Field(min_length=1), must_be("a list of one or more messages")]

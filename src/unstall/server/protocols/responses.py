@@ -13,7 +13,7 @@ from unstall.server.body import Fields, Items, by_type
 from unstall.server.errors import HttpError
 from unstall.server.job import Ask, Job, reasoning_options
 from unstall.server.protocols.blocks import Block, BlockReply
-from unstall.server.protocols.conversation import Conversation, named_choice
+from unstall.server.protocols.conversation import Conversation, check_allowed, named_choice
 from unstall.server.protocols.openai import Effort, Length, Sampling, error_object
 from unstall.server.protocols.responses_input import (
     CUSTOM_ARGUMENT,
@@ -65,6 +65,7 @@ class ResponsesBody(GenerateBody, Sampling):
         *("max_tool_calls", "context_management"),
     )
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"background": (False,), "top_logprobs": (0,), "prompt": ()}
+    history_field = "input"
 
     previous_response_id: Any = None
     conversation: Any = None
@@ -137,6 +138,8 @@ class ResponsesBody(GenerateBody, Sampling):
         choice: str | dict[str, Any]
         if isinstance(self.tool_choice, AllowedTools):
             allowed = {flat_name(named.namespace, named.name) for named in self.tool_choice.tools}
+            known = {name for name, _ in offered} | {each.namespace for _, each in offered}
+            check_allowed(allowed, known)
             offered = [(name, each) for name, each in offered if name in allowed or each.namespace in allowed]
             choice = self.tool_choice.mode
         elif isinstance(self.tool_choice, Named):

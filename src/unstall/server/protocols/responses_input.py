@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, model_validator
 
 from unstall.core.json_text import parse_json
-from unstall.server.body import MAX_DEPTH, Fields, Items, by_type, must_be, text_as_list, wrong
+from unstall.server.body import MAX_DEPTH, Fields, Items, ProvidersTool, by_type, must_be, text_as_list, wrong
 from unstall.server.protocols.conversation import Conversation, function_tool
 from unstall.server.protocols.openai import role_of
 
@@ -49,10 +49,8 @@ class Namespace(Fields):
     tools: Items[Annotated[ClientTool, by_type(_CLIENT_TOOLS)]]
 
 
-class HostedTool(Fields):
-    """One that OpenAI's own servers would run, such as web_search."""
-
-    type: str
+class HostedTool(ProvidersTool):
+    function_shape = '{"type": "function", "name": ..., "parameters": ...}'
 
 
 Tool = Annotated[

@@ -24,7 +24,7 @@ class TokenizeBody(InquiryBody):
     add_special_tokens: bool = True
     return_token_strs: bool = False
     messages: Messages | None = None
-    tools: Any = None
+    tools: Any = Field(default_factory=list)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
