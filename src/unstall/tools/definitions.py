@@ -134,7 +134,8 @@ def _read_tool(place: str, given: Any, strict: bool) -> Tool:
 
 def _as_shown(tool: Tool) -> Tool:
     """Templates look for these two keys, and some fail without them."""
-    missing = {key: value for key, value in (("type", "object"), ("properties", {})) if key not in tool.parameters}
+    usual: Schema = {"type": "object", "properties": {}}
+    missing = {key: value for key, value in usual.items() if key not in tool.parameters}
     return replace(tool, parameters=tool.parameters | missing)
 
 
