@@ -98,6 +98,8 @@ def test_scaled_rotary_reaches_past_the_config_only_on_request():
         ("gpt-neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
         ("qwen2-window", {"layer_types": ...}),
         ("gemma2", {"layer_types": ...}),
+        ("lfm2", {"layer_types": ..., "full_attn_idxs": [1], "intermediate_size": 7, "block_ff_dim": 130}),
+        ("granite-hybrid", {"layer_types": ["mamba", "attention"], "time_step_limit": [0.0, float("inf")]}),
         ("smollm3", {"layer_types": ..., "no_rope_layers": ...}),
         (
             "olmo3",

@@ -64,6 +64,14 @@ def test_an_older_file_gives_only_the_interval_of_its_attention(tmp_path):
     assert_gives_logits_of(model, contents, tmp_path)
 
 
+def test_granites_attention_is_found_where_the_converter_counted_no_kv_heads(tmp_path):
+    model = tiny("granite-hybrid").model
+    assert_gives_logits_of(model, converted_hybrid(model).set(attention__head_count_kv=[0, 0]), tmp_path)
+    attending = converted_hybrid(random_model("granite-hybrid", layer_types=["attention"] * 2))
+    with pytest.raises(UnsupportedError, match="took its attention for Mamba"):
+        checkpoint_of(write_gguf(tmp_path / "lost.gguf", attending.set(attention__head_count_kv=[0, 0])))
+
+
 def test_a_layer_that_only_drafts_is_left_out(tmp_path):
     model = tiny("qwen3.5").model
     contents = converted_hybrid(model)

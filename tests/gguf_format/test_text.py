@@ -74,6 +74,8 @@ def test_an_absent_or_unknown_rule_is_never_a_silent_guess(falcon, tmp_path):
         ("falcon", "It|'|S| |123|45| helloWorld|!|\n"),
         ("llama-bpe", "It|'S| |123|45| helloWorld|!\n"),
         ("qwen2", "It|'S| |1|2|3|4|5| helloWorld|!\n"),
+        ("qwen35", "It|'S| |1|2| हिन्दी|!\n"),
+        ("lfm2", "It|'S| |123|45| ह|िन|्द|ी!\n"),
         ("tekken", "It|'S| |1|2|3|4|5| hello|World|!\n"),
         ("gpt-4o", "It'S| |123|45| hello|World|!\n"),
         ("deepseek-coder", "It|'|S| |1|2|3|4|5| helloWorld|!|\n"),

@@ -148,6 +148,18 @@ def test_real_tokenizers_follow_their_files(name):
     assert [ours.decode([i]) for i in rows] == [theirs.decode([i], skip_special_tokens=True) for i in rows]
 
 
+def test_qwen3_5_keeps_a_mark_with_its_letter(tmp_path):
+    from transformers import Qwen3_5Tokenizer
+
+    ids = {symbol: index for index, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "xÌ"])}
+    merges = [("x", "Ì")]  # the first byte of a combining accent
+    models.BPE(ids, merges).save(str(write_settings(tmp_path, tokenizer_class="Qwen3_5Tokenizer")))
+    ours, theirs = read_tokenizer(tmp_path), Qwen3_5Tokenizer(ids, merges)
+    assert ids["xÌ"] in ours.encode("x\u0301")
+    for text in ("x\u0301", "It's 12 x\u0301!\n", "e\u0301"):
+        assert ours.encode(text) == theirs.encode(text)
+
+
 @pytest.mark.parametrize("name", ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"])
 def test_a_byte_level_file_keeps_its_own_rule_for_splitting(name, tmp_path):
     pipeline = byte_level()

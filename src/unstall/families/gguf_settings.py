@@ -13,12 +13,17 @@ _SCALING_TYPES = {name: name for name in ("none", "linear", "yarn", "longrope")}
 _WITHOUT_EFFECT = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"}
 
 
+class _Tensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
 class GgufFile(Protocol):
     name: str
     settings: dict[str, Any]
 
     @property
-    def tensors(self) -> Mapping[str, object]: ...
+    def tensors(self) -> Mapping[str, _Tensor]: ...
 
     def floats(self, tensor: str, count: int) -> list[float]: ...
 

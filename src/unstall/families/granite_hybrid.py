@@ -83,8 +83,21 @@ def _limits_nothing(limit: Any) -> bool:
     return is_pair and is_number(limit[0]) and limit[0] <= 0 and limit[1] in _INFINITIES
 
 
+def _kv_heads(settings: GgufSettings) -> list[int]:
+    """For each layer; 0 for Mamba's. Under transformers 5 the converter writes 0 for all, and the keys must tell."""
+    listed = settings.by_layer("attention.head_count_kv")
+    if any(listed):
+        return listed
+    keys = [settings.model.tensors.get(f"blk.{index}.attn_k.weight") for index in range(settings.layers)]
+    if all(keys):  # it has then also turned off a rotation that the model needs
+        settings.refuse(
+            "attention.head_count_kv", "The converter took its attention for Mamba. Load the original model."
+        )
+    return [tensor.shape[0] // settings.head_size if tensor else 0 for tensor in keys]
+
+
 def _from_gguf(settings: GgufSettings) -> Values:
-    kv_heads = settings.by_layer("attention.head_count_kv")
+    kv_heads = _kv_heads(settings)
     heads, inner = settings.count("ssm.time_step_rank"), settings.count("ssm.inner_size")
     neurons = settings.count("expert_shared_feed_forward_length", 0, least=0) or settings.mlp_width
     return {
