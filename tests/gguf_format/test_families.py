@@ -44,6 +44,14 @@ def test_keys_are_put_back_in_order_by_their_own_head_count(tmp_path):
         assert_same_logits(loaded.logits(some_ids(16)), oracle_logits(model, some_ids(16)))
 
 
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+def test_a_granite_file_may_come_from_a_hybrid_config_with_no_mamba_layer(tmp_path):
+    contents = converted(random_model("granite"))
+    plain = checkpoint_of(write_gguf(tmp_path / "plain.gguf", contents)).spec
+    contents.set(attention__head_count_kv=[2, 2], ssm__state_size=256, expert_count=0, rope__scaling__finetuned=True)
+    assert checkpoint_of(write_gguf(tmp_path / "model.gguf", contents)).spec == plain
+
+
 def test_a_long_context_takes_the_long_rotary_factors(tmp_path):
     model, ids = random_model("phi3-longrope"), some_ids(70)
     with pytest.warns(unstall.UnstallWarning, match="LongRoPE"):

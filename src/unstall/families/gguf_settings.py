@@ -45,7 +45,10 @@ class GgufSettings(Config):
 
     @property
     def kv_heads(self) -> int:
-        return self.count("attention.head_count_kv", self.query_heads, MAX_HEADS)
+        key = "attention.head_count_kv"
+        if isinstance(self.get(key), list) and len(counts := set(self.by_layer(key))) == 1:
+            return self.with_values({key: counts.pop()}).count(key, most=MAX_HEADS)
+        return self.count(key, self.query_heads, MAX_HEADS)
 
     @property
     def mlp_width(self) -> int:

@@ -9,6 +9,17 @@ from unstall.families.llama import llama
 from unstall.families.weight_map import Architecture
 from unstall.ir.spec import Attention, LayerSpec, ModelSpec
 
+# Where images enter, and what the converter leaves of a hybrid config that has no Mamba layer.
+_WITHOUT_EFFECT = {
+    "deepstack_mapping",
+    "expert_shared_feed_forward_length",
+    "ssm.conv_kernel",
+    "ssm.state_size",
+    "ssm.group_count",
+    "ssm.inner_size",
+    "ssm.time_step_rank",
+}
+
 
 def granite(config: Config) -> Architecture:
     plain = llama(config)
@@ -41,7 +52,7 @@ def multiplier_keys(settings: GgufSettings) -> Values:
 
 def _from_gguf(settings: GgufSettings) -> Values:
     settings.insist("rope.scaling.finetuned", True)  # in this architecture, false turns the rotation off
-    settings.get("deepstack_mapping")  # where images enter
+    settings.unread -= _WITHOUT_EFFECT
     return {**settings.llama_keys(), **multiplier_keys(settings)}
 
 

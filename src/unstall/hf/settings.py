@@ -1,6 +1,7 @@
 """One call's generation settings, by transformers' order of precedence."""
 
 import difflib
+import re
 from numbers import Real
 from typing import Any
 
@@ -48,13 +49,13 @@ _UNSUPPORTED_INPUTS = (
     "inputs_embeds",
     "position_ids",
     "token_type_ids",
-    "pixel_values",
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
     "custom_generate",
     "assistant_tokenizer",
     "adapter_names",
 )
+_MEDIA = re.compile(r"pixel_values.*|(image|video)_.*|input_features.*")
 _WITHOUT_EFFECT = ("trust_remote_code", "synced_gpus", "logits_to_keep", "use_model_defaults")
 
 
@@ -91,8 +92,12 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
         if value is None or name in _WITHOUT_EFFECT:
             continue
         # Old tokenizers return zeros for models that never read them. Others are meant, and GPT-2 would embed them.
-        if name == "token_type_ids" and not torch.as_tensor(value).any():
+        if name in ("token_type_ids", "mm_token_type_ids") and not torch.as_tensor(value).any():
             continue
+        if _MEDIA.fullmatch(name):
+            raise unsupported(
+                name, "It runs only a multimodal model's text model. Use transformers for images and audio."
+            )
         if name in _UNSUPPORTED_INPUTS:
             raise unsupported(name)
         if name not in ("cache", "past_key_values"):

@@ -10,9 +10,18 @@ from unstall.hf.causal_lm import CausalLM
 from unstall.hf.keywords import DESCRIBING, HUB, RUNNING, take, take_hub
 from unstall.hf.rejections import rejection
 from unstall.hf.tokenizing import AutoTokenizer, template_text
+from unstall.text.messages import refuse_media
 
 _TASK = "text-generation"
 _LOADING = (*RUNNING, *DESCRIBING, "config", "device", "device_map", "dtype", "torch_dtype")
+
+
+class TextGenerationPipeline(transformers.TextGenerationPipeline):
+    def preprocess(self, prompt_text: Any, *arguments: Any, **keywords: Any) -> Any:
+        """A multimodal model's template would put a placeholder where the image belongs, and go on without it."""
+        for index, message in enumerate(getattr(prompt_text, "messages", ())):
+            refuse_media(f"messages[{index}]", message)
+        return super().preprocess(prompt_text, *arguments, **keywords)
 
 
 def pipeline(
@@ -53,4 +62,5 @@ def pipeline(
             "prompt_type has no effect. Write prompts in the model's format, or pass chat_template= and send messages."
         )
     device = None if hasattr(model, "hf_device_map") else model.device
+    keywords["pipeline_class"] = keywords.get("pipeline_class") or TextGenerationPipeline
     return transformers.pipeline(_TASK, model, tokenizer=tokenizer, device=device, **keywords)

@@ -32,9 +32,7 @@ def _message(name: str, given: Any) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ArgumentError(f"{name} must be a dict with a 'role' and a 'content'.")
     message = {key: value for key, value in given.items() if value is not None}
-    for key in ("audio", "images"):
-        if message.get(key):
-            raise UnsupportedError(f"{name} has {key}, and {_ONLY_TEXT}")
+    refuse_media(name, message)
     if message["role"] == "assistant":
         message.setdefault("content", message.get("refusal", ""))
     content = message.get("content")
@@ -62,10 +60,21 @@ def _as_json(name: str, data: Any) -> str:
         raise ArgumentError(f"{name} must be text, or hold only what JSON can: {error}.") from None
 
 
+def refuse_media(name: str, message: Mapping[str, Any]) -> None:
+    for key in ("audio", "images"):
+        if message.get(key):
+            raise UnsupportedError(f"{name} has {key}, and {_ONLY_TEXT}")
+    content = message.get("content")
+    if message.get("role") == "tool" and _is_data(content):
+        return
+    for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
+        match part:
+            case {"type": str(kind)} if kind not in ("text", "refusal"):
+                raise UnsupportedError(f"{name}.content[{index}] is of type {reprlib.repr(kind)}, and {_ONLY_TEXT}")
+
+
 def _part(name: str, part: Any) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": str(kind)} if kind != "text":
-            raise UnsupportedError(f"{name} is of type {reprlib.repr(kind)}, and {_ONLY_TEXT}")
     raise checks.refuse(name, part, '{"type": "text", "text": "..."}')
