@@ -18,6 +18,8 @@ OWN_WITHOUT_EFFECT = {
     "llama": {"pretraining_tp"},
     "qwen3": {"sliding_window", "layer_types", "max_window_layers"},  # read once use_sliding_window is set
     "gemma4_text": {"top_k_experts", "moe_intermediate_size"},  # enable_moe_block is refused
+    "granitemoehybrid": {"mamba_chunk_size", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef"},
+    "lfm2": {"full_attn_idxs"},  # read where there are no layer_types
     "gpt_neox": {"is_decoder"},
     "gpt2": {"reorder_and_upcast_attn"},  # the softmax is always in float32, as for the next two
     "gpt_bigcode": {"scale_attention_softmax_in_fp32", "attention_softmax_in_fp32"},

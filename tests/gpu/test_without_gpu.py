@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.matrix import cases
+
 pytest.importorskip("triton")
 
-MODULES = ("kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "replay")
+MODULES = cases(["kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "replay"], ["family_kernels"])
 
 
 @pytest.mark.timeout(900)

@@ -293,6 +293,12 @@ def random_model(variant, seed=0, **changes):
     return model.eval().requires_grad_(False)
 
 
+def resized(variant, **sizes):
+    """`random_model`, with the changes made to the text model if it is multimodal."""
+    inner = VARIANTS[variant][1].get("text_config")
+    return random_model(variant, **({"text_config": inner | sizes} if inner else sizes))
+
+
 @cache
 def tiny(variant):
     """Safetensors and a config, with no tokenizer."""

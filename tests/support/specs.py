@@ -118,7 +118,7 @@ SPECS = {
     ),
     "out-norm-wide": _spec(
         48,
-        LayerSpec(
+        *_twice(
             Wiring.OUT_NORM, RMS, Attention(4, 2, 10, 0.3, rotary(10), wide_norm=RMS, gate="head"), GatedMlp(96, "silu")
         ),
     ),
