@@ -43,7 +43,7 @@ def test_brackets_inside_strings_are_not_values(server, monkeypatch):
         (TEXT, {"prompt": "a " * 4_000_000}),
         (TEXT, {"prompt": [1] * 2_000_000}),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": "a " * 4_000_000}]}]}),
-        (CHAT, {"messages": [{"role": "user", "content": ""}] * 100_000}),
+        (CHAT, {"messages": [{"role": "user", "content": ""}] * 25_000}),
     ],
     ids=["text", "ids", "parts", "messages"],
 )
@@ -58,11 +58,11 @@ def test_what_cannot_fit_is_refused_with_only_its_start_tokenized(model, server,
 def test_large_bodies_take_turns_and_small_ones_pass_them(model, monkeypatch):
     reading, go_on, read_body = [], threading.Event(), routes.read_body
 
-    def slowly(kind, data, ignore):
+    def slowly(kind, data, *others):
         if data == LARGE:
             reading.append(data)
             go_on.wait(60)
-        return read_body(kind, data, ignore)
+        return read_body(kind, data, *others)
 
     monkeypatch.setattr(routes, "read_body", slowly)
     monkeypatch.setattr(service, "MAX_HELD_BODY_BYTES", 40 * len(LARGE))
@@ -144,7 +144,7 @@ def test_logprobs_past_the_limit_on_memory_are_refused_before_any_work(model, se
     assert server.ask(TEXT, {**fields, "max_tokens": 2})[0] == 200
 
 
-@pytest.mark.parametrize(("path", "name"), [(RESPONSES, "input"), (MESSAGES, "messages")])
+@pytest.mark.parametrize(("path", "name"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])
 @pytest.mark.parametrize("messages", [1, 60_000])
 def test_a_history_of_very_many_blocks_is_refused_unread(server, monkeypatch, path, name, messages):
     monkeypatch.setattr(body.Body, "model_validate", None)

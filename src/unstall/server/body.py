@@ -25,8 +25,9 @@ from unstall.server.errors import HttpError
 MAX_DEPTH = 100  # leaves room for the deepest schema
 # The JSON parser holds the GIL from start to end. These are what take its time and memory.
 MAX_CONTAINERS_AND_KEYS = 400_000
-# Of a history that is read block by block. No context holds so many.
+# Messages and their blocks, each of which is slow to check. A context that could hold more raises the limit.
 MAX_HISTORY_ITEMS = 30_000
+_FEWEST_TOKENS_PER_MESSAGE = 4
 
 Item = TypeVar("Item")
 SomeBody = TypeVar("SomeBody", bound="Body")
@@ -92,11 +93,11 @@ class ProvidersTool(Fields):
         return given
 
 
-def read_body(kind: type[SomeBody], data: bytes, ignore: Callable[[str], None]) -> SomeBody:
+def read_body(kind: type[SomeBody], data: bytes, context: int, ignore: Callable[[str], None]) -> SomeBody:
     """`ignore` is told of each part of the request that has no effect here, though its sender may think so."""
     given = _parse(data)
     if kind.history_field:
-        _check_history(kind.history_field, given.get(kind.history_field))
+        _check_history(kind.history_field, given.get(kind.history_field), context)
     for name, value in given.items():
         if value is None or name in kind.model_fields or name in kind.ignored:
             continue
@@ -193,14 +194,15 @@ def _has_too_many_values(text: str) -> bool:
     return count("".join(pieces[::2])) > MAX_CONTAINERS_AND_KEYS
 
 
-def _check_history(name: str, items: Any) -> None:
+def _check_history(name: str, items: Any, context: int) -> None:
     if not isinstance(items, list):
         return
+    limit = max(MAX_HISTORY_ITEMS, context // _FEWEST_TOKENS_PER_MESSAGE)
     count, level = 0, items
     while level:
         count += len(level)
-        if count > MAX_HISTORY_ITEMS:
-            message = f"{name} is past the limit of {MAX_HISTORY_ITEMS:,} messages and blocks. Shorten it."
+        if count > limit:
+            message = f"{name} is past the limit of {limit:,} messages and blocks. Shorten it."
             raise HttpError(400, message, name, CONTEXT_LENGTH_EXCEEDED)
         lists = (item.get(key) for item in level if isinstance(item, dict) for key in ("content", "output", "summary"))
         level = [block for blocks in lists if isinstance(blocks, list) for block in blocks]

@@ -126,7 +126,7 @@ class Generate(Post):
 
     def _read(self, body: bytes) -> Reply:
         service = self._service
-        fields = read_body(self._kind, body, service.ignore)
+        fields = read_body(self._kind, body, service.runtime.prompter.context, service.ignore)
         job = prepare(fields.ask(service.split_reasoning), service.runtime.prompter)
         if len(job.generations) > (limit := service.completions.limit):
             raise HttpError(400, f"This server takes up to {limit} completions at once. Lower n.", "n")
@@ -171,7 +171,8 @@ class Inquire(Post):
         self._kind = kind
 
     def _read(self, body: bytes) -> dict[str, Any]:
-        return read_body(self._kind, body, self._service.ignore).answer(self._service.runtime.prompter)
+        prompter = self._service.runtime.prompter
+        return read_body(self._kind, body, prompter.context, self._service.ignore).answer(prompter)
 
     async def _reply(self, request: Any, exchange: Exchange, hold_completions: Callable[[int], None]) -> bytes:
         return await exchange.connection.send_json(json_parts(request))

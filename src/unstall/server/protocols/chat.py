@@ -50,6 +50,8 @@ Messages = Annotated[
 
 
 class ChatBody(CompletionBody):
+    history_field = "messages"
+
     messages: Messages = Field(default=None, validate_default=True)
     max_tokens: Length = None
     max_completion_tokens: Length = None
