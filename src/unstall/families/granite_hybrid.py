@@ -12,8 +12,8 @@ from unstall.families.llama import llama_like, rms_norm
 from unstall.families.weight_map import BARE_PARAMETERS, Architecture, DecayRates, Entry, Rows, Taps
 from unstall.ir.spec import MAX_KEY_SIZE, MAX_TAPS, Attention, LayerSpec, Mamba2
 
-_MAMBA, _FULL = "linear_attention", "full_attention"
-_OLD_LAYER_TYPES = {"mamba": _MAMBA, "attention": _FULL}
+_MAMBA, _FULL = "mamba", "attention"  # transformers 5 reads these names too, and 4 reads no others
+_OTHER_NAMES = {"linear_attention": _MAMBA, "full_attention": _FULL}
 _INFINITIES = (math.inf, {"__float__": "Infinity"})  # as JSON holds it from transformers 4, and from 5
 
 
@@ -73,7 +73,7 @@ def _mamba(config: Config) -> Mamba2:
 def _modernise(values: Values) -> None:
     rename(values, layers_block_type="layer_types")
     if isinstance(kinds := values.get("layer_types"), list):
-        values["layer_types"] = [_OLD_LAYER_TYPES.get(str(kind), kind) for kind in kinds]
+        values["layer_types"] = [_OTHER_NAMES.get(str(kind), kind) for kind in kinds]
     if _limits_nothing(values.get("time_step_limit")):
         del values["time_step_limit"]
 
