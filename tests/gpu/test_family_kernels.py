@@ -9,8 +9,10 @@ from unstall.backends.torch.plain import PlainOps
 
 pytestmark = NEEDS_KERNELS
 
+HYBRIDS = ("qwen3.5-multimodal", "lfm2-biased", "lfm3", "granite-hybrid-grouped")  # with few heads, which are slow here
 
-@pytest.mark.parametrize("variant", ["muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo3"])
+
+@pytest.mark.parametrize("variant", ["muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo3", *HYBRIDS])
 def test_logits_match_transformers(variant, monkeypatch):
     monkeypatch.delattr(PlainOps, "run")  # so that only the kernels can give the result
     (folder, model), ids = tiny(variant), some_ids(18)
