@@ -8,7 +8,7 @@ from tests.gpu import draws
 from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, assert_close, compare_ops, conversation, one_layer, open_tiny
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import LAYER, SHARING_SPEC, SPECS, random_weights, rotary
-from unstall.ir.ops import Attend, Modulate, Normalize
+from unstall.ir.ops import Attend, Linear, Modulate, Normalize
 from unstall.ir.spec import Attention, GatedMlp
 from unstall.ir.step import Limits
 
@@ -62,6 +62,15 @@ def test_a_scaled_branch_through_cublas(monkeypatch):
     monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
     spec = altered(branch_scale=0.6)
     compare_ops(open_tiny(spec, "float16"), conversation(spec, (3,)))
+
+
+def test_a_soft_cap_inside_a_layer_is_kept_where_cublas_is_preferred(monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.kernels.tilings.prefers_cublas", lambda *_: True)
+    backend = open_tiny(LLAMA, "float16")
+    config = backend.state.config
+    capped = tuple(replace(op, soft_cap=0.5) if isinstance(op, Linear) else op for op in config.program.ops)
+    backend.state.config = replace(config, program=replace(config.program, ops=capped))
+    compare_ops(backend, conversation(LLAMA, (3,)), only=Linear)
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

@@ -92,8 +92,9 @@ class MatmulOps(PlainOps):
             if count <= LISTED_ROWS:
                 listed = self._list_neurons(selector, op.threshold, zeroed=out)
             op = Linear(op.out, op.source, op.weight, op.bias, activation="relu" if op.relu else None)
-        # Never for the logits, which cuBLAS would round to 16 bits.
-        if listed is None and op.out.rows == "tokens" and self._prefers_cublas(count, stored):
+        # cuBLAS would round the logits to 16 bits, and the kernel that finishes its sums has no soft cap.
+        suits_cublas = listed is None and op.out.rows == "tokens" and op.soft_cap is None
+        if suits_cublas and self._prefers_cublas(count, stored):
             self._multiply_with_cublas(op, out, x, epilogue)
             return
         bits, stride = stored.bits or 16, stored.values.shape[1]
