@@ -11,11 +11,13 @@ from tests.support.opening import open_whole, whole_partition
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
 from unstall.backends.native import serialize
+from unstall.backends.native.trial import NativeTrial
 from unstall.backends.partitions import open_partition
 from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.trial import TorchTrial
 from unstall.core.errors import UnsupportedError
 from unstall.ir import ops
-from unstall.ir.encodings import FLOAT32, Blocks, Precision
+from unstall.ir.encodings import FLOAT32, INT4, Blocks, Precision
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.program import layer_inputs_of, stream_of
 from unstall.ir.stores import BaseStore
@@ -23,7 +25,8 @@ from unstall.passes.lower import lower, lower_layer
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
 
-EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__bases__}
+EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__mro__[1:]}
+MATMULS = {kind for kind in EVERY_OP if kind.kind == "matmul"}
 EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS | {"shared-keys": SHARING_SPEC}
 PRECISION = Precision(FLOAT32, FLOAT32, FLOAT32)
 SETTINGS = BackendSettings("float32", 64, dtype="float32", threads=1, cache_tokens=64)
@@ -41,8 +44,15 @@ class Forgotten(BaseStore):
     pass
 
 
+def spec_with(kind):
+    users = [spec for spec in EVERY_SPEC.values() if kind in map(type, lower(spec, PRECISION).ops)]
+    assert users, f"No spec in tests/support/specs.py is lowered to {kind.__name__}, so nothing tests it."
+    return users[0]
+
+
 def test_the_union_and_the_torch_tables_have_every_op():
     assert set(get_args(ops.Op)) == set(PlainOps.RUNNERS) == EVERY_OP
+    assert set(get_args(ops.Matmul)) == MATMULS
     assert {kind.kind for kind in EVERY_OP} <= set(get_args(ops.Kind))
     pytest.importorskip("triton")
     from unstall.backends.torch.kernels import TritonOps
@@ -52,13 +62,33 @@ def test_the_union_and_the_torch_tables_have_every_op():
 
 @pytest.mark.parametrize("kind", sorted(EVERY_OP, key=str), ids=lambda kind: kind.__name__)
 def test_the_reference_and_both_back_ends_agree_on_a_model_with_this_op(kind):
-    users = [spec for spec in EVERY_SPEC.values() if kind in map(type, lower(spec, PRECISION).ops)]
-    assert users, f"No spec in tests/support/specs.py is lowered to {kind.__name__}, so nothing tests it."
-    spec, prompt = users[0], ([1, 2, 3], 0, [0])
+    spec, prompt = spec_with(kind), ([1, 2, 3], 0, [0])
     weights = random_weights(spec)
     wanted = logits(ReferenceBackend(spec, weights), prompt)
     for backend in ("native", "torch"):
         assert error(logits(open_whole(backend, spec, weights, SETTINGS), prompt), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("kind", sorted(MATMULS, key=str), ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(("backend", "trial"), [("native", NativeTrial), ("torch", TorchTrial)])
+def test_int4_calibrates_this_matmul(backend, trial, kind, monkeypatch):
+    """If it fails on native alone, see `prepares_inputs` in csrc/program.h."""
+    fitted, fit = set(), trial.fit
+
+    def noting(self, matrix, importance):
+        if importance is not None:
+            fitted.add(matrix.name)
+        fit(self, matrix, importance)
+
+    monkeypatch.setattr(trial, "fit", noting)
+    spec = spec_with(kind)
+    partition = whole_partition(backend, spec, replace(SETTINGS, quantize="int4"))
+    open_partition(partition, WeightSupply(random_weights(spec), calibration=((1, 2, 3),)))
+    matrices = [matrix for op in partition.program.ops if type(op) is kind for matrix in op.matrices]
+    wanted = {matrix.name for matrix in matrices if matrix.encoding == INT4}
+    assert wanted
+    if kind is not ops.SparseDown:  # a whole row meets one input, so there is nothing to fit
+        assert wanted <= fitted
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.models import llama
 from tests.placement.test_planner import predicted, skewed_counts
 from tests.support.opening import whole_partition
-from tests.support.specs import HYBRID_SPECS, SPECS, random_weights
+from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
 from unstall.backends.devices import native_cpu
 from unstall.backends.partitions import open_partition
 from unstall.backends.traits import NATIVE, stand_in
@@ -21,6 +21,7 @@ from unstall.placement.sizing import fit_whole, room_for
 from unstall.quant.supply import WeightSupply
 
 SPEC = llama(2000, 256, 4, 4, 2, 768, tied=False).spec
+TINY_SPECS = SPECS | PREDICTED_SPECS | HYBRID_SPECS | {"shared-keys": SHARING_SPEC}
 
 
 def tensor_bytes():
@@ -59,11 +60,11 @@ def test_planned_bytes_equal_allocated_bytes(sparse, quantize, mebibytes):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", TINY_SPECS)
 def test_so_do_those_of_shapes_that_need_padding(name, quantize, backend):
     settings = BackendSettings("float16", 64, quantize, threads=1, cache_tokens=100)
-    partition = whole_partition(backend, SPECS[name], settings)
-    placement = open_partition(partition, WeightSupply(random_weights(SPECS[name]))).placement
+    partition = whole_partition(backend, TINY_SPECS[name], settings)
+    placement = open_partition(partition, WeightSupply(random_weights(TINY_SPECS[name]))).placement
     assert (placement.weight_bytes, placement.cache_bytes) == (partition.footprint.weights, partition.footprint.cache)
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import Blocks, FloatName
-from unstall.ir.ops import Attend, Linear, Matmul, Recur, SparseDown
+from unstall.ir.ops import Attend, Matmul, Recur, SparseDown
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Limits
@@ -63,7 +63,7 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
     operand_width = max((op.source.width for op in matmuls if needs_operand(op, operands)), default=0)
     result_width = max((op.out.width * len(op.matrices) for op in in_layers), default=0)
     coded = [op.weight.rows * op.weight.columns for op in in_layers if isinstance(op.weight.encoding, Blocks)]
-    neurons = max((op.weight.rows for op in matmuls if not isinstance(op, Linear)), default=0)
+    neurons = max((op.weight.rows for op in matmuls if op.weight.by_neuron), default=0)
     recurred_width = max((op.out.width for op in program.ops if isinstance(op, Recur)), default=0)
     draws, vocabulary = _scores_shape(program, limits)
     chunks = divide_up(vocabulary, SAMPLER_CHUNK)
