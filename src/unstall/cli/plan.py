@@ -97,7 +97,7 @@ def _report(answer: "Forecast") -> list[str]:
         f"The floor is {_number(1000 * layout.floor_seconds)} ms, as each token reads {read} of weights. "
         f"The bottleneck is {layout.bottleneck.device.name}: {cause}."
     )
-    sharded = f" This is with --tensor-parallel {len(layout.partitions)}." * (layout.kind == "ranks")
+    sharded = f" This is with --tensor-parallel {len(layout.partitions)}." if layout.kind == "ranks" else ""
 
     slots = layout.partitions[0].limits.slots
     devices = [("device", "weights", "KV, states" if slots else "KV cache", "in all", "of", "holds")]

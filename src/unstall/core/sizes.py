@@ -1,4 +1,4 @@
-"""Byte counts as people read and write them."""
+"""Counts and bytes as people read and write them."""
 
 import math
 import re
@@ -8,6 +8,10 @@ from unstall.core.errors import ArgumentError
 
 _NUMBER = re.compile(r"\s*(\d{1,20}\.?\d*|\.\d+)\s*")
 _MOST_GIBIBYTES = 2048  # a bare number above this was meant in some other unit
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_bytes(count: float) -> str:

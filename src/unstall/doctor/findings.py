@@ -7,7 +7,7 @@ finding costs, and not which there are.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import counted, format_bytes
 from unstall.doctor import fixes
 from unstall.doctor.records import ELSEWHERE, HEAD, HOST, KERNELS, MATRICES, MachineInfo, Measurements, Trouble, is_gpu
 
@@ -51,7 +51,7 @@ def _host_bound(machine: MachineInfo, m: Measurements) -> Finding | None:
     share = host / m.profile.total
     if share <= _HOST_SHARE or host < _LEAST_HOST_SECONDS[m.engine]:
         return None
-    calls = f"{m.profile.calls:,} call{'s' * (m.profile.calls != 1)}"
+    calls = counted(m.profile.calls, "call")
     evidence = f"Python spends {ms(m.spent_on(HOST))} of each {ms(m.step)} step ({share:.0%}) around {calls}"
     if m.on_gpu:
         used = "" if m.card_utilization is None else f" (NVML: {m.card_utilization:.0%} used)"
@@ -142,9 +142,9 @@ def _toolchain_broken(machine: MachineInfo, m: Measurements) -> Finding | None:
 def _thread_mismatch(machine: MachineInfo, m: Measurements) -> Finding | None:
     if m.threads is None or not threads_mismatch(m.threads, machine):
         return None
-    cores = f"{machine.cores} usable core{'s' * (machine.cores != 1)}"
+    cores = counted(machine.cores, "usable core")
     quota = f" (the container allows {machine.cpu_quota:g} CPUs)" if machine.cpu_quota else ""
-    evidence = f"The model has {m.threads} thread{'s' * (m.threads != 1)} for {cores}{quota}."
+    evidence = f"The model has {counted(m.threads, 'thread')} for {cores}{quota}."
     if m.retimed_step_seconds is None:
         fewer, more = sorted((m.threads, machine.cores))
         seconds = min(m.typical_step - m.floor_seconds, (m.typical_step - m.spent_on(HOST)) * (1 - fewer / more))

@@ -107,14 +107,14 @@ def _reload(m: Measurements, **changes: Any) -> str:
     if m.outlook is None:
         theirs = {"device_map" if name == "device" else name: value for name, value in changes.items()}
         return _from_pretrained(m, _keywords(theirs), "transformers")
-    others = "\n# Keep your vram_budget or tensor_parallel." * (m.engine == "unstall" and len(m.devices) > 1)
+    others = "\n# Keep your vram_budget or tensor_parallel." if m.engine == "unstall" and len(m.devices) > 1 else ""
     if m.interface == "library":
         return _call("unstall.load", _literal(m.name), keywords) + others
     return _from_pretrained(m, keywords, "unstall.hf") + others
 
 
 def _from_pretrained(m: Measurements, keywords: str, module: str) -> str:
-    names = "AutoModelForCausalLM" + ", BitsAndBytesConfig" * ("BitsAndBytes" in keywords)
+    names = "AutoModelForCausalLM, BitsAndBytesConfig" if "BitsAndBytes" in keywords else "AutoModelForCausalLM"
     call = _call("AutoModelForCausalLM.from_pretrained", "model.name_or_path", keywords)
     return call if m.interface == "drop-in" else f"from {module} import {names}\n{call}"
 

@@ -10,6 +10,7 @@ from unstall.backends.gpus import find_driver
 from unstall.backends.opening import backend_settings
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
+from unstall.core.sizes import counted
 from unstall.formats.checkpoint import Checkpoint
 from unstall.ir.encodings import Quantize
 from unstall.load_options import LoadOptions
@@ -220,7 +221,7 @@ def _partition_dict(partition: Partition) -> dict[str, Any]:
 def _basis(device: Device) -> str:
     rate = f"{device.bandwidth / 1e9:,.0f} GB/s"
     if not device.is_gpu:
-        how = f"measured here on {device.threads} thread{'s' * (device.threads != 1)}" if device.measured else "given"
+        how = f"measured here on {counted(device.threads, 'thread')}" if device.measured else "given"
         return f"The CPU reads {rate} ({how})."
     if device.best_effort:
         return f"{device.label} is a best-effort GPU: the kernels use no tensor cores there, and may miss its {rate}."

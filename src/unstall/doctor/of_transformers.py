@@ -125,7 +125,7 @@ def measure(model: Any, given: Any, settings: RunSettings, machine: MachineInfo)
             has_adapter=bool(getattr(model, "peft_config", None)),
             copyable=inventory.is_copyable(model),
             outlook=outlook.from_config(model.config.to_dict(), machine),
-            notes=notes + (DRAFTS_OFF,) * bool(settings.drafted or runs.setting("prompt_lookup_num_tokens")),
+            notes=(*notes, DRAFTS_OFF) if settings.drafted or runs.setting("prompt_lookup_num_tokens") else notes,
         )
 
 

@@ -66,7 +66,7 @@ def _speeds(case: Case, blocks: bool) -> list[Text]:
     most = max(row.high for row in rows)
     lines = [_line(("Tokens a second", "bold"))]
     for row in rows:
-        figure = row.figure + ", estimated" * (row.kind == "estimate")
+        figure = f"{row.figure}, estimated" if row.kind == "estimate" else row.figure
         style = "green" if row.kind == "model" and not case.faults else _SPEED_STYLES[row.kind]
         lines.append(_bar(row.label, row.low / most, row.high / most, figure, style, blocks))
     return lines

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import counted, format_bytes
 from unstall.doctor.findings import HEALTHY, Finding, ms
 from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, WeightGroup, is_gpu
 
@@ -38,7 +38,7 @@ def verdict(case: Case) -> tuple[str, str]:
     if m is None:
         if case.faults:
             return "Not ready:", "models will run slower than this machine allows."
-        cores = f"{machine.cores} core{'s' * (machine.cores != 1)} at {gigabytes(machine.bandwidth)}"
+        cores = f"{counted(machine.cores, 'core')} at {gigabytes(machine.bandwidth)}"
         return "Ready:", f"{cores}, and {f'the {machine.cards[0].name}' if machine.cards else 'no NVIDIA GPU'}."
     speed = f"{ms(m.typical_step)} a token" + (f" ({ms(m.step)} at best)" if m.slowdown > 1 else "")
     if case.faults or not case.findings:
@@ -48,7 +48,7 @@ def verdict(case: Case) -> tuple[str, str]:
 
 
 def setup(m: Measurements) -> str:
-    threads = [f"{m.threads} thread{'s' * (m.threads != 1)}"] if m.threads else []
+    threads = [counted(m.threads, "thread")] if m.threads else []
     batch = [f"batch of {m.sequences}"] if m.sequences > 1 else []
     return ", ".join([f"{m.engine} {m.encoding} on {' and '.join(m.devices)}", *threads, *batch])
 
@@ -62,7 +62,8 @@ def time_spent(m: Measurements) -> list[tuple[str, float]]:
 def speeds(case: Case) -> list[SpeedRow]:
     m = case.model
     assert m is not None
-    rows = [SpeedRow(f"{m.engine} {m.encoding}" + ", at best" * (m.slowdown > 1), 1 / m.step, 1 / m.step, "model")]
+    at_best = ", at best" if m.slowdown > 1 else ""
+    rows = [SpeedRow(f"{m.engine} {m.encoding}{at_best}", 1 / m.step, 1 / m.step, "model")]
     if (ours := case.beside) is not None:
         rows.append(SpeedRow(f"unstall {ours.encoding}", 1 / ours.step, 1 / ours.step, "beside"))
     rows.append(SpeedRow(f"limit for {m.encoding}", 1 / m.floor_seconds, 1 / m.floor_seconds, "limit"))
@@ -145,5 +146,5 @@ def _triton(machine: MachineInfo) -> str:
     if machine.triton_launched_on:
         return f"{machine.triton}; a kernel was built and ran on {machine.triton_launched_on}"
     if machine.triton is None:
-        return "not installed" + "; only GPUs need it" * (not machine.cards)
+        return "not installed" if machine.cards else "not installed; only GPUs need it"
     return f"{machine.triton}; " + ("a launch failed" if machine.triton_trouble else "not tried, with no GPU to use")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import counted, format_bytes
 from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
 
@@ -77,7 +77,7 @@ class Placement:
             rows.append((name, kind.device, format_bytes(sum(p.bytes for p in parts)), kind.encoding, kind.kernels))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        threads = f", {self.threads} thread{'s' * (self.threads != 1)}" if self.threads else ""
+        threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
         summary = (
             f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}; "
             f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes - self.state_bytes)})"

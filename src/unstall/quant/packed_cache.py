@@ -141,7 +141,8 @@ def _write(path: Path, content: np.ndarray, label: dict[str, str], bound: int) -
                 advance(file.write(content[start : start + _PIECE_BYTES].data))
             file.write(json.dumps(label).encode().ljust(_LABEL_BYTES))
         # It is gone if the cache was cleared meanwhile, and Windows keeps an entry that another process has mapped.
-        with suppress(FileNotFoundError, *[PermissionError] * (os.name == "nt")):
+        harmless = (FileNotFoundError, PermissionError) if os.name == "nt" else (FileNotFoundError,)
+        with suppress(*harmless):
             if os.name != "nt":  # which guards a mapped file by itself, and would not delete a read-only one
                 partial.chmod(partial.stat().st_mode & ~0o222)
             partial.replace(path)

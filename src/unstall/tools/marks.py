@@ -68,10 +68,6 @@ def leading_space(text: str) -> str:
     return text[: len(text) - len(text.lstrip())]
 
 
-def trailing_space(text: str) -> str:
-    return text[len(text.rstrip()) :]
-
-
 def first_marker(marked: str) -> str:
     """The least of `marked` that is unmistakable: its first tag, or else its first word and the character after."""
     text = marked.lstrip()

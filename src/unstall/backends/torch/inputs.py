@@ -238,7 +238,8 @@ def _encode(how: Sampling, vocabulary: int) -> tuple[Stage, bytes]:
     stages = Stage.PENALTIES if how.penalises else Stage.NONE
     top_k, top_p, min_p, typical_p = 0, 1.0, 0.0, 1.0
     if how.temperature > 0:
-        top_k, top_p, min_p, typical_p = how.top_k * (how.top_k < vocabulary), how.top_p, how.min_p, how.typical_p
+        top_k = how.top_k if how.top_k < vocabulary else 0
+        top_p, min_p, typical_p = how.top_p, how.min_p, how.typical_p
         stages |= Stage.NOISE
         for stage, wanted in ((Stage.TOP_K, top_k > 0), (Stage.TOP_P, top_p < 1), (Stage.TYPICAL, typical_p < 1)):
             stages |= stage if wanted else Stage.NONE

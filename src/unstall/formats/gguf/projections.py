@@ -43,4 +43,6 @@ def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator
         tensor = next(filter(has, choices), choices[-1])
         rows = [stored.get(each, 0) for each in tensors[tensor]]
         start = sum(rows[: tensors[tensor].index(holder)])
-        yield Place(part, tensor, sum(rows), start + size * (part == "g"), size if holder == "q" else 0)
+        if part == "g":
+            start += size  # each head's gate follows its query
+        yield Place(part, tensor, sum(rows), start, size if holder == "q" else 0)
