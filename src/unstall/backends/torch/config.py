@@ -12,6 +12,9 @@ from unstall.ir.step import Limits
 from unstall.ir.stores import StoreEncoding
 from unstall.placement.layout import Partition
 
+# For every launch. Triton 3.10 fuses a multiply and an add only if asked, and 3.9 warns of that wherever it is not.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
 
 @dataclass(frozen=True)
 class TorchConfig:

@@ -6,13 +6,12 @@ import sysconfig
 
 import torch
 
+from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.core import extras
 
 FELL_BACK = "The fast GPU kernels cannot run, so slower plain PyTorch ops are used: "
-# For every launch. Triton 3.10 fuses a multiply and an add only if asked, and 3.9 warns of that wherever it is not.
-COMPILE_OPTIONS = {"enable_fp_fusion": True}
 
 
 class GpuTooOld(RuntimeError):

@@ -7,12 +7,12 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from unstall.backends.torch import plain_sampler
+from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
 from unstall.backends.torch.state import State
-from unstall.backends.torch.toolchain import COMPILE_OPTIONS
 from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.spec import Alibi, Rotary
 

@@ -8,12 +8,12 @@ import torch
 import triton
 from triton import cdiv, next_power_of_2
 
+from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, tilings
 from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.backends.torch.toolchain import COMPILE_OPTIONS
 from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
 from unstall.ir.operands import Matrix, Vector, WeightedNorm
 from unstall.ir.ops import Linear, Matmul, Op, SparseDown, SparseUp
