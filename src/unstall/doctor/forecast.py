@@ -221,7 +221,8 @@ def _partition_dict(partition: Partition) -> dict[str, Any]:
 def _basis(device: Device) -> str:
     rate = f"{device.bandwidth / 1e9:,.0f} GB/s"
     if not device.is_gpu:
-        how = f"measured here on {counted(device.threads, 'thread')}" if device.measured else "given"
+        threads = device.threads if device.measured else None
+        how = f"measured here on {counted(threads, 'thread')}" if threads else "given"
         return f"The CPU reads {rate} ({how})."
     if device.best_effort:
         return f"{device.label} is a best-effort GPU: the kernels use no tensor cores there, and may miss its {rate}."

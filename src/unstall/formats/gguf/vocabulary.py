@@ -180,10 +180,12 @@ def _pieces(model: Gguf, tokens: list[str], ids: dict[str, int], lists_merges: b
     pipeline = tokenizers.Tokenizer(
         tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    pads = _setting(model, "add_space_prefix", bool, not lists_merges)
-    pipeline.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * pads, normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    pipeline.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * pads])
+    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if _setting(model, "add_space_prefix", bool, not lists_merges):
+        normalizing.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    pipeline.normalizer, pipeline.decoder = normalizers.Sequence(normalizing), decoders.Sequence(decoding)
     return pipeline
 
 
