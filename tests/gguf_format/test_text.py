@@ -37,11 +37,11 @@ def falcon():
     return pipeline
 
 
-def write_byte_level_gguf(folder, pipeline, rule):
+def write_byte_level_gguf(folder, pipeline, rule, architecture="falcon"):
     model = json.loads(pipeline.to_str())["model"]
     settings = {"model": "gpt2", "pre": rule, "tokens": sorted(model["vocab"], key=model["vocab"].get)}
     settings["merges"] = [" ".join(pair) for pair in model["merges"]]
-    contents = Contents("falcon", {f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+    contents = Contents(architecture, {f"tokenizer.ggml.{key}": value for key, value in settings.items()})
     return write_gguf(folder / "vocabulary.gguf", contents)
 
 
@@ -56,6 +56,13 @@ def test_text_is_split_by_the_files_own_rule(falcon, tmp_path):
     assert list(map(read_tokenizer(write_byte_level_gguf(tmp_path, falcon, "falcon")).encode, AWKWARD)) == expected
     other = read_tokenizer(write_byte_level_gguf(tmp_path, falcon, "gpt-2"))
     assert other.encode(AWKWARD[0]) != expected[0]
+
+
+def test_smollm3_takes_a_whole_word_that_no_merge_leads_to(tmp_path):
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2, "ab": 3, "abc": 4}, [("a", "b")]))
+    for architecture, ids in (("llama", [3, 2]), ("smollm3", [4])):
+        path = write_byte_level_gguf(tmp_path / architecture, pipeline, "smaug-bpe", architecture)
+        assert read_tokenizer(path).encode("abc") == ids
 
 
 def test_an_absent_or_unknown_rule_is_never_a_silent_guess(falcon, tmp_path):

@@ -150,6 +150,8 @@ def _rule(model: Gguf, ids: Mapping[str, int]) -> SplitRule:
             f"{model.name} splits text by the rule {name!r:.80} (tokenizer.ggml.pre), which unstall does not know. "
             f"{_OTHER_TOKENIZER}"
         )
+    if (model.settings.get("general.architecture"), name) == ("smollm3", "smaug-bpe"):
+        return replace(RULES[name], whole_words=True)  # it has Llama 3's tokenizer, which the converter mistakes
     return RULES[name]
 
 
