@@ -149,6 +149,7 @@ def test_choices_regex_and_grammar_are_kept_to(either):
     for pattern in (r"\d{2}/[a-c]{1,3}", re.compile("^ a{3} $", re.IGNORECASE | re.VERBOSE)):
         for reply in either.generate_batch(prompts, regex=pattern, **options):
             assert re.fullmatch(pattern, reply.text) and reply.finish_reason == "stop"
+    assert all(reply.text.isascii() for reply in either.generate_batch(prompts, regex=r"\d{8}", **options))
     grammar = '\ufeffstart: WORD "=" value\r\nWORD: /[a-z]{2}/\r\nvalue: %json {"enum": [1, null]}\r\n'
     for reply in either.generate_batch(prompts, grammar=grammar, **options):
         assert re.fullmatch("[a-z]{2}=(1|null)", reply.text)

@@ -74,7 +74,8 @@ def _regex(value: Any) -> str:
     if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
         value = "".join(inline for flag, inline in _INLINE_FLAGS.items() if value.flags & flag) + value.pattern
     pattern = _text("regex", value, "a regular expression", MAX_REGEX_CHARACTERS)
-    return f"start: /{regex_to_lark(pattern)}/"
+    # Whoever writes \d wants 0 to 9, and not the digits of every script.
+    return f"start: /{regex_to_lark(pattern, use_ascii='d')}/"
 
 
 def _grammar(value: Any) -> str:
