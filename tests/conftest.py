@@ -11,6 +11,8 @@ def pytest_configure():
     """Neither the tests nor the processes that they start may touch the user's own cache."""
     os.environ["UNSTALL_CACHE"] = str(scratch() / "packed")
     os.environ.pop("UNSTALL_CACHE_LIMIT", None)
+    # Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")
