@@ -220,8 +220,8 @@ def test_the_float_type_suits_the_gpu():
 
 
 def test_too_large_a_head_is_refused():
-    layer = replace(LLAMA.layers[0], mixer=Attention(1, 1, 258, 1.0))
-    with pytest.raises(UnsupportedError, match="head size is 258"):
+    layer = replace(LLAMA.layers[0], mixer=Attention(1, 1, 514, 1.0))
+    with pytest.raises(UnsupportedError, match="head size is 514"):
         plan_model(replace(LLAMA, layers=(layer,)), SIXTEEN_BITS, Hardware(cpu()))
 
 

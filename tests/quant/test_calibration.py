@@ -93,7 +93,7 @@ def test_every_family_calibrates_with_no_tokenizer(variant, measured):
     if checkpoint.spec.layers[0].mlp.activation == "relu":  # held by neuron, so each input has a row to itself
         wanted = {name for name in wanted if not name.endswith(".down")}
     wanted = {name.replace("qkvzba", "qkvz").replace("zvkqa", "zvkq") for name in wanted}  # the rates stay floats
-    assert wanted - {"embedding", "positions"} <= set(measured[0])
+    assert wanted - {"embedding", "positions", "layer_table"} <= set(measured[0])
     assert ("embedding" in measured[0]) == checkpoint.spec.head.tied
 
 

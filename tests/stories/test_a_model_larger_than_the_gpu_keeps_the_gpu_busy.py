@@ -55,7 +55,9 @@ def test_the_budget_holds_and_is_filled(file, quantize):
     model, budget = with_half_a_gpu(file.path, quantize=quantize)
     with model:
         host, gpu = model.placement.devices
-        assert gpu.total <= budget and host.cache == 0  # attention saves most for its bytes, so it goes first
+        assert gpu.total <= budget
+        # Attention saves most for its bytes, so it goes first. The CPU's cache is left with an id for each token.
+        assert host.cache == 4 * model.placement.cache_tokens
         assert file.counts is None or gpu.total > 0.7 * budget
         assert host.weights + gpu.weights == pytest.approx(model.placement.weight_bytes, rel=0.05)
         assert any(part.detail == "hot neurons" for part in model.placement.parts) == (file.counts is not None)
