@@ -20,6 +20,7 @@ from tests.engine.test_scheduler import (
     steps,
 )
 from tests.support.fake_backend import FakeBackend, next_token
+from unstall import UnstallWarning
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
@@ -48,7 +49,7 @@ def run(loop, prompt, new_tokens=6):
     return sequence
 
 
-@pytest.mark.filterwarnings("ignore:The draft model's KV cache is full")
+@pytest.mark.filterwarnings("ignore:The draft model's KV cache is full", "ignore:Some sequences must wait")
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     scripts,
@@ -146,9 +147,20 @@ def test_sequences_wait_for_slots_and_take_none_from_each_other(runs_ahead):
     requests = [Request([own] * (3 + 9 * own % 80), 5 + own % 7) for own in range(20)]
     for request in requests:
         start(loop, request)
-    finish(loop)
+    with pytest.warns(UnstallWarning, match="only 11 recurrent states.*state_slots") as caught:
+        finish(loop)
+    assert len(caught) == 1
     assert loop.backend.tokens_computed == sum(len(each.prompt) + each.max_new_tokens - 1 for each in requests)
     assert max(len(step.page_tables) for step in loop.backend.steps) == 4
+
+
+@ahead
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+def test_three_slots_for_each_sequence_are_enough(runs_ahead):
+    loop = chat_loop(runs_ahead=runs_ahead, slots=18)
+    started = [start(loop, Request(message(SYSTEM, [own]) + message(USER, [1]) + REPLY, 20)) for own in range(6)]
+    finish(loop)
+    assert all(drawn(events) == alone(sequence.request) for sequence, events in started)
 
 
 @pytest.mark.parametrize(("retain", "touched"), [(0, 3), (10_000, 6 + 3)])

@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from unstall.core.errors import UnstallError
+from unstall.core.errors import UnstallError, warn
 from unstall.core.results import FinishReason
 from unstall.engine.batch import Batch, Segment, make_batch
 from unstall.engine.sequence import Event, Sequence
@@ -33,6 +33,7 @@ class Scheduler:
         self._children: dict[Sequence, list[Sequence]] = {}  # by parent: those that wait to share its pages
         # Set while a change to a sequence's tokens, events or rule is half made. Computing again cannot mend those.
         self._changing: Sequence | None = None
+        self._warned_of_slots = False
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = next(self._numbers)
@@ -173,6 +174,9 @@ class Scheduler:
         spare = 0 if self.cache.has_begun(sequence) else older
         if self.cache.reserve(sequence, length, spare):
             return True
+        if not self._warned_of_slots and self.cache.lacks_slots(sequence, length, spare):
+            self._warned_of_slots = True
+            warn(_FEW_SLOTS.format(slots=self._limits.slots))
         victims = self._victims(sequence)
         if not self.cache.might_reserve(sequence, length, spare, victims):
             return False
@@ -285,6 +289,10 @@ def _finish_reason(sequence: Sequence) -> FinishReason | None:
     return None if sequence.tokens_left > 0 else "length"
 
 
+_FEW_SLOTS = (
+    "Some sequences must wait their turn, as the model has room for only {slots:,} recurrent states. To run more at "
+    "once, load it with state_slots (--state-slots) of three for each sequence."
+)
 _NOTHING_TO_DRAW = (
     "No token could be drawn: the options ban every one, or the model's logits are not numbers. If nothing is banned, "
     "the weights are damaged or float16 overflowed; try dtype='bfloat16' or 'float32'."

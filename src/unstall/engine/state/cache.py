@@ -55,6 +55,9 @@ class Cache:
         self.reserved[sequence] = min([manager.reserve(sequence, length) for manager in self.managers])
         return True
 
+    def lacks_slots(self, sequence: Sequence, length: int, spare: int) -> bool:
+        return self._slots is not None and self._slots.shortfall(sequence, length) + spare > 0
+
     def might_reserve(self, sequence: Sequence, length: int, spare: int, victims: list[Sequence]) -> bool:
         """False if `reserve` would fail even with all that the victims hold."""
         return all(
