@@ -1,5 +1,7 @@
 """Each family as a GGUF file, against transformers running the model that the file was made from."""
 
+import math
+
 import pytest
 
 import unstall
@@ -13,6 +15,7 @@ from tests.support.checkpoints import (
     some_ids,
 )
 from tests.support.gguf_files import converted, write_gguf
+from unstall.core.errors import UnsupportedError
 
 # The changes undo what the converter does not record.
 TWINS = {
@@ -50,6 +53,18 @@ def test_a_granite_file_may_come_from_a_hybrid_config_with_no_mamba_layer(tmp_pa
     plain = checkpoint_of(write_gguf(tmp_path / "plain.gguf", contents)).spec
     contents.set(attention__head_count_kv=[2, 2], ssm__state_size=256, expert_count=0, rope__scaling__finetuned=True)
     assert checkpoint_of(write_gguf(tmp_path / "model.gguf", contents)).spec == plain
+
+
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+def test_olmo_3s_published_files_spell_out_yarns_own_gain(tmp_path):
+    model = random_model("olmo3")
+    contents = converted(model)
+    contents.set(rope__scaling__attn_factor=1 + 0.1 * math.log(32))
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", contents))
+    assert_same_logits(reference_logits(checkpoint, some_ids()), oracle_logits(model, some_ids()))
+    contents.set(rope__scaling__attn_factor=2.0)
+    with pytest.raises(UnsupportedError, match="YaRN with other rotary factors"):
+        checkpoint_of(write_gguf(tmp_path / "other.gguf", contents))
 
 
 def test_a_long_context_takes_the_long_rotary_factors(tmp_path):

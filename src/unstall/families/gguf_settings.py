@@ -154,6 +154,8 @@ def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:
     gain = settings.number("rope.scaling.attn_factor", 1.0)
     # Divisors for each frequency: for any context, or for a short and a long one.
     always, short, long = (settings.model.floats(name, pairs) if settings.has(name) else [] for name in ROTARY_TENSORS)
+    if kind == "yarn" and _is_yarns_gain(gain, factor):  # OLMo 3's files spell it out, and it must not count twice
+        gain = 1.0
     has_own_factors = bool(always or short or long) or gain != 1
 
     if kind == "yarn":
@@ -178,12 +180,15 @@ def _rope_scaling(settings: GgufSettings, pairs: int) -> Values:
     }
 
 
+def _is_yarns_gain(gain: Any, factor: float) -> bool:
+    return is_number(gain) and math.isclose(gain, 1 + 0.1 * math.log(factor), rel_tol=1e-6)
+
+
 def _yarn_tuning(settings: GgufSettings, factor: float) -> Values:
     settings.insist("rope.scaling.yarn_ext_factor", 1)
     # Not yarn_attn_factor, which the converter fills from either of two unlike settings. llama.cpp ignores it.
     # So it is left unread, for a warning, unless it only repeats the default.
-    gain = settings.values.get("rope.scaling.yarn_attn_factor", 0)
-    if is_number(gain) and math.isclose(gain, 1 + 0.1 * math.log(factor), rel_tol=1e-6):
+    if _is_yarns_gain(settings.values.get("rope.scaling.yarn_attn_factor"), factor):
         settings.get("rope.scaling.yarn_attn_factor")
     given = {key: settings.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
     return {key: value for key, value in given.items() if value is not None}
