@@ -131,11 +131,11 @@ def test_the_gguf_tokenizer_follows_its_merges_and_adds_no_space(tmp_path):
     vocabulary = {
         "model": "gemma4",
         "tokens": tokens,
-        "token_type": [3] * 5 + [1] * 7 + [6] * 2,
+        "token_type": [3, 1, 3, 3, 3] + [1] * 7 + [6] * 2,
         "scores": [float(token == "▁a") for token in tokens],
         "merges": ["a b", "▁ a", "\n \n"],
         "bos_token_id": 2,
-        "eos_token_id": 1,
+        "eos_token_id": 4,  # as in many published files, which then mark <eos> as plain text
         "unknown_token_id": 3,
         "add_bos_token": False,
     }

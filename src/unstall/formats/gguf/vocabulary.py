@@ -121,9 +121,12 @@ def end_ids(model: Gguf) -> list[int]:
     named = [index for key in ("eos", "eot", "eom") if (index := _token_id(model, key)) is not None]
     tokens = _listed(model, "tokens", str)
     kinds = _listed(model, "token_type", int, len(tokens))
-    for marker in sorted({*_END_MARKERS, *_END_TAGS}.intersection(tokens)):
+    markers = set(_END_MARKERS)
+    if _setting(model, "model", str) == "gemma4":  # files whose EOS is <turn|> mark this one as plain text
+        markers.add("<eos>")
+    for marker in sorted({*markers, *_END_TAGS}.intersection(tokens)):
         index = tokens.index(marker)
-        if marker in _END_MARKERS or (kinds and kinds[index] == _CONTROL):
+        if marker in markers or (kinds and kinds[index] == _CONTROL):
             named.append(index)
     return list(dict.fromkeys(named))
 
