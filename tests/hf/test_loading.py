@@ -45,6 +45,14 @@ def test_other_names_are_transformers_own():
         from unstall.hf import NoSuchForCausalLM  # noqa: F401
 
 
+@pytest.mark.filterwarnings("error::unstall.UnstallWarning")
+def test_multimodal_classes_stay_transformers_own_and_say_so():
+    for name in ("AutoModelForImageTextToText", "Gemma3ForConditionalGeneration"):
+        with pytest.warns(UnstallWarning, match=f"{name} is transformers' own.*AutoModelForCausalLM"):
+            assert getattr(unstall.hf, name) is getattr(transformers, name)
+    assert unstall.hf.T5ForConditionalGeneration is transformers.T5ForConditionalGeneration
+
+
 def test_a_missing_package_says_what_to_install():
     script = "import sys; sys.modules['transformers'] = None; import unstall.hf"
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

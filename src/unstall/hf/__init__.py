@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from unstall.core import extras
+from unstall.core.errors import warn
 
 __all__ = [
     "AutoConfig",
@@ -32,6 +33,8 @@ _HOMES = {
 }
 # Early Llama scripts name these, in several spellings, for files that transformers no longer reads.
 _LLAMA_TOKENIZERS = ("llamatokenizer", "llamatokenizerfast")
+# Scripts give these images too, so they stay transformers' own.
+_MULTIMODAL_LOADERS = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "AutoModelForVision2Seq")
 
 
 def __getattr__(name: str) -> Any:
@@ -44,4 +47,15 @@ def __getattr__(name: str) -> Any:
         return found
     if name.startswith("__") and name != "__version__":
         raise AttributeError(f"module 'unstall.hf' has no attribute {name!r}")
-    return getattr(import_module("transformers"), name)
+    theirs = getattr(import_module("transformers"), name)
+    if name in _MULTIMODAL_LOADERS or (name.endswith("ForConditionalGeneration") and _has_our_text_model(theirs)):
+        warn(
+            f"{name} is transformers' own, and runs at its speed. For text alone, load the same checkpoint with "
+            "unstall.hf.AutoModelForCausalLM."
+        )
+    return theirs
+
+
+def _has_our_text_model(model_class: Any) -> bool:
+    kind = getattr(getattr(model_class, "config_class", None), "model_type", None)
+    return any(kind in family.multimodal_types for family in import_module("unstall.families").FAMILIES.values())
