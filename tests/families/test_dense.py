@@ -8,7 +8,9 @@ from tests.support.checkpoints import assert_same_logits, oracle_logits, resized
 from tests.support.matrix import cases
 from tests.support.tokenizers import write_llama_pieces
 
-DENSE = cases(["mistral3", "muse-glimmer"], ["granite", "qwen3-vl", "smollm3", "olmo2", "olmo3"])
+DENSE = cases(
+    ["mistral3", "muse-glimmer", "gemma4"], ["gemma4-unified", "granite", "qwen3-vl", "smollm3", "olmo2", "olmo3"]
+)
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3, "max_position_embeddings": 1024}
 
 

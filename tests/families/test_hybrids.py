@@ -34,6 +34,7 @@ def test_qwens_layers_follow_the_interval_where_none_are_listed(tmp_path):
     ("variant", "changes"),
     [
         ("qwen3.5", {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("lfm2", {"hidden_size": 128, "num_key_value_heads": 1}),
         ("lfm3", {"hidden_size": 136, "head_dim": 64, "sliding_window": 40}),
         ("granite-hybrid", {"hidden_size": 64, "mamba_n_heads": 2, "mamba_d_state": 128}),
         ("granite-hybrid", {"layer_types": ["mamba", "mamba"]}),
@@ -42,8 +43,10 @@ def test_qwens_layers_follow_the_interval_where_none_are_listed(tmp_path):
 def test_wide_heads_match_over_a_prompt_of_several_steps(variant, changes, tmp_path):
     model, ids = random_model(variant, max_position_embeddings=1024, **changes), some_ids(600)
     model.save_pretrained(tmp_path)
-    with unstall.load(tmp_path, dtype="float32", device="cpu", threads=1) as loaded:
-        assert_same_logits(loaded.logits(ids), oracle_logits(model, ids))
+    expected = oracle_logits(model, ids)
+    for backend in ("native", "torch"):
+        with unstall.load(tmp_path, dtype="float32", backend=backend, device="cpu", threads=1) as loaded:
+            assert_same_logits(loaded.logits(ids), expected)
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5-multimodal", "lfm3", "granite-hybrid"])

@@ -1,20 +1,35 @@
 """Whole checkpoints on the kernels, against transformers."""
 
+from dataclasses import replace
+
 import pytest
 
 import unstall
 from tests.gpu.harness import DEVICE, NEEDS_KERNELS
-from tests.support.checkpoints import assert_same_logits, oracle_logits, some_ids, tiny
+from tests.support.checkpoints import assert_same_logits, oracle_logits, resized, some_ids
+from tests.support.matrix import FULL_MATRIX, cases
 from unstall.backends.torch.plain import PlainOps
+from unstall.backends.traits.torch import TorchTraits
 
 pytestmark = NEEDS_KERNELS
 
-HYBRIDS = ("qwen3.5-multimodal", "lfm2-biased", "lfm3", "granite-hybrid-grouped")  # with few heads, which are slow here
+STEP_TOKENS = 16  # the interpreter would take minutes over a step of the usual size
+DENSE = ("gemma4-unified", "muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo2", "olmo3")
+HYBRIDS = ("lfm2-biased", "lfm3", "granite-hybrid-grouped")  # with few heads, which are slow here
+SIZES = {"small": {}, "wider": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}}
 
 
-@pytest.mark.parametrize("variant", ["muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo3", *HYBRIDS])
-def test_logits_match_transformers(variant, monkeypatch):
+@pytest.mark.parametrize("size", SIZES if FULL_MATRIX else ["small"])
+@pytest.mark.parametrize("variant", cases(["qwen3.5-multimodal", "gemma4"], [*DENSE, *HYBRIDS]))
+def test_a_prompt_longer_than_a_step_and_a_window_matches_transformers(variant, size, monkeypatch, tmp_path):
+    limits = TorchTraits.limits
+
+    def short_steps(*arguments, **keywords):
+        return replace(limits(*arguments, **keywords), step_tokens=STEP_TOKENS, step_draws=STEP_TOKENS)
+
+    monkeypatch.setattr(TorchTraits, "limits", short_steps)
     monkeypatch.delattr(PlainOps, "run")  # so that only the kernels can give the result
-    (folder, model), ids = tiny(variant), some_ids(18)
-    with unstall.load(folder, dtype="float32", backend="torch", device=DEVICE) as loaded:
+    model, ids = resized(variant, **SIZES[size]), some_ids(STEP_TOKENS + 2)
+    model.save_pretrained(tmp_path)
+    with unstall.load(tmp_path, dtype="float32", backend="torch", device=DEVICE) as loaded:
         assert_same_logits(loaded.logits(ids), oracle_logits(model, ids))
