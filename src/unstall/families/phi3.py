@@ -13,7 +13,7 @@ def phi3(config: Config) -> Architecture:
         max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
     )
     spec = llama_like(config, windows(config, lambda layer: True), rotary_share=1.0).spec
-    rows, fused = spec.layers[0].mlp.width, "layers.N.mlp.gate_up_proj"
+    rows, fused = spec.layers[0].neurons, "layers.N.mlp.gate_up_proj"
     gate, up = (Rows(fused, 2 * rows, [range(start, start + rows)]) for start in (0, rows))
     return Architecture(spec, {**WEIGHTS, "N.qkv": "layers.N.self_attn.qkv_proj", "N.gate": gate, "N.up": up})
 

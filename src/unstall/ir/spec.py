@@ -1,6 +1,6 @@
 """`ModelSpec`: what a model is. Frozen, per layer, and free of tensors and of any checkpoint's layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal
 
@@ -233,12 +233,24 @@ class LayerEmbedding:
 class LayerSpec:
     wiring: Wiring
     norm: Norm
-    mixer: Mixer
-    mlp: PlainMlp | GatedMlp
+    mixer: Mixer | None  # a pre-norm layer may lack either of its branches
+    mlp: PlainMlp | GatedMlp | None
     out_norm: Norm | None = None  # a sandwich's norms after its branches, where they differ from `norm`
     branch_scale: float = 1.0  # multiplies the results of the mixer and the MLP. Not with a predictor
     embedding: LayerEmbedding | None = None
     scalar: bool = False  # at its end, a learned number multiplies the stream. Only after a norm, as in a sandwich
+
+    @property
+    def dense_mlp(self) -> PlainMlp | GatedMlp | None:
+        """The MLP that every token passes through."""
+        return self.mlp
+
+    @property
+    def neurons(self) -> int:
+        return self.dense_mlp.width if self.dense_mlp else 0
+
+    def with_neurons(self, neurons: int) -> "LayerSpec":
+        return replace(self, mlp=replace(self.mlp, width=neurons)) if self.mlp else self
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class _Sections(NamedTuple):
 
 
 def divide(spec: ModelSpec, index: int, hot: int, on_gpu: Precision, on_cpu: Precision) -> Divided:
-    cold = spec.layers[index].mlp.width - hot
+    cold = spec.layers[index].neurons - hot
     gpu, cpu = _sections(spec, index, hot, on_gpu), _sections(spec, index, cold, on_cpu)
 
     cold_rows = replace(gpu.scoring.weight, name=f"layers.{index}.{COLD_PREDICTOR}", rows=cold)
@@ -52,7 +52,7 @@ def divide(spec: ModelSpec, index: int, hot: int, on_gpu: Precision, on_cpu: Pre
 
 
 def _sections(spec: ModelSpec, index: int, neurons: int, precision: Precision) -> _Sections:
-    layer = replace(spec.layers[index], mlp=replace(spec.layers[index].mlp, width=neurons))
+    layer = spec.layers[index].with_neurons(neurons)
     ops = [op for branch in lower_layer(layer, index, stream_of(spec), precision) for op in branch]
     first, *_, last = (at for at, op in enumerate(ops) if _has_neurons(op))
     scoring, down = ops[first], ops[last]

@@ -229,6 +229,11 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
     norms_first = layer.wiring not in (Wiring.POST_NORM, Wiring.OUT_NORM)
+    if layer.mixer is None or layer.mlp is None:
+        assert layer.wiring is Wiring.PRE_NORM and layer.branch_scale == 1
+        mixers = [_mixer(layer.mixer, index, of_mixer, stream, mixer_norm)] if layer.mixer else []
+        mlps = [_mlp(layer.mlp, of_mlp, stream, mlp_norm)] if layer.mlp else []
+        return [(*ops, last) for ops, last in (*mixers, *mlps)]
     attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
     up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
     if layer.branch_scale != 1:

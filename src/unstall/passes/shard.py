@@ -32,7 +32,7 @@ def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
         for dimension, held in share_of(layer.mixer, 0, ranks).held.items():
             if len(held.runs[0]) % blocks.get((index, dimension), 1):
                 return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
-        if layer.mlp.width < ranks * blocks.get((index, "neurons"), 1):
+        if 0 < layer.neurons < ranks * blocks.get((index, "neurons"), 1):
             return f"its MLP is too narrow for {ranks} ranks"
     return None
 
@@ -94,15 +94,15 @@ class Shard:
     def _layer(self, index: int) -> LayerSpec:
         layer = self.spec.layers[index]
         mixer = share_of(layer.mixer, self.rank, self.ranks).mixer
-        return replace(layer, mixer=mixer, mlp=replace(layer.mlp, width=len(self._neurons(index))))
+        return replace(layer, mixer=mixer).with_neurons(len(self._neurons(index)))
 
     def _held(self, index: int) -> dict[Dimension, Held]:
         layer = self.spec.layers[index]
-        neurons = Held([self._neurons(index)], layer.mlp.width)
+        neurons = Held([self._neurons(index)], layer.neurons)
         return {**share_of(layer.mixer, self.rank, self.ranks).held, "neurons": neurons}
 
     def _neurons(self, index: int) -> range:
-        width = self.spec.layers[index].mlp.width
+        width = self.spec.layers[index].neurons
         unit = self._blocks.get((index, "neurons"), 1)
         if width >= _TILE * self.ranks:
             unit = max(unit, _TILE)

@@ -16,12 +16,14 @@ class Held(NamedTuple):
 
 
 class Share(NamedTuple):
-    mixer: Mixer
+    mixer: Mixer | None
     held: dict[Dimension, Held]
 
 
-def mixer_obstacle(mixer: Mixer, ranks: int) -> str | None:
+def mixer_obstacle(mixer: Mixer | None, ranks: int) -> str | None:
     match mixer:
+        case None:
+            return None
         case Attention():
             if mixer.wide_norm:
                 return "its queries and keys are normalised over all heads together, and no rank would have them all"
@@ -35,9 +37,11 @@ def mixer_obstacle(mixer: Mixer, ranks: int) -> str | None:
             return values or _uneven_keys(ranks, mixer.key_heads, "recurrent key heads")
 
 
-def share_of(mixer: Mixer, rank: int, ranks: int) -> Share:
+def share_of(mixer: Mixer | None, rank: int, ranks: int) -> Share:
     """Of a mixer that has no obstacle."""
     match mixer:
+        case None:
+            return Share(None, {})
         case Attention():
             return _attention(mixer, rank, ranks)
         case ShortConvolution():

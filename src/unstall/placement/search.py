@@ -56,7 +56,7 @@ class Search:
             for at, precision in enumerate(self._precisions)
         ]
         self._hand_over = costs.hand_over_seconds(devices[FIRST_GPU])
-        self._divisible = all(layer.mlp.predictor for layer in spec.layers)
+        self._divisible = all(layer.dense_mlp and layer.dense_mlp.predictor for layer in spec.layers)
 
     def best(self, most_layers: Sequence[int] | None = None) -> Candidate | None:
         """Of those with a layer on a GPU. `most_layers` limits each device."""
@@ -137,7 +137,7 @@ class Search:
 
     def _gpu_room(self, ends: Assignment, hot: int | None) -> int:
         """The GPU's buffers grow with the most neurons that any layer has there."""
-        widths = [layer.mlp.width for layer in self._spec.layers]
+        widths = [layer.neurons for layer in self._spec.layers]
         widest = widths.index(max(widths))
         ops = self._ops(FIRST_GPU) if hot is None else self._divide(widest, hot).hot
         return self._room(ends, FIRST_GPU, [*ops, *self._all_cold[FIRST_GPU]])
@@ -158,7 +158,7 @@ class Search:
         frontiers = []
         for index, layer in enumerate(self._spec.layers):
             whole = self._layers[FIRST_GPU][index]
-            divided = [self._option(index, hot) for hot in self._ranking.hot_counts(layer.mlp.width)]
+            divided = [self._option(index, hot) for hot in self._ranking.hot_counts(layer.neurons)]
             frontiers.append(frontier([*divided, Option(None, whole.bytes, 0, whole.seconds)]))
         return frontiers
 

@@ -95,7 +95,7 @@ def split(
         scoring = layer.before[-1].matrices[0]
         gpu.details[scoring.part] = "hot neurons" if hot else "all but the neurons"
         cpu.details[scoring.part] = "cold neurons" if hot else "neurons"
-        order = ranking.hottest_first(index, spec.layers[index].mlp.width)
+        order = ranking.hottest_first(index, spec.layers[index].neurons)
         hottest, coldest = np.sort(order[:hot]), np.sort(order[hot:])
         gpu.picks[scoring.name] = _Rows(layer.predictor, coldest)
         if hot:

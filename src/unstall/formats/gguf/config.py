@@ -81,8 +81,10 @@ def with_activation(model: Gguf, values: Values, activation: str) -> Values:
 def warn_if_relu(model: Gguf, spec: ModelSpec) -> None:
     """llama.cpp's converter drops the activation, so a ReLU model's file looks like that of its SiLU original."""
     about = [value for key, value in model.settings.items() if key.startswith("general.") and "descr" not in key]
-    assumed = spec.layers[0].mlp.activation
-    if assumed != "relu" and _RELU.search(f"{model.name} {model.files.folder.name} {model.file_name} {about}"):
+    assumed = next((layer.dense_mlp.activation for layer in spec.layers if layer.dense_mlp), "relu")
+    if not assumed.startswith("relu") and _RELU.search(
+        f"{model.name} {model.files.folder.name} {model.file_name} {about}"
+    ):
         warn(
             f"{model.name} is named like a ReLU model, but a GGUF file does not say its activation, so it runs with "
             f"{assumed}. Load it with activation='relu' (--activation), or activation={assumed!r} if that is right."

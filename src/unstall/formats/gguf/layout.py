@@ -48,7 +48,6 @@ _NAMES = {
 }
 _OF_RECURRENCES = {"taps": "ssm_conv1d", "out": "ssm_out"}
 _BY_MIXER: dict[type, dict[str, str]] = {
-    Attention: {},
     ShortConvolution: {"taps": "shortconv.conv", "out": "shortconv.out_proj"},
     DeltaNet: _OF_RECURRENCES,
     Mamba2: _OF_RECURRENCES,
@@ -72,11 +71,13 @@ def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
     return replace(spec, layers=tuple(_fit_layer(model, *each) for each in enumerate(spec.layers)), head=head)
 
 
-def _fit_mixer(model: Gguf, index: int, mixer: Mixer) -> Mixer:
+def _fit_mixer(model: Gguf, index: int, mixer: Mixer | None) -> Mixer | None:
     def biased(*names: str) -> bool:
         return any(f"blk.{index}.{name}.bias" in model.tensors for name in names)
 
     match mixer:
+        case None:
+            return None
         case Attention():
             return replace(mixer, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
         case ShortConvolution():
@@ -89,6 +90,9 @@ def _fit_mixer(model: Gguf, index: int, mixer: Mixer) -> Mixer:
 
 
 def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
+    layer = replace(layer, mixer=_fit_mixer(model, index, layer.mixer))
+    if layer.mlp is None:
+        return layer
     mlp = replace(layer.mlp, bias=f"blk.{index}.ffn_up.bias" in model.tensors)
     if is_sparse(model):
         first = model.tensors.get(f"blk.{index}.fc1.weight")
@@ -101,7 +105,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
         mlp = replace(mlp, activation="relu", predictor=Predictor(first.shape[0], float(threshold)))
         if isinstance(mlp, GatedMlp):
             mlp = replace(mlp, relu_up=family_of(model)[1].relu_up)
-    return replace(layer, mixer=_fit_mixer(model, index, layer.mixer), mlp=mlp)
+    return replace(layer, mlp=mlp)
 
 
 def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
@@ -150,8 +154,8 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
     if not place:
         return [run(_NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
-    mixer, names = layer.mixer, _NAMES | _BY_MIXER[type(layer.mixer)]
-    if part == "".join(mixer.parts):
+    mixer, names = layer.mixer, _NAMES | _BY_MIXER.get(type(layer.mixer), {})
+    if mixer and part == "".join(mixer.parts):
         pairs = mixer.head_size if isinstance(mixer, Attention) and form.paired_rope else 0
         return [
             replace(
@@ -166,12 +170,12 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
         return [_mixer_vector(model, mixer, part, prefix + (_WHOLE_NAMES.get(part) or f"{names[part]}.weight"), rows)]
     if part in ("gate", "up") and form.fused_gate_up:
         return [run("ffn_up", rows if part == "up" else 0, height=2 * rows)]
-    return [run("ffn_down_t" if part == "down" and layer.mlp.predictor else names[part])]
+    return [run("ffn_down_t" if part == "down" and is_sparse(model) else names[part])]
 
 
-def _mixer_vector(model: Gguf, mixer: Mixer, part: str, tensor: str, size: int) -> RowRun:
+def _mixer_vector(model: Gguf, mixer: Mixer | None, part: str, tensor: str, size: int) -> RowRun:
     """llama.cpp keeps some of them as matrices."""
-    assert not isinstance(mixer, Attention)
+    assert mixer and not isinstance(mixer, Attention)
     shape: tuple[int, ...] = (size,)
     if part == "taps":
         shape = (mixer.channels, mixer.taps)

@@ -36,7 +36,7 @@ def neuron_counts(model: Gguf, spec: ModelSpec) -> list[np.ndarray] | None:
             )
         counts = []
         for path, layer in zip(model.files.fetch([names[i] for i in sorted(names)]), spec.layers, strict=True):
-            counts.append(read_vector(TensorFile(path), layer.mlp.width))
+            counts.append(read_vector(TensorFile(path), layer.neurons))
             if not np.isfinite(counts[-1]).all() or counts[-1].min() < 0:
                 raise CheckpointError(f"{path} holds numbers that are not counts.")
         return counts
