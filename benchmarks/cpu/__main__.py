@@ -10,7 +10,7 @@ import platformdirs
 
 from benchmarks.cpu import lineup
 from benchmarks.cpu.bench import TITLES, Bench
-from benchmarks.cpu.prepare import MODELS, Peers
+from benchmarks.cpu.prepare import MODELS, TRAINED, Peers
 from benchmarks.cpu.stages import (
     against_llama,
     compare,
@@ -54,7 +54,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(stages)} (default: all), or prepare")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=TRAINED, default=list(TRAINED))
     add("--engines", nargs="+", choices=TITLES, default=list(TITLES))
     add("--turns", type=positive, default=5)
     add("--threads", type=positive, default=2)
@@ -75,7 +75,7 @@ def prepare(bench: Bench, model: str) -> None:
     if "llama.cpp" in bench.engines:
         with contextlib.suppress(Unavailable):  # the stage that needs it gives the reason
             bench.peers.llama_build("llama-server")
-    for contender in lineup.EVERYONE:
+    for contender in lineup.everyone(model):
         if contender.engine in bench.engines and (bench.everything or contender not in lineup.COSTLY[model]):
             try:
                 bench.start(model, contender).close()
@@ -92,7 +92,8 @@ def main() -> None:
     for model in options.models:
         if "prepare" in options.stages:
             prepare(bench, model)
-        compare.run(bench, model, [stage for stage in compare.STAGES if stage in options.stages])
+        compared = compare.STAGES if model in MODELS else ["quality"]
+        compare.run(bench, model, [stage for stage in compared if stage in options.stages])
         for name, (run, models) in STAGES.items():
             if name in options.stages and model in models:
                 run(bench, model)

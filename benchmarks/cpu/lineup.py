@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from benchmarks.cpu.bench import INT4, Q4_0, Contender
-from benchmarks.cpu.prepare import IMATRIX
+from benchmarks.cpu.prepare import IMATRIX, MODELS
 
 BFLOAT16, INT8 = Contender("unstall", "bfloat16"), Contender("unstall", "int8")
 BF16, Q8_0, Q4_K_M = (Contender("llama.cpp", precision) for precision in ("BF16", "Q8_0", "Q4_K_M"))
@@ -24,7 +24,11 @@ UNTIMED = [TORCH_INT4, *WITH_IMATRIX]
 EVERYONE = [*(contender for ours, peers in WIDTHS.items() for contender in (ours, *peers)), *UNTIMED]
 
 # These take minutes a turn or many GB each, so they run only with --everything.
-COSTLY = {"135M": set(), "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4, TORCH_INT4}}
+COSTLY = {
+    "135M": set(),
+    "1.7B": {BFLOAT16, BF16, TRANSFORMERS, FLOAT32, BNB8, NF4, TORCH_INT4},
+    "Granite": {TORCH_INT4},
+}
 
 COSTLY_PREFILL = {"135M": set(), "1.7B": {Q8_0, Q4_K_M}}
 
@@ -44,6 +48,10 @@ class Pair:
     prefill: float | None = None
     decode: float | None = None
     divergence: float | None = None
+
+
+def everyone(model: str) -> list[Contender]:
+    return EVERYONE if model in MODELS else [INT8, Q8_0, INT4, Q4_0, Q4_K_M, *UNTIMED]
 
 
 def far_behind(pairs: list[Pair], job: str, tokens: int, peer: object, speeds: Mapping[object, list[float]]) -> bool:
@@ -70,7 +78,7 @@ def pairs(stage: str, model: str) -> list[Pair]:
     if stage == "quality":
         return [
             Pair(INT8, Q8_0, divergence=1.25 if small else None),
-            Pair(INT4, Q4_0, divergence=0.5 if small else None),
+            Pair(INT4, Q4_0, divergence={"135M": 0.5, "Granite": 0.6}.get(model)),
             Pair(TORCH_INT4, INT4, divergence=1.15 if small else None),
             *(Pair(INT4, peer) for peer in WITH_IMATRIX),
         ]

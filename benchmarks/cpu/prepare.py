@@ -18,6 +18,7 @@ from benchmarks.cpu.shapes import SHAPES
 from benchmarks.turns import Unavailable
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+TRAINED = {**MODELS, "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}  # most stages leave this mixture out
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt")
 CHECKPOINT_FILES = ("config.json", "generation_config.json", "model.safetensors", *TOKENIZER_FILES)
 
@@ -48,7 +49,7 @@ IMATRIX_CHARACTERS = 16_000  # of prose, and of code: about 7,000 tokens in all
 def checkpoint(model: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    paths = [hf_hub_download(MODELS[model], file) for file in CHECKPOINT_FILES]
+    paths = [hf_hub_download(TRAINED[model], file) for file in CHECKPOINT_FILES]
     return Path(paths[0]).parent
 
 

@@ -13,7 +13,7 @@ from statistics import fmean, median
 
 from benchmarks.cpu import chart, lineup
 from benchmarks.cpu.bench import TITLES, Bench, Contender, decode_speed
-from benchmarks.cpu.prepare import MODELS, checkpoint
+from benchmarks.cpu.prepare import TRAINED, checkpoint
 from benchmarks.cpu.quality import Quality
 from benchmarks.cpu.worker import Worker
 from benchmarks.report import TARGET_COLUMNS, table, target
@@ -52,7 +52,7 @@ def run(bench: Bench, model: str, stages: Sequence[str]) -> None:
     pairs = [pair for stage in stages for pair in lineup.pairs(stage, model)]
     wanted = {contender for pair in pairs for contender in (pair.ours, pair.theirs)}
     if stages == ["quality"]:
-        wanted = set(lineup.EVERYONE)
+        wanted = set(lineup.everyone(model))
     results = {c: Result() for c in lineup.EVERYONE if c in wanted and c.engine in bench.engines}
     if not results:
         return
@@ -182,7 +182,7 @@ def write_section(
         )
         for contender, r in results.items()
     ]
-    title = MODELS[model].partition("/")[2]
+    title = TRAINED[model].partition("/")[2]
     bars = [
         chart.Row(str(contender), contender.engine == "unstall", (r.prefill, r.decode))
         for contender, r in results.items()
