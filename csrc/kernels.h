@@ -168,6 +168,7 @@ struct Attention {
     int kv_parts;
     float value_epsilon;  // of their norm, which has no weights; 0 is none
     const float* slopes;  // or null
+    const float* sinks;   // or null
     Norm query_norm, key_norm;
     size_t cache_offset, head_bytes;  // of this layer in a page; of each KV head
 };

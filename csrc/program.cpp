@@ -197,6 +197,7 @@ struct OpReader {
             attention.growth_period = fields.whole("growth_period", 1);
         }
         attention.slopes = optional_vector("slopes", heads);
+        attention.sinks = optional_vector("sinks", heads);
         attention.query_norm = optional_norm("query_norm", size);
         attention.key_norm = optional_norm("key_norm", size);
         op.store = store("store", Store::key_values);

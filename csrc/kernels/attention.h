@@ -242,7 +242,10 @@ struct Queries {
         const int size = view.attention->head_size, group = view.attention->heads / view.attention->kv_heads;
         for (int q = 0; q < range.count; ++q) {
             const int token = (range.first + q) / group, head = range.kv_head * group + (range.first + q) % group;
-            write_row(totals[q], size, 1 / totals[q][round_up(size, kLanes) + 1], false, totals[q]);
+            const float* tail = totals[q] + round_up(size, kLanes);
+            // A sink joins after the segments are folded, so that it counts once. If it overflows, the result is 0.
+            const float sink = view.attention->sinks ? expf(view.attention->sinks[head] - tail[0]) : 0;
+            write_row(totals[q], size, 1 / (tail[1] + sink), false, totals[q]);
             if (view.attention->gate != GateKind::none) gate_head(view, token, head, totals[q]);
             memcpy(view.out + size_t(token) * view.out_stride + head * size, totals[q], size_t(size) * sizeof(float));
         }

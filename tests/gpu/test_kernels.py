@@ -83,7 +83,7 @@ def test_matmuls_shared_among_programs(quantize, monkeypatch):
 
 
 ATTENTIONS = {
-    "split-keys": (Attention(2, 1, 16, 0.25, rotary(16), gate="element"), [(300, 1), (1, 1), (3, 1)]),
+    "split-keys": (Attention(2, 1, 16, 0.25, rotary(16), gate="element", sinks=True), [(300, 1), (1, 1), (3, 1)]),
     "split-window": (Attention(1, 1, 16, 0.25, window=150), [(280,), (1,), (2,)]),
     "many-heads": (Attention(19, 1, 16, 0.25, rotary(8), head_norm=LAYER), [(1, 9), (2, 1), (1, 1)]),
     "wide-heads": (Attention(2, 1, 256, 0.06, rotary(256), soft_cap=50.0), [(40,), (18,), (1,)]),

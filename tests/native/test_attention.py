@@ -24,7 +24,11 @@ def prepare(spec, tokens, wide):
         for name in ("query", "key")
     ]
     store = KeyValues(0, spec.kv_heads, spec.head_size, "float32" if wide else "operand", spec.window)
-    return [feed(qkv, range(tokens)), Attend(Buffer("out", spec.query_width), qkv, store, spec, *norms)], values
+    sinks = Vector("sinks", spec.heads) if spec.sinks else None
+    if sinks:
+        values["sinks"] = np.float32([-200, 2, 6, 200])  # exp() of the outer two is beyond a float
+    attend = Attend(Buffer("out", spec.query_width), qkv, store, spec, *norms, sinks)
+    return [feed(qkv, range(tokens)), attend], values
 
 
 def check(spec, wide, chunks, other_chunks):
@@ -32,7 +36,7 @@ def check(spec, wide, chunks, other_chunks):
     positions = np.arange(sum(chunks))
     q, k, v = reference.split_heads(values["embedding"].astype(float), positions, ops[1], values)
     got = outputs(open_ops(ops, values, threads=3), chunks)
-    assert error(got, reference.attend(q, positions, k, v, spec)) < (3e-6 if wide else 2e-3)
+    assert error(got, reference.attend(q, positions, k, v, spec, values.get("sinks"))) < (3e-6 if wide else 2e-3)
     np.testing.assert_array_equal(outputs(open_ops(ops, values, threads=1), other_chunks), got)
 
 
@@ -49,8 +53,9 @@ def test_head_sizes(size, wide):
         Attention(2, 1, 18, 0.2, rotary(18), window=37, soft_cap=1.5, head_norm=LAYER),
         Attention(1, 1, 4, 1.0, window=1),
         Attention(1, 1, 4, 1.0, window=258),
+        Attention(4, 2, 8, 0.5, sinks=True),
     ],
-    ids=["grouped", "alibi", "capped", "own-key", "long-window"],
+    ids=["grouped", "alibi", "capped", "own-key", "long-window", "sinks"],
 )
 def test_across_segments(spec, wide):
     check(spec, wide, [128, 125, 1, 1, 1, 1, 7, 128, 117, 9, 1, 3], [100, 100, 100, 100, 100, 22])

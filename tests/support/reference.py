@@ -107,7 +107,7 @@ def gate_heads(attended, qkv, spec):
     return attended / (1 + np.exp(-gates))
 
 
-def attend(q, positions, keys, values, spec):
+def attend(q, positions, keys, values, spec, sinks=None):
     """One sequence's queries over all its keys and values from position 0."""
     keys, values = (x.repeat(spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
     scores = soft_cap(np.einsum("qhd,khd->hqk", q, keys) * spec.scale, spec.soft_cap)
@@ -115,7 +115,9 @@ def attend(q, positions, keys, values, spec):
     if isinstance(spec.position, Alibi):
         scores = scores - np.array(spec.position.slopes)[:, None, None] * distance
     scores = np.where((distance >= 0) & (distance < (spec.window or math.inf)), scores, -np.inf)
-    return np.einsum("hqk,khd->qhd", np.exp(log_softmax(scores)), values).reshape(len(q), -1)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (spec.heads, len(q), 1))], -1)
+    return np.einsum("hqk,khd->qhd", np.exp(log_softmax(scores))[..., : len(keys)], values).reshape(len(q), -1)
 
 
 def convolve(row, recent, op, values):
@@ -307,10 +309,10 @@ class ReferenceBackend:
                 q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
                 if op.writes_stores:
                     self._store(self.kv[op.store], step, np.stack([k, v], 1))
-                rows = []
+                rows, sinks = [], op.sinks and self.values[op.sinks.name]
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
-                    kv = self._load(self.kv[op.store], step, sequence, stop - 1)
-                    rows.append(attend(q[start:stop], step.positions[start:stop], kv[:, 0], kv[:, 1], op.attention))
+                    kv, positions = self._load(self.kv[op.store], step, sequence, stop - 1), step.positions[start:stop]
+                    rows.append(attend(q[start:stop], positions, kv[:, 0], kv[:, 1], op.attention, sinks))
                 return gate_heads(np.concatenate(rows), buffers[op.source], op.attention)
         raise NotImplementedError(f"The reference has no form of the op {type(op).__name__}.")
 

@@ -116,6 +116,16 @@ SPECS = {
         embedding=Embedding(norm=RMS),
         head=Head(tied=True, soft_cap=3.0, scale=0.7),
     ),
+    "sinks": _spec(
+        48,
+        *(
+            LayerSpec(Wiring.PRE_NORM, RMS, attention, GatedMlp(96, "silu"))
+            for attention in (
+                Attention(4, 2, 16, 0.25, rotary(16), window=WINDOW, sinks=True),
+                Attention(4, 1, 16, 0.25, rotary(16), sinks=True),
+            )
+        ),
+    ),
     "out-norm-wide": _spec(
         48,
         *_twice(

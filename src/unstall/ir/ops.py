@@ -218,6 +218,7 @@ class Attend(BaseOp):
     attention: Attention
     query_norm: WeightedNorm | None = None
     key_norm: WeightedNorm | None = None
+    sinks: Vector | None = None
 
     @property
     def writes_stores(self) -> bool:

@@ -66,6 +66,7 @@ class Attention:
     value_epsilon: float | None = None  # each value head gets an RMS norm with no weights
     keys_are_values: bool = False  # one projection gives both, which then get their own norms
     shares: int | None = None  # an earlier layer of the same shape and window, whose keys and values it reads
+    sinks: bool = False  # each query head has a learned score, not scaled, that joins the softmax with no value
 
     @property
     def query_width(self) -> int:

@@ -5,6 +5,7 @@
     layers.N.{attention_norm, mlp_norm}             before each branch; after it in a post-norm layer
     layers.N.{attention_out_norm, mlp_out_norm}     after each branch, in a sandwich or with no norm before it
     layers.N.{query_norm, key_norm}                 over each head, or over all
+    layers.N.sinks                                  one for each query head
     layers.N.qkvg                                   in place of `qkv`, where attention has a gate
     layers.N.{qk | q}                               in its place, where keys are values, or are another layer's
     layer_{table, projection, norm}                 what makes the layers' embeddings
@@ -289,7 +290,8 @@ def _attention(
         key_norm = weights.norm("key_norm", attention.head_norm, attention.head_size) if attention.kv_parts else None
     owner = index if attention.shares is None else attention.shares
     store = KeyValues(owner, attention.kv_heads, attention.head_size, weights.precision.cache, attention.window)
-    ops.append(Attend(attended, qkv, store, attention, query_norm, key_norm))
+    sinks = weights.vector("sinks", attention.heads, Split("rows", ("head_gates",))) if attention.sinks else None
+    ops.append(Attend(attended, qkv, store, attention, query_norm, key_norm, sinks))
     return ops, replace(weights.linear("out", stream, attended, attention.out_bias), accumulate=True)
 
 

@@ -112,7 +112,7 @@ class SerializedProgram:
 
     def _attention(self, attention: Attention) -> dict[str, Any]:
         values = dict(vars(attention))
-        for lowered in ("qkv_bias", "out_bias", "head_norm", "wide_norm"):  # these have become weights
+        for lowered in ("qkv_bias", "out_bias", "head_norm", "wide_norm", "sinks"):  # these have become weights
             del values[lowered]
         if growth := values.pop("query_growth"):
             values |= {"growth_rate": growth.rate, "growth_period": min(growth.period, 2**24)}

@@ -171,7 +171,11 @@ class PlainOps:
             if isinstance(spec.position, Alibi):
                 scores = scores - self.state.position_tables[spec.position].view(spec.kv_heads, -1, 1, 1) * distance
             hidden = (distance < 0) | (distance >= window)
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            weights = scores.softmax(-1)
+            if op.sinks:
+                sinks = self.state.vectors[op.sinks.name].view(spec.kv_heads, -1, 1, 1)
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()  # the share that the keys keep
             rows = (first_row + within).masked_fill(within >= count, shape.tokens)
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
         if spec.gate:

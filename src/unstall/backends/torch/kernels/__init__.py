@@ -112,6 +112,7 @@ class TritonOps(RecurrentOps):
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),
             out, qkv, keys, values, tiles, inputs.tables, slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
+            op.sinks and self.state.vectors[op.sinks.name],
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
             SCALE=spec.scale, CAP=spec.soft_cap, WINDOW=spec.window, SINGLE=op.writes_stores and shape.tile_tokens == 1,
             GROWTH=growth and growth.rate, PERIOD=growth and growth.period, GATE=spec.gate,

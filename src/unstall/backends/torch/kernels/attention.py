@@ -40,7 +40,7 @@ def store_keys(
 @triton.jit(do_not_specialize=["row_blocks", "least_keys"])
 def attend(
     out, qkv, keys, values, tiles, tables, slots, rope_table, slopes, query_gain, query_bias, key_gain, key_bias,
-    partials, counters, row_blocks, least_keys,
+    sinks, partials, counters, row_blocks, least_keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     PITCH: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr, GATE: tl.constexpr,
@@ -116,6 +116,11 @@ def attend(
         total = dot(weights.to(DTYPE), tl.load(values + at, stored, 0.0), total * fade[:, None])
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
 
+    if sinks is not None:  # only the first split takes them, so that they count once
+        sink = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, float("-inf"))
+        higher = tl.maximum(peak, sink)
+        fade = tl.exp2(peak - higher)
+        peak, mass, total = higher, mass * fade + tl.exp2(sink - higher), total * fade[:, None]
     if GATE is not None:  # the same for every split, so each can apply it to its own result
         gates = qkv + (first_row + token)[:, None] * PITCH + (HEADS + KV_PARTS * KV_HEADS) * SIZE
         if GATE == "head":
