@@ -113,7 +113,7 @@ struct MatmulTask {
 };
 
 // What the rows that are to be packed consist of.
-enum class SourceKind { float32, bfloat16, float16, code_blocks, gguf_blocks };
+enum class SourceKind { float32, bfloat16, float16, code_blocks, gguf_blocks, mxfp4_pairs };
 
 // A block of one row whose codes are already chosen: the form of quant/codes.py, which every importer yields. Each
 // block repeats the factors that it shares with others, and an encoding ignores the fields that it has no use for.
@@ -146,7 +146,7 @@ struct EncodingKernels {
     size_t chunk_bytes;                // a prepared row of activations takes this much
     int chunk_columns;                 // for each run of this many columns
 
-    Packer from_floats, from_codes, from_gguf;  // null where it cannot be made from such rows
+    Packer from_floats, from_codes, from_gguf, from_pairs;  // null where it cannot be made from such rows
     void (*decode_row)(const Matrix&, int row, float* values);
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
     void (*warm_up)(const MatmulTask&);  // starts to fetch the task's first weights

@@ -91,6 +91,7 @@ Packing packing_from(SourceKind kind, const EncodingKernels& format, size_t colu
             return {format.from_codes, divide_up(columns, size_t(kBlock)) * sizeof(CodeBlock)};
         case SourceKind::gguf_blocks:
             return {format.from_gguf, columns / size_t(format.column_multiple) * format.gguf_bytes};
+        case SourceKind::mxfp4_pairs: return {format.from_pairs, columns / 2 + columns / kBlock};
     }
     return {};
 }
@@ -117,6 +118,7 @@ SourceKind source_named(const std::string& name) {
     if (name == "float16") return SourceKind::float16;
     if (name == "code_blocks") return SourceKind::code_blocks;
     if (name == "gguf_blocks") return SourceKind::gguf_blocks;
+    if (name == "mxfp4_pairs") return SourceKind::mxfp4_pairs;
     throw std::invalid_argument("the native kernels cannot pack rows of " + name);
 }
 

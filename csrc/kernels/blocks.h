@@ -305,8 +305,13 @@ struct SignedScale : RowFactor {
 
 INLINE F to_float(F x) { return x; }
 
-// The format for codes of kCodeBits under `Scales`. With no minimum, the code kMiddle stands for zero.
-template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1)>
+// What a quad of codes stands for, as four bytes. For most encodings that is the codes; others have a table.
+struct PlainCodes {
+    INLINE static I of(I codes) { return codes; }
+};
+
+// The format for codes of kCodeBits under `Scales`. With no minimum, the byte kMiddle stands for zero.
+template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1), class Bytes = PlainCodes>
 struct Groups : Scales {
     static constexpr int kBits = kCodeBits;
     // A narrow sum holds a block's products with codes of up to 16, or half a block's with codes of up to 32. Counting
@@ -323,7 +328,7 @@ struct Groups : Scales {
     static constexpr Runs kInputRuns = {kRuns, kCentred ? kMiddle - kTaken : 0};
 
     INLINE static I codes(const uint8_t* block, int step) {
-        return Dot::template codes<kBits>(block + Scales::kBytes, step);
+        return Bytes::of(Dot::template codes<kBits>(block + Scales::kBytes, step));
     }
     INLINE static I multiplier(const uint8_t* header, const uint8_t* block, int run) {
         const int piece = run * Scales::kPieces / kRuns;
@@ -342,7 +347,8 @@ struct Groups : Scales {
     }
 
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
-        const F code = code_at<kBits>(block + Scales::kBytes, k) - splat(Scales::kMinimum ? 0 : kMiddle);
+        const I quad = Bytes::of(Codes<kBits>::quad(block + Scales::kBytes, k / 4));
+        const F code = to_float(quad >> k % 4 * 8 & 255) - splat(Scales::kMinimum ? 0 : kMiddle);
         const F scale = to_float(Scales::scale(header, block, k * Scales::kPieces / kBlock));
         return Scales::finish(header, fma(code, scale, Scales::minimum(header, block)));
     }

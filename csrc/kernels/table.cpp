@@ -36,6 +36,7 @@ namespace {
 #include "matmul.h"
 #include "pack.h"
 #include "rotated.h"
+#include "mxfp4.h"
 #include "attention.h"
 #include "recurrent.h"
 #include "scores.h"
@@ -70,6 +71,11 @@ constexpr EncodingKernels encoding(const char* name, Packer from_floats, const N
     return row;
 }
 
+constexpr EncodingKernels with_pairs(EncodingKernels row, Packer from_pairs) {
+    row.from_pairs = from_pairs;
+    return row;
+}
+
 // Every encoding, in any order: its format, its name, how floats become it, and the sparse ops' kernels for it.
 constexpr EncodingKernels kEncodings[] = {
     encoding<Float32>("float32", pack_floats<Float32, SourceKind::float32>, &kFloatNeurons<Float32Pairs>),
@@ -84,6 +90,7 @@ constexpr EncodingKernels kEncodings[] = {
     encoding<Q_K<4>>("q4_k", nullptr, &kCodeNeurons<CodeRows<4, Q_KScales>, Q_K<4>>),
     encoding<Q_K<5>>("q5_k", nullptr, &kCodeNeurons<CodeRows<5, Q_KScales>, Q_K<5>>),
     encoding<Q6_K>("q6_k", nullptr, &kCodeNeurons<CodeRows<6, Q6_KScales>, Q6_K>),
+    with_pairs(encoding<Mxfp4>("mxfp4", nullptr, nullptr), Mxfp4::repack_pairs),
     encoding<RotatedInt8>("rotated8", pack_rotated, &kCodeNeurons<RotatedRows, RotatedInt8>),
 };
 

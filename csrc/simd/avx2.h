@@ -59,6 +59,9 @@ INLINE I bit_or(I a, I b) { return _mm256_or_si256(a, b); }
 INLINE I bit_xor(I a, I b) { return _mm256_xor_si256(a, b); }
 INLINE I shift_left(I a, int n) { return _mm256_slli_epi32(a, n); }
 INLINE I shift_right(I a, int n) { return _mm256_srli_epi32(a, n); }
+INLINE I look_up_bytes(const uint8_t* table, I x) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), x);
+}
 
 #ifdef UNSTALL_VNNI
 #define UNSTALL_BYTE_DOT 1

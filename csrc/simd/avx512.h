@@ -48,6 +48,9 @@ INLINE I bit_or(I a, I b) { return _mm512_or_si512(a, b); }
 INLINE I bit_xor(I a, I b) { return _mm512_xor_si512(a, b); }
 INLINE I shift_left(I a, int n) { return _mm512_slli_epi32(a, uint8_t(n)); }
 INLINE I shift_right(I a, int n) { return _mm512_srli_epi32(a, uint8_t(n)); }
+INLINE I look_up_bytes(const uint8_t* table, I x) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), x);
+}
 
 #ifdef UNSTALL_VNNI
 #define UNSTALL_BYTE_DOT 1

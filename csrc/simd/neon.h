@@ -58,6 +58,9 @@ INLINE I bit_or(I a, I b) { return vorrq_u32(a, b); }
 INLINE I bit_xor(I a, I b) { return veorq_u32(a, b); }
 INLINE I shift_left(I a, int n) { return vshlq_u32(a, vdupq_n_s32(n)); }
 INLINE I shift_right(I a, int n) { return vshlq_u32(a, vdupq_n_s32(-n)); }
+INLINE I look_up_bytes(const uint8_t* table, I x) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x)));
+}
 
 INLINE I dot_bytes(I sum, I codes, I inputs) {
     return vreinterpretq_u32_s32(

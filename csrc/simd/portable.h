@@ -46,6 +46,13 @@ INLINE I bit_xor(I a, I b) { return a ^ b; }
 INLINE I shift_left(I a, int n) { return a << n; }
 INLINE I shift_right(I a, int n) { return a >> n; }
 
+// Each byte, which is below 16, becomes that entry of the table.
+INLINE I look_up_bytes(const uint8_t* table, I x) {
+    I found = 0;
+    for (int shift = 0; shift < 32; shift += 8) found |= I(table[x >> shift & 15]) << shift;
+    return found;
+}
+
 INLINE I dot_bytes(I sum, I codes, I inputs) {
     for (int shift = 0; shift < 32; shift += 8) sum += I(int8_t(codes >> shift) * int8_t(inputs >> shift));
     return sum;

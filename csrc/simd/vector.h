@@ -109,6 +109,7 @@ PARTWISE(I, operator|(I a, I b), bit_or(a.part[i], b.part[i]))
 PARTWISE(I, operator^(I a, I b), bit_xor(a.part[i], b.part[i]))
 PARTWISE(I, operator<<(I a, int n), shift_left(a.part[i], n))
 PARTWISE(I, operator>>(I a, int n), shift_right(a.part[i], n))
+PARTWISE(I, look_up_bytes(const uint8_t* table, I x), look_up_bytes(table, x.part[i]))
 
 #ifdef UNSTALL_BYTE_DOT
 PARTWISE(I, dot_bytes(I sum, I codes, I inputs), dot_bytes(sum.part[i], codes.part[i], inputs.part[i]))

@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 
 from tests.support.specs import RMS, SPECS, random_weights, rotary
-from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
 from unstall.ir.weights import ArraySource
 from unstall.quant.gguf_blocks import GgufBlocks
 
-GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)
+GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4)
 # Where a block's float16 factors lie, and how large each must be for values of about 1.
 _FACTORS = {
     Q4_0: {0: 1 / 5},
@@ -20,6 +20,7 @@ _FACTORS = {
     Q4_K: {0: 1 / 260, 2: 7.5 / 260},
     Q5_K: {0: 1 / 530, 2: 15.5 / 530},
     Q6_K: {208: 1 / 1400},
+    MXFP4: {},
 }
 
 
@@ -32,6 +33,8 @@ class RandomBlocks:
         for at, share in _FACTORS[encoding].items():
             factors = signs * rng.uniform(0.5, 1.5, signs.shape) * share * (size or shape[1] ** -0.5)
             blocks[..., at : at + 2] = factors.astype(np.float16).view(np.uint8)
+        if encoding.powers_of_two:
+            blocks[..., 0] = 124 + round(np.log2(size or shape[1] ** -0.5)) + rng.integers(0, 3, blocks.shape[:2])
         self.data = blocks.reshape(shape[0], -1)
         self.data.flags.writeable = False  # as a mapped file is
 

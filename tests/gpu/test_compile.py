@@ -24,8 +24,8 @@ from tests.support.opening import open_whole
 from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
-from unstall.ir.encodings import Q4_0, Q4_K
-from unstall.ir.ops import Attend, Convolve, Modulate, Recur
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K
+from unstall.ir.ops import Attend, Convolve, Linear, Modulate, Recur
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Attention, LayerEmbedding
 from unstall.placement.settings import BackendSettings
@@ -210,6 +210,19 @@ def test_decode_with_ggufs_encodings(capability):
     assert len(gguf_matmuls(kernels)) == 6 and not spills(kernels)
     assert [kernel.name for kernel in kernels].count("normalize") == 4  # Q, K and V share one
     for kernel in gguf_matmuls(kernels) if capability >= 80 else ():
+        check_unpacking(kernel)
+
+
+@pytest.mark.parametrize(("capability", "new"), cases([(86, 1)], [*product([75, *FROM_80], [1, 16, 128])]))
+def test_mxfp4_at_a_width_that_is_not_whole_spans(capability, new):
+    stored = dict.fromkeys(("layers.0.gate", "layers.0.up"), MXFP4)
+    kernels = launches(capability, replace(LLAMA, width=2880), None, new=new, stored=stored, only=Linear)
+    (kernel,) = [kernel for kernel in kernels if kernel.name == "matmul" and kernel.constants["LAYOUT"] == "e2m1"]
+    assert new > 1 or not kernel.spilled_bytes
+    if capability >= 80:
+        check_matmuls([kernel], 1)
+        assert not any(re.search(r"\bSTS\b", text) for text in kernel.loop), "weights pass through shared memory twice"
+    if capability >= 80 and new == 1:
         check_unpacking(kernel)
 
 

@@ -14,12 +14,13 @@ from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_matrix
 from unstall.backends.traits import NATIVE
 from unstall.core.errors import CheckpointError
-from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.ops import Linear
 from unstall.quant.gguf_blocks import GgufBlocks
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
+FACTORS[MXFP4] = [0]  # a byte, which is the exponent of a float32
 INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
@@ -41,7 +42,11 @@ class FileMatrix:
         return matrix
 
     def set_factors(self, values, where=(slice(None), slice(None))):
-        self.blocks.view(np.float16)[(*where, FACTORS[self.encoding])] = values
+        at = (*where, FACTORS[self.encoding])
+        if self.encoding.powers_of_two:
+            self.blocks[at] = np.float32(values).view(np.uint32) >> 23 & 255
+        else:
+            self.blocks.view(np.float16)[at] = values
 
     @property
     def shape(self):
@@ -72,7 +77,8 @@ def test_no_value_changes(encoding):
     table.set_factors(65504, (1, 1))
     table.set_factors(0, (2, 2))
     backend = open_ops([feed(Buffer("rows", table.shape[1]), range(37), encoding)], {"embedding": table})
-    np.testing.assert_array_equal(outputs(backend, [37]), table.values())
+    # MXFP4's least exponent counts as zero.
+    np.testing.assert_allclose(outputs(backend, [37]), table.values(), rtol=0, atol=1e-37)
 
 
 def test_the_short_cut_packs_what_the_importers_codes_do(encoding):
@@ -124,6 +130,8 @@ def test_extreme_codes_do_not_saturate(encoding):
         weight.blocks[:2, :, 192:208], weight.blocks[4:, :, 192:208] = 0x80, 0x7F
     elif encoding.minimum:
         weight.blocks[4, :, 4:16] = 0xFF
+    elif encoding == MXFP4:
+        weight.blocks[4] = 0x77
     weight.set_factors(1)
     inputs = np.float32([np.resize(signs, 256) for signs in ([1], [-1], [1, 1, -1, -1], [-1] + [1] * 31)] * 5)
     assert error(product(inputs, weight, [1, 1, 4, 14]), inputs.astype(float) @ weight.values().T) < 1e-6

@@ -15,11 +15,12 @@ from unstall.backends.torch.matrices import upload_matrix
 from unstall.backends.traits.torch_matrices import LAYOUTS
 from unstall.core.errors import UnsupportedError
 from unstall.ir import encodings
-from unstall.ir.encodings import INT4, INT8, Q4_0, Q8_0, ROTATED8, Blocks
+from unstall.ir.encodings import INT4, INT8, MXFP4, Q4_0, Q8_0, ROTATED8, Blocks
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.views import Columns, Joined, Picked
 from unstall.ir.weights import ArraySource
 from unstall.placement.settings import BackendSettings
+from unstall.quant.mxfp4 import Mxfp4Pairs
 
 # Found, and not listed, so that a new encoding is tested as soon as it has a name.
 CODED = [known for known in vars(encodings).values() if isinstance(known, Blocks) and known != ROTATED8]
@@ -73,6 +74,16 @@ def test_views_keep_the_codes(encoding):
             np.testing.assert_array_equal(view.read_codes(encoding, 1, 5).unpack().decode(), view.read(1, 5))
             view = Columns(joined, range(256), range(512, 768))
             np.testing.assert_array_equal(view.read_codes(encoding, 1, 8).unpack().decode(), view.read(1, 8))
+
+
+def test_mxfp4_from_safetensors_is_packed_as_it_is_on_both_back_ends():
+    codes = random_codes(MXFP4, 37, 160)
+    exponents = (np.log2(codes.factors) + 127).astype(np.uint8)
+    file = CodesSource(Mxfp4Pairs(codes.codes[:, ::2] | codes.codes[:, 1::2] << 4, exponents))
+    view = Columns(Joined([(file, range(20)), (file, range(20, 37))]), range(32, 128))
+    table = feed(Buffer("rows", 96), range(37), MXFP4)
+    np.testing.assert_array_equal(outputs(open_ops([table], {"embedding": view}), [37]), codes.decode()[:, 32:128])
+    np.testing.assert_array_equal(on_torch(view, MXFP4), codes.decode()[:, 32:128])
 
 
 def test_rows_of_which_only_some_have_codes_are_quantised_from_floats():

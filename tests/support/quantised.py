@@ -26,6 +26,8 @@ def random_codes(encoding, rows, columns):
     codes = rng.integers(0, 2**encoding.bits, (rows, columns), np.uint8)
     spans, dtype = (columns // encoding.span, np.float16) if encoding.span else (1, np.float32)
     factors, minimum_factors = (rng.standard_normal((2, rows, spans)) / 256).astype(dtype)
+    if encoding.powers_of_two:
+        factors = np.ldexp(np.float32(1), rng.integers(-12, -4, (rows, spans)))
     if not encoding.group:
         return Codes(encoding, codes, factors)
     scales, minimums = rng.integers(-128, 128, (2, rows, -(-columns // encoding.group)), np.int8)

@@ -28,9 +28,10 @@ class Blocks:
 
         with a minimum:  value = factor x scale x code + minimum_factor x minimum
         without:         value = factor x scale x (code - 2 ** (bits - 1))
+        with a table:    value = factor x scale x table[code]
 
     `span` columns share the factors, and `group` columns share an 8-bit scale and minimum. The factors of a whole row
-    are float32. Those of a shorter span are float16, and a row is then whole spans.
+    are float32. Those of a shorter span are float16 or powers of two, and a row is then whole spans.
     """
 
     name: str
@@ -40,6 +41,8 @@ class Blocks:
     span: int | None = None  # None: the whole row
     imported: bool = False  # no quantiser makes it, so its codes can only come from a file
     variant_of: str = ""  # the name that users know it by
+    table: tuple[float, ...] | None = None  # what each code stands for
+    powers_of_two: bool = False  # a span's factor is one, and takes a byte
 
     @property
     def label(self) -> str:
@@ -62,6 +65,8 @@ Q8_0 = Blocks("q8_0", 8, group=None, span=32, imported=True)
 Q4_K = Blocks("q4_k", 4, group=32, minimum=True, span=256, imported=True)
 Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, imported=True)
 Q6_K = Blocks("q6_k", 6, group=16, span=256, imported=True)
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))  # 4-bit floats
+MXFP4 = Blocks("mxfp4", 4, group=None, span=32, imported=True, table=E2M1, powers_of_two=True)
 
 
 @dataclass(frozen=True)

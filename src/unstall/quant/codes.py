@@ -19,7 +19,7 @@ class Codes:
 
     encoding: Blocks
     codes: Array  # uint8 (rows, columns)
-    factors: Array  # (rows, spans): float16 where the encoding has a `span`, and otherwise float32
+    factors: Array  # (rows, spans): float32 for a whole row and for powers of two, and otherwise float16
     scales: Array | None = None  # (rows, groups): uint8 with a minimum, and int8 without
     minimum_factors: Array | None = None  # as `factors`
     minimums: Array | None = None  # int8 (rows, groups)
@@ -66,6 +66,8 @@ class Codes:
         step = self.spread("factors").astype(np.float32)
         if self.scales is not None:
             step = step * self.spread("scales")
+        if self.encoding.table:
+            return step * np.array(self.encoding.table, np.float32)[self.codes]
         if not self.encoding.minimum:
             return step * (self.codes.astype(np.float32) - 2 ** (self.encoding.bits - 1))
         return step * self.codes + self.spread("minimum_factors").astype(np.float32) * self.spread("minimums")
@@ -84,3 +86,8 @@ class Codes:
     def _changed(self, change: Callable[[str, Any], Any]) -> "Codes":
         present = {name: values for name in _ARRAYS if (values := getattr(self, name)) is not None}
         return replace(self, **{name: change(name, values) for name, values in present.items()})
+
+
+def powers_of_two(exponents: Array, arrays: ModuleType) -> Array:
+    """2 ** (byte - 127) in float32. A byte of 0, whose power would be subnormal, gives 0, and one of 255 infinity."""
+    return (arrays.asarray(exponents, dtype=arrays.int32) << 23).view(arrays.float32)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.weights import Array, CodedRows
-from unstall.quant.codes import Codes
+from unstall.quant.codes import Codes, powers_of_two
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,10 @@ def _read_q6_k(blocks: Array, arrays: ModuleType) -> _Fields:
     }
 
 
+def _read_mxfp4(blocks: Array, arrays: ModuleType) -> _Fields:
+    return {"codes": _bit_fields(blocks[:, 1:], 4, 16, arrays), "factors": powers_of_two(blocks[:, :1], arrays)}
+
+
 def _read_k_scales(blocks: Array, arrays: ModuleType) -> _Fields:
     """Two factors, then eight scales and eight minimums of six bits in 12 bytes.
 
@@ -120,4 +124,5 @@ GGUF_TYPES = {
     Q4_K: GgufType(12, 256, 144, _read_q4_k),
     Q5_K: GgufType(13, 256, 176, _read_q5_k),
     Q6_K: GgufType(14, 256, 210, _read_q6_k),
+    MXFP4: GgufType(39, 32, 17, _read_mxfp4),
 }

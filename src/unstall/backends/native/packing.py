@@ -16,12 +16,13 @@ import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
 from unstall.core.progress import progress
-from unstall.ir.encodings import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.program import Program
 from unstall.ir.weights import Source, Weights
 from unstall.quant.codes import Codes
 from unstall.quant.gguf_blocks import GgufBlocks
+from unstall.quant.mxfp4 import Mxfp4Pairs
 from unstall.quant.supply import read_codes_for, read_floats
 
 LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their meaning
@@ -34,7 +35,7 @@ _CODE_BLOCK = np.dtype(
     [("codes", "u1", 32), ("factor", "f4"), ("minimum_factor", "f4"), ("scales", "u1", 2), ("minimum", "i1")],
     align=True,
 )
-_REPACKED = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)  # csrc/kernels/gguf.h takes their bytes as they are, which is quicker
+_REPACKED = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4)  # the kernels take their bytes as they are, which is quicker
 
 
 def _code_digest() -> int:
@@ -123,6 +124,8 @@ def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[n
         return floats, floats.dtype.name
     if isinstance(coded, GgufBlocks) and coded.encoding in _REPACKED:
         return coded.data, "gguf_blocks"
+    if isinstance(coded, Mxfp4Pairs):
+        return np.hstack([coded.pairs, coded.exponents]), "mxfp4_pairs"
     return _code_blocks(coded.unpack()), "code_blocks"
 
 

@@ -12,7 +12,7 @@ from unstall.ir import encodings
 from unstall.ir.encodings import Encoding, Floats
 from unstall.ir.operands import Matrix
 
-LayoutName = Literal["floats", "words", "planes"]
+LayoutName = Literal["floats", "words", "planes", "e2m1"]
 
 GROUP, SPAN = 32, 256  # the columns under each item of `scales`, and of `spans`
 COLUMN_MULTIPLE = 256  # to which rows of codes are padded. It keeps each row of scales on a 16-byte boundary
@@ -30,6 +30,7 @@ LAYOUTS: dict[Encoding, LayoutName] = {
     encodings.Q4_K: "planes",
     encodings.Q5_K: "planes",
     encodings.Q6_K: "planes",
+    encodings.MXFP4: "e2m1",
 }
 
 
@@ -49,6 +50,9 @@ def matrix_tensors(matrix: Matrix) -> dict[str, Tensor]:
         return {"values": Tensor(matrix.shape, encoding.name)}
     columns = round_up(matrix.columns, COLUMN_MULTIPLE)
     tensors = {"factors": Tensor((rows,))}
+    if layout == "e2m1":  # only the exponents are padded, to 16 bytes a row
+        exponents = Tensor((rows, round_up(matrix.columns // GROUP, 16) // 2), "int16")
+        return {"values": Tensor((rows, matrix.columns // 8), "int32"), "scales": exponents, **tensors}
     if encoding.group or encoding.span:
         tensors["scales"] = Tensor((rows, columns // GROUP), "int16")
     if layout == "words":

@@ -94,6 +94,8 @@ LANES(right_words, (const Wide& a, int n), 32, unsigned_words, uint16_t(a.unsign
 LANES(shuffle, (const Wide& a, int order), 16, u, a.u[k / 4 * 4 + (order >> k % 4 * 2 & 3)])
 LANES(shuffle_fours, (const Wide& a, const Wide& b, int order), 16, u,
       (k < 8 ? a : b).u[(order >> k / 4 * 2 & 3) * 4 + k % 4])
+LANES(shuffle_bytes, TWO, 64, bytes, b.bytes[k] < 0 ? int8_t(0) : a.bytes[k / 16 * 16 + (b.bytes[k] & 15)])
+LANES(repeat_four, (const Wide& a), 16, u, a.u[k % 4])
 LANES(add_words, TWO, 32, words, int16_t(a.words[k] + b.words[k]))
 LANES(pair_bytes, TWO, 32, words, saturate(int(dot(a, b, 2 * k, 2))))
 LANES(pair_words, TWO, 16, u,
@@ -166,6 +168,8 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_srli_epi16 stand_in::right_words
 #define _mm512_shuffle_epi32 stand_in::shuffle
 #define _mm512_shuffle_f32x4 stand_in::shuffle_fours
+#define _mm512_shuffle_epi8 stand_in::shuffle_bytes
+#define _mm512_broadcast_i32x4(x) stand_in::repeat_four(stand_in::widen(x))
 #define _mm512_add_epi16 stand_in::add_words
 #define _mm512_maddubs_epi16 stand_in::pair_bytes
 #define _mm512_madd_epi16 stand_in::pair_words

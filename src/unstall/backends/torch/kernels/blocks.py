@@ -26,21 +26,21 @@ def load_planes(
     GROUPS: tl.constexpr = BLOCK_K // GROUP
     # Each plane's width is written as a multiple of this, so that the compiler sees how its rows are aligned.
     width, first = stride // (8 * LOW), block * GROUPS
-    quads = _spread(_load(weight.data, n, stride, first * LOW, GROUPS * LOW), LOW, 0)
+    quads = spread(load_plane(weight.data, n, stride, first * LOW, GROUPS * LOW), LOW, 0)
     if BITS < 8:
         quads &= 0x0F0F0F0F
     if weight.high is not None:
         HIGH: tl.constexpr = BITS - LOW
-        upper = _spread(_load(weight.high, n, width * (8 * HIGH), first * HIGH, GROUPS * HIGH), HIGH, LOW)
+        upper = spread(load_plane(weight.high, n, width * (8 * HIGH), first * HIGH, GROUPS * HIGH), HIGH, LOW)
         quads |= upper & ((2**HIGH - 1) * 0x10101010)
 
-    small = _load(weight.scales, n, width * 8, first, GROUPS)
+    small = load_plane(weight.scales, n, width * 8, first, GROUPS)
     minimum = None
     if weight.spans is None:
         step = small.to(tl.float16, bitcast=True).to(tl.float32)
     else:
         SPANS: tl.constexpr = (BLOCK_K + SPAN - 1) // SPAN
-        floats = _load(weight.spans, n, width, block * BLOCK_K // SPAN, SPANS)[:, :, None]
+        floats = load_plane(weight.spans, n, width, block * BLOCK_K // SPAN, SPANS)[:, :, None]
         floats = tl.reshape(tl.broadcast_to(floats, (n.shape[0], SPANS, GROUPS // SPANS)), small.shape)
         factor, second = _half_of(floats, 0), (small.to(tl.int32) >> 8).to(tl.float32)
         step = factor * (small.to(tl.int32) << 24 >> 24).to(tl.float32)
@@ -67,13 +67,13 @@ def deal_groups(tile):
 
 
 @triton.jit
-def _load(plane, n, width, first, COUNT: tl.constexpr):
+def load_plane(plane, n, width, first, COUNT: tl.constexpr):
     across = (tl.arange(0, COUNT) + first)[None, :]
     return tl.load(plane + n.to(tl.int64)[:, None] * width + across, across < width, 0)
 
 
 @triton.jit
-def _spread(words, BITS: tl.constexpr, TO: tl.constexpr):
+def spread(words, BITS: tl.constexpr, TO: tl.constexpr):
     """A word for each run of four columns, with their fields at bit `TO` of its bytes. Other bits are left over."""
     words = words.to(tl.uint32)
     fields = words if TO == 0 else _turn(words, 32 - TO, True)
@@ -110,14 +110,14 @@ def _scale_pairs(quads, step, minimum, BITS: tl.constexpr, DTYPE: tl.constexpr):
     BASE: tl.constexpr = 128.0 if BFLOAT else 1024.0
     if minimum is None:
         # Not a plain constant, which ptxas would build anew for every pair.
-        offset, rest = _twice(step * 0 - (BASE + 2 ** (BITS - 1)), BFLOAT), 0
+        offset, rest = twice(step * 0 - (BASE + 2 ** (BITS - 1)), BFLOAT), 0
     else:
         # Count codes from the one nearest to zero, so that no two large terms cancel. From `BASE` to twice that, a
         # 16-bit float is a whole number.
-        offset = _twice(-BASE - tl.minimum(tl.abs(minimum) * tl.rsqrt(step * step + 1e-30), 127.0), BFLOAT)
-        rest = _twice((-BASE - _first_of(offset, BFLOAT)) * step - minimum, BFLOAT)
-    rounded = _twice(step, BFLOAT)
-    left = _twice(step - _first_of(rounded, BFLOAT), BFLOAT) if BFLOAT else None
+        offset = twice(-BASE - tl.minimum(tl.abs(minimum) * tl.rsqrt(step * step + 1e-30), 127.0), BFLOAT)
+        rest = twice((-BASE - _first_of(offset, BFLOAT)) * step - minimum, BFLOAT)
+    rounded = twice(step, BFLOAT)
+    left = twice(step - _first_of(rounded, BFLOAT), BFLOAT) if BFLOAT else None
     # Joined last: were a group's numbers spread over two shapes, the tile might have to pass through shared memory.
     pairs = tl.join(
         _scale_pair(quads, offset, rounded, left, rest, CHOICES[0], BITS, BFLOAT),
@@ -144,8 +144,8 @@ def _scale_pair(quads, offset, step, left, rest, CHOICE: tl.constexpr, BITS: tl.
     """(code + offset) x (step + left) + rest, with the small terms first."""
     codes = tl.inline_asm_elementwise(centring_code(CHOICE, BITS, BFLOAT), "=r,r,r", [quads, offset], tl.int32, True, 1)
     if left is not None:
-        rest = _fma(codes, left, rest, BFLOAT)
-    return _fma(codes, step, rest, BFLOAT)
+        rest = fma_pairs(codes, left, rest, BFLOAT)
+    return fma_pairs(codes, step, rest, BFLOAT)
 
 
 @triton.jit
@@ -154,12 +154,12 @@ def _first_of(pair, BFLOAT: tl.constexpr):
 
 
 @triton.jit
-def _twice(x, BFLOAT: tl.constexpr):
+def twice(x, BFLOAT: tl.constexpr):
     code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if BFLOAT else "cvt.rn.f16x2.f32 $0, $1, $1;"
     return tl.inline_asm_elementwise(code, "=r,f", [x], tl.int32, True, 1)
 
 
 @triton.jit
-def _fma(a, b, c, BFLOAT: tl.constexpr):
+def fma_pairs(a, b, c, BFLOAT: tl.constexpr):
     code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if BFLOAT else "fma.rn.f16x2 $0, $1, $2, $3;"
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)

@@ -28,6 +28,7 @@ from unstall.backends.torch.kernels.common import (
     soft_cap,
     wait_for_inputs,
 )
+from unstall.backends.torch.kernels.e2m1 import prefetch_e2m1
 from unstall.backends.torch.kernels.tiles import load_weights, per_row
 
 MOST_SPLITS = tl.constexpr(8)
@@ -157,6 +158,8 @@ def _prefetch_split(
     """Up to `ahead` bytes of each of rows `n`, from block `first` on, and the scales that go with them."""
     if LAYOUT == "planes":
         _prefetch_planes(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead, BITS)
+    elif LAYOUT == "e2m1":
+        prefetch_e2m1(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead)
     else:
         WIDTH: tl.constexpr = BLOCK_K * BITS // 16  # a block's 16-bit words
         starts = n.to(tl.int64) * stride + first * WIDTH
@@ -184,10 +187,11 @@ def _add_block(total, inputs, weight, n, block, stride, LAYOUT: tl.constexpr, BI
     """`total` is (outputs, rows), or has a first axis before those for its bands or slices."""
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
-    BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and LAYOUT == "planes" and len(total.shape) == 2
+    PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "e2m1"
+    BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and PLANES and len(total.shape) == 2
     DTYPE: tl.constexpr = tl.float32 if BY_HAND else inputs.dtype
     tile = load_weights(weight, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
-    if PACKED and LAYOUT == "planes":
+    if PACKED and PLANES:
         tile, inputs = deal_groups(tile), deal_groups(inputs)
     if BY_HAND:  # with no tensor cores, `dot` would take every weight through shared memory
         return total + tl.sum(tile * inputs.to(tl.float32), 1)[:, None]

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from unstall.backends.torch.kernels.blocks import load_planes
+from unstall.backends.torch.kernels.e2m1 import load_e2m1
 from unstall.backends.torch.kernels.unpack import GROUP, unpack
 
 
@@ -19,6 +20,8 @@ def load_weights(
     """
     if LAYOUT == "planes":
         tile = load_planes(weight, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
+    elif LAYOUT == "e2m1":
+        tile = load_e2m1(weight, n, stride, block, BLOCK_K, DTYPE, PACKED)
     elif LAYOUT == "floats":
         tile = _load_block(weight.data, n, stride, block, BLOCK_K)
     else:

@@ -3,6 +3,7 @@
 import torch
 
 from unstall.backends.torch.layouts.base import DeviceMatrix, FloatMatrix
+from unstall.backends.torch.layouts.e2m1 import E2m1Matrix
 from unstall.backends.torch.layouts.planes import PlaneMatrix
 from unstall.backends.torch.layouts.words import WordMatrix
 from unstall.backends.traits.torch_matrices import layout_of, matrix_tensors
@@ -11,7 +12,7 @@ from unstall.ir.operands import Matrix
 
 __all__ = ["DeviceMatrix", "FloatMatrix", "PlaneMatrix", "WordMatrix", "allocate"]
 
-_TYPES: tuple[type[DeviceMatrix], ...] = (FloatMatrix, WordMatrix, PlaneMatrix)
+_TYPES: tuple[type[DeviceMatrix], ...] = (FloatMatrix, WordMatrix, PlaneMatrix, E2m1Matrix)
 _BY_NAME = {kind.layout: kind for kind in _TYPES}
 
 

@@ -5,10 +5,12 @@ more runs of four columns, the first run in its lowest bits, so a shift and a ma
 and 6 bits keep their low four bits in one plane and the rest in another. No value changes.
 """
 
+from typing import ClassVar
+
 import torch
 
 from unstall.backends.torch.layouts.base import DeviceMatrix, padded
-from unstall.backends.traits.torch_matrices import GROUP, SPAN, low_bits
+from unstall.backends.traits.torch_matrices import GROUP, SPAN, LayoutName, low_bits
 from unstall.quant.codes import Codes
 
 
@@ -22,14 +24,14 @@ class PlaneMatrix(DeviceMatrix):
     spans    int32, one for 256 columns: the float16 factor, then minus that of the minimums
     """
 
-    layout = "planes"
+    layout: ClassVar[LayoutName] = "planes"
 
     def store(self, rows: slice, given: Codes) -> None:
         values, factors, scales, high, spans = self.parts_of(rows)
         codes, low = padded(given.codes, scales.shape[1] * GROUP), low_bits(self.bits)
-        values.copy_(_pack(codes & 2**low - 1, low))
+        values.copy_(pack_plane(codes & 2**low - 1, low))
         if high is not None:
-            high.copy_(_pack(codes >> low, self.bits - low))
+            high.copy_(pack_plane(codes >> low, self.bits - low))
 
         floats = given.factors
         if spans is not None:  # two for each span even with no minimum, as a copy to shared memory takes 4 bytes
@@ -54,9 +56,9 @@ class PlaneMatrix(DeviceMatrix):
     def _padded_values(self, rows: slice | torch.Tensor) -> torch.Tensor:
         values, factors, scales, high, spans = self.parts_of(rows)
         low = low_bits(self.bits)
-        codes = _unpack(values, low)
+        codes = unpack_plane(values, low)
         if high is not None:
-            codes = codes | _unpack(high, self.bits - low) << low
+            codes = codes | unpack_plane(high, self.bits - low) << low
         if spans is None:
             steps = scales.view(torch.float16).float()
         else:
@@ -74,14 +76,14 @@ def _interleaved(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return torch.stack([first, second], 2).flatten(1)
 
 
-def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+def pack_plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
     first, *rest = codes.unflatten(1, (-1, 8 // bits, 4)).unbind(2)
     for place, run in enumerate(rest, 1):
         first = first | run << place * bits
     return first.flatten(1).contiguous().view(torch.int32)
 
 
-def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
+def unpack_plane(words: torch.Tensor, bits: int) -> torch.Tensor:
     if bits < 8:
         words = torch.stack([words >> shift & (2**bits - 1) * 0x01010101 for shift in range(0, 8, bits)], 2).flatten(1)
     return words.view(torch.uint8)
