@@ -311,7 +311,8 @@ struct PlainCodes {
 };
 
 // The format for codes of kCodeBits under `Scales`. With no minimum, the byte kMiddle stands for zero.
-template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1), class Bytes = PlainCodes>
+template <int kCodeBits, class Scales, class Dot = ByteDot, int kMiddle = 1 << (kCodeBits - 1),
+          class Bytes = PlainCodes>
 struct Groups : Scales {
     static constexpr int kBits = kCodeBits;
     // A narrow sum holds a block's products with codes of up to 16, or half a block's with codes of up to 32. Counting

@@ -1,5 +1,5 @@
-// MXFP4: codes that stand for 4-bit floats, under a power of two for each block. A panel keeps both as the file has them,
-// but for their order.
+// MXFP4: codes that stand for 4-bit floats, under a power of two for each block. Both of its forms in files have a
+// short cut to a panel, as in gguf.h.
 #pragma once
 
 // A sign bit, then 0, 0.5, 1, 1.5, 2, 3, 4 or 6. Doubled, they are whole numbers that a dot product of bytes can take.
@@ -9,7 +9,7 @@ struct DoubledE2m1 {
     INLINE static I of(I codes) { return look_up_bytes(kTable, codes); }
 };
 
-// A float's exponent field for each block, halved to suit the doubled codes. Field 0 reads as zero, and 255 as infinity.
+// Each block's factor, halved to suit the doubled codes, as a float's exponent field. 0 is zero, and 255 infinity.
 struct HalvedExponent : GgufScales {
     static constexpr int kBytes = kLanes, kColumnMultiple = kBlock;
     INLINE static F scale(const uint8_t*, const uint8_t* block, int) {
