@@ -59,8 +59,10 @@ class _TokenTable:
     """A tokenizer in the shape that llguidance reads."""
 
     def __init__(self, tokenizer: Tokenizer, rows: int, hidden: frozenset[int], end_token: int) -> None:
-        self.tokens = [tokenizer.token_bytes(token) for token in range(rows)]
-        self.special_token_ids = [token for token, data in enumerate(self.tokens) if not data or token in hidden]
+        spellings = [tokenizer.token_bytes(token) for token in range(rows)]
+        self.special_token_ids = [token for token, data in enumerate(spellings) if not data or token in hidden]
+        # With no name, a spare row would pass for the start of any special token.
+        self.tokens = [data or b"<row %d>" % token for token, data in enumerate(spellings)]
         self.eos_token_id, self.bos_token_id = end_token, None
 
     def __call__(self, text: bytes) -> list[int]:
