@@ -43,7 +43,7 @@ def test_text_that_is_piped_on_windows_loses_no_character(monkeypatch):
         for name, value in {"platform": "win32", "stdin": None, "stdout": pipe, "stderr": None}.items():
             patch.setattr(sys, name, value)
         use_utf8_on_windows()
-        show([Mock(text="空は青い")])
+        show([Mock(reasoning="", text="空は青い")])
     assert pipe.buffer.getvalue().decode().strip() == "空は青い"
 
 
@@ -80,7 +80,7 @@ def test_run_with_chat_answers_through_the_template(folder, model):
         (["--logit-bias", '{"2": 100}'], "end token came first", True),
         (["--logit-bias", '{"2": 100}', "--json"], "end token came first", True),
         (["--logit-bias", '{"2": 100}', "--chat"], "end token came first", False),
-        (["--logit-bias", '{"1": 100}'], "only blanks or special tokens", False),
+        (["--logit-bias", '{"1": 100}'], "only blanks, special tokens", False),
     ],
 )
 def test_an_empty_answer_is_explained(folder, flags, cause, offers_chat):

@@ -38,7 +38,7 @@ class Options:
     ignore_eos: bool = False
     answer: Answer | None = None
     tool_use: ToolUse = ToolUse()  # noqa: RUF009 (it is frozen)
-    split_reasoning: bool = False
+    split_reasoning: bool | None = None  # None: only a chat in channels is split
     max_reasoning_tokens: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
@@ -61,7 +61,8 @@ def resolve_options(
     values["logit_bias"] = _as_arrays({**defaults.get("logit_bias", {}), **own.get("logit_bias", {})})
     values["answer"] = answer = _answer(given, strict_schema)
     values["tool_use"] = use = read_tool_use(*map(given.get, _TOOL_OPTIONS))
-    values.setdefault("split_reasoning", bool(use.tools) or "max_reasoning_tokens" in own)
+    if use.tools or "max_reasoning_tokens" in own:
+        values.setdefault("split_reasoning", True)
     if answer or use.tools:
         _leave_the_end_to(answer.option if answer else "tools", own, values)
     if answer or own.get("ignore_eos"):

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,9 @@ class Prompter:
         with blaming("prompt"):
             ids = self._ids(prompt, options, self._context)
             room = self.room_after(ids)
-        turn = self._turn(ids, options, options.split_reasoning)
+        if options.split_reasoning is None and _is_chat(prompt) and self.turn_format:
+            options = replace(options, split_reasoning=self.turn_format.has_channels)
+        turn = self._turn(ids, options, bool(options.split_reasoning))
         end_tokens = turn.end_tokens if turn else self.end_tokens
         seed = secrets.randbits(64) if options.seed is None else options.seed
         generations = []

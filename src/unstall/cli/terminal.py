@@ -39,12 +39,18 @@ def tell(message: object) -> None:
 
 
 def show(chunks: Iterable["Chunk"]) -> tuple[str, "Chunk"]:
-    """Print a stream as it comes. Returns its text and its last chunk."""
+    """Print a stream as it comes, with any reasoning on stderr. Returns its text and its last chunk."""
     table = CONTROLS if sys.stdout.isatty() else {}
     encoding = sys.stdout.encoding or "utf-8"
-    pieces = []
+    pieces, is_reasoning = [], False
     try:
         for chunk in chunks:
+            if chunk.reasoning:
+                is_reasoning = True
+                print(chunk.reasoning.translate(CONTROLS), end="", file=sys.stderr, flush=True)
+            if chunk.text and is_reasoning:
+                is_reasoning = False
+                print("\n", file=sys.stderr, flush=True)
             pieces.append(chunk.text)
             print(chunk.text.translate(table).encode(encoding, "replace").decode(encoding), end="", flush=True)
     finally:
@@ -55,7 +61,9 @@ def show(chunks: Iterable["Chunk"]) -> tuple[str, "Chunk"]:
 def explain_silence(finish_reason: str | None, has_stop_strings: bool) -> str:
     """Why a reply holds nothing to read."""
     if finish_reason == "length":
-        return "There is no text: the model wrote only blanks or special tokens before -n or the context ran out."
+        return (
+            "There is no text: -n or the context ran out while the model wrote only blanks, special tokens or thoughts."
+        )
     if has_stop_strings:
         return "There is no text: a --stop string or the model's end token came first."
     return "There is no text: the model's end token came first."

@@ -4,6 +4,7 @@ turn = [reasoning] [text] [calls]
 calls = first  head arguments tail  (next  head arguments tail)*  closer
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,24 @@ class ReasoningFormat:
     closer: str
     before_closer: str = ""  # the template's white space
     after_closer: str = ""
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Harmony's, as gpt-oss has them. A turn is several messages, each with a heading that names its channel.
+
+    A template shows only reasoning, then an answer or a call. Its models may also say something before a call, reason
+    twice, or add to a heading.
+    """
+
+    channel: str  # before the channel's name
+    says: str  # after the heading
+    between: str  # from one message to the next one's heading
+
+    @property
+    def preamble(self) -> str:
+        """The heading of words for the user that do not end the turn."""
+        return f"{self.channel}commentary{self.says}"
 
 
 @dataclass(frozen=True)
@@ -110,6 +129,13 @@ class Format:
     calls: CallFormat | None = None
     habits: Habits = field(default_factory=Habits)
     problem: str | None = None  # why `calls` is the fixed format, and not the template's own
+
+    @cached_property
+    def channels(self) -> Channels | None:
+        tags = re.fullmatch(f"({TAG.pattern})final({TAG.pattern})", self.text_opener)
+        if not tags or not self.reasoning or self.reasoning.opener != f"{tags[1]}analysis{tags[2]}":
+            return None
+        return Channels(tags[1], tags[2], self.reasoning.closer)
 
     def describe(self, marks: Marks) -> str:
         """Of the calls, in a line."""

@@ -62,7 +62,11 @@ class _TurnGrammar:
             alternatives += self._free_text(opener) if self._answer is None else [self._given_answer(gap, opener)]
         if self._may_call and (self._must_call or opener or self._answer is not None):
             alternatives += self._calls_without_text()
-        return lark.rule("body", *alternatives)
+        body, channels = lark.rule("body", *alternatives), offer.format.channels
+        if channels and opener and self._may_call and not self._must_call and self._answer is None:
+            preamble = f"{self._spaced(channels.preamble)} {lark.then(ANYTHING, channels.between)}"
+            return lark.rule("body", body, f"{preamble} {body}")
+        return body
 
     def _calls_without_text(self) -> list[str]:
         offer, calls = self._offer, self._offer.calls

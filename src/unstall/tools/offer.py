@@ -99,7 +99,7 @@ def starting_place(found: Format, prompt: str, is_prefilled: bool = False) -> Pl
     end, reasoning = prompt.rstrip(), found.reasoning
     if found.text_opener and end.endswith(found.text_opener.rstrip()):
         return Place.TEXT
-    if reasoning and end.endswith(reasoning.closer):
+    if reasoning and end.endswith(reasoning.closer) and not found.channels:  # there, every prompt ends so
         return Place.BODY
     if reasoning and end.endswith(reasoning.opener):
         return Place.REASONING

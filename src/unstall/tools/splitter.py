@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from unstall.core.tool_call import ToolCall
 from unstall.tools.calls import read_call
+from unstall.tools.format import Channels
 from unstall.tools.grammar import call_grammar
 from unstall.tools.history import new_call_id
 from unstall.tools.marks import SPECIAL
@@ -12,6 +13,7 @@ from unstall.tools.matching import STAND_INS, accepts
 from unstall.tools.offer import Choice, Entry, Offer, Place
 
 _SPACE = " \t\r\n"  # as in the grammar
+_RECIPIENT = "to="  # in a channel's heading
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Splitter:
         self._held = ""
         self._is_fresh = self.place is not Place.TEXT  # nothing but white space has come since the last marker
         self._after_reasoning = False
+        self._ended: set[Place] = set()  # where the turn has had a message already, in a format with channels
         self._leads: tuple[str, ...] = ()  # what may come before the next call's arguments
         self._text = self._reasoning = ""  # not yet given out
         self._calls: tuple[ToolCall, ...] = ()
@@ -111,6 +114,7 @@ class Splitter:
             self._text += text
         self._is_fresh = self._is_fresh and not text
         if marker == closer:
+            self._ended.add(Place.REASONING)
             self._pass_reasoning_marker(closer, Place.BODY)
         elif marker:
             self._enter(entries)
@@ -130,6 +134,8 @@ class Splitter:
             entries = offer.entries_beside_answer
         if not held:
             return False
+        if offer.format.channels and (is_passed := self._pass_heading(offer.format.channels, held)) is not None:
+            return is_passed
         if opener and held.startswith(opener):
             self._held, self.place = held[len(opener) :], Place.TEXT
             if not self._is_answer:
@@ -150,20 +156,45 @@ class Splitter:
         self._is_fresh = False
         return True
 
+    def _pass_heading(self, channels: Channels, held: str) -> bool | None:
+        """False if it is not whole yet. None if what is held is no heading, or is a call's."""
+        starts = (channels.channel, _RECIPIENT)
+        heading, says, rest = held.partition(channels.says)
+        if not held.startswith(starts):
+            return False if any(start.startswith(held) for start in starts) else None
+        if not says:
+            return False
+        if _RECIPIENT in heading and self._may_call:
+            return None
+        # A message to a tool that was not offered is not for the user either.
+        self.place = Place.REASONING if "analysis" in heading or _RECIPIENT in heading else Place.TEXT
+        self._held, self._is_fresh = rest, not self._is_answer
+        gap = "\n\n" if self.place in self._ended else ""
+        if self.place is Place.REASONING and self._splits_reasoning:
+            self._reasoning += gap
+        else:
+            self._text += gap
+        return True
+
     def _in_text(self) -> bool:
         if self._is_fresh:
             self._held = self._held.lstrip(_SPACE)
         entries = self._offer.entries_in_text if self._may_call else ()
         if self._is_answer and self._offer.start is not Place.TEXT:
             entries = ()
-        closer = self._offer.format.text_closer
+        closer, channels = self._offer.format.text_closer, self._offer.format.channels
         markers = [entry.trigger for entry in entries]
+        if channels:  # the next heading says whether a call follows
+            markers = [channels.between, *(each for each in markers if not channels.between.startswith(each))]
         if closer and not any(trigger.startswith(closer) for trigger in markers):
             markers.append(closer)
         text, marker = self._take_until(markers)
         self._text += text
         self._is_fresh = self._is_fresh and not text
-        if marker:
+        if channels and marker == channels.between:
+            self.place, self._held = Place.BODY, self._held.partition(marker)[2]
+            self._ended.add(Place.TEXT)
+        elif marker:
             self._enter(entries)  # after the text's closer there is no way in, so the rest is dropped
         return bool(marker)
 

@@ -47,10 +47,13 @@ class Turn:
         return ReasoningBudget(max_reasoning_tokens, self._closer_ids(), self.tokenizer, self.parser)
 
     def _closer_ids(self) -> list[int]:
-        reasoning = self.offer and self.offer.format.reasoning
-        if not reasoning or self.marks is None:
+        if self.offer is None or self.offer.format.reasoning is None or self.marks is None:
             return []
-        return self.tokenizer.encode_continuation(self.marks.spell(reasoning.before_closer + reasoning.closer))
+        found, reasoning = self.offer.format, self.offer.format.reasoning
+        closer = reasoning.before_closer + reasoning.closer
+        if found.channels and self.grammar is None:
+            closer += found.text_opener  # or nothing would keep the model from reasoning again
+        return self.tokenizer.encode_continuation(self.marks.spell(closer))
 
     def _is_new_id(self, call_id: str) -> bool:
         return call_id not in self.tokenizer.decode(self.prompt_ids)
@@ -69,6 +72,12 @@ class TurnFormat:
     @property
     def marks(self) -> Marks:
         return self._probed[1]
+
+    @cached_property
+    def has_channels(self) -> bool:
+        """Their names are plain words, which would be left in a reply that was not split."""
+        may_have = any("analysis" in source for source in self._tokenizer.templates.sources.values())
+        return may_have and self.format.channels is not None  # other models are spared the probe
 
     def describe(self) -> str | None:
         """The format of calls, in a line. None for a model that takes no chat messages."""

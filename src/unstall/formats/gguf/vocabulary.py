@@ -24,6 +24,7 @@ _END_MARKERS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"),
     *("<turn|>", "<|tool_response>", "<EOT>", "<|EOT|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # beside these, <|end|> ends only one of a turn's messages
 _END_TAGS = ("</s>", "<eos>")  # in some vocabularies these are plain text
 _USUAL_RULES = {
     "falcon": "falcon",
@@ -38,6 +39,7 @@ _USUAL_RULES = {
     "olmo2": "dbrx",
     "muse-glimmer": "llama4",
     "qwen35": "qwen35",
+    "gpt-oss": "gpt-4o",
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OTHER_TOKENIZER = "Name the original model with tokenizer= (--tokenizer)."
@@ -124,6 +126,8 @@ def end_ids(model: Gguf) -> list[int]:
     markers = set(_END_MARKERS)
     if _setting(model, "model", str) == "gemma4":  # files whose EOS is <turn|> mark this one as plain text
         markers.add("<eos>")
+    if _HARMONY_ENDS.issubset(tokens):
+        markers = markers - {"<|end|>"} | _HARMONY_ENDS
     for marker in sorted({*markers, *_END_TAGS}.intersection(tokens)):
         index = tokens.index(marker)
         if marker in markers or (kinds and kinds[index] == _CONTROL):
