@@ -102,5 +102,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "vram_budget": parse_gibibytes,
     "tensor_parallel": lambda name, value: checks.whole_number(name, value, 1, MAX_RANKS),
     "adapter": _adapter,
-    "activation": lambda name, value: checks.choice(name, value, get_args(Activation)),
+    "activation": lambda name, value: checks.choice(name, value, ("silu", "relu", "gelu", "gelu_tanh")),
 }

@@ -9,7 +9,7 @@ import pytest
 from tests.native.probes import error, feed, logits, open_ops
 from tests.support.opening import open_whole, whole_partition
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import HYBRID_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
+from tests.support.specs import HYBRID_SPECS, MIXTURE_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
 from unstall.backends.native import serialize
 from unstall.backends.native.trial import NativeTrial
 from unstall.backends.partitions import open_partition
@@ -27,7 +27,7 @@ from unstall.quant.supply import WeightSupply
 
 EVERY_OP = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.BaseOp in kind.__mro__[1:]}
 MATMULS = {kind for kind in EVERY_OP if kind.kind == "matmul"}
-EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS | {"shared-keys": SHARING_SPEC}
+EVERY_SPEC = SPECS | PREDICTED_SPECS | HYBRID_SPECS | MIXTURE_SPECS | {"shared-keys": SHARING_SPEC}
 PRECISION = Precision(FLOAT32, FLOAT32, FLOAT32)
 SETTINGS = BackendSettings("float32", 64, dtype="float32", threads=1, cache_tokens=64)
 
@@ -52,7 +52,7 @@ def spec_with(kind):
 
 def test_the_union_and_the_torch_tables_have_every_op():
     assert set(get_args(ops.Op)) == set(PlainOps.RUNNERS) == EVERY_OP
-    assert set(get_args(ops.Matmul)) == MATMULS
+    assert {*get_args(ops.Matmul), ops.Experts} == MATMULS
     assert {kind.kind for kind in EVERY_OP} <= set(get_args(ops.Kind))
     pytest.importorskip("triton")
     from unstall.backends.torch.kernels import TritonOps

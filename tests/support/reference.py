@@ -10,11 +10,13 @@ from unstall.ir.ops import (
     Attend,
     Convolve,
     Embed,
+    Experts,
     Linear,
     Modulate,
     Normalize,
     Pick,
     Recur,
+    Route,
     SparseDown,
     SparseUp,
     stores_of,
@@ -29,10 +31,22 @@ from unstall.placement.report import Placement
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "silu": lambda x: x * 0.5 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x * 0.5 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
+
+
+def sigmoid(x):
+    return 0.5 * (1 + np.tanh(x / 2))
+
+
+def gated(activation, gate, up):
+    if activation != "clamped_swiglu":
+        return ACTIVATIONS[activation](gate) * up
+    gate = np.minimum(gate, 7)
+    return gate * sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1)
 
 
 def soft_cap(x, cap):
@@ -59,8 +73,8 @@ def linear(x, op, values):
     def product(weight, bias):
         return x @ values[weight.name].T + (values[bias.name] if bias else 0)
 
-    y, activate = product(op.weight, op.bias), ACTIVATIONS[op.activation]
-    y = activate(product(op.gate, op.gate_bias)) * y if op.gate else activate(y)
+    y = product(op.weight, op.bias)
+    y = gated(op.activation, product(op.gate, op.gate_bias), y) if op.gate else ACTIVATIONS[op.activation](y)
     return soft_cap(op.scale * y, op.soft_cap)
 
 
@@ -72,6 +86,42 @@ def sparse_up(x, selector, op, values):
 
 def sparse_down(x, op, values):
     return x @ values[op.weight.name] + (values[op.bias.name] if op.bias else 0)
+
+
+def route(x, op, values):
+    def best(ranks, count):
+        return np.argsort(-ranks, axis=-1, kind="stable")[:, :count]
+
+    router = op.router
+    logits = x @ values[op.weight.name].T + (values[op.bias.name] if op.bias else 0)
+    scores = np.exp(log_softmax(logits)) if router.scores == "softmax" else sigmoid(logits)
+    ranks = scores + (values[op.choice_bias.name] if op.choice_bias else 0)
+    groups = ranks.reshape(len(x), router.groups, -1)
+    competes = np.zeros(groups.shape[:2], bool)
+    np.put_along_axis(competes, best(np.sort(groups)[..., -router.group_best :].sum(-1), router.chosen_groups), True, 1)
+    chosen = best(np.where(competes[..., None], groups, -np.inf).reshape(ranks.shape), router.chosen)
+    weights = np.take_along_axis(scores, chosen, 1)
+    if router.epsilon is not None:
+        weights = weights / (weights.sum(-1, keepdims=True) + router.epsilon)
+    weights = weights * router.scale * (values[op.expert_scales.name][chosen] if op.expert_scales else 1)
+    return np.hstack([chosen, weights])
+
+
+def experts(x, routes, op, values):
+    def product(inputs, expert, matrix, bias):
+        rows = slice(expert * matrix.expert_rows, (expert + 1) * matrix.expert_rows)
+        return inputs @ values[matrix.name][rows].T + (values[bias.name][rows] if bias else 0)
+
+    total = np.zeros((len(x), op.out.width))
+    for expert in range(op.up.count):
+        tokens, choices = np.nonzero(routes[:, : op.chosen] == op.first_expert + expert)
+        y = product(x[tokens], expert, op.up, op.up_bias)
+        if op.gate:
+            y = gated(op.activation, product(x[tokens], expert, op.gate, op.gate_bias), y)
+        else:
+            y = ACTIVATIONS[op.activation](y)
+        total[tokens] += routes[tokens, op.chosen + choices][:, None] * product(y, expert, op.down, op.down_bias)
+    return op.scale * total
 
 
 def rotate(heads, positions, rotary):
@@ -300,6 +350,10 @@ class ReferenceBackend:
                 return sparse_up(buffers[op.source], buffers[op.selector], op, self.values)
             case SparseDown():
                 return sparse_down(buffers[op.source], op, self.values)
+            case Route():
+                return route(buffers[op.source], op, self.values)
+            case Experts():
+                return experts(buffers[op.source], buffers[op.routes], op, self.values)
             case Pick():
                 return buffers[op.source][[draw.row for draw in step.draws]]
             case Convolve() | Recur():

@@ -15,12 +15,14 @@ from unstall.ir.spec import (
     LayerEmbedding,
     LayerSpec,
     Mamba2,
+    Mixture,
     ModelSpec,
     Norm,
     PlainMlp,
     Predictor,
     QueryGrowth,
     Rotary,
+    Router,
     ShortConvolution,
     Wiring,
 )
@@ -159,11 +161,42 @@ HYBRID_SPECS = {
 }
 
 
+def _mixtures(width, *mlps, **settings):
+    return _spec(width, *(LayerSpec(Wiring.PRE_NORM, RMS, _ROTARY, mlp, **settings) for mlp in mlps))
+
+
+_GROUPED = Router("sigmoid", 3, 1e-20, choice_bias=True, groups=4, chosen_groups=2, group_best=2, scale=2.5)
+MIXTURE_SPECS = {
+    "softmax-experts": _mixtures(
+        64,
+        Mixture(8, GatedMlp(32, "silu"), Router("softmax", 2, 0.0)),
+        Mixture(5, GatedMlp(48, "gelu_tanh"), Router("softmax", 3, expert_scales=True)),
+    ),
+    "gated-shared-expert": _mixtures(
+        64,
+        Mixture(6, GatedMlp(24, "silu"), Router("softmax", 2), GatedMlp(72, "silu"), shared_gate=True),
+        GatedMlp(96, "silu"),
+        branch_scale=0.6,
+    ),
+    "grouped-ungated-experts": _mixtures(
+        50,
+        Mixture(12, PlainMlp(21, "relu2"), _GROUPED, PlainMlp(40, "relu2")),
+        Mixture(6, GatedMlp(16, "silu"), Router("softmax", 2, groups=3, chosen_groups=2), GatedMlp(32, "silu")),
+        branch_scale=0.8,
+    ),
+    "clamped-biased-experts": _mixtures(
+        72, *[Mixture(4, GatedMlp(40, "clamped_swiglu", bias=True), Router("softmax", 2, 0.0, bias=True))] * 2
+    ),
+}
+
+
 def random_weights(spec, seed=0):
     rng = np.random.default_rng(seed)
 
     def values(name, shape):
         noise = rng.standard_normal(shape, np.float32)
+        if name.endswith((".expert_gate.bias", ".expert_up.bias")):
+            return noise * np.float32(4)  # so that some reach a clamp
         if len(shape) == 2:
             return noise * np.float32(shape[1] ** -0.5)
         if name.endswith(".decay_rates"):

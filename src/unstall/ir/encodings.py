@@ -10,7 +10,8 @@ FloatName = Literal["float32", "bfloat16", "float16"]
 Quantize = Literal["int8", "int4"]
 # What a weight is for. "embedding" and "head" include the projections that lead in and out.
 # "rates" are the few rows that say how fast a recurrence learns and forgets.
-Role = Literal["embedding", "positions", "mixer", "rates", "mlp", "predictor", "head"]
+# An "expert" is one that a "router" chooses; a shared expert is an "mlp".
+Role = Literal["embedding", "positions", "mixer", "rates", "mlp", "router", "expert", "predictor", "head"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Precision:
     rows_on_demand: bool = False  # the layers' embeddings, which outweigh the rest of a model, stay in the checkpoint
 
     def encoding_of(self, name: str, role: Role) -> Encoding:
+        if role == "router":
+            return FLOAT32  # rounding would change the choice
         by_role: dict[Role, Encoding] = {"embedding": self.head, "positions": self.positions, "head": self.head}
         if isinstance(self.layers, Blocks) and self.layers.bits < 8:
             by_role["rates"] = self.positions  # floats: an error in them compounds from token to token

@@ -9,7 +9,9 @@ from unstall.ir.spec import Norm
 # The things of which devices can each hold some: ranks divide all, and a GPU and the CPU divide neurons.
 # A recurrence has columns for its heads' "keys" and "values", and one for each of its "value_heads".
 # Attention that is gated by head has one column for each of its "head_gates". Its sinks are divided as those are.
-Dimension = Literal["query_heads", "kv_heads", "head_gates", "neurons", "channels", "keys", "values", "value_heads"]
+Dimension = Literal[
+    "query_heads", "kv_heads", "head_gates", "neurons", "experts", "channels", "keys", "values", "value_heads"
+]
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,15 @@ class Matrix(_Weight):
     encoding: Encoding
     by_neuron: bool = False  # it belongs to a sparse op, which reads single rows
     on_demand: bool = False  # a table that is not loaded: each step reads its tokens' rows from the checkpoint
+    count: int = 1  # of the experts whose rows it stacks, one after another
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.rows, self.columns)
+
+    @property
+    def expert_rows(self) -> int:
+        return self.rows // self.count
 
 
 @dataclass(frozen=True)

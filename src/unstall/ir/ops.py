@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.spec import Activation, Attention, Recurrence
+from unstall.ir.spec import Activation, Attention, Recurrence, Router
 from unstall.ir.stores import BaseStore, HeadStates, KeyValues, RecentInputs, Store
 
 # lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
@@ -59,6 +59,10 @@ class BaseOp:
     def calibrated(self) -> tuple[Matrix, ...]:
         """The matrices whose columns meet those of norm(source), so that their codes can be chosen to suit it."""
         return self.matrices if self.kind == "matmul" else ()
+
+    def share_read(self, tokens: int) -> float:
+        """The share of its matrices that a step of so many tokens is expected to read, unless they are by neuron."""
+        return 1.0
 
     @property
     def writes_stores(self) -> bool:
@@ -205,6 +209,60 @@ class SparseDown(BaseOp):
 
 
 @dataclass(frozen=True)
+class Route(BaseOp):
+    """A row of `out` has the numbers of the token's chosen experts, the best first, and then their weights.
+
+    The logits are source weight' + bias, in float32 throughout. The numbers are in range and distinct, even for NaN.
+    """
+
+    kind = "rowwise"
+
+    source: Buffer
+    weight: Matrix  # a row for each expert
+    router: Router
+    bias: Vector | None = None
+    choice_bias: Vector | None = None
+    expert_scales: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Experts(BaseOp):
+    """out (+)= scale x the sum of weight x expert(source), in the order of `routes`. `out` is never `source`.
+
+    expert(x) = down(activation(up(x))), or with a gate down(activation(gate(x)) * up(x)), each with its bias.
+    The matrices stack `up.count` experts, from `first_expert` on. A choice of any other adds nothing.
+    """
+
+    kind = "matmul"
+
+    source: Buffer
+    routes: Buffer  # as `Route` writes them
+    up: Matrix
+    down: Matrix
+    activation: Activation
+    total: int  # of the experts that the router chooses among
+    gate: Matrix | None = None
+    up_bias: Vector | None = None
+    gate_bias: Vector | None = None
+    down_bias: Vector | None = None
+    first_expert: int = 0
+    scale: float = 1.0
+    accumulate: bool = False
+
+    @property
+    def chosen(self) -> int:
+        return self.routes.width // 2
+
+    @property
+    def calibrated(self) -> tuple[Matrix, ...]:
+        return ()
+
+    def share_read(self, tokens: int) -> float:
+        """If tokens choose evenly, and each by itself."""
+        return 1 - (1 - self.chosen / self.total) ** tokens
+
+
+@dataclass(frozen=True)
 class Attend(BaseOp):
     """Write the step's keys and values to `store`, unless they are another layer's, then attend over it.
 
@@ -273,8 +331,8 @@ class Pick(BaseOp):
     source: Buffer
 
 
-Matmul = Linear | SparseUp | SparseDown
-Op = Embed | Normalize | Modulate | Matmul | Attend | Convolve | Recur | Pick
+Matmul = Linear | SparseUp | SparseDown  # those with one `weight` for all tokens
+Op = Embed | Normalize | Modulate | Matmul | Route | Experts | Attend | Convolve | Recur | Pick
 
 
 def stores_of(ops: Iterable[Op]) -> tuple[Store, ...]:

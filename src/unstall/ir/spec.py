@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Literal
+from typing import ClassVar, Literal
 
-Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
+# "relu2" is ReLU squared. "clamped_swiglu" needs a gate, and changes both factors: it gives
+# g x sigmoid(1.702 g) x (u + 1), where g = min(gate, 7) and u is `up` clamped to +-7.
+Activation = Literal["silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
 
 MAX_HEAD_SIZE = 512
 MAX_TAPS = 16  # of a convolution
@@ -207,6 +209,52 @@ class GatedMlp:
     relu_up: bool = False  # up(x) passes through a ReLU too. Only with a predictor
 
 
+Mlp = PlainMlp | GatedMlp
+
+
+@dataclass(frozen=True)
+class Router:
+    """Chooses a token's experts, and weighs them.
+
+    scores = softmax or sigmoid of (router(x) + bias)
+    The experts with the highest scores + choice_bias are chosen, from the best groups alone. Ties go to the first.
+    weights = their scores / (the sum of those + epsilon) x scale x expert_scales
+    """
+
+    scores: Literal["softmax", "sigmoid"]
+    chosen: int
+    epsilon: float | None = None  # None: the scores are not divided by their sum
+    bias: bool = False
+    choice_bias: bool = False
+    groups: int = 1  # equal runs of experts
+    chosen_groups: int = 1
+    group_best: Literal[1, 2] = 1  # a group is ranked by the sum of so many of its best
+    scale: float = 1.0
+    expert_scales: bool = False
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The weighted sum of the experts that the router chooses, plus a shared expert that every token goes through."""
+
+    count: int
+    expert: Mlp
+    router: Router
+    shared: Mlp | None = None
+    shared_gate: bool = False  # the shared expert's result is multiplied by sigmoid(shared_gate(x))
+
+    predictor: ClassVar[None] = None
+
+    @property
+    def width(self) -> int:
+        """Of one expert."""
+        return self.expert.width
+
+    @property
+    def activation(self) -> Activation:
+        return self.expert.activation
+
+
 class Wiring(Enum):
     """How a layer's norms and two branches meet the residual stream x."""
 
@@ -235,23 +283,24 @@ class LayerSpec:
     wiring: Wiring
     norm: Norm
     mixer: Mixer | None  # a pre-norm layer may lack either of its branches
-    mlp: PlainMlp | GatedMlp | None
+    mlp: Mlp | Mixture | None
     out_norm: Norm | None = None  # a sandwich's norms after its branches, where they differ from `norm`
     branch_scale: float = 1.0  # multiplies the results of the mixer and the MLP. Not with a predictor
     embedding: LayerEmbedding | None = None
     scalar: bool = False  # at its end, a learned number multiplies the stream. Only after a norm, as in a sandwich
 
     @property
-    def dense_mlp(self) -> PlainMlp | GatedMlp | None:
+    def dense_mlp(self) -> Mlp | None:
         """The MLP that every token passes through."""
-        return self.mlp
+        return self.mlp.shared if isinstance(self.mlp, Mixture) else self.mlp
 
     @property
     def neurons(self) -> int:
         return self.dense_mlp.width if self.dense_mlp else 0
 
     def with_neurons(self, neurons: int) -> "LayerSpec":
-        return replace(self, mlp=replace(self.mlp, width=neurons)) if self.mlp else self
+        mlp = replace(self.dense_mlp, width=neurons) if self.dense_mlp else None
+        return replace(self, mlp=replace(self.mlp, shared=mlp) if isinstance(self.mlp, Mixture) else mlp)
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,22 @@
     layers.N.taps                                   their convolution's, of (taps, channels) flattened
     layers.N.{decay_rates, step_bias, gated_norm}   a recurrence's; a decay rate is -exp(A_log)
     layers.N.skip                                   Mamba-2's D
+    layers.N.{router, choice_bias, expert_scales}   a mixture's; its shared expert is `gate`, `up` and `down`
+    layers.N.expert_{gate, up, down}                all experts' rows, stacked
+    layers.N.shared_gate                            a matrix of one row
 
 A bias is its weight's name followed by `.bias`, and `down_t` has `down.bias`. `qkv` has all query heads, then all key
 heads, then all value heads. The other projections are named for their mixers' `parts` in the same way. A program may
 also name runs of such parts, or a `down_t` that the checkpoint has as `down`; `sources.py` derives those.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
 
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import FLOAT32, Blocks, Encoding, Precision, Role
+from unstall.ir.encodings import FLOAT32, Blocks, Precision
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.program import Program, layer_inputs_of, logits_of, stream_of
 from unstall.ir.spec import (
     Attention,
@@ -40,20 +41,24 @@ from unstall.ir.spec import (
     LayerSpec,
     Mamba2,
     Mixer,
+    Mixture,
+    Mlp,
     ModelSpec,
     Norm,
-    PlainMlp,
     Recurrence,
     ShortConvolution,
     Wiring,
 )
-from unstall.ir.stores import HeadStates, KeyValues, RecentInputs
+from unstall.ir.stores import HeadStates, KeyValues
+from unstall.passes.mixtures import lower_mixture
+from unstall.passes.weight_maker import WeightMaker, neurons
 
 # Ops that read the residual stream and add to it. A program can be cut between any two. What crosses the cut beside
 # the stream is `layer_inputs_of`, and the keys and values that layers share.
 Branch = tuple[Op, ...]
 # A branch before it is wired to the stream: its ops but the last, and the matmul that gives its result.
 _Unwired = tuple[list[Op], Linear | SparseDown]
+_Mixing = tuple[list[Op], Linear]
 
 _QKV_DIMENSIONS: dict[str, Dimension] = {"q": "query_heads", "k": "kv_heads", "v": "kv_heads", "g": "query_heads"}
 _RECURRENT_DIMENSIONS: dict[str, Dimension] = {
@@ -64,75 +69,6 @@ _RECURRENT_DIMENSIONS: dict[str, Dimension] = {
     "b": "value_heads",
     "a": "value_heads",
 }
-
-
-@dataclass(frozen=True)
-class _Weights:
-    """Makes the weights of one role in one layer. How each is split follows from the buffers that it joins."""
-
-    precision: Precision
-    role: Role
-    layer: int | None = None
-
-    def name(self, short: str) -> str:
-        return short if self.layer is None else f"layers.{self.layer}.{short}"
-
-    def matrix(self, short: str, rows: int, columns: int, split: Split | None = None) -> Matrix:
-        encoding = self.precision.encoding_of(self.name(short), self.role)
-        return Matrix(self.name(short), rows, columns, encoding, role=self.role, layer=self.layer, split=split)
-
-    def vector(self, short: str, size: int, split: Split | None = None) -> Vector:
-        return Vector(self.name(short), size, role=self.role, layer=self.layer, split=split)
-
-    def norm(self, short: str, norm: Norm, size: int) -> WeightedNorm:
-        bias = self.vector(f"{short}.bias", size) if norm.bias else None
-        return WeightedNorm(norm, self.vector(short, size), bias)
-
-    def linear(
-        self, short: str, out: Buffer, source: Buffer, bias: bool = False, norm: WeightedNorm | None = None
-    ) -> Linear:
-        by_rows = Split("rows", out.split) if out.split else None
-        by_columns = Split("columns", source.split) if source.split else None
-        weight = self.matrix(short, out.width, source.width, by_rows or by_columns)
-        return Linear(out, source, weight, self.vector(f"{short}.bias", out.width, by_rows) if bias else None, norm)
-
-    def projection(
-        self,
-        widths: Mapping[str, int],
-        dimensions: Mapping[str, Dimension],
-        source: Buffer,
-        bias: bool,
-        norm: WeightedNorm | None,
-    ) -> tuple[Buffer, list[Op]]:
-        """Parts side by side, each named by a letter. It is one matmul, unless some are kept in more bits."""
-
-        def encoding_of(part: str) -> Encoding:
-            role: Role = "rates" if dimensions[part] == "value_heads" else self.role
-            return self.precision.encoding_of(self.name(part), role)
-
-        def buffer_of(parts: str) -> Buffer:
-            return Buffer(parts, sum(widths[part] for part in parts), split=tuple(dimensions[part] for part in parts))
-
-        whole, first_column = buffer_of("".join(widths)), 0
-        ops: list[Op] = []
-        for encoding, parts in groupby(widths, encoding_of):
-            run = buffer_of("".join(parts))
-            op = self.linear(run.name, run, source, bias, norm)
-            ops.append(replace(op, out=whole, weight=replace(op.weight, encoding=encoding), first_column=first_column))
-            first_column += run.width
-        return whole, ops
-
-    def convolution(
-        self, source: Buffer, channels: int, split: tuple[Dimension, ...], taps: int, bias: bool
-    ) -> Convolve:
-        assert self.layer is not None
-        return Convolve(
-            Buffer("convolved", channels, split=split),
-            source,
-            RecentInputs(self.layer, taps - 1, channels),
-            self.vector("taps", taps * channels, Split("rows", split * taps)),
-            self.vector("taps.bias", channels, Split("rows", split)) if bias else None,
-        )
 
 
 def lower(spec: ModelSpec, precision: Precision) -> Program:
@@ -161,19 +97,21 @@ def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
     embedded = stream if spec.embedding.width is None else Buffer("embedded", table.columns)
     ops: list[Op] = [Embed(embedded, table, "token", spec.embedding.scale)]
     if embedded is not stream:
-        ops.append(_Weights(precision, "embedding").linear("project_in", stream, embedded))
+        ops.append(WeightMaker(precision, "embedding").linear("project_in", stream, embedded))
     if spec.embedding.learned_positions:
-        positions = _Weights(precision, "positions").matrix("positions", spec.context, spec.width)
+        positions = WeightMaker(precision, "positions").matrix("positions", spec.context, spec.width)
         ops.append(Embed(stream, positions, "position", accumulate=True))
     if norm := spec.embedding.norm:
-        ops.append(Normalize(stream, stream, _Weights(precision, "embedding").norm("embedding_norm", norm, spec.width)))
+        ops.append(
+            Normalize(stream, stream, WeightMaker(precision, "embedding").norm("embedding_norm", norm, spec.width))
+        )
     if spec.layers and spec.layers[0].embedding:
         ops += _layer_embeddings(spec, spec.layers[0].embedding, precision)
     return ops
 
 
 def _layer_embeddings(spec: ModelSpec, embedding: LayerEmbedding, precision: Precision) -> list[Op]:
-    weights, (looked_up, projected) = _Weights(precision, "embedding"), layer_inputs_of(spec.layers[0])
+    weights, (looked_up, projected) = WeightMaker(precision, "embedding"), layer_inputs_of(spec.layers[0])
     table = weights.matrix("layer_table", spec.vocabulary, looked_up.width)
     if precision.rows_on_demand:  # it takes no memory, so nothing is gained by quantising it
         table = replace(table, encoding=precision.stored.get(table.name, precision.positions), on_demand=True)
@@ -182,7 +120,7 @@ def _layer_embeddings(spec: ModelSpec, embedding: LayerEmbedding, precision: Pre
 
 
 def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
-    weights, table = _Weights(precision, "head"), _table(spec, precision)
+    weights, table = WeightMaker(precision, "head"), _table(spec, precision)
     source = Buffer("picked", spec.width, "outputs", dtype="float32")
     ops: list[Op] = [Pick(source, stream_of(spec))]
     norm = weights.norm("final_norm", spec.final_norm, spec.width) if spec.final_norm else None
@@ -197,7 +135,7 @@ def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
 
 def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precision) -> list[Branch]:
     branches = _mixer_and_mlp(layer, index, stream, precision)
-    weights = _Weights(precision, "mlp", index)
+    weights = WeightMaker(precision, "mlp", index)
     if layer.embedding:
         branches.append(_embedding_branch(layer, layer.embedding, index, stream, precision))
     if layer.scalar:
@@ -210,7 +148,7 @@ def lower_layer(layer: LayerSpec, index: int, stream: Buffer, precision: Precisi
 def _embedding_branch(
     layer: LayerSpec, embedding: LayerEmbedding, index: int, stream: Buffer, precision: Precision
 ) -> Branch:
-    weights, (looked_up, projected) = _Weights(precision, "embedding", index), layer_inputs_of(layer)
+    weights, (looked_up, projected) = WeightMaker(precision, "embedding", index), layer_inputs_of(layer)
     gates, modulated = Buffer("embedding_gates", embedding.width), Buffer("modulated", embedding.width)
     norm = replace(weights, layer=None).norm("layer_norm", layer.norm, embedding.width)
     result = Buffer("branch", stream.width, dtype="float32")
@@ -226,10 +164,17 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
     """The mixer's branch and then the MLP's, or one for both where they run in parallel."""
     if layer.branch_scale != 1:
         precision = replace(precision, skips_zeros=False)  # the sparse ops have no scale
-    of_mixer, of_mlp = _Weights(precision, "mixer", index), _Weights(precision, "mlp", index)
+    of_mixer, of_mlp = WeightMaker(precision, "mixer", index), WeightMaker(precision, "mlp", index)
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
     norms_first = layer.wiring not in (Wiring.POST_NORM, Wiring.OUT_NORM)
+    if isinstance(layer.mlp, Mixture):
+        assert layer.wiring is Wiring.PRE_NORM
+        mixture = lower_mixture(layer.mlp, of_mlp, stream, mlp_norm, layer.branch_scale)
+        if layer.mixer is None:
+            return [mixture]
+        attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm)
+        return [(*attend, replace(out, scale=layer.branch_scale)), mixture]
     if layer.mixer is None or layer.mlp is None:
         assert layer.wiring is Wiring.PRE_NORM and layer.branch_scale == 1
         mixers = [_mixer(layer.mixer, index, of_mixer, stream, mixer_norm)] if layer.mixer else []
@@ -238,11 +183,11 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
     attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm if norms_first else None)
     up, down = _mlp(layer.mlp, of_mlp, stream, mlp_norm if norms_first else None)
     if layer.branch_scale != 1:
-        if not isinstance(out, Linear) or not isinstance(down, Linear):
+        if not isinstance(down, Linear):
             raise UnsupportedError("A model with predictors cannot also have a residual multiplier.")
         out, down = replace(out, scale=layer.branch_scale), replace(down, scale=layer.branch_scale)
 
-    def sandwiched(last: Linear | SparseDown, weights: _Weights, name: str) -> Branch:
+    def sandwiched(last: Linear | SparseDown, weights: WeightMaker, name: str) -> Branch:
         result = Buffer("branch", stream.width, dtype="float32")
         norm = weights.norm(name, layer.out_norm or layer.norm, stream.width)
         return replace(last, out=result, accumulate=False), Normalize(stream, result, norm, accumulate=True)
@@ -262,7 +207,7 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
             return [(*attend, *up, out, down)]  # both read the stream before either adds to it
 
 
-def _mixer(mixer: Mixer, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
+def _mixer(mixer: Mixer, index: int, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None) -> _Mixing:
     match mixer:
         case Attention():
             return _attention(mixer, index, weights, stream, norm)
@@ -273,8 +218,8 @@ def _mixer(mixer: Mixer, index: int, weights: _Weights, stream: Buffer, norm: We
 
 
 def _attention(
-    attention: Attention, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
-) -> _Unwired:
+    attention: Attention, index: int, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None
+) -> _Mixing:
     dimensions = dict(_QKV_DIMENSIONS)
     if attention.gate == "head":
         dimensions["g"] = "head_gates"
@@ -296,14 +241,16 @@ def _attention(
 
 
 def _short_convolution(
-    mixer: ShortConvolution, weights: _Weights, stream: Buffer, norm: WeightedNorm | None
-) -> _Unwired:
+    mixer: ShortConvolution, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None
+) -> _Mixing:
     bcx, ops = weights.projection(mixer.parts, dict.fromkeys(mixer.parts, "channels"), stream, mixer.bias, norm)
     convolve = replace(weights.convolution(bcx, mixer.channels, ("channels",), mixer.taps, mixer.bias), gated=True)
     return [*ops, convolve], replace(weights.linear("out", stream, convolve.out, mixer.bias), accumulate=True)
 
 
-def _recurrence(rule: Recurrence, index: int, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
+def _recurrence(
+    rule: Recurrence, index: int, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None
+) -> _Mixing:
     def for_each_head(name: str) -> Vector:
         return weights.vector(name, rule.value_heads, Split("rows", ("value_heads",)))
 
@@ -333,29 +280,28 @@ def _recurrence(rule: Recurrence, index: int, weights: _Weights, stream: Buffer,
     return ops, replace(weights.linear("out", stream, recur.out, bias), accumulate=True)
 
 
-def _mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
-    up = weights.linear("up", _neurons("hidden", mlp.width), stream, mlp.bias, norm)
-    gate = weights.linear("gate", _neurons("gates", mlp.width), stream, mlp.bias, norm)
-    down = replace(weights.linear("down", stream, up.out, mlp.bias), accumulate=True)
+def _mlp(mlp: Mlp, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
     if mlp.predictor or (weights.precision.skips_zeros and mlp.activation == "relu"):
-        return _sparse_mlp(mlp, weights, gate, up, down)
-    if isinstance(mlp, GatedMlp):
-        up = replace(up, gate=gate.weight, gate_bias=gate.bias)
-    return [replace(up, activation=mlp.activation)], down
+        return _sparse_mlp(mlp, weights, stream, norm)
+    up, down = weights.mlp(mlp, stream, stream, norm)
+    return [up], down
 
 
-def _sparse_mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, gate: Linear, up: Linear, down: Linear) -> _Unwired:
+def _sparse_mlp(mlp: Mlp, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
     """The same three matmuls, reading only the rows of the neurons that fire."""
 
     def sparse(dense: Linear, selector: Buffer, relu: bool, threshold: float | None = None) -> SparseUp:
         weight = replace(dense.weight, by_neuron=True)
         return SparseUp(dense.out, dense.source, selector, weight, dense.bias, dense.norm, relu, threshold)
 
-    stream, first = up.source, gate if isinstance(mlp, GatedMlp) else up
+    up = weights.linear("up", neurons("hidden", mlp.width), stream, mlp.bias, norm)
+    gate = weights.linear("gate", neurons("gates", mlp.width), stream, mlp.bias, norm)
+    down = replace(weights.linear("down", stream, up.out, mlp.bias), accumulate=True)
+    first = gate if isinstance(mlp, GatedMlp) else up
     ops: list[Op] = [replace(first, activation="relu")]
     if mlp.predictor:
         of_predictor = replace(weights, role="predictor")
-        hints, scores = Buffer("hints", mlp.predictor.rank), _neurons("scores", mlp.width)
+        hints, scores = Buffer("hints", mlp.predictor.rank), neurons("scores", mlp.width)
         ops = [
             replace(of_predictor.linear("predictor_in", hints, stream), activation="relu"),
             of_predictor.linear("predictor_out", scores, hints),
@@ -372,9 +318,5 @@ def _sparse_mlp(mlp: PlainMlp | GatedMlp, weights: _Weights, gate: Linear, up: L
     return ops, SparseDown(stream, up.out, replace(transposed, by_neuron=True), down.bias, accumulate=True)
 
 
-def _neurons(name: str, width: int) -> Buffer:
-    return Buffer(name, width, split=("neurons",))
-
-
 def _table(spec: ModelSpec, precision: Precision) -> Matrix:
-    return _Weights(precision, "embedding").matrix("embedding", spec.vocabulary, spec.embedding.width or spec.width)
+    return WeightMaker(precision, "embedding").matrix("embedding", spec.vocabulary, spec.embedding.width or spec.width)

@@ -15,7 +15,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Embed, Kind, Modulate, Op
 from unstall.ir.program import Program
-from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Recurrence, Rotary
+from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Recurrence, Rotary, Router
 from unstall.ir.step import Limits
 from unstall.ir.stores import BaseStore, SlotStore, Store
 from unstall.passes.pick_early import pick_early
@@ -96,6 +96,9 @@ class SerializedProgram:
                 return self._all_fields({f"{name}.{index}": item for index, item in enumerate(value)})
             case Attention():
                 return self._all_fields(self._attention(value))
+            case Router():
+                lowered = ("bias", "choice_bias", "expert_scales")  # these have become weights
+                return self._all_fields({key: each for key, each in vars(value).items() if key not in lowered})
             case DeltaNet() | Mamba2():
                 return self._all_fields({name: type(value).__name__, **_recurrence(value)})
         raise UnsupportedError(f"The native back end cannot be given an op's {name}, a {type(value).__name__}.")

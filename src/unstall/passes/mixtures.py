@@ -1,0 +1,75 @@
+"""Lowers a mixture of experts.
+
+Its input is normalised once, into a buffer of its own. So the router, the experts and the shared expert read nothing
+that another of them writes to, and the experts can run on another device while the shared expert runs.
+"""
+
+from dataclasses import replace
+
+from unstall.ir.operands import Buffer, Matrix, Split, Vector, WeightedNorm
+from unstall.ir.ops import Experts, Normalize, Op, Route
+from unstall.ir.spec import GatedMlp, Mixture, Mlp, Router
+from unstall.passes.weight_maker import WeightMaker
+
+
+def lower_mixture(
+    mixture: Mixture, weights: WeightMaker, stream: Buffer, norm: WeightedNorm, scale: float
+) -> tuple[Op, ...]:
+    normed = Buffer("normed", stream.width, dtype="float32")
+    routing = route(mixture, weights, normed)
+    routed = replace(experts(mixture, weights, stream, normed, routing.out), scale=scale)
+    shared = shared_expert(mixture, weights, stream, normed, scale)
+    # The two ops that add to the stream come together, so that ranks need one sum for both.
+    return Normalize(normed, stream, norm), routing, *shared[:-1], routed, *shared[-1:]
+
+
+def route(mixture: Mixture, weights: WeightMaker, source: Buffer) -> Route:
+    weights, router = replace(weights, role="router"), mixture.router
+
+    def for_each_expert(name: str, wanted: bool) -> Vector | None:
+        return weights.vector(name, mixture.count) if wanted else None
+
+    return Route(
+        Buffer("routes", 2 * router.chosen, dtype="float32"),
+        source,
+        weights.matrix("router", mixture.count, source.width),
+        router,
+        for_each_expert("router.bias", router.bias),
+        for_each_expert("choice_bias", router.choice_bias),
+        for_each_expert("expert_scales", router.expert_scales),
+    )
+
+
+def experts(mixture: Mixture, weights: WeightMaker, out: Buffer, source: Buffer, routes: Buffer) -> Experts:
+    """Adds to `out`."""
+    return _stacked(mixture.expert, mixture.count, replace(weights, role="expert"), "expert_", out, source, routes)
+
+
+def shared_expert(mixture: Mixture, weights: WeightMaker, out: Buffer, source: Buffer, scale: float) -> list[Op]:
+    """Adds to `out`."""
+    if mixture.shared is None:
+        return []
+    if not mixture.shared_gate:
+        up, down = weights.mlp(mixture.shared, out, source)
+        return [up, replace(down, scale=scale)]
+    # A sigmoid's gate is a router with one expert to choose.
+    gate = replace(weights, role="router").matrix("shared_gate", 1, source.width)
+    routing = Route(Buffer("shared_routes", 2, dtype="float32"), source, gate, Router("sigmoid", 1))
+    return [routing, replace(_stacked(mixture.shared, 1, weights, "", out, source, routing.out), scale=scale)]
+
+
+def _stacked(
+    mlp: Mlp, count: int, weights: WeightMaker, prefix: str, out: Buffer, source: Buffer, routes: Buffer
+) -> Experts:
+    split = Split("rows", ("experts",)) if weights.role == "expert" else None
+
+    def stack(name: str, rows: int, columns: int) -> tuple[Matrix, Vector | None]:
+        matrix = replace(weights.matrix(prefix + name, count * rows, columns, split), count=count)
+        return matrix, weights.vector(f"{prefix}{name}.bias", count * rows, split) if mlp.bias else None
+
+    up, up_bias = stack("up", mlp.width, source.width)
+    gate, gate_bias = stack("gate", mlp.width, source.width) if isinstance(mlp, GatedMlp) else (None, None)
+    down, down_bias = stack("down", out.width, mlp.width)
+    return Experts(
+        out, source, routes, up, down, mlp.activation, count, gate, up_bias, gate_bias, down_bias, accumulate=True
+    )
