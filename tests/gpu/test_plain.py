@@ -9,14 +9,15 @@ import torch
 
 from tests.gpu import draws
 from tests.gpu.blocks import MIXED, MIXED_SPECS, block_weights
-from tests.gpu.harness import assert_close, conversation, open_tiny
+from tests.gpu.harness import assert_close, conversation, one_layer, open_tiny
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.opening import open_whole
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import PREDICTED_SPECS, SPECS, make_step, random_weights
+from tests.support.specs import MIXTURE_SPECS, PREDICTED_SPECS, SPECS, make_step, random_weights
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.plain import PlainOps
 from unstall.core.errors import CapacityError, UnstallWarning
+from unstall.ir.ops import Experts
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Bias
 from unstall.placement.settings import BackendSettings
@@ -47,6 +48,31 @@ def test_every_feature(name):
 @pytest.mark.parametrize("name", PREDICTED_SPECS)
 def test_sparse_ops(name):
     compare_with_reference(PREDICTED_SPECS[name], conversation(PREDICTED_SPECS[name], (20, 3), (1, 1)))
+
+
+@pytest.mark.parametrize("name", MIXTURE_SPECS)
+@pytest.mark.parametrize("graphed", [False, True])
+def test_mixtures(name, graphed, request, monkeypatch):
+    monkeypatch.setattr("unstall.backends.torch.plain_experts._TEMPORARY_VALUES", 6500)  # a few experts at a time
+    spec, capture = MIXTURE_SPECS[name], request.getfixturevalue("capture") if graphed else None
+    compare_with_reference(spec, conversation(spec, *[(7, 2)] * 3, *[(1, 0)] * 3, (1, 1)), capture=capture)
+
+
+def test_outside_a_graph_only_the_chosen_experts_are_read_and_each_once(monkeypatch):
+    spec, read = one_layer(MIXTURE_SPECS["grouped-ungated-experts"]), []
+    backend = open_tiny(spec, quantize="int4", device="cpu")
+    (op,) = (op for op in backend.state.config.program.ops if isinstance(op, Experts))
+    down = backend.state.matrices[op.down.name]
+    decode = type(down).decode
+
+    def noting(self, rows, dtype):
+        read.extend([rows] if self is down else [])
+        return decode(self, rows, dtype)
+
+    monkeypatch.setattr(type(down), "decode", noting)
+    backend.submit(next(conversation(spec, (3,)))).result()  # with a row of padding
+    chosen = backend.state.buffers[op.routes][:3, : op.chosen].long().unique().tolist()
+    assert read == [slice(spec.width * expert, spec.width * (expert + 1)) for expert in chosen]
 
 
 @pytest.mark.parametrize("name", MIXED_SPECS)

@@ -141,7 +141,7 @@ class TorchBackend:
                 torch.cuda.empty_cache()
 
     def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None) -> None:
-        """All of a step that runs on the device. It neither reads a value on the host nor depends on one."""
+        """All of a step that runs on the device. In a graph it neither reads nor depends on a host value."""
         program = self._config.program
         stop = len(program.ops) if stop is None else stop
         if first == 0:
@@ -172,11 +172,13 @@ class TorchBackend:
 
     def _advance(self, first: int, stop: int) -> None:
         inputs = self._inputs
+        graphs = self._graphs if inputs.shape.tokens <= MOST_GRAPHED_TOKENS else None
+        self.ops.in_graph = graphs is not None
         try:
-            if self._graphs is None or inputs.shape.tokens > MOST_GRAPHED_TOKENS:
+            if graphs is None:
                 self.execute(inputs, first, stop)
             else:
-                self._graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), first)
+                graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), first)
         except BaseException as error:
             # A rank cannot start again by itself, as the others are waiting further on.
             if type(self.ops) is PlainOps or not has_fallback(error) or self._group is not None:

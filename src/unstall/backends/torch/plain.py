@@ -1,6 +1,6 @@
 """Each op in plain PyTorch: its readable definition, and the fallback when the kernels cannot run.
 
-Nothing here reads a value on the host, so a step made of these can be captured in a graph too.
+With `in_graph`, nothing here reads a value on the host, so a step made of these can be captured in a graph too.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,22 +9,30 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 
-from unstall.backends.torch import plain_recurrent, plain_sampler
+from unstall.backends.torch import plain_experts, plain_recurrent, plain_sampler
+from unstall.backends.torch.activations import activate
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
+from unstall.ir.ops import (
+    Attend,
+    Convolve,
+    Embed,
+    Experts,
+    Linear,
+    Modulate,
+    Normalize,
+    Op,
+    Pick,
+    Recur,
+    Route,
+    SparseDown,
+    SparseUp,
+)
 from unstall.ir.spec import Alibi, Attention, Rotary
 
-_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
-    None: lambda x: x,
-    "silu": F.silu,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 _TEMPORARY_VALUES = 2**24  # bounds decoded weights and gathered keys
 
 
@@ -33,6 +41,7 @@ class PlainOps:
 
     name = "plain PyTorch"
     static_lengths = True  # shapes depend on `Shape.pages`
+    in_graph = False  # the step is, or may later be, captured
 
     def __init__(self, state: State) -> None:
         self.state = state
@@ -97,8 +106,8 @@ class PlainOps:
 
     def _linear(self, op: Linear, inputs: Inputs) -> torch.Tensor:
         x = self.normalize(self.rows(op.source, inputs), op.norm).to(self.state.config.dtype)
-        y, activate = self._matmul(x, op.weight, op.bias), _ACTIVATIONS[op.activation]
-        y = activate(self._matmul(x, op.gate, op.gate_bias)) * y if op.gate else activate(y)
+        gate = self._matmul(x, op.gate, op.gate_bias) if op.gate else None
+        y = activate(op.activation, self._matmul(x, op.weight, op.bias), gate)
         return _soft_cap(y if op.scale == 1 else y * op.scale, op.soft_cap)
 
     def _sparse_up(self, op: SparseUp, inputs: Inputs) -> torch.Tensor:
@@ -113,6 +122,14 @@ class PlainOps:
         for part, floats in self._decoded_runs(op.weight, x.dtype):
             y += x[:, part] @ floats
         return y if op.bias is None else y + self.state.vectors[op.bias.name]
+
+    def _route(self, op: Route, inputs: Inputs) -> torch.Tensor:
+        x = self.rows(op.source, inputs)
+        return plain_experts.route(self.state, op, x, inputs.slots[: len(x)] == self.state.padding_slot)
+
+    def _experts(self, op: Experts, inputs: Inputs) -> torch.Tensor:
+        x, routes = self.rows(op.source, inputs), self.rows(op.routes, inputs)
+        return plain_experts.experts(self.state, op, x, routes, self.in_graph)
 
     def _matmul(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
         parts = [F.linear(x, floats) for _, floats in self._decoded_runs(matrix, x.dtype)]
@@ -196,6 +213,8 @@ class PlainOps:
         Linear: _linear,
         SparseUp: _sparse_up,
         SparseDown: _sparse_down,
+        Route: _route,
+        Experts: _experts,
         Attend: _attend,
         Convolve: _convolve,
         Recur: _recur,

@@ -39,6 +39,11 @@ class State:
         return self.buffers[self.config.program.logits]
 
     @property
+    def padding_slot(self) -> int:
+        """Of the history. The rows that pad a step have it, and no others."""
+        return self.config.limits.pools[None] * PAGE_SIZE
+
+    @property
     def cache_bytes(self) -> int:
         return sum(tensor.nbytes for tensors in (*self._pools.values(), self.slots.values()) for tensor in tensors)
 
