@@ -14,11 +14,14 @@ pytestmark = pytest.mark.skipif(IS_VERSION_4, reason="its config classes declare
 
 # For training, for other heads than the language model's, or for generating.
 WITHOUT_EFFECT = re.compile(r".*(dropout|pdrop|layerdrop|_token_id)|initializer_range|use_cache|summary_.*")
+OF_ROUTERS = {"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}  # the drop-in refuses the first
 OWN_WITHOUT_EFFECT = {
     "llama": {"pretraining_tp"},
     "qwen3": {"sliding_window", "layer_types", "max_window_layers"},  # read once use_sliding_window is set
+    "qwen3_moe": {"sliding_window"},
+    "glm4_moe": {"num_mtp_layers"},  # read as num_nextn_predict_layers, which it is saved as
     "gemma4_text": {"top_k_experts", "moe_intermediate_size"},  # enable_moe_block is refused
-    "granitemoehybrid": {"mamba_chunk_size", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef"},
+    "granitemoehybrid": {"mamba_chunk_size"},
     "lfm2": {"full_attn_idxs"},  # read where there are no layer_types
     "gpt_neox": {"is_decoder"},
     "gpt2": {"reorder_and_upcast_attn"},  # the softmax is always in float32, as for the next two
@@ -39,7 +42,7 @@ def test_no_field_is_ignored(monkeypatch):
         architecture_of(variant, values)
         fields = {field.name for field in dataclasses.fields(config.get_text_config())} - common
         renamed = config.get_text_config().to_dict().keys() - values.keys()
-        unread = {name for name in fields - asked - renamed if not WITHOUT_EFFECT.fullmatch(name)}
+        unread = {name for name in fields - asked - renamed - OF_ROUTERS if not WITHOUT_EFFECT.fullmatch(name)}
         # One setting may matter only beside another, so it is enough that some variant of the family reads it.
         ignored[values["model_type"]] = unread & ignored.get(values["model_type"], unread)
     assert {family: names for family, names in ignored.items() if names} == OWN_WITHOUT_EFFECT

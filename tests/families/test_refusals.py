@@ -17,8 +17,15 @@ def saved_config(variant):
 @pytest.mark.parametrize(
     ("variant", "changes", "message"),
     [
-        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
-        ("llama", {"model_type": "qwen3_moe"}, "mixture-of-experts"),
+        ("llama", {"num_local_experts": 8}, "mixture-of-experts.*num_local_experts"),
+        ("llama", {"model_type": "phimoe"}, "mixture-of-experts"),
+        (
+            "qwen3.5-moe",
+            {"model_type": "qwen4_exp", "text_config": {"model_type": "qwen4_exp_text", "num_experts": 8}},
+            "'qwen4_exp' around 'qwen4_exp_text', which unstall does not support",
+        ),
+        ("minimax-m2", {"scoring_func": "softmax"}, "scoring_func"),
+        ("granite-moe", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
         ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ("llama", {"model_type": "bert"}, "encoder-only"),
         ("llama", {"model_type": "mamba"}, "'mamba'.*llama, mistral"),
@@ -44,8 +51,6 @@ def saved_config(variant):
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
         ("lfm2", {"layer_types": ["conv", "conv", "sliding_attention"]}, "layer_types"),
         ("lfm3", {"attention_bias": True}, "attention_bias"),
-        ("granite-hybrid", {"num_local_experts": 8}, "mixture-of-experts.*num_local_experts"),
-        ("granite-hybrid", {"num_local_experts": 1}, "num_local_experts.*mixture-of-experts"),
         ("granite-hybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("mpt", {"attn_config": {"qk_ln": True}}, "attn_config.qk_ln"),

@@ -100,7 +100,7 @@ def test_random_damage_to_the_header_is_refused_or_harmless(content, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"llama.expert_count": 8}, "mixture-of-experts"),
+        ({"llama.expert_group_count": 8}, "expert_group_count"),
         ({"llama.pooling_type": 3}, r"llama\.pooling_type"),
         ({"llama.attention.causal": False}, r"llama\.attention\.causal"),
         ({"llama.attention.value_length": 4}, "value_length"),

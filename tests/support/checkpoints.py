@@ -110,8 +110,50 @@ _MAMBA_SIZES = {
     "mamba_proj_bias": True,
 }
 
+_LOCAL_EXPERTS = {"intermediate_size": 40, "num_local_experts": 6, "num_experts_per_tok": 2}
+_EXPERTS = {"moe_intermediate_size": 24, "num_experts": 8, "num_experts_per_tok": 3}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 40}
+_GROUPS_OF_EXPERTS = {
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.8,
+}
+_QWEN_TOWER = {**_QWEN_VISION, "patch_size": 2, "num_position_embeddings": 4}
+MIXTURES = {
+    "granite-moe": ("granitemoe", {**_GROUPED, **_MULTIPLIERS, **_LOCAL_EXPERTS, "tie_word_embeddings": True}),
+    "granite-hybrid-moe": ("granitemoehybrid", {**_GRANITE_HYBRID, **_LOCAL_EXPERTS}),
+    "qwen2-moe": ("qwen2_moe", {**_GROUPED, **_SHARED_EXPERT, **_QWEN_WINDOW, "mlp_only_layers": [0]}),
+    "qwen3-moe": ("qwen3_moe", {**_GROUPED, **_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        _multimodal(
+            "qwen3_vl_moe_text",
+            {**_rope("default", mrope_section=[2, 2, 2]), **_EXPERTS},
+            {**_QWEN_TOWER, "deepstack_visual_indexes": [0]},
+        ),
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        {**_QWEN3_5, **_SHARED_EXPERT, "decoder_sparse_step": 2, "rope_parameters": {"rope_theta": 300.0}},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe", _multimodal("qwen3_5_moe_text", {**_QWEN3_5, **_SHARED_EXPERT}, _QWEN_TOWER)),
+    "mixtral": ("mixtral", {**_GROUPED, **_LOCAL_EXPERTS, "sliding_window": 5}),
+    "olmoe": ("olmoe", {**_GROUPED, "num_experts": 8, "num_experts_per_tok": 3, "clip_qkv": 1.5}),
+    "lfm2-moe": ("lfm2_moe", {**_LFM, **_EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "glm4-moe": (
+        "glm4_moe",
+        {**_GROUPED, **_GROUPS_OF_EXPERTS, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "minimax-m2": ("minimax_m2", {**_GROUPED, **_LOCAL_EXPERTS, "head_dim": 16, "rotary_dim": 8}),
+}
+
 # name: (model_type, settings)
 VARIANTS = {
+    **MIXTURES,
     "llama": ("llama", _rope("default")),
     "llama-relu": ("llama", {**_MULTI_HEAD, "hidden_act": "relu"}),
     "llama-biased-tied": (
@@ -258,7 +300,7 @@ def scratch():
 
 
 def _offsets_norms(kind):
-    return kind.startswith(("gemma", "qwen3_5")) and not kind.startswith("gemma4")
+    return kind.startswith(("gemma", "qwen3_5", "qwen3_next")) and not kind.startswith("gemma4")
 
 
 def random_model(variant, seed=0, **changes):
@@ -279,10 +321,10 @@ def random_model(variant, seed=0, **changes):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith(("A_log", "dt_bias")):
             parameter.data = 0.5 * noise - 1.5  # a slow decay, so that old tokens still count
-        elif parameter.ndim == 3:  # a convolution's taps
+        elif parameter.ndim == 3 and ".experts." not in name:  # a convolution's taps
             parameter.data = 0.5 * noise
         elif parameter.ndim > 1:
-            parameter.data = noise * parameter.shape[1] ** -0.5
+            parameter.data = noise * parameter.shape[-1 if parameter.ndim == 3 else 1] ** -0.5
         else:
             parameter.data = 0.2 * noise + (
                 name.endswith("weight") and ("linear_attn" in name or not _offsets_norms(kind))
@@ -290,6 +332,8 @@ def random_model(variant, seed=0, **changes):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        elif name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0, 0.2, generator=generator)
     return model.eval().requires_grad_(False)
 
 

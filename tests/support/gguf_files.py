@@ -14,6 +14,7 @@ import gguf
 import numpy as np
 
 from tests.support.checkpoints import VOCABULARY, random_model
+from tests.support.expert_files import add_expert_settings, feed_forward_length, gguf_mixture_tensors
 from tests.support.tokenizers import CHAT_TEMPLATE, llama_piece_model
 
 BLOCK_SIZES = {"hidden_size": 256, "intermediate_size": 512}  # rows of whole blocks, in every type
@@ -27,8 +28,14 @@ _ARCHITECTURES = {
     "olmo3": "olmo2",
     "qwen3_vl": "qwen3vl",
     "muse_glimmer": "muse-glimmer",
+    "mixtral": "llama",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_vl_moe": "qwen3vlmoe",
+    "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
 }
-_PAIRED = ("llama", "granite", "mistral3", "smollm3", "muse-glimmer")
+_PAIRED = ("llama", "granite", "granitemoe", "mistral3", "smollm3", "muse-glimmer")
 _NAMED_AS = {"muse-glimmer": "afmoe"}  # the gguf package is older than these, and knows another with the same names
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -62,7 +69,8 @@ def write_gguf(path, contents, kind="F32", kinds=None, parts=1):
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
     for name, values in contents.tensors.items():
-        own = next((own for part, own in (kinds or {}).items() if part in name), kind if values.ndim > 1 else "F32")
+        usual = kind if values.ndim > 1 and "ffn_gate_inp" not in name and name.endswith(".weight") else "F32"
+        own = next((own for part, own in (kinds or {}).items() if part in name), usual)
         writer.add_tensor(name, encode(values, own), raw_dtype=gguf.GGMLQuantizationType[own])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -87,7 +95,7 @@ def encode(values, kind):
     blocks[:, place] = np.array(factors, np.float16).view(np.uint8)
     scale = values.std() / gguf.dequantize(blocks, number).std()
     blocks[:, place] = (scale * np.array(factors)).astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def llama_vocabulary(size=VOCABULARY):
@@ -131,11 +139,14 @@ def converted(model):
             continue
         if config is not model.config and key.startswith("model.") and ".language_model." not in key:
             continue  # a tower
+        if of_mixture := gguf_mixture_tensors(key, tensor.numpy()):
+            contents.tensors |= of_mixture
+            continue
         key = key.replace(".language_model.", ".")
         name = _opt_name(key) if architecture == "opt" else names.get_name(key, try_suffixes=(".weight", ".bias"))
         if architecture == "muse-glimmer" and "_feedforward_layernorm" in key:
             name = f"blk.{key.split('.')[2]}.{'ffn_norm' if '.pre_' in key else 'post_ffw_norm'}.weight"
-        elif architecture == "muse-glimmer" and "post_attention_layernorm" in key:
+        elif architecture in ("muse-glimmer", "glm4moe") and "post_attention_layernorm" in key:
             name = f"blk.{key.split('.')[2]}.post_attention_norm.weight"
         values = tensor.numpy()
         if architecture in _PAIRED and re.search(r"attn_[qk]\.", name):
@@ -156,7 +167,7 @@ def converted(model):
         or config.max_position_embeddings + 2 * (architecture == "opt"),
         embedding_length=config.hidden_size,
         block_count=layers,
-        feed_forward_length=contents.tensors["blk.0.ffn_down.weight"].shape[1],
+        feed_forward_length=feed_forward_length(contents, config),
         attention__head_count=heads,
         attention__head_count_kv=kv_heads,
         attention__key_length=size,
@@ -168,6 +179,7 @@ def converted(model):
         **{f"attention__layer_norm_{norm}": next((getattr(config, k) for k in epsilons if hasattr(config, k)), None)},
     )
     _add_own_settings(contents, config)
+    add_expert_settings(contents, config)
     if architecture == "mpt":
         contents.set(attention__max_alibi_bias=8.0, attention__clamp_kqv=config.attn_config.clip_qkv)
     elif rope := getattr(config, "rope_parameters", None):
@@ -186,7 +198,7 @@ def _add_own_settings(contents, config):
         pattern = [kind == "sliding_attention" for kind in config.layer_types]
         contents.set(attention__sliding_window=config.sliding_window, attention__sliding_window_pattern=pattern)
     match config.model_type:
-        case "granite":
+        case "granite" | "granitemoe":
             contents.set(attention__scale=config.attention_multiplier, embedding_scale=config.embedding_multiplier)
             contents.set(residual_scale=config.residual_multiplier, logit_scale=config.logits_scaling)
         case "ministral3":
@@ -197,7 +209,7 @@ def _add_own_settings(contents, config):
             contents.set(rope__scaling__yarn_attn_factor=1 + 0.1 * math.log(factor))  # published configs spell it out
         case "smollm3":
             contents.set(attention__rope_pattern=[bool(each) for each in config.no_rope_layers])
-        case "qwen3_vl_text":
+        case "qwen3_vl_text" | "qwen3_vl_moe_text":
             contents.set(rope__dimension_sections=[*config.rope_parameters["mrope_section"], 0], n_deepstack_layers=1)
         case "muse_glimmer_text":
             contents.set(logit_scale=config.output_multiplier)

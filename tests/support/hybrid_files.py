@@ -4,9 +4,16 @@ import re
 
 import numpy as np
 
+from tests.support.expert_files import add_expert_settings, feed_forward_length, gguf_mixture_tensors
 from tests.support.gguf_files import Contents, llama_vocabulary, pair_rows
 
-_ARCHITECTURES = {"qwen3_5_text": "qwen35", "granitemoehybrid": "granitehybrid"}
+_ARCHITECTURES = {
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "granitemoehybrid": "granitehybrid",
+    "lfm2_moe": "lfm2moe",
+}
 _RENAMINGS = {
     r"^model\.(language_model\.)?": "",
     r"^layers": "blk",
@@ -18,6 +25,8 @@ _RENAMINGS = {
     r"input_layernorm|operator_norm": "attn_norm",
     r"post_attention_layernorm": "ffn_norm",
     r"self_attn\.(o|out)_proj": "attn_output",
+    r"linear_attn\.in_proj_qkvz": "ssm_in",
+    r"linear_attn\.in_proj_ba": "ssm_ba",
     r"self_attn\.g_proj|linear_attn\.in_proj_z": "attn_gate",
     r"self_attn\.(.)_proj": r"attn_\1",
     r"self_attn\.(.)_(layer)?norm": r"attn_\1_norm",
@@ -44,6 +53,9 @@ def converted_hybrid(model):
     for name, tensor in model.state_dict().items():
         if "visual" in name or (name == "lm_head.weight" and config.tie_word_embeddings):
             continue
+        if of_mixture := gguf_mixture_tensors(name, tensor.numpy()):
+            contents.tensors |= of_mixture
+            continue
         for old, new in _RENAMINGS.items():
             name = re.sub(old, new, name)
         values = tensor.numpy()[:, 0] if tensor.ndim == 3 else tensor.numpy()
@@ -52,7 +64,7 @@ def converted_hybrid(model):
         context_length=config.max_position_embeddings,
         embedding_length=config.hidden_size,
         block_count=config.num_hidden_layers,
-        feed_forward_length=contents.tensors["blk.0.ffn_down.weight"].shape[1],
+        feed_forward_length=feed_forward_length(contents, config),
         attention__head_count=config.num_attention_heads,
         attention__head_count_kv=[config.num_key_value_heads * _attends(kind) for kind in config.layer_types],
         attention__key_length=getattr(config, "head_dim", None),
@@ -60,7 +72,9 @@ def converted_hybrid(model):
         rope__freq_base=config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"],
         shortconv__l_cache=getattr(config, "conv_L_cache", None),
     )
-    {"qwen35": _qwen35, "lfm2": _lfm2, "lfm3": _lfm3, "granitehybrid": _granite}[architecture](contents, config)
+    add_expert_settings(contents, config)
+    own = {"qwen35": _qwen35, "qwen3next": _qwen35, "lfm2": _lfm2, "lfm3": _lfm3, "granitehybrid": _granite}
+    own[architecture.removesuffix("moe")](contents, config)
     return contents
 
 
@@ -79,6 +93,8 @@ def _qwen35(contents, config):
     keys = 2 * key_heads * config.linear_key_head_dim
 
     def tiled(rows):
+        if config.model_type == "qwen3_next":
+            return rows
         return rows.reshape(key_heads, value_heads // key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
 
     for name, values in list(contents.tensors.items()):
@@ -97,7 +113,7 @@ def _qwen35(contents, config):
         attention__recurrent_layers=[not _attends(kind) for kind in config.layer_types],
         full_attention_interval=4,
         rope__dimension_count=int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
-        rope__dimension_sections=[*config.rope_parameters["mrope_section"], 0],
+        rope__dimension_sections=[*sections, 0] if (sections := config.rope_parameters.get("mrope_section")) else None,
         ssm__conv_kernel=config.linear_conv_kernel_dim,
         ssm__state_size=config.linear_key_head_dim,
         ssm__group_count=key_heads,
@@ -133,8 +149,10 @@ def _granite(contents, config):
         elif "input_linear" in name:
             for part, half in zip(("ffn_gate", "ffn_up"), np.split(tensors.pop(name), 2), strict=True):
                 tensors[name.replace("shared_mlp.input_linear", part)] = half
+    for name in [name for name in tensors if config.num_local_experts and re.search(r"ffn_(gate|up|down)\.", name)]:
+        tensors[name.replace(".weight", "_shexp.weight")] = tensors.pop(name)
     contents.set(
-        expert_count=0,
+        expert_count=config.num_local_experts,
         expert_shared_feed_forward_length=config.shared_intermediate_size,
         feed_forward_length=config.intermediate_size,
         attention__scale=config.attention_multiplier,

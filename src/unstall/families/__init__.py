@@ -11,13 +11,16 @@ from unstall.families import (
     falcon,
     gemma,
     gemma4,
+    glm,
     gpt2,
     gpt_neox,
     granite,
     granite_hybrid,
     lfm,
     llama,
+    minimax,
     ministral3,
+    mixtral,
     mpt,
     muse_glimmer,
     olmo,
@@ -26,24 +29,29 @@ from unstall.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen_moe,
     smollm3,
     starcoder2,
 )
 from unstall.families.config import MAX_CONTEXT, Config, Values
 from unstall.families.family import Family, modernise_common_keys, text_model_config
+from unstall.families.mixtures import COUNT_KEYS
 from unstall.families.weight_map import Architecture
 
 _FILES = (
     falcon,
     gemma,
     gemma4,
+    glm,
     gpt2,
     gpt_neox,
     granite,
     granite_hybrid,
     lfm,
     llama,
+    minimax,
     ministral3,
+    mixtral,
     mpt,
     muse_glimmer,
     olmo,
@@ -52,6 +60,7 @@ _FILES = (
     phi3,
     qwen,
     qwen3_5,
+    qwen_moe,
     smollm3,
     starcoder2,
 )
@@ -60,7 +69,7 @@ FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMI
 GGUF_FORMS = {form.name: (family, form) for family in FAMILIES.values() for form in family.gguf}
 
 _BY_ANY_TYPE = {kind: family for family in FAMILIES.values() for kind in (family.model_type, *family.old_types)}
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS = (*COUNT_KEYS, "moe_num_experts")
 _ENCODER_DECODERS = re.compile(r"(m|u|um|long)?t5|m?bart|marian|pegasus|whisper")
 _ENCODERS = re.compile(r".*bert.*|electra|mpnet")
 _OTHER_TASKS = re.compile(r"\w+For(SequenceClassification|TokenClassification|QuestionAnswering)")
@@ -115,7 +124,7 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
         around = f" around {inner!r:.80}" if inner else ""
         raise UnsupportedError(
             f"{name} is {sort or 'a model'} of type {kind!r}{around}, which unstall does not support. "
-            f"It runs dense, decoder-only language models of these types: {', '.join(FAMILIES)}."
+            f"It runs decoder-only language models of these types: {', '.join(FAMILIES)}."
         )
     config.refuse_if_set("per_layer_config")
     if not config.flag("is_causal", True):
@@ -124,7 +133,7 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
     for note in dict.fromkeys(config.notes):
         warn(note)
     longest = FAMILIES[kind].read(Config(name, values, MAX_CONTEXT)).spec.context
-    return replace(architecture, longest_context=longest, towers=FAMILIES[kind].towers)
+    return replace(architecture, longest_context=longest, towers=FAMILIES[kind].towers + architecture.towers)
 
 
 def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | None:
@@ -136,8 +145,9 @@ def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | No
 
 
 def _unsupported_sort(config: Config, kind: str) -> str | None:
-    inner = config.section("text_config")
-    if counted := [key for part in (config, inner) for key in _EXPERTS if part.get(key, 0) not in (0, 1)]:
+    inner, has_experts = config.section("text_config"), kind in FAMILIES and FAMILIES[kind].has_experts
+    counted = [key for part in (config, inner) for key in _EXPERTS if part.get(key, 0) not in (0, 1)]
+    if counted and not has_experts:
         return f"a mixture-of-experts model (it sets {counted[0]})"
     if "moe" in kind and kind not in FAMILIES:
         return "a mixture-of-experts model"

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, get_args
 
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
 from unstall.families.config import MAX_SIZE
 from unstall.families.weight_map import Architecture, Shape
-from unstall.files.lora import Lora
+from unstall.files.lora import Lora, Update
 from unstall.ir.encodings import FloatName
 from unstall.ir.views import Transposed, same_values
 from unstall.ir.weights import Source
@@ -19,6 +18,9 @@ from unstall.passes.lower import weight_shapes
 _WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|decoder)\.)+")
 # Tables that old releases saved though they follow from the config.
 _NOT_WEIGHTS = re.compile(r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias")
+# Parameters of mixtures that are no module's weight or bias. They are named as if they were.
+_BARE_WEIGHT = re.compile(r"\.(experts\.\w+_proj|e_score_correction_bias|expert_bias)$")
+_BARE_BIAS = re.compile(r"(\.experts\.\w+_proj)_bias$")
 _FLOAT_NAMES: dict[str, FloatName] = {name: name for name in get_args(FloatName)}
 
 
@@ -28,11 +30,15 @@ def _plain(architecture: Architecture, name: str) -> str:
 
 
 def is_in_tower(architecture: Architecture, name: str) -> bool:
-    return _plain(architecture, name).partition(".")[0] in architecture.towers
+    return f"{_plain(architecture, name)}.".startswith(tuple(f"{tower}." for tower in architecture.towers))
 
 
 def _by_plain_name(architecture: Architecture, tensors: Mapping[str, Source]) -> dict[str, Source]:
-    return {_plain(architecture, name): tensor for name, tensor in tensors.items()}
+    return {_with_suffix(_plain(architecture, name)): tensor for name, tensor in tensors.items()}
+
+
+def _with_suffix(name: str) -> str:
+    return f"{name}.weight" if _BARE_WEIGHT.search(name) else _BARE_BIAS.sub(r"\1.bias", name)
 
 
 def _ends(architecture: Architecture) -> tuple[str, str]:
@@ -97,14 +103,6 @@ def bind(
     stored.update(replaced)
     used = {head, *(f"{module}.{kind}" for module in architecture.unused for kind in ("weight", "bias"))}
 
-    def find(layer: str, kind: str, module: str, shape: Shape, transposed: bool = False) -> Source:
-        module = module.replace(".N.", f".{layer}.")
-        key = f"{module}.{kind}"
-        source = _checked(name, key, stored.get(key), shape[::-1] if transposed else shape)
-        used.add(key)
-        source = Transposed(source) if transposed else source
-        return updates[module].merge(source) if module in updates else source
-
     weights = {}
     for weight, shape in weight_shapes(architecture.spec).items():
         key, layer = weight.removesuffix(".bias"), ""
@@ -112,7 +110,7 @@ def bind(
             _, layer, part = key.split(".")
             key = f"{layer}.{part}" if f"{layer}.{part}" in architecture.weights else f"N.{part}"
         entry = architecture.weights[key]
-        finder = partial(find, layer, "bias" if weight.endswith(".bias") else "weight")
+        finder = _Finder(name, stored, updates, used, layer, "bias" if weight.endswith(".bias") else "weight")
         weights[weight] = finder(entry, shape) if isinstance(entry, str) else entry.build(finder, shape)
 
     adapted = [*replaced, *(f"{module}.weight" for module in updates)]
@@ -125,6 +123,36 @@ def bind(
     if strays := _unused(architecture, stored, used):
         warn(f"{name} has tensors that its config makes no use of: {strays}. Check that the config is this model's.")
     return weights
+
+
+@dataclass(frozen=True)
+class _Finder:
+    """A `Find` for the weights, or the biases, of one layer."""
+
+    name: str
+    stored: Mapping[str, Source]
+    updates: Mapping[str, Update]
+    used: set[str]  # gains each tensor that is found
+    layer: str
+    kind: str
+
+    def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
+        module = self._in_layer(module)
+        key = f"{module}.{self.kind}"
+        source = _checked(self.name, key, self.stored.get(key), shape[::-1] if transposed else shape)
+        self.used.add(key)
+        source = Transposed(source) if transposed else source
+        return self.updates[module].merge(source) if module in self.updates else source
+
+    def shape_of(self, module: str) -> Shape | None:
+        source = self.stored.get(f"{self._in_layer(module)}.weight")
+        return None if source is None else tuple(source.shape)
+
+    def refuse(self, module: str, fault: str) -> NoReturn:
+        raise CheckpointError(f"In {self.name}, {self._in_layer(module)} {fault}")
+
+    def _in_layer(self, module: str) -> str:
+        return module.replace(".N.", f".{self.layer}.")
 
 
 def _checked(name: str, key: str, source: Source | None, shape: Shape) -> Source:

@@ -42,6 +42,7 @@ class Family:
     old_types: tuple[str, ...] = ()  # other values of `model_type`, which `modernise` still sees
     multimodal_types: tuple[str, ...] = ()  # of checkpoints whose `text_config` is this family's. Only that part runs
     towers: tuple[str, ...] = ()  # the modules beside the text model, such as an image encoder. They are never read
+    has_experts: bool = False  # or may have. Any other family's config is refused if it counts some
     old_class_names: tuple[str, ...] = ()
     activation_key: str | None = "hidden_act"  # None: no key changes it
     tokenizer_class: str | None = None  # what transformers' AutoTokenizer falls back on. None: its generic class

@@ -10,6 +10,7 @@ from unstall.ir.spec import MAX_HEAD_SIZE
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _SCALING_TYPES = {name: name for name in ("none", "linear", "yarn", "longrope")}
+_GATING_FUNCTIONS = {"softmax": 1, "sigmoid": 2}
 _WITHOUT_EFFECT = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"}
 
 
@@ -52,7 +53,17 @@ class GgufSettings(Config):
 
     @property
     def mlp_width(self) -> int:
-        return self.count("feed_forward_length")
+        """A model with no dense MLP may give only its experts'."""
+        return self.count("feed_forward_length", self.values.get("expert_feed_forward_length"))
+
+    @property
+    def expert_width(self) -> int:
+        return self.count("expert_feed_forward_length", self.mlp_width // self.count("expert_used_count"))
+
+    @property
+    def own_layers(self) -> int:
+        """Without those that only draft tokens."""
+        return self.layers - self.count("nextn_predict_layers", 0, self.layers - 1, least=0)
 
     def by_layer(self, key: str) -> list[int]:
         """A count that the file gives once, or for each layer."""
@@ -117,6 +128,24 @@ class GgufSettings(Config):
         """Those of `rope_keys`, with grouped heads and an RMS norm."""
         heads = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
         return {**self.rope_keys(), **heads, "rms_norm_eps": self.rms_epsilon()}
+
+    def expert_keys(self, count_key: str, scores: str = "softmax") -> Values:
+        """`count_key` is the family's for the number of experts, and `scores` the function of its router."""
+        self.insist("expert_gating_func", _GATING_FUNCTIONS[scores], 0)
+        return {count_key: self.count("expert_count"), "num_experts_per_tok": self.count("expert_used_count")}
+
+    def grouped_expert_keys(self, scores: str = "sigmoid") -> Values:
+        """In DeepSeek's words."""
+        return {
+            **self.expert_keys("n_routed_experts", scores),
+            "moe_intermediate_size": self.expert_width,
+            "n_shared_experts": self.count("expert_shared_count", 0, least=0),
+            "first_k_dense_replace": self.count("leading_dense_block_count", 0, least=0),
+            "n_group": self.count("expert_group_count", 1, least=0) or 1,
+            "topk_group": self.count("expert_group_used_count", 1, least=0) or 1,
+            "routed_scaling_factor": self.optional_number("expert_weights_scale") or 1.0,
+            "norm_topk_prob": self.flag("expert_weights_norm"),
+        }
 
 
 def rope_parameters(settings: GgufSettings) -> Values:

@@ -1,4 +1,4 @@
-"""Granite 4 without experts: Granite's multipliers, Mamba-2 in most layers, and usually no rotation."""
+"""Granite 4: Granite's multipliers, Mamba-2 in most layers, usually no rotation, and perhaps experts beside its MLP."""
 
 import math
 from dataclasses import replace
@@ -7,8 +7,9 @@ from typing import Any
 from unstall.families.config import MAX_HEADS, Config, Values, is_number
 from unstall.families.family import Family, GgufForm, rename
 from unstall.families.gguf_settings import GgufSettings, rope_parameters
-from unstall.families.granite import multiplier_keys, with_multipliers
+from unstall.families.granite import LAYOUT, multiplier_keys, routed_experts, with_multipliers
 from unstall.families.llama import llama_like, rms_norm
+from unstall.families.mixtures import with_experts
 from unstall.families.weight_map import BARE_PARAMETERS, Architecture, DecayRates, Entry, Rows, Taps
 from unstall.ir.spec import MAX_KEY_SIZE, MAX_TAPS, Attention, LayerSpec, Mamba2
 
@@ -18,9 +19,7 @@ _INFINITIES = (math.inf, {"__float__": "Infinity"})  # as JSON holds it from tra
 
 
 def granite_hybrid(config: Config) -> Architecture:
-    config = config.with_defaults(max_position_embeddings=2048, num_local_experts=8)
-    if config.get("num_local_experts") != 0:
-        config.refuse("num_local_experts", "It is a mixture-of-experts model: run it with transformers.")
+    config = config.with_defaults(max_position_embeddings=2048)
     config.refuse_if_set("time_step_limit")
     config.choice("hidden_act", "silu", {"silu": "silu", "swish": "silu"})  # it is the convolution's too
     rotates = config.choice("position_embedding_type", "nope", {"nope": False, "rope": True})
@@ -48,7 +47,10 @@ def granite_hybrid(config: Config) -> Architecture:
         "N.up": Rows("layers.N.shared_mlp.input_linear", 2 * neurons, [range(neurons, 2 * neurons)]),
         "N.down": "layers.N.shared_mlp.output_linear",
     }
-    return Architecture(replace(spec, layers=tuple(map(of_kind, spec.layers, kinds))), weights, BARE_PARAMETERS)
+    dense = Architecture(replace(spec, layers=tuple(map(of_kind, spec.layers, kinds))), weights, BARE_PARAMETERS)
+    if config.get("num_local_experts") == 0:
+        return dense
+    return with_experts(dense, replace(routed_experts(config), shared=spec.layers[0].dense_mlp), LAYOUT)
 
 
 def _mamba(config: Config) -> Mamba2:
@@ -105,7 +107,8 @@ def _from_gguf(settings: GgufSettings) -> Values:
         **multiplier_keys(settings),
         "num_local_experts": 0,
         "num_experts_per_tok": 0,
-        "intermediate_size": neurons,
+        **(settings.expert_keys("num_local_experts") if settings.get("expert_count") else {}),
+        "intermediate_size": settings.mlp_width,
         "shared_intermediate_size": neurons,
         "num_key_value_heads": max(kv_heads) or 1,
         "head_dim": settings.head_size,
@@ -129,6 +132,7 @@ FAMILIES = (
         "GraniteMoeHybridForCausalLM",
         granite_hybrid,
         modernise=_modernise,
+        has_experts=True,
         activation_key=None,
         overrules_tokenizer=True,
         gguf=(GgufForm("granitehybrid", _from_gguf, paired_rope=True),),

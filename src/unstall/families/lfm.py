@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from unstall.families.config import MAX_CONTEXT, MAX_SIZE, Config, Values
+from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings, rope_parameters, turning_share
+from unstall.families.mixtures import mixture, with_experts
 from unstall.families.positions import proportional_rotary, rotary, scaled_rotary
 from unstall.families.weight_map import Architecture, Entry, Taps, separate_qkv
 from unstall.ir.spec import (
@@ -37,6 +39,7 @@ _WEIGHTS: dict[str, Entry] = {
     "final_norm": "embedding_norm",
     "head": "lm_head",
 }
+_EXPERTS = ExpertLayout("layers.N.feed_forward", choice_bias="expert_bias", separate=("w1", "w3", "w2"))
 _LFM3_ROPES = {
     _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     _FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
@@ -58,6 +61,23 @@ def lfm2(config: Config) -> Architecture:
     }
     attentions = [None if kind == _CONV else attention for kind in _lfm2_layer_types(config)]
     return _model(config, attentions, weights, Wiring.PRE_NORM, _lfm2_mlp_width(config), context)
+
+
+def lfm2_moe(config: Config) -> Architecture:
+    config = config.with_defaults(moe_intermediate_size=1792, num_experts_per_tok=4)
+    experts = mixture(
+        config.with_values({"hidden_act": "silu"}),
+        "moe_intermediate_size",
+        32,
+        scores="sigmoid",
+        choice_bias=config.flag("use_expert_bias", True),
+        normalised=config.flag("norm_topk_prob", True),
+        epsilon=1e-6,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+    dense = lfm2(config.with_values({"block_auto_adjust_ff_dim": False}))
+    first = config.count("num_dense_layers", 2, least=0)
+    return with_experts(dense, experts, _EXPERTS, lambda layer: layer >= first)
 
 
 def lfm3(config: Config) -> Architecture:
@@ -178,6 +198,17 @@ def _lfm2_from_gguf(settings: GgufSettings) -> Values:
     return {**_common_keys(settings), "block_auto_adjust_ff_dim": False, "rope_parameters": rope_parameters(settings)}
 
 
+def _lfm2_moe_from_gguf(settings: GgufSettings) -> Values:
+    return {
+        **_lfm2_from_gguf(settings),
+        **settings.expert_keys("num_experts", "sigmoid"),
+        "moe_intermediate_size": settings.expert_width,
+        "num_dense_layers": settings.count("leading_dense_block_count", 0, least=0),
+        "routed_scaling_factor": settings.optional_number("expert_weights_scale") or 1.0,
+        "use_expert_bias": settings.has(f"blk.{settings.layers - 1}.exp_probs_b.bias"),
+    }
+
+
 def _lfm3_from_gguf(settings: GgufSettings) -> Values:
     settings.insist("rope.dimension_count", settings.head_size)
     settings.insist("rope.scaling.type", "none")
@@ -205,6 +236,15 @@ FAMILIES = (
         towers=("vision_tower", "multi_modal_projector"),
         activation_key=None,
         gguf=(GgufForm("lfm2", _lfm2_from_gguf, tensors={"final_norm": ("token_embd_norm",)}),),
+    ),
+    Family(
+        "lfm2_moe",
+        "Lfm2MoeForCausalLM",
+        lfm2_moe,
+        modernise=_modernise_lfm2,
+        has_experts=True,
+        activation_key=None,
+        gguf=(GgufForm("lfm2moe", _lfm2_moe_from_gguf, tensors={"final_norm": ("token_embd_norm",)}),),
     ),
     Family(
         "lfm3",

@@ -71,6 +71,9 @@ def _modernise(values: Values) -> None:
 
 
 def _from_gguf(settings: GgufSettings) -> Values:
+    if settings.values.get("expert_count", 0) not in (0, 1):
+        experts = settings.expert_keys("num_local_experts")
+        return {**settings.llama_keys(), **experts, "model_type": "mixtral", "sliding_window": settings.window()}
     if window := settings.window():
         return {**settings.llama_keys(), "model_type": "mistral", "sliding_window": window}
     biases = {"attention_bias": settings.has("blk.0.attn_q.bias"), "mlp_bias": settings.has("blk.0.ffn_up.bias")}

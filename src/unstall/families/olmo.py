@@ -1,11 +1,16 @@
-"""OLMo 2, whose norms come after the branches and span all heads, and OLMo 3, which adds sliding windows."""
+"""OLMo 2, whose norms come after the branches and span all heads, and OLMo 3, which adds sliding windows.
+
+OLMoE has the norms that span all heads, in layers that are otherwise Mixtral's.
+"""
 
 from dataclasses import replace
 
 from unstall.families.config import Config, Values
+from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.llama import llama_like, rms_norm
+from unstall.families.mixtures import mixture, with_experts
 from unstall.families.positions import near_and_far_rotary, windows, with_positions
 from unstall.families.weight_map import Architecture
 from unstall.ir.spec import Wiring
@@ -34,6 +39,18 @@ def olmo3(config: Config) -> Architecture:
     return replace(plain, spec=replace(spec, context=context))
 
 
+def olmoe(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=4096, rms_norm_eps=1e-5, num_experts_per_tok=8)
+    bias, clip = config.flag("attention_bias"), config.optional_number("clip_qkv")
+    dense = llama_like(config, qkv_bias=bias, out_bias=bias, clip=clip, wide_norm=rms_norm(config))
+    experts = mixture(config, "intermediate_size", 64, normalised=config.flag("norm_topk_prob"))
+    return with_experts(dense, experts, ExpertLayout())
+
+
+def _olmoe_from_gguf(settings: GgufSettings) -> Values:
+    return settings.llama_keys() | settings.expert_keys("num_experts")
+
+
 def _from_gguf(settings: GgufSettings) -> Values:
     values = settings.llama_keys()
     if not (window := settings.window()):
@@ -47,4 +64,12 @@ def _from_gguf(settings: GgufSettings) -> Values:
 FAMILIES = (
     Family("olmo2", "Olmo2ForCausalLM", olmo2, gguf=(GgufForm("olmo2", _from_gguf),)),
     Family("olmo3", "Olmo3ForCausalLM", olmo3),
+    Family(
+        "olmoe",
+        "OlmoeForCausalLM",
+        olmoe,
+        has_experts=True,
+        tokenizer_class="GPTNeoXTokenizer",
+        gguf=(GgufForm("olmoe", _olmoe_from_gguf),),
+    ),
 )

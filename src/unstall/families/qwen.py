@@ -25,7 +25,7 @@ def qwen3_vl(config: Config) -> Architecture:
     return qwen3(config.with_defaults(max_position_embeddings=128000, num_key_value_heads=32, rope_theta=5e5))
 
 
-def _vl_from_gguf(settings: GgufSettings) -> Values:
+def vl_from_gguf(settings: GgufSettings) -> Values:
     settings.unread -= {"rope.dimension_sections", "n_deepstack_layers"}  # they matter only to images
     return settings.llama_keys()
 
@@ -60,6 +60,6 @@ FAMILIES = (
         multimodal_types=("qwen3_vl",),
         towers=("visual",),
         tokenizer_class="Qwen2Tokenizer",
-        gguf=(GgufForm("qwen3vl", _vl_from_gguf),),
+        gguf=(GgufForm("qwen3vl", vl_from_gguf),),
     ),
 )

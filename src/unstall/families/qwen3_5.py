@@ -43,7 +43,7 @@ def qwen3_5(config: Config) -> Architecture:
     kinds = config.layer_types(_LINEAR, _FULL) or _every(
         config.count("full_attention_interval", 4), config.layer_count()
     )
-    delta = _delta_net(config)
+    delta = delta_net(config)
     layers = tuple(
         replace(layer, mixer=delta) if kind == _LINEAR else layer
         for layer, kind in zip(plain.spec.layers, kinds, strict=True)
@@ -69,7 +69,7 @@ def _every(interval: int, layers: int) -> list[str]:
     return [_LINEAR if (index + 1) % interval else _FULL for index in range(layers)]
 
 
-def _delta_net(config: Config) -> DeltaNet:
+def delta_net(config: Config) -> DeltaNet:
     key_heads = config.count("linear_num_key_heads", 16, MAX_HEADS)
     value_heads = config.count("linear_num_value_heads", 32, MAX_HEADS)
     if value_heads % key_heads:
@@ -84,10 +84,9 @@ def _delta_net(config: Config) -> DeltaNet:
     )
 
 
-def _from_gguf(settings: GgufSettings) -> Values:
+def from_gguf(settings: GgufSettings) -> Values:
     settings.get("rope.dimension_sections")  # for text, every section has the same position
-    drafting = settings.count("nextn_predict_layers", 0, settings.layers - 1, least=0)
-    layers = settings.layers - drafting
+    layers = settings.own_layers
     kinds = _every(settings.count("full_attention_interval", 4), layers)
     if settings.get("attention.recurrent_layers") is not None:
         kinds = [_LINEAR if recurs else _FULL for recurs in settings.flags("attention.recurrent_layers")[:layers]]
@@ -106,8 +105,8 @@ def _from_gguf(settings: GgufSettings) -> Values:
     }
 
 
-_GGUF = GgufForm(
-    "qwen35", _from_gguf, tensors={"mlp_norm": ("post_attention_norm",)}, gated_queries=True, tiled_heads=True
+GGUF = GgufForm(
+    "qwen35", from_gguf, tensors={"mlp_norm": ("post_attention_norm",)}, gated_queries=True, tiled_heads=True
 )
 
 FAMILIES = (
@@ -119,6 +118,6 @@ FAMILIES = (
         towers=("visual", "mtp"),
         activation_key=None,
         tokenizer_class="Qwen3_5Tokenizer",
-        gguf=(_GGUF,),
+        gguf=(GGUF,),
     ),
 )

@@ -8,7 +8,7 @@ the layer's number, such as `3.qkv`, comes before the one with `N`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import numpy as np
 
@@ -25,6 +25,16 @@ BARE_PARAMETERS = {name: f"{name}.weight" for name in ("A_log", "dt_bias", "D")}
 class Find(Protocol):
     def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
         """The module's weight or bias, which must have this shape (after transposing, if asked)."""
+
+    def shape_of(self, module: str) -> Shape | None:
+        """That of the module's weight, even while its bias is being built. None if the checkpoint has none."""
+
+    def refuse(self, module: str, fault: str) -> NoReturn:
+        """Raises a `CheckpointError` that names the checkpoint and the module."""
+
+
+class Recipe(Protocol):
+    def build(self, find: Find, shape: Shape) -> Source: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,33 @@ class Rows:
     def build(self, find: Find, shape: Shape) -> Source:
         stored = find(self.module, (self.height, *shape[1:]))
         return Joined([(stored, run) for run in self.runs])
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """The parts of several modules, one under another. A module holds a share of each of its parts for each group."""
+
+    heights: Mapping[str, Sequence[int]]  # of each module's parts, in all groups together
+    groups: int
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        runs = []
+        for module, parts in self.heights.items():
+            stored, shares = find(module, (sum(parts), *shape[1:])), [rows // self.groups for rows in parts]
+            for index, rows in enumerate(shares):
+                starts = range(sum(shares[:index]), sum(parts), sum(shares))
+                runs += [(stored, range(start, start + rows)) for start in starts]
+        return Joined(runs)
+
+
+@dataclass(frozen=True)
+class Either:
+    """The first of these modules that the checkpoint has."""
+
+    modules: Sequence[str]
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        return find(next(filter(find.shape_of, self.modules), self.modules[0]), shape)
 
 
 @dataclass(frozen=True)
@@ -120,7 +157,7 @@ class DecayRates:
         return Recomputed(find(self.module, shape), lambda logarithms: -np.exp(logarithms))
 
 
-Entry = str | Stacked | Rows | Conv1D | Adjusted | Ones | GatedQueries | Taps | DecayRates
+Entry = str | Recipe
 
 
 @dataclass(frozen=True)
@@ -130,7 +167,7 @@ class Architecture:
     spec: ModelSpec
     weights: Mapping[str, Entry]
     renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
-    towers: tuple[str, ...] = ()  # as in `Family`
+    towers: tuple[str, ...] = ()  # as in `Family`, and any layers that only draft tokens, such as `layers.46`
     longest_context: int = 0  # what `context=` may ask for, where RoPE scaling reaches past the spec's
     unused: frozenset[str] = frozenset()  # modules that a checkpoint may have, though the model never reads them
 

@@ -3,6 +3,7 @@
 It is read and never mapped: touching a mapping of a file that has been truncated kills the process.
 """
 
+import copy
 import math
 import os
 import threading
@@ -138,6 +139,12 @@ class StoredTensor:
         else:
             rows = self._view(first, (count, *self.shape[1:]))
         return np.require(rows, np.float32 if self.kind == "F64" else None, ["C", "A"])
+
+    def member(self, index: int) -> "StoredTensor":
+        one = copy.copy(self)
+        one.shape, one._strides = self.shape[1:], self._strides[1:]
+        one._start += index * self._strides[0] * FLOATS[self.kind].itemsize
+        return one
 
     def release(self) -> None:
         """Nothing is held between reads."""

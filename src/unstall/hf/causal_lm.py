@@ -11,7 +11,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from unstall.backends.devices import allowed_devices
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, warn
 from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.adapters import AdapterMethods, Adapters
 from unstall.hf.forward import forward
@@ -67,6 +67,12 @@ class CausalLM(AdapterMethods, torch.nn.Module):
     @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         asked = {name: getattr(self.config, name) for name in ("output_attentions", "output_hidden_states")}
+        # Many fine-tunes' configs keep this from their training, so it is no reason to refuse the call.
+        if getattr(self.config, "output_router_logits", False) and "output_router_logits" not in keywords:
+            warn(
+                "The config sets output_router_logits, but unstall gives no router logits and adds no auxiliary loss. "
+                "Set model.config.output_router_logits = False, or use transformers for this call."
+            )
         return forward(self._runner.runtime, *arguments, **{**asked, **keywords})
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:

@@ -11,7 +11,7 @@ from unstall.core import checks
 from unstall.core.errors import ArgumentError
 from unstall.hf.batch import read_batch
 from unstall.hf.rejections import unsupported
-from unstall.hf.settings import check_inputs
+from unstall.hf.settings import INNER_OUTPUTS, check_inputs
 
 IGNORED_LABEL = -100
 
@@ -28,7 +28,7 @@ def forward(
     **others: Any,
 ) -> Any:
     """The logits are float32, and zero at padding. There is no cache in the output: prefixes are reused by content."""
-    for name in ("output_attentions", "output_hidden_states"):
+    for name in INNER_OUTPUTS:
         if others.pop(name, None):
             raise unsupported(name)
     for name in ("cache", "past_key_values"):

@@ -17,6 +17,7 @@ from unstall.ir.views import Transposed
 from unstall.ir.weights import Source
 
 _MERGE_IN_PEFT = "Call merge_and_unload() on it first."
+_WEIGHTS_HELD_AS_BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class _Tensor:
     def read(self, start: int, stop: int) -> np.ndarray:
         rows = self.tensor.detach()[start:stop].cpu().contiguous()
         return rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if rows.dtype == torch.bfloat16 else rows.numpy()
+
+    def member(self, index: int) -> Source:
+        return _Tensor(self.tensor.detach()[index])
 
     def release(self) -> None:
         """The tensor stays its model's."""
@@ -70,8 +74,9 @@ def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
         module = layer.get_base_layer()
     for name, weight in module.named_parameters(recurse=False):
         yield prefix + name, _Tensor(weight) if layer is None else _merged(_Tensor(weight), layer, prefix + name)
-    if hasattr(module, "layer_scalar"):  # Gemma 4 holds this weight as a buffer
-        yield f"{prefix}layer_scalar", _Tensor(module.layer_scalar)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name in _WEIGHTS_HELD_AS_BUFFERS:
+            yield prefix + name, _Tensor(buffer)
     for name, child in module.named_children():
         yield from _tensors(child, f"{prefix}{name}.")
 
@@ -107,7 +112,8 @@ def _unmerged(layer: Any) -> list[str]:
 
 def fingerprint(model: Any) -> list[Any]:
     """Changes when the model would be described otherwise, and reads no weight."""
+    buffers = [one for name, one in model.named_buffers() if name.endswith(_WEIGHTS_HELD_AS_BUFFERS)]
     # An in-place edit raises a tensor's version, and a move or a cast gives it other memory.
-    weights = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in model.parameters()]
+    weights = [(one.data_ptr(), one.is_inference() or one._version) for one in (*model.parameters(), *buffers)]
     layers = [one for one in model.modules() if hasattr(one, "lora_A")] if hasattr(model, "peft_config") else []
     return [*weights, *({name: layer.scaling[name] for name in _unmerged(layer)} for layer in layers)]

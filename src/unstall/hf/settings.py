@@ -28,6 +28,7 @@ DEFAULTS = {
     "length_penalty": 1.0,
     "early_stopping": False,
 }
+INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # the engine keeps none of them
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff")
 # Each with the values at which it is switched off.
@@ -91,6 +92,8 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
     for name, value in inputs.items():
         if value is None or name in _WITHOUT_EFFECT:
             continue
+        if name in INNER_OUTPUTS and not value:
+            continue
         # Old tokenizers return zeros for models that never read them. Others are meant, and GPT-2 would embed them.
         if name in ("token_type_ids", "mm_token_type_ids") and not torch.as_tensor(value).any():
             continue
@@ -98,7 +101,7 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
             raise unsupported(
                 name, "It runs only a multimodal model's text model. Use transformers for images and audio."
             )
-        if name in _UNSUPPORTED_INPUTS:
+        if name in _UNSUPPORTED_INPUTS or name in INNER_OUTPUTS:
             raise unsupported(name)
         if name not in ("cache", "past_key_values"):
             near = difflib.get_close_matches(name, known, n=1)
@@ -114,8 +117,8 @@ def _refuse_unsupported(settings: GenerationConfig) -> None:
         idle = name == "penalty_alpha" and (settings.do_sample or settings.num_beams > 1)
         if getattr(settings, name, None) not in (None, *off) and not idle:
             raise unsupported(name)
-    for name in ("output_attentions", "output_hidden_states"):
-        if settings.return_dict_in_generate and getattr(settings, name):
+    for name in INNER_OUTPUTS:
+        if settings.return_dict_in_generate and getattr(settings, name, None):
             raise unsupported(name)
 
 

@@ -45,6 +45,32 @@ class Joined:
                 break
 
 
+class Repeated:
+    """`count` sources of one shape, end to end. Each is made as it is read, so a great many cost nothing to hold."""
+
+    def __init__(self, count: int, make: Callable[[int], Source]) -> None:
+        self._count, self._make = count, make
+        self._rows, *rest = make(0).shape
+        self.shape = (count * self._rows, *rest)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        joined, first = self._around(start, stop)
+        return joined.read(start - first, stop - first)
+
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
+        joined, first = self._around(start, stop)
+        return joined.read_codes(encoding, start - first, stop - first)
+
+    def release(self) -> None:
+        """Nothing is held between reads."""
+
+    def _around(self, start: int, stop: int) -> tuple[Joined, int]:
+        """Those that hold the wanted rows, and the row that they begin at."""
+        first = min(start // self._rows, self._count - 1)
+        last = max(first, min((stop - 1) // self._rows, self._count - 1))
+        return Joined([(self._make(index), range(self._rows)) for index in range(first, last + 1)]), first * self._rows
+
+
 class Picked:
     """Some rows of a source, given in ascending order."""
 

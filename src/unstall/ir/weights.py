@@ -53,6 +53,14 @@ class CodedSource(Protocol):
         """Rows `start` to `stop` in `encoding`, with no value changed. None if that encoding cannot hold them."""
 
 
+@runtime_checkable
+class Stack(Protocol):
+    """What a `Source` also has if it may hold a matrix or a vector for each expert, along its first axis."""
+
+    def member(self, index: int) -> Source:
+        """One of them, which can then be read a few rows at a time."""
+
+
 def read_codes(source: Source, encoding: Blocks, start: int, stop: int) -> CodedRows | None:
     return source.read_codes(encoding, start, stop) if isinstance(source, CodedSource) else None
 
@@ -73,6 +81,9 @@ class ArraySource:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return np.ascontiguousarray(self.array[start:stop])
+
+    def member(self, index: int) -> Source:
+        return ArraySource(self.array[index])
 
     def release(self) -> None:
         """The array's owner decides when it goes."""

@@ -13,6 +13,9 @@ from unstall.ir.spec import ModelSpec
 
 _RELU = re.compile(r"(?<![a-z])(?i:relu(?!ct)|prosparse)|ReLU")
 
+# For a family that does not follow one of these, 0 and 1 both mean that it is unset.
+_OF_EXPERTS = {"expert_count", "expert_group_count", "expert_group_used_count", "expert_weights_scale"}
+
 
 def family_of(model: Gguf) -> tuple[Family, GgufForm]:
     name, sort = model.settings.get("general.architecture"), model.settings.get("general.type", "model")
@@ -38,8 +41,6 @@ def is_sparse(model: Gguf) -> bool:
 def config_of(model: Gguf) -> Values:
     family, form = family_of(model)
     settings = GgufSettings(model, form.name)
-    if settings.get("expert_count", 0) not in (0, 1):
-        raise UnsupportedError(f"{model.name} is a mixture-of-experts model, which unstall does not support.")
     if "prism.hadamard.version" in model.settings:
         raise UnsupportedError(f"{model.name} has rotated weights (prism.hadamard). Run this file with llama.cpp.")
     settings.insist("pooling_type", 0)
@@ -61,6 +62,8 @@ def config_of(model: Gguf) -> Values:
     neutral = {"attention.rope_pattern": [True] * settings.layers, "rope.scaling.yarn_log_multiplier": 0}
     for key in sorted(settings.unread & neutral.keys()):  # only some families follow these
         settings.insist(key, neutral[key])
+    for key in sorted(settings.unread & _OF_EXPERTS):
+        settings.insist(key, 0, 1)
     values["architectures"] = [FAMILIES[values["model_type"]].class_name]
     if named := settings.get("hidden_activation"):
         values = with_activation(model, values, named)

@@ -11,6 +11,7 @@ from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.families.config import MAX_SIZE, is_number
 from unstall.families.gguf_settings import ROTARY_TENSORS
 from unstall.formats.gguf.config import family_of, is_sparse
+from unstall.formats.gguf.mixtures import MIXTURE_NAMES, Holder, holders
 from unstall.formats.gguf.parts import Gguf
 from unstall.formats.gguf.projections import places
 from unstall.ir.spec import (
@@ -20,6 +21,7 @@ from unstall.ir.spec import (
     LayerSpec,
     Mamba2,
     Mixer,
+    Mixture,
     ModelSpec,
     Predictor,
     ShortConvolution,
@@ -60,9 +62,10 @@ class RowRun:
     tensor: str
     rows: range
     paired: int = 0  # the head size, where the file has each head's two halves interleaved
-    alternating: int = 0  # the head size, where the run skips every other head. `rows` counts those that it takes
+    strips: tuple[int, int] | None = None  # it takes so many rows of every so many. `rows` counts those that it takes
     part: str = ""  # its letter, in a mixer's projection
     flattened: Literal["by rows", "by columns"] | None = None  # where the file has a matrix for a vector
+    row_shape: tuple[int, ...] | None = None  # where rows do not lie along the first axis alone, as experts' do not
 
 
 def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
@@ -91,7 +94,7 @@ def _fit_mixer(model: Gguf, index: int, mixer: Mixer | None) -> Mixer | None:
 
 def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
     layer = replace(layer, mixer=_fit_mixer(model, index, layer.mixer))
-    if layer.mlp is None:
+    if layer.mlp is None or isinstance(layer.mlp, Mixture):
         return layer
     mlp = replace(layer.mlp, bias=f"blk.{index}.ffn_up.bias" in model.tensors)
     if is_sparse(model):
@@ -109,7 +112,7 @@ def _fit_layer(model: Gguf, index: int, layer: LayerSpec) -> LayerSpec:
 
 
 def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
-    """For each name of `weight_shapes`. A projection has a run for each of its parts, and any other weight one."""
+    """For each name of `weight_shapes`. Most have one run; a projection has one for each part, and experts may too."""
     shapes = {name: shape for name, shape in weight_shapes(spec).items() if name not in family_of(model)[1].weightless}
     layout = {name: _runs(model, spec, name, shape) for name, shape in shapes.items()}
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
@@ -161,16 +164,26 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
             replace(
                 run(at.tensor, at.start, mixer.parts[at.part], at.height),
                 paired=pairs if at.part in "qk" else 0,
-                alternating=at.alternating,
+                strips=at.strips,
                 part=at.part,
             )
             for at in places(mixer, form, has)
         ]
+    if isinstance(layer.mlp, Mixture):
+        names |= MIXTURE_NAMES
+        if found := holders(model.tensors, prefix, part, suffix, layer.mlp.count, shape):
+            return [_held_run(model, holder, (rows // len(found), *shape[1:])) for holder in found]
     if part in _WHOLE_NAMES or (part in ("taps", "gated_norm") and suffix == "weight"):
         return [_mixer_vector(model, mixer, part, prefix + (_WHOLE_NAMES.get(part) or f"{names[part]}.weight"), rows)]
     if part in ("gate", "up") and form.fused_gate_up:
         return [run("ffn_up", rows if part == "up" else 0, height=2 * rows)]
     return [run("ffn_down_t" if part == "down" and is_sparse(model) else names[part])]
+
+
+def _held_run(model: Gguf, holder: Holder, shape: tuple[int, ...]) -> RowRun:
+    _check_shape(model, holder.tensor, holder.shape, is_vector=len(shape) == 1)
+    rows = range(holder.start, holder.start + shape[0])
+    return RowRun(holder.tensor, rows, strips=holder.strips, row_shape=shape[1:])
 
 
 def _mixer_vector(model: Gguf, mixer: Mixer | None, part: str, tensor: str, size: int) -> RowRun:
@@ -186,7 +199,7 @@ def _mixer_vector(model: Gguf, mixer: Mixer | None, part: str, tensor: str, size
     return run if len(shape) == 1 else replace(run, flattened="by columns" if part == "taps" else "by rows")
 
 
-def _check_shape(model: Gguf, tensor: str, shape: tuple[int, ...]) -> None:
+def _check_shape(model: Gguf, tensor: str, shape: tuple[int, ...], is_vector: bool = False) -> None:
     if (extent := model.tensors.get(tensor)) is None:
         raise CheckpointError(f"{model.name} has no tensor {tensor}. Convert or download it again.")
     if extent.shape != shape:
@@ -194,5 +207,5 @@ def _check_shape(model: Gguf, tensor: str, shape: tuple[int, ...]) -> None:
             f"In {model.name}, {tensor} has shape {extent.shape}, but the settings call for {shape}. "
             "Convert or download it again."
         )
-    if len(shape) == 1 and extent.kind.block_values > 1:
+    if (is_vector or len(shape) == 1) and extent.kind.block_values > 1:
         raise UnsupportedError(f"In {model.name}, the vector {tensor} is quantised ({extent.kind.name}).")

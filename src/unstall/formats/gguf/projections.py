@@ -11,6 +11,8 @@ _TENSORS: dict[type, dict[str, str]] = {
     Attention: {"attn_qkv": "qkv", "attn_q": "q", "attn_k": "k", "attn_v": "v", "attn_gate": "g"},
     ShortConvolution: {"shortconv.in_proj": "bcx"},
     DeltaNet: {
+        "ssm_in": "qkvz",
+        "ssm_ba": "ba",
         "attn_qkv_gate": "qkvz",
         "attn_qkv": "qkv",
         "attn_gate": "z",
@@ -21,13 +23,15 @@ _TENSORS: dict[type, dict[str, str]] = {
     Mamba2: {"ssm_in": "zvkqa"},
 }
 
+_BY_KEY_HEAD = ("ssm_in", "ssm_ba")  # Qwen3-Next's, which have a share of each part for each key head in turn
+
 
 class Place(NamedTuple):
     part: str
     tensor: str
     height: int  # of the tensor
     start: int
-    alternating: int = 0  # the head size, where the part has every other head from `start` on
+    strips: tuple[int, int] | None = None  # as in `RowRun`
 
 
 def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator[Place]:
@@ -43,6 +47,10 @@ def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator
         tensor = next(filter(has, choices), choices[-1])
         rows = [stored.get(each, 0) for each in tensors[tensor]]
         start = sum(rows[: tensors[tensor].index(holder)])
-        if part == "g":
-            start += size  # each head's gate follows its query
-        yield Place(part, tensor, sum(rows), start, size if holder == "q" else 0)
+        if isinstance(mixer, DeltaNet) and tensor in _BY_KEY_HEAD:
+            heads = mixer.key_heads
+            yield Place(part, tensor, sum(rows), start // heads, (heights[part] // heads, sum(rows) // heads))
+        elif size and holder == "q":  # each head's gate follows its query
+            yield Place(part, tensor, sum(rows), start + size * (part == "g"), (size, 2 * size))
+        else:
+            yield Place(part, tensor, sum(rows), start)

@@ -1,7 +1,9 @@
 """A GGUF model's weights: the encoding that each matrix keeps, and sources that read them from the file."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
@@ -24,14 +26,17 @@ _OTHER_FILE = "choose a file of the model in Q8_0, Q6_K or Q4_K_M"
 class GgufWeights:
     def __init__(self, model: Gguf, layout: dict[str, list[RowRun]]) -> None:
         self._model, self._layout = model, layout
-        self._matrices = {
-            f"{name.rpartition('.')[0]}.{run.part}" if run.part else name: run
-            for name, runs in layout.items()
-            for run in runs
-            if len(model.tensors[run.tensor].shape) == 2 and not run.flattened
+        self._matrices: dict[str, list[RowRun]] = {}
+        for name, runs in layout.items():
+            for run in runs:
+                if len(_row_shape(model.tensors[run.tensor], run)) == 1 and not run.flattened:
+                    matrix = f"{name.rpartition('.')[0]}.{run.part}" if run.part else name
+                    self._matrices.setdefault(matrix, []).append(run)
+        kept = {
+            name: reduce(common_encoding, (model.tensors[run.tensor].kind.encoding for run in runs))
+            for name, runs in self._matrices.items()
         }
-        kept = {name: model.tensors[run.tensor].kind.encoding for name, run in self._matrices.items()}
-        for gate in [name for name in kept if name.endswith(".gate")]:
+        for gate in [name for name in kept if name.endswith((".gate", ".expert_gate"))]:
             up = gate.replace("gate", "up")
             kept[gate] = kept[up] = common_encoding(kept[gate], kept[up])
         if isinstance(kept.get("positions"), Blocks):
@@ -72,28 +77,32 @@ class GgufWeights:
                 ) from None
 
     def _warn_of_decoding(self) -> None:
-        runs = [self._matrices[name] for name in self._decoded]
+        runs = [run for name in self._decoded for run in self._matrices[name]]
         if not runs:
             return
         extents = [self._model.tensors[run.tensor] for run in runs]
         kinds = sorted({extent.kind.name for extent in extents if extent.kind.encoding is None})
         cause = f"has no kernels for {', '.join(kinds)}" if kinds else "cannot fuse a gate and an up of these two types"
-        sizes = [(len(run.rows) * extent.shape[1], extent.kind) for run, extent in zip(runs, extents, strict=True)]
+        sizes = [(len(run.rows) * extent.shape[-1], extent.kind) for run, extent in zip(runs, extents, strict=True)]
         before, after = sum(kind.row_bytes(count) for count, kind in sizes), sum(2 * count for count, _ in sizes)
         warn(
-            f"unstall {cause}, so {len(runs)} of the matrices of {self._model.name} are decoded as they load. "
-            f"As 16-bit floats they take {format_bytes(after)} instead of {format_bytes(before)}, and time in "
+            f"unstall {cause}, so {len(self._decoded)} of the matrices of {self._model.name} are decoded as they "
+            f"load. As 16-bit floats they take {format_bytes(after)} instead of {format_bytes(before)}, and time in "
             f"proportion. quantize= makes them small again, at some loss; better, {_OTHER_FILE}."
         )
+
+
+def _row_shape(extent: Extent, run: RowRun) -> tuple[int, ...]:
+    return extent.shape[1:] if run.row_shape is None else run.row_shape
 
 
 class _Rows:
     """A `Source` and a `CodedSource` over one run."""
 
     def __init__(self, file: TensorFile, extent: Extent, run: RowRun) -> None:
-        self._file, self._kind, self._paired, self._alternating = file, extent.kind, run.paired, run.alternating
-        self.shape = (len(run.rows), *extent.shape[1:])
-        self._row_bytes = (extent.stop - extent.start) // extent.shape[0]
+        self._file, self._kind, self._paired, self._strips = file, extent.kind, run.paired, run.strips
+        self.shape = (len(run.rows), *_row_shape(extent, run))
+        self._row_bytes = extent.kind.row_bytes(math.prod(self.shape[1:]))
         self._start = extent.start + run.rows.start * self._row_bytes
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -112,9 +121,10 @@ class _Rows:
 
     def _stored(self, start: int, stop: int) -> np.ndarray:
         stop = min(stop, self.shape[0])
-        if self._alternating and start < stop:
-            wanted = np.arange(start, stop)
-            wanted += wanted - wanted % self._alternating  # as many rows are skipped as the earlier heads have
+        if self._strips and start < stop:
+            taken, period = self._strips
+            strip, within = np.divmod(np.arange(start, stop), taken)
+            wanted = strip * period + within
             return self._file_rows(int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
         if not self._paired:
             return self._file_rows(start, stop)
