@@ -11,7 +11,9 @@ from tests.support.matrix import cases
 
 pytest.importorskip("triton")
 
-MODULES = cases(["kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "replay"], ["family_kernels"])
+MODULES = cases(
+    ["kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "expert_kernels", "replay"], ["family_kernels"]
+)
 
 
 @pytest.mark.timeout(900)

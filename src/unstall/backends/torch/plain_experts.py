@@ -115,11 +115,12 @@ def _results(state: State, op: Experts, x: torch.Tensor, picked: Picked) -> torc
 def _product(state: State, x: torch.Tensor, matrix: Matrix, bias: Vector | None, picked: Picked) -> torch.Tensor:
     size = matrix.expert_rows
     rows: slice | torch.Tensor
+    experts: tuple[int, ...] = (-1,)
     if isinstance(picked, int):
         rows, experts = slice(picked * size, (picked + 1) * size), ()
     elif isinstance(picked, slice):
-        rows, experts = slice(picked.start * size, picked.stop * size), (-1,)
+        rows = slice(picked.start * size, picked.stop * size)
     else:
-        rows, experts = (picked[:, None] * size + torch.arange(size, device=state.device)).flatten(), (-1,)
+        rows = (picked[:, None] * size + torch.arange(size, device=state.device)).flatten()
     y = x @ state.matrices[matrix.name].decode(rows, x.dtype).view(*experts, size, matrix.columns).mT
     return y.float() if bias is None else y + state.vectors[bias.name][rows].view(*experts, 1, size)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import Blocks, FloatName
-from unstall.ir.ops import Attend, Matmul, Recur, SparseDown
+from unstall.ir.ops import Attend, Experts, Linear, Matmul, Recur, Route, SparseUp
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Limits
@@ -17,6 +17,7 @@ PAGE_SIZE = 16
 SAMPLER_CHUNK = 1024  # of the vocabulary, for each of the sampler's programs
 SAMPLER_WAYS, SAMPLER_LEVELS = 16, 8  # a threshold is searched for in this many pieces, this many times
 LISTED_ROWS = 8  # a sparse op lists the active neurons of up to this many tokens. With more, few are needed by none
+LEAST_GROUPED_ROWS = 16  # of a tile of one expert's tokens
 DECODED_VALUES = 2**25  # of a matrix, decoded at a time for cuBLAS
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
@@ -60,8 +61,10 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
     """The scratch of the Triton kernels."""
     matmuls = [op for op in program.ops if isinstance(op, Matmul)]
     in_layers = [op for op in matmuls if op.out.rows == "tokens"]
-    operand_width = max((op.source.width for op in matmuls if needs_operand(op, operands)), default=0)
-    result_width = max((op.out.width * len(op.matrices) for op in in_layers), default=0)
+    multiplying = [op for op in program.ops if isinstance(op, Matmul | Route | Experts)]
+    operand_width = max((op.source.width for op in multiplying if needs_operand(op, operands)), default=0)
+    result_widths = [op.out.width * len(op.matrices) for op in in_layers]
+    result_widths += [op.out.width * op.chosen for op in program.ops if isinstance(op, Experts)]
     coded = [op.weight.rows * op.weight.columns for op in in_layers if isinstance(op.weight.encoding, Blocks)]
     neurons = max((op.weight.rows for op in matmuls if op.weight.by_neuron), default=0)
     recurred_width = max((op.out.width for op in program.ops if isinstance(op, Recur)), default=0)
@@ -71,7 +74,9 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
         "partials": Tensor((_PARTIAL_VALUES,)),
         "counters": Tensor((_COUNTERS,), "int32"),
         "operand": Tensor((max(limits.step_tokens, limits.step_draws) * operand_width,), operands),
-        "results": Tensor((limits.step_tokens * result_width,), operands),  # cuBLAS's, before their epilogue
+        # cuBLAS's before their epilogue, and the experts' before their sum.
+        "results": Tensor((limits.step_tokens * max(result_widths, default=0),), operands),
+        **_expert_tensors(program, limits.step_tokens, operands),
         "decoded": Tensor((min(DECODED_VALUES, max(coded, default=0)),), operands),
         "listed": Tensor((1 + neurons,), "int32"),
         "gathered": Tensor((LISTED_ROWS, round_up(neurons, 16)), operands),
@@ -85,9 +90,30 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
     }
 
 
-def needs_operand(op: Matmul, operands: FloatName) -> bool:
+def _expert_tensors(program: Program, tokens: int, operands: FloatName) -> dict[str, Tensor]:
+    """backends/torch/kernels/routing.py says what they hold."""
+    mixtures = [op for op in program.ops if isinstance(op, Experts)]
+    routed = max((op.weight.rows for op in program.ops if isinstance(op, Route)), default=0)
+    neurons = max((op.chosen * op.up.expert_rows for op in mixtures), default=0)
+    choices = tokens * max((op.chosen for op in mixtures), default=0)
+    held = max((op.up.count for op in mixtures), default=0)
+    return {
+        "router_logits": Tensor((tokens * routed,)),
+        "hidden": Tensor((tokens * neurons,), operands),
+        "order": Tensor((choices,), "int32"),
+        "runs": Tensor((held, 2), "int32"),
+        "tiles": Tensor((1 + 3 * most_tiles(choices, held, LEAST_GROUPED_ROWS),), "int32"),
+    }
+
+
+def most_tiles(choices: int, experts: int, rows: int) -> int:
+    """However the choices fall. Each expert's last tile may hold only one."""
+    return min(choices, (choices + experts * (rows - 1)) // rows)
+
+
+def needs_operand(op: Matmul | Route | Experts, operands: FloatName) -> bool:
     """Whether its source must first be normalised, or rounded to the type of the arithmetic."""
-    has_norm = not isinstance(op, SparseDown) and op.norm is not None
+    has_norm = isinstance(op, Linear | SparseUp) and op.norm is not None
     return has_norm or (op.source.dtype == "float32" and operands != "float32")
 
 

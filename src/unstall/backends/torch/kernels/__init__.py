@@ -10,14 +10,29 @@ from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
+from unstall.backends.torch.kernels.expert_ops import ExpertOps
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
 from unstall.backends.torch.state import State
-from unstall.ir.ops import Attend, Convolve, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
+from unstall.ir.ops import (
+    Attend,
+    Convolve,
+    Embed,
+    Experts,
+    Linear,
+    Modulate,
+    Normalize,
+    Op,
+    Pick,
+    Recur,
+    Route,
+    SparseDown,
+    SparseUp,
+)
 from unstall.ir.spec import Alibi, Rotary
 
 
-class TritonOps(RecurrentOps):
+class TritonOps(ExpertOps, RecurrentOps):
     name = "Triton"
     static_lengths = False
 
@@ -129,6 +144,8 @@ class TritonOps(RecurrentOps):
         Linear: MatmulOps._multiply,
         SparseUp: MatmulOps._multiply,
         SparseDown: MatmulOps._multiply_down,
+        Route: ExpertOps._launch_route,
+        Experts: ExpertOps._launch_experts,
         Attend: _flash_attend,
         Convolve: RecurrentOps._launch_convolve,
         Recur: RecurrentOps._launch_recur,

@@ -79,23 +79,17 @@ def matmul(
     if OVERLAP and listed is None:
         gdc_wait()
 
-    if BANDS > 1:
-        y = tl.zeros((BANDS, BLOCK_N // BANDS, BLOCK_M), tl.float32)
-    else:
-        y = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    y = empty_sums(BLOCK_N, BLOCK_M, SLICES, BANDS)
     g = tl.zeros_like(y)
     for block in range(first, tl.minimum(first + blocks_each, tl.cdiv(columns, BLOCK_K))):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
         inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
-        y = _add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
+        y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate is not None:
-            g = _add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
+            g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:
         gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
-    if SLICES > 1:
-        y, g = tl.sum(y, 0), tl.sum(g, 0)
-    elif BANDS > 1:
-        y, g = tl.reshape(y, (BLOCK_N, BLOCK_M)), tl.reshape(g, (BLOCK_N, BLOCK_M))
+    y, g = joined_sums(y, BLOCK_N, SLICES, BANDS), joined_sums(g, BLOCK_N, SLICES, BANDS)
 
     at, inside = m[None, :] * outputs + n[:, None], (m[None, :] < rows) & (n[:, None] < outputs)
     complete = True
@@ -183,7 +177,25 @@ def _prefetch_planes(weight, n, stride, first, columns, ahead, BITS: tl.constexp
 
 
 @triton.jit
-def _add_block(total, inputs, weight, n, block, stride, LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr):
+def empty_sums(BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr):
+    if BANDS > 1:
+        return tl.zeros((BANDS, BLOCK_N // BANDS, BLOCK_M), tl.float32)
+    else:
+        return tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
+
+
+@triton.jit
+def joined_sums(sums, BLOCK_N: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr):
+    """As (outputs, rows)."""
+    if SLICES > 1:
+        sums = tl.sum(sums, 0)
+    elif BANDS > 1:
+        sums = tl.reshape(sums, (BLOCK_N, sums.shape[2]))
+    return sums
+
+
+@triton.jit
+def add_block(total, inputs, weight, n, block, stride, LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr):
     """`total` is (outputs, rows), or has a first axis before those for its bands or slices."""
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
@@ -224,7 +236,7 @@ def _epilogue(
     ACTIVATION: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
 ):  # fmt: skip
     out += at
-    y = _activate(g, ACTIVATION) * y if GATED else _activate(y, ACTIVATION)
+    y = activate(y, g, GATED, ACTIVATION)
     if SCALE != 1.0:
         y *= SCALE
     y = soft_cap(y, CAP)
@@ -237,11 +249,22 @@ def _epilogue(
 
 
 @triton.jit
+def activate(y, g, GATED: tl.constexpr, KIND: tl.constexpr):
+    if KIND == "clamped_swiglu":
+        g = tl.minimum(g, 7.0, tl.PropagateNan.ALL)
+        return g * tl.sigmoid(1.702 * g) * (tl.clamp(y, -7.0, 7.0, tl.PropagateNan.ALL) + 1)
+    else:
+        return _activate(g, KIND) * y if GATED else _activate(y, KIND)
+
+
+@triton.jit
 def _activate(x, KIND: tl.constexpr):
     if KIND == "silu":
         x = x * tl.sigmoid(x)
     elif KIND == "relu":
         x = tl.maximum(x, 0.0)
+    elif KIND == "relu2":
+        x = x * tl.maximum(x, 0.0)
     elif KIND == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":

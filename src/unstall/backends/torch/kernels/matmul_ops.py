@@ -16,11 +16,11 @@ from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
 from unstall.ir.operands import Matrix, Vector, WeightedNorm
-from unstall.ir.ops import Linear, Matmul, Op, SparseDown, SparseUp
+from unstall.ir.ops import Experts, Linear, Matmul, Op, Route, SparseDown, SparseUp
 
 _OVERLAP = True  # tests turn it off, to show that it changes no bit
 
-_PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None, "SCALE": 1.0}
+PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None, "SCALE": 1.0}
 
 
 class MatmulOps(PlainOps):
@@ -70,19 +70,19 @@ class MatmulOps(PlainOps):
         gain, bias = self.state.vector(weighted.weight), self.state.vector(weighted.bias)
         return gain, bias, float(weighted.norm.epsilon), weighted.norm.kind == "layer"
 
-    def _operand_of(self, op: Matmul, inputs: Inputs) -> torch.Tensor:
+    def _operand_of(self, op: Matmul | Route | Experts, inputs: Inputs) -> torch.Tensor:
         source = self.rows(op.source, inputs)
         if not needs_operand(op, self.state.config.arithmetic):
             return source
         x = self._operand[: source.numel()].view(source.shape)
-        if op.weight.name not in self._operand_ready:
+        if op.matrices[0].name not in self._operand_ready:
             self._copy_rows(x, source, _norm(op))
         return x
 
     def _multiply(self, op: Linear | SparseUp, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
         (count, columns), outputs = x.shape, op.weight.rows
-        epilogue = _PLAIN_EPILOGUE | {"pitch": None if outputs == op.out.width else op.out.width}
+        epilogue = PLAIN_EPILOGUE | {"pitch": None if outputs == op.out.width else op.out.width}
         listed = None
         if isinstance(op, Linear):
             epilogue["SCALE"] = op.scale
@@ -97,12 +97,19 @@ class MatmulOps(PlainOps):
         if suits_cublas and self._prefers_cublas(count, stored):
             self._multiply_with_cublas(op, out, x, epilogue)
             return
+        tiling = tilings.tile_matmul(
+            self.gpu, count, outputs, columns, stored.bits or 16, x.itemsize,
+            gated=op.gate is not None, planes=isinstance(stored, PlaneMatrix), listed=listed is not None,
+        )  # fmt: skip
+        self._launch_matmul(op, out, x, tiling, epilogue, listed)
+
+    def _launch_matmul(
+        self, op: Linear, out: torch.Tensor, x: torch.Tensor, tiling: tilings.MatmulTiling, epilogue: dict[str, Any],
+        listed: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
+        (count, columns), outputs, stored = x.shape, op.weight.rows, self.state.matrices[op.weight.name]
         bits, stride = stored.bits or 16, stored.values.shape[1]
         gate = None if op.gate is None else self.state.matrices[op.gate.name].parts
-        tiling = tilings.tile_matmul(
-            self.gpu, count, outputs, columns, bits, x.itemsize,
-            gated=gate is not None, planes=isinstance(stored, PlaneMatrix), listed=listed is not None,
-        )  # fmt: skip
         programs = cdiv(count, tiling.rows) * cdiv(outputs, tiling.outputs)
         blocks = cdiv(columns, tiling.columns)
         # The splits that the scratch memory has room for. Each leaves two sums for an output, if there is a gate.
@@ -182,7 +189,7 @@ class MatmulOps(PlainOps):
 
     def _finish(
         self, out: torch.Tensor, y: torch.Tensor, g: torch.Tensor | None, bias: Vector | None, gate_bias: Vector | None,
-        activation: str | None, accumulate: bool, epilogue: dict[str, Any] = _PLAIN_EPILOGUE,
+        activation: str | None, accumulate: bool, epilogue: dict[str, Any] = PLAIN_EPILOGUE,
     ) -> None:  # fmt: skip
         self._launch(
             matmul.finish_matmul, (len(out), cdiv(out.shape[1], 1024)),
@@ -208,22 +215,28 @@ class MatmulOps(PlainOps):
             yield part, floats
 
 
-def _norm(op: Matmul) -> WeightedNorm | None:
-    return None if isinstance(op, SparseDown) else op.norm
+def _norm(op: Matmul | Route | Experts) -> WeightedNorm | None:
+    return op.norm if isinstance(op, Linear | SparseUp) else None
 
 
 def _with_operand_ready(ops: tuple[Op, ...]) -> Iterator[str]:
-    """The weights of the ops that find their input normalised by the op before: later parts of QKV, and sparse ups."""
+    """The first matrix of each op whose operand the op before has made: in QKV, sparse MLPs and mixtures."""
+    first: Matmul | Route | Experts
+    second: Matmul | Experts
     for pair in pairwise(ops):
         match pair:
             case (Linear() as first, Linear() as second) if second.first_column and second.out == first.out:
                 pass
             case (SparseUp() as first, SparseUp() as second) if second.selector == first.out:
                 pass
+            case (Route() | Experts() as first, Linear() | Experts() as second):
+                pass
+            case (Linear() as first, Experts() as second):
+                pass
             case _:
                 continue
-        if (first.source, first.norm) == (second.source, second.norm):
-            yield second.weight.name
+        if (first.source, _norm(first)) == (second.source, _norm(second)):
+            yield second.matrices[0].name
 
 
 def _current_gpu() -> tilings.GpuLimits:

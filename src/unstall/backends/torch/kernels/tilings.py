@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from unstall.backends.traits.torch_tensors import LEAST_GROUPED_ROWS
 from unstall.ir.stores import HeadStates
 
 
@@ -44,6 +45,11 @@ class RecurrenceTiling(NamedTuple):
     warps: int
 
 
+class RouterTiling(NamedTuple):
+    experts: int
+    warps: int
+
+
 class _Block(NamedTuple):
     outputs: int
     columns: int
@@ -54,6 +60,7 @@ class _Block(NamedTuple):
 
 
 _NARROW = 8192  # outputs
+MOST_ROUTED_SINGLY = 16  # tokens. Each reads the whole router, all but the first from L2
 _AHEAD_BYTES = 4 * 2**20
 
 # By the most rows: the blocks for a narrow matrix, a wide one, and a gated pair.
@@ -160,6 +167,40 @@ def tile_down(gpu: GpuLimits, rows: int, neurons: int, columns: int, bits: int, 
     return MatmulTiling(
         block_rows, block.outputs, block.columns, block.slices, splits, block.warps, block.stages, registers=255
     )
+
+
+def tile_router(experts: int, width: int) -> RouterTiling:
+    """Whole rows, with 32 values for each thread. Not timed."""
+    columns = next_power_of_2(width)
+    return RouterTiling(min(next_power_of_2(experts), max(1, 4096 // columns)), min(16, max(4, columns // 1024)))
+
+
+def tile_logits(gpu: GpuLimits, tokens: int, experts: int, width: int) -> MatmulTiling:
+    """For a router's float32 matmul, which has no tensor cores. Not timed."""
+    outputs = min(64, max(16, next_power_of_2(experts)))
+    splits = max(1, min(2 * gpu.processors // (cdiv(tokens, 32) * cdiv(experts, outputs)), width // 64))
+    return MatmulTiling(32, outputs, 32, slices=1, splits=splits, warps=4, stages=2, registers=255)
+
+
+def expert_tile_rows(gpu: GpuLimits, tokens: int, chosen: int, total: int, itemsize: int, may_be_single: bool) -> int:
+    """The most choices in a tile. With 1 they need no sorting, but an expert is read once for each. Not timed."""
+    if may_be_single and (tokens == 1 or (tokens <= 4 and 4 * tokens * chosen <= total)):
+        return 1
+    tensor_cores = itemsize == 2 and gpu.capability >= 80
+    return 64 if tensor_cores and tokens * chosen > 12 * total else LEAST_GROUPED_ROWS
+
+
+@lru_cache(maxsize=4096)
+def tile_experts(
+    gpu: GpuLimits, rows: int, outputs: int, bits: int, itemsize: int, *, gated: bool, planes: bool
+) -> MatmulTiling:
+    """The matmul's blocks, without splits, for as many `outputs` as all of a token's experts have. Not timed."""
+    narrow = rows == 1 and 2 * outputs <= _NARROW
+    outputs = _NARROW if narrow else 2 * _NARROW
+    # Except on sm_90, the warps of a tall tile would each unpack the same codes, and spill. So they take bands too.
+    banded = planes or (bits < 16 and rows > 16 and gpu.capability != 90)
+    tiling = tile_matmul(gpu, rows, outputs, 0, bits, itemsize, gated=gated, planes=banded, listed=False)
+    return tiling._replace(registers=tiling.registers or 255)
 
 
 def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, planes: bool) -> bool:
