@@ -20,7 +20,12 @@ OWN_WITHOUT_EFFECT = {
     "qwen3": {"sliding_window", "layer_types", "max_window_layers"},  # read once use_sliding_window is set
     "qwen3_moe": {"sliding_window"},
     "glm4_moe": {"num_mtp_layers"},  # read as num_nextn_predict_layers, which it is saved as
-    "gemma4_text": {"top_k_experts", "moe_intermediate_size"},  # enable_moe_block is refused
+    "nemotron_h": {
+        *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32", "moe_shared_expert_overlap"),
+        *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),  # for initialising
+        *("num_nextn_predict_layers", "mtp_layers_block_type", "num_logits_to_keep"),
+        *("expand", "mamba_proj_bias"),  # the sizes of the heads, and use_bias, decide these
+    },
     "granitemoehybrid": {"mamba_chunk_size"},
     "lfm2": {"full_attn_idxs"},  # read where there are no layer_types
     "gpt_neox": {"is_decoder"},

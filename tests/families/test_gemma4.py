@@ -55,8 +55,8 @@ def test_the_published_form_of_the_config_and_of_the_tensors(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"enable_moe_block": True}, "enable_moe_block"),
-        ({"enable_moe_block": True, "num_experts": 8}, "mixture-of-experts"),
+        ({"enable_moe_block": True}, "num_experts is missing"),
+        ({"enable_moe_block": True, "num_experts": 8, "top_k_experts": 9}, "top_k_experts is 9"),
         ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
         ({"per_layer_config": {"1": {"head_dim": 32}}}, "per_layer_config"),

@@ -16,8 +16,10 @@ from tests.support.checkpoints import (
     some_ids,
     tiny,
 )
+from tests.support.gemma4 import converted_gemma4
 from tests.support.gguf_files import converted, write_gguf
 from tests.support.hybrid_files import converted_hybrid
+from tests.support.nemotron import converted_nemotron
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.ir.encodings import Q4_K, Q5_K, Q6_K
 
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error::unstall.UnstallWarning")
 
 IDS = some_ids(12)
 HYBRIDS = ("granite-hybrid-moe", "qwen3-next", "qwen3.5-moe", "lfm2-moe")
+OWN_CONVERTERS = {"gemma4_text": converted_gemma4, "nemotron_h": converted_nemotron}
 # These undo what the converter does not record, or cannot write.
 CHANGES = {
     "qwen2-moe": {"use_sliding_window": False, "mlp_only_layers": []},
@@ -37,7 +40,8 @@ CHANGES = {
 
 def twins(variant):
     model = random_model(variant, **CHANGES[variant]) if variant in CHANGES else tiny(variant).model
-    return model, (converted_hybrid if variant in HYBRIDS else converted)(model)
+    usual = converted_hybrid if variant in HYBRIDS else converted
+    return model, OWN_CONVERTERS.get(model.config.model_type, usual)(model)
 
 
 def assert_gives_logits_of(model, contents, folder):

@@ -15,7 +15,7 @@ pytestmark = NEEDS_KERNELS
 
 STEP_TOKENS = 16  # the interpreter would take minutes over a step of the usual size
 DENSE = ("gemma4-unified", "muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo2", "olmo3")
-HYBRIDS = ("lfm2-biased", "lfm3", "granite-hybrid-grouped")  # with few heads, which are slow here
+HYBRIDS = ("lfm2-biased", "lfm3", "granite-hybrid-grouped", "nemotron-h")  # with few heads, which are slow here
 SIZES = {"small": {}, "wider": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}}
 
 

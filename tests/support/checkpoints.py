@@ -123,7 +123,40 @@ _GROUPS_OF_EXPERTS = {
     "routed_scaling_factor": 1.8,
 }
 _QWEN_TOWER = {**_QWEN_VISION, "patch_size": 2, "num_position_embeddings": 4}
+_NEMOTRON = {
+    **{key: value for key, value in _GROUPED.items() if key != "num_hidden_layers"},
+    "head_dim": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
+_NEMOTRON_EXPERTS = {
+    **_NEMOTRON,
+    **_GROUPS_OF_EXPERTS,
+    "n_shared_experts": 1,
+    "moe_shared_expert_intermediate_size": 40,
+}
+_GEMMA4_EXPERTS = {  # the form of 26B-A4B
+    **_GEMMA4,
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 24,
+}
 MIXTURES = {
+    "gemma4-moe": ("gemma4_text", _GEMMA4_EXPERTS),
+    "nemotron-h-moe": ("nemotron_h", {**_NEMOTRON_EXPERTS, "hybrid_override_pattern": "EM*-E", "mlp_bias": True}),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        {**_NEMOTRON_EXPERTS, "hybrid_override_pattern": "ME*E", "moe_latent_size": 20},
+    ),
     "granite-moe": ("granitemoe", {**_GROUPED, **_MULTIPLIERS, **_LOCAL_EXPERTS, "tie_word_embeddings": True}),
     "granite-hybrid-moe": ("granitemoehybrid", {**_GRANITE_HYBRID, **_LOCAL_EXPERTS}),
     "qwen2-moe": ("qwen2_moe", {**_GROUPED, **_SHARED_EXPERT, **_QWEN_WINDOW, "mlp_only_layers": [0]}),
@@ -191,6 +224,7 @@ VARIANTS = {
         "granitemoehybrid",
         {**_GRANITE_HYBRID, **_MAMBA_SIZES, "position_embedding_type": "rope", "tie_word_embeddings": True},
     ),
+    "nemotron-h": ("nemotron_h", {**_NEMOTRON, "hybrid_override_pattern": "M-*-M", "use_bias": True}),
     "ministral3": ("ministral3", {**_MINISTRAL3, "sliding_window": 5}),
     "mistral3": ("mistral3", _multimodal("ministral3", _MINISTRAL3, _PIXTRAL)),
     "mistral3-small": (
@@ -321,6 +355,8 @@ def random_model(variant, seed=0, **changes):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith(("A_log", "dt_bias")):
             parameter.data = 0.5 * noise - 1.5  # a slow decay, so that old tokens still count
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            parameter.data = (1 + 0.2 * noise) * (len(noise) ** 0.5 if name.endswith(".scale") else 1)
         elif parameter.ndim == 3 and ".experts." not in name:  # a convolution's taps
             parameter.data = 0.5 * noise
         elif parameter.ndim > 1:

@@ -15,7 +15,9 @@ from unstall.ir.weights import Source
 from unstall.passes.lower import weight_shapes
 
 # Which of these a name begins with depends on the class that saved it, and says nothing about the tensor.
-_WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|decoder)\.)+")
+_WRAPPERS = re.compile(
+    r"^((_orig_mod|module|base_model|model|transformer|language_model|gpt_neox|backbone|decoder)\.)+"
+)
 # Tables that old releases saved though they follow from the config.
 _NOT_WEIGHTS = re.compile(r".*\.(inv_freq|masked_bias|cos_cached|sin_cached)|(.*\.(attn|attention)\.)?bias")
 # Parameters of mixtures that are no module's weight or bias. They are named as if they were.

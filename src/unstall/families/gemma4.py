@@ -1,15 +1,17 @@
-"""The dense text models of Gemma 4. Its full layers have wider heads, and its last ones may share keys and values."""
+"""Gemma 4's text models. Full layers have wider heads, the last may share keys and values, and all may have experts."""
 
 from dataclasses import replace
 from functools import partial
 
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, Config, Values
-from unstall.families.family import Family, GgufForm
+from unstall.families.expert_weights import ExpertLayout
+from unstall.families.family import Family, GgufForm, rename
 from unstall.families.gemma import NORMS
 from unstall.families.gguf_settings import GgufSettings, turning_share
 from unstall.families.llama import WEIGHTS, rms_norm
+from unstall.families.mixtures import MAX_EXPERTS
 from unstall.families.positions import proportional_rotary, scaled_rotary, windows
-from unstall.families.weight_map import Architecture, Entry, Stacked
+from unstall.families.weight_map import Adjusted, Architecture, Entry, Stacked
 from unstall.ir.spec import (
     MAX_HEAD_SIZE,
     Attention,
@@ -18,7 +20,9 @@ from unstall.ir.spec import (
     Head,
     LayerEmbedding,
     LayerSpec,
+    Mixture,
     ModelSpec,
+    Router,
     Wiring,
 )
 
@@ -46,7 +50,13 @@ _WEIGHTS: dict[str, Entry] = {
     "N.embedding_up": "layers.N.per_layer_projection",
     "N.embedding_out_norm": "layers.N.post_per_layer_input_norm",
     "N.scalar": "layers.N.layer_scalar",
+    "N.expert_scales": "layers.N.router.per_expert_scale",
+    "N.experts_norm": "layers.N.pre_feedforward_layernorm_2",
+    "N.experts_out_norm": "layers.N.post_feedforward_layernorm_2",
+    "N.shared_out_norm": "layers.N.post_feedforward_layernorm_1",
 }
+_BARE_PARAMETERS = {name: f"{name}.weight" for name in ("layer_scalar", "scale", "per_expert_scale")}
+_LAYOUT = ExpertLayout("layers.N", router=("router.proj",), shared=None)
 _GGUF_TENSORS = {
     "layer_table": ("per_layer_token_embd",),
     "layer_projection": ("per_layer_model_proj",),
@@ -55,6 +65,10 @@ _GGUF_TENSORS = {
     "embedding_up": ("proj",),
     "embedding_out_norm": ("post_norm",),
     "scalar": ("layer_output_scale",),
+    "experts_norm": ("pre_ffw_norm_2",),
+    "experts_out_norm": ("post_ffw_norm_2",),
+    "shared_out_norm": ("post_ffw_norm_1",),
+    **{part: (f"ffn_{part}",) for part in ("gate", "up", "down")},  # even where they are a shared expert's
 }
 
 
@@ -65,39 +79,48 @@ def gemma4(config: Config) -> Architecture:
 
 
 def gemma4_unified(config: Config) -> Architecture:
-    config.refuse_if_set("hidden_size_per_layer_input")
+    config.refuse_if_set("hidden_size_per_layer_input", "enable_moe_block")
     return _text_model(config.with_defaults(max_position_embeddings=262144, sliding_window=1024))
 
 
 def _text_model(config: Config) -> Architecture:
     config = config.with_defaults(**_DEFAULTS)
-    config.refuse_if_set("enable_moe_block", "attn_logit_softcapping", "rope_scaling")
+    config.refuse_if_set("attn_logit_softcapping", "rope_scaling")
     if config.get("use_bidirectional_attention", "vision") != "vision":  # that is only among an image's tokens
         config.refuse("use_bidirectional_attention")
     width, vocabulary, norm = config.count("hidden_size"), config.count("vocab_size"), rms_norm(config)
     context = config.count("max_position_embeddings", most=MAX_CONTEXT)
     mlp = GatedMlp(config.count("intermediate_size"), config.activation("hidden_activation", "gelu_pytorch_tanh"))
-    sharing_mlp = replace(mlp, width=2 * mlp.width) if config.flag("use_double_wide_mlp") else mlp
+    wide_mlp = replace(mlp, width=2 * mlp.width) if config.flag("use_double_wide_mlp") else mlp
+    own, sharing = (_mixture(config, each) if config.flag("enable_moe_block") else each for each in (mlp, wide_mlp))
     attentions, embedding = _attentions(config, context), None
     if size := config.count("hidden_size_per_layer_input", 0, least=0):
         if config.count("vocab_size_per_layer_input", vocabulary) != vocabulary:
             config.refuse("vocab_size_per_layer_input", f"It must be the vocabulary's size, {vocabulary}.")
         embedding = LayerEmbedding(size, len(attentions), mlp.activation)
     layers = tuple(
-        LayerSpec(Wiring.SANDWICH, norm, each, mlp if each.kv_parts else sharing_mlp, embedding=embedding, scalar=True)
+        LayerSpec(Wiring.SANDWICH, norm, each, own if each.kv_parts else sharing, embedding=embedding, scalar=True)
         for each in attentions
     )
     head = Head(config.flag("tie_word_embeddings", True), soft_cap=config.optional_number("final_logit_softcapping"))
     spec = ModelSpec(vocabulary, width, context, Embedding(scale=width**0.5), layers, norm, head)
 
     weights, unused = dict(_WEIGHTS), set()
+    if isinstance(own, Mixture):
+        weights |= {**_LAYOUT.entries(own), "N.router_norm": Adjusted("layers.N.router.scale", scale=width**-0.5)}
     for index, attention in enumerate(attentions):
         prefix = f"layers.{index}.self_attn"
         heights = {f"{prefix}.{part}_proj": rows for part, rows in attention.parts.items()}
         weights[f"{index}.{''.join(attention.parts)}"] = Stacked(heights)
         if attention.shares is not None:  # the published checkpoints have these all the same
             unused |= {f"{prefix}.{module}" for module in ("k_proj", "v_proj", "k_norm")}
-    return Architecture(spec, weights, renamed={"layer_scalar": "layer_scalar.weight"}, unused=frozenset(unused))
+    return Architecture(spec, weights, _BARE_PARAMETERS, unused=frozenset(unused))
+
+
+def _mixture(config: Config, shared: GatedMlp) -> Mixture:
+    count = config.count("num_experts", most=MAX_EXPERTS)
+    router = Router("softmax", config.count("top_k_experts", most=count), epsilon=0.0, expert_scales=True)
+    return Mixture(count, replace(shared, width=config.count("moe_intermediate_size")), router, shared)
 
 
 def _attentions(config: Config, context: int) -> list[Attention]:
@@ -137,6 +160,7 @@ def _attention(config: Config, window: int | None, context: int) -> Attention:
 
 def _modernise(values: Values) -> None:
     """transformers saves the full layers' sizes layer by layer. Any other use of that key stays, and is refused."""
+    rename(values, expert_intermediate_size="moe_intermediate_size")
     by_layer, kinds = values.get("per_layer_config"), values.get("layer_types")
     if not isinstance(by_layer, dict) or not isinstance(kinds, list):
         return
@@ -175,6 +199,7 @@ def _from_gguf(settings: GgufSettings) -> Values:
     return {
         **settings.size_keys(),
         **layout,
+        **(_expert_keys(settings) if settings.get("expert_count") else {}),
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "head_dim": near_size,
@@ -192,6 +217,12 @@ def _from_gguf(settings: GgufSettings) -> Values:
     }
 
 
+def _expert_keys(settings: GgufSettings) -> Values:
+    values = settings.expert_keys("num_experts")
+    rename(values, num_experts_per_tok="top_k_experts")
+    return {**values, "enable_moe_block": True, "moe_intermediate_size": settings.count("expert_feed_forward_length")}
+
+
 _TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
 _family = partial(Family, modernise=_modernise, activation_key="hidden_activation", towers=_TOWERS)
 
@@ -201,6 +232,7 @@ FAMILIES = (
         "Gemma4ForCausalLM",
         gemma4,
         multimodal_types=("gemma4",),
+        has_experts=True,
         gguf=(GgufForm("gemma4", _from_gguf, tensors=_GGUF_TENSORS),),
     ),
     _family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", gemma4_unified, multimodal_types=("gemma4_unified",)),

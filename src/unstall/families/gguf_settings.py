@@ -58,7 +58,8 @@ class GgufSettings(Config):
 
     @property
     def expert_width(self) -> int:
-        return self.count("expert_feed_forward_length", self.mlp_width // self.count("expert_used_count"))
+        given = self.count("expert_feed_forward_length", 0, least=0)
+        return given or self.mlp_width // self.count("expert_used_count")
 
     @property
     def own_layers(self) -> int:

@@ -76,6 +76,11 @@ def _modernise(values: Values) -> None:
     rename(values, layers_block_type="layer_types")
     if isinstance(kinds := values.get("layer_types"), list):
         values["layer_types"] = [_OTHER_NAMES.get(str(kind), kind) for kind in kinds]
+    drop_idle_step_limit(values)
+
+
+def drop_idle_step_limit(values: Values) -> None:
+    """Mamba-2's configs all have one, which is nearly always from 0 to infinity."""
     if _limits_nothing(values.get("time_step_limit")):
         del values["time_step_limit"]
 

@@ -235,13 +235,18 @@ class Router:
 
 @dataclass(frozen=True)
 class Mixture:
-    """The weighted sum of the experts that the router chooses, plus a shared expert that every token goes through."""
+    """The weighted sum of the experts that the router chooses, plus a shared expert that every token goes through.
+
+    In a sandwich, the router, the experts and the shared expert each have a norm of their own before them, and the
+    last two have one after them, before they are added.
+    """
 
     count: int
     expert: Mlp
     router: Router
     shared: Mlp | None = None
     shared_gate: bool = False  # the shared expert's result is multiplied by sigmoid(shared_gate(x))
+    expert_inputs: int | None = None  # where the experts' width is not the model's, projections lead in and out
 
     predictor: ClassVar[None] = None
 

@@ -19,6 +19,8 @@
     layers.N.{router, choice_bias, expert_scales}   a mixture's; its shared expert is `gate`, `up` and `down`
     layers.N.expert_{gate, up, down}                all experts' rows, stacked
     layers.N.shared_gate                            a matrix of one row
+    layers.N.{to_experts, from_experts}             where the experts have a width of their own
+    layers.N.{router, experts, experts_out, shared_out}_norm    the further norms of a mixture in a sandwich
 
 A bias is its weight's name followed by `.bias`, and `down_t` has `down.bias`. `qkv` has all query heads, then all key
 heads, then all value heads. The other projections are named for their mixers' `parts` in the same way. A program may
@@ -50,7 +52,7 @@ from unstall.ir.spec import (
     Wiring,
 )
 from unstall.ir.stores import HeadStates, KeyValues
-from unstall.passes.mixtures import lower_mixture
+from unstall.passes.mixtures import lower_mixture, sandwiched_mixture
 from unstall.passes.weight_maker import WeightMaker, neurons
 
 # Ops that read the residual stream and add to it. A program can be cut between any two. What crosses the cut beside
@@ -168,6 +170,17 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
     mixer_norm = of_mixer.norm("attention_norm", layer.norm, stream.width)
     mlp_norm = of_mlp.norm("mlp_norm", layer.norm, stream.width)
     norms_first = layer.wiring not in (Wiring.POST_NORM, Wiring.OUT_NORM)
+
+    def sandwiched(last: Linear | SparseDown, weights: WeightMaker, name: str) -> Branch:
+        result = Buffer("branch", stream.width, dtype="float32")
+        norm = weights.norm(name, layer.out_norm or layer.norm, stream.width)
+        return replace(last, out=result, accumulate=False), Normalize(stream, result, norm, accumulate=True)
+
+    if isinstance(layer.mlp, Mixture) and layer.wiring is Wiring.SANDWICH:
+        assert layer.mixer and layer.out_norm is None and layer.branch_scale == 1
+        attend, out = _mixer(layer.mixer, index, of_mixer, stream, mixer_norm)
+        mixture = sandwiched_mixture(layer.mlp, of_mlp, stream, layer.norm)
+        return [(*attend, *sandwiched(out, of_mixer, "attention_out_norm")), mixture]
     if isinstance(layer.mlp, Mixture):
         assert layer.wiring is Wiring.PRE_NORM
         mixture = lower_mixture(layer.mlp, of_mlp, stream, mlp_norm, layer.branch_scale)
@@ -186,11 +199,6 @@ def _mixer_and_mlp(layer: LayerSpec, index: int, stream: Buffer, precision: Prec
         if not isinstance(down, Linear):
             raise UnsupportedError("A model with predictors cannot also have a residual multiplier.")
         out, down = replace(out, scale=layer.branch_scale), replace(down, scale=layer.branch_scale)
-
-    def sandwiched(last: Linear | SparseDown, weights: WeightMaker, name: str) -> Branch:
-        result = Buffer("branch", stream.width, dtype="float32")
-        norm = weights.norm(name, layer.out_norm or layer.norm, stream.width)
-        return replace(last, out=result, accumulate=False), Normalize(stream, result, norm, accumulate=True)
 
     match layer.wiring:
         case Wiring.PRE_NORM:

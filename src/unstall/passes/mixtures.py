@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from unstall.ir.operands import Buffer, Matrix, Split, Vector, WeightedNorm
 from unstall.ir.ops import Experts, Normalize, Op, Route
-from unstall.ir.spec import GatedMlp, Mixture, Mlp, Router
+from unstall.ir.spec import GatedMlp, Mixture, Mlp, Norm, Router
 from unstall.passes.weight_maker import WeightMaker
 
 
@@ -17,10 +17,38 @@ def lower_mixture(
 ) -> tuple[Op, ...]:
     normed = Buffer("normed", stream.width, dtype="float32")
     routing = route(mixture, weights, normed)
-    routed = replace(experts(mixture, weights, stream, normed, routing.out), scale=scale)
     shared = shared_expert(mixture, weights, stream, normed, scale)
+    if mixture.expert_inputs:
+        inputs, results = (Buffer(name, mixture.expert_inputs, dtype="float32") for name in ("narrowed", "routed"))
+        lead_in = weights.linear("to_experts", inputs, normed)
+        routed = replace(experts(mixture, weights, results, inputs, routing.out), accumulate=False)
+        lead_out = replace(weights.linear("from_experts", stream, results), scale=scale, accumulate=True)
+        return Normalize(normed, stream, norm), routing, lead_in, routed, *shared, lead_out
+    routed = replace(experts(mixture, weights, stream, normed, routing.out), scale=scale)
     # The two ops that add to the stream come together, so that ranks need one sum for both.
     return Normalize(normed, stream, norm), routing, *shared[:-1], routed, *shared[-1:]
+
+
+def sandwiched_mixture(mixture: Mixture, weights: WeightMaker, stream: Buffer, norm: Norm) -> tuple[Op, ...]:
+    assert mixture.shared and not mixture.shared_gate and not mixture.expert_inputs
+    normed, routed, result = (Buffer(name, stream.width, dtype="float32") for name in ("normed", "routed", "branch"))
+
+    def named(name: str) -> WeightedNorm:
+        return weights.norm(name, norm, stream.width)
+
+    routing = route(mixture, weights, normed)
+    up, down = weights.mlp(mixture.shared, result, stream, named("mlp_norm"))
+    return (
+        Normalize(normed, stream, named("router_norm")),
+        routing,
+        Normalize(normed, stream, named("experts_norm")),
+        replace(experts(mixture, weights, routed, normed, routing.out), accumulate=False),
+        up,
+        replace(down, accumulate=False),
+        Normalize(result, result, named("shared_out_norm")),
+        Normalize(result, routed, named("experts_out_norm"), accumulate=True),
+        Normalize(stream, result, named("mlp_out_norm"), accumulate=True),
+    )
 
 
 def route(mixture: Mixture, weights: WeightMaker, source: Buffer) -> Route:

@@ -66,6 +66,7 @@ class RowRun:
     part: str = ""  # its letter, in a mixer's projection
     flattened: Literal["by rows", "by columns"] | None = None  # where the file has a matrix for a vector
     row_shape: tuple[int, ...] | None = None  # where rows do not lie along the first axis alone, as experts' do not
+    scale: float = 1.0  # multiplies the file's values
 
 
 def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
@@ -183,7 +184,7 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
 def _held_run(model: Gguf, holder: Holder, shape: tuple[int, ...]) -> RowRun:
     _check_shape(model, holder.tensor, holder.shape, is_vector=len(shape) == 1)
     rows = range(holder.start, holder.start + shape[0])
-    return RowRun(holder.tensor, rows, strips=holder.strips, row_shape=shape[1:])
+    return RowRun(holder.tensor, rows, strips=holder.strips, row_shape=shape[1:], scale=holder.scale)
 
 
 def _mixer_vector(model: Gguf, mixer: Mixer | None, part: str, tensor: str, size: int) -> RowRun:

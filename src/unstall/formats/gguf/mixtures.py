@@ -14,6 +14,7 @@ class Holder(NamedTuple):
     shape: tuple[int, ...]  # that the tensor must have
     start: int = 0  # counted through all experts' rows, one under another
     strips: tuple[int, int] | None = None  # as in `RowRun`
+    scale: float = 1.0
 
 
 def holders(
@@ -22,6 +23,8 @@ def holders(
     """Those that share the weight's rows equally. None for a weight that is an ordinary tensor."""
     if part in _VECTORS:
         return [Holder(prefix + _VECTORS[part], shape)]
+    if part == "router_norm":  # Gemma 4's
+        return [Holder(f"{prefix}ffn_gate_inp.scale", shape, scale=shape[0] ** -0.5)]
     if part == "shared_gate":  # one row, which some converters save as a vector
         tensor = f"{prefix}ffn_gate_inp_shexp.weight"
         is_vector = tensor in tensors and len(tensors[tensor].shape) == 1

@@ -15,7 +15,7 @@ from unstall.formats.gguf.kinds import common_encoding
 from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats
-from unstall.ir.views import Joined, Recomputed
+from unstall.ir.views import Joined, Recomputed, Rescaled
 from unstall.ir.weights import CodedRows, Source, Weights
 from unstall.quant.gguf_blocks import GgufBlocks
 
@@ -58,6 +58,8 @@ class GgufWeights:
 
         def source(run: RowRun) -> Source:
             rows = _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
+            if run.scale != 1:
+                return Rescaled(rows, run.scale, 0.0)
             return Recomputed(rows, _FLATTENINGS[run.flattened]) if run.flattened else rows
 
         return {
