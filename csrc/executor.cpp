@@ -26,7 +26,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
       program_(description),
       partials_(AttentionTasks::kPartialFloats * sizeof(float)),
       finished_segments_(size_t(AttentionTasks::kUnitsPerThread * machine_->pool.size())) {
-    size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0, rates_bytes = 0;
+    size_t input_bytes = 0, sums_bytes = 0, sparse_bytes = 0, rates_bytes = 0, head_bytes = 0;
     int width = 0;
     for (const Op& op : program_.ops) {
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
@@ -37,6 +37,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
                 input_bytes = std::max(input_bytes, chunks * format.chunk_bytes);
                 break;
             }
+            case Op::by_head: head_bytes = std::max(head_bytes, by_head_bytes(op)); break;
             case Op::sparse_up: {
                 const NeuronKernels& format = *kernels_.encodings[int(op.sparse.weight.encoding)].neurons;
                 input_bytes = std::max(input_bytes, format.input_bytes(op.source->width));
@@ -69,7 +70,8 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
         workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(sparse_bytes),
                                os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
-                               os::Memory(input_bytes * kPrivateRows), Sampler(kernels_.scores, program_.vocabulary)});
+                               os::Memory(input_bytes * kPrivateRows), os::Memory(head_bytes),
+                               Sampler(kernels_.scores, program_.vocabulary)});
     }
 }
 
@@ -166,6 +168,7 @@ void Executor::run_op(Team& team, const Op& op) {
     if (op.prepares_inputs() && !squares_.empty()) add_squares(team, op, rows);
     switch (op.kind) {
         case Op::matmul: return multiply(team, op, rows);
+        case Op::by_head: return multiply_by_head(team, op, rows);
         case Op::sparse_up: return sparse_up(team, op, rows);
         case Op::sparse_down: return sparse_down(team, op, rows);
         case Op::attend: return attend(team, op);
@@ -263,11 +266,17 @@ SequenceView Executor::view(const Op& op, const TokenRun& run) const {
             step_.positions[size_t(run.token)],
             step_.pages(op.store->pool, run.sequence),
             pool.memory.data(),
-            pool.page_bytes};
+            pool.page_bytes,
+            op.queries ? op.queries->row(run.row) : nullptr,
+            op.latents ? op.latents->row(run.row) : nullptr,
+            op.queries ? op.queries->stride : 0,
+            op.latents ? op.latents->stride : 0};
 }
 
 void Executor::attend(Team& team, const Op& op) {
-    const AttentionKernels& kernels = op.store->wide ? kernels_.attention_float32 : kernels_.attention_float16;
+    const AttentionKernels& wide = op.latents ? kernels_.latent_float32 : kernels_.attention_float32;
+    const AttentionKernels& narrow = op.latents ? kernels_.latent_float16 : kernels_.attention_float16;
+    const AttentionKernels& kernels = op.store->wide ? wide : narrow;
     const AttentionTasks& shared =
         *std::find_if(attention_.begin(), attention_.end(), [&](const auto& tasks) { return tasks.suits(op); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();

@@ -34,8 +34,11 @@ private:
     // Up to here each thread prepares a matmul's inputs for itself, which is quicker than a phase to share them.
     static constexpr int kPrivateRows = 2;
 
+    // The most rows in a task of a matmul by head.
+    static constexpr int kHeadRows = kRowBlock / 2;
+
     struct Workspace {
-        os::Memory scratch, sparse_scratch, row, inputs;
+        os::Memory scratch, sparse_scratch, row, inputs, by_head;
         Sampler sampler;
     };
 
@@ -44,6 +47,8 @@ private:
     void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
     void multiply(Team&, const Op&, int rows);
+    void multiply_by_head(Team&, const Op&, int rows);
+    size_t by_head_bytes(const Op&) const;
     void sparse_up(Team&, const Op&, int rows);
     void sparse_down(Team&, const Op&, int rows);
     static size_t segment_sums_bytes(const Op&);

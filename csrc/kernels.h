@@ -54,9 +54,10 @@ constexpr int kSegment = 256;
 // Together they size the task's arrays, which must fit in its scratch memory.
 constexpr int kQueryBlock = 24;
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxLatentSize = 576;  // with its rotated key
 
 // The bytes of scratch memory that each thread has for a task. The kernels that use it assert that it is enough.
-constexpr size_t kKernelScratch = 128 << 10;
+constexpr size_t kKernelScratch = 168 << 10;
 
 template <class T>
 static constexpr T divide_up(T count, T unit) {
@@ -155,6 +156,7 @@ struct EncodingKernels {
 };
 
 // In a page, a KV head has its keys as (head_size, kPageSize), then its values as (kPageSize, padded head size).
+// Latent attention has one KV head, whose `head_size` is the latent's and whose `key_norm` is too.
 struct Attention {
     int heads, kv_heads, head_size;
     int frequencies;  // of the rotation
@@ -170,6 +172,8 @@ struct Attention {
     const float* slopes;  // or null
     const float* sinks;   // or null
     Norm query_norm, key_norm;
+    int query_size;   // in latent attention, of a head of `SequenceView::queries`. Otherwise 0
+    bool neighbours;  // there, the rotation pairs elements 2i and 2i + 1
     size_t cache_offset, head_bytes;  // of this layer in a page; of each KV head
 };
 
@@ -183,6 +187,9 @@ struct SequenceView {
     const int32_t* pages;
     uint8_t* cache;
     size_t page_bytes;
+    // Latent attention's. Its `qkv` has the queries' unrotated parts, in the latent's space.
+    const float *queries, *latents;
+    size_t queries_stride, latents_stride;
 };
 
 // Queries are counted token by token, and within a token over the heads that share `kv_head`.
@@ -219,7 +226,7 @@ struct Kernels {
     const EncodingKernels* encodings;
     int encoding_count;
     int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
-    AttentionKernels attention_float32, attention_float16;
+    AttentionKernels attention_float32, attention_float16, latent_float32, latent_float16;
     const RecurrentKernels* recurrent;
     ScoreKernels scores;
     // Writes zeros up to the next multiple of kBlock. `out` may be `values`.

@@ -167,6 +167,14 @@ struct OpReader {
         op.sparse.accumulate = fields.flag("accumulate");
     }
 
+    void read_query_scale() {
+        op.attention.scale = fields.real("scale");
+        if (fields.has("growth_rate")) {
+            op.attention.growth_rate = fields.real("growth_rate");
+            op.attention.growth_period = fields.whole("growth_period", 1);
+        }
+    }
+
     void read_attend() {
         op.kind = Op::attend;
         read_source();
@@ -191,11 +199,7 @@ struct OpReader {
         attention.window = fields.has("window") ? fields.whole("window", 0) : 0;
         attention.soft_cap = fields.real_or_zero("soft_cap");
         attention.clip = fields.real_or_zero("clip");
-        attention.scale = fields.real("scale");
-        if (fields.has("growth_rate")) {
-            attention.growth_rate = fields.real("growth_rate");
-            attention.growth_period = fields.whole("growth_period", 1);
-        }
+        read_query_scale();
         attention.slopes = optional_vector("slopes", heads);
         attention.sinks = optional_vector("sinks", heads);
         attention.query_norm = optional_norm("query_norm", size);
@@ -206,6 +210,42 @@ struct OpReader {
         require(!kept || (attention.window && attention.window <= kept), "attention sees further than its store keeps");
         attention.cache_offset = op.store->offset;
         attention.head_bytes = op.store->head_bytes;
+    }
+
+    void read_linear_by_head() {
+        op.kind = Op::by_head;
+        read_source();
+        op.heads = fields.whole("heads", 1, 4096);
+        const int columns = weights[FieldReader(fields).index("weight", weights.size())].columns;  // leaves it unread
+        op.linear.weight = matrix("weight", columns);
+        op.linear.scale = 1;
+        require(op.out->width == op.linear.weight.rows && op.out->width % op.heads == 0 &&
+                    op.source->width % op.heads == 0 && columns <= op.source->width / op.heads &&
+                    op.out->values != op.source->values,
+                "the buffers of a matmul by head do not suit it");
+    }
+
+    void read_attend_latent() {
+        op.kind = Op::attend;
+        read_source();
+        op.queries = buffer("queries"), op.latents = buffer("latents"), op.rotation = buffer("rotation");
+        op.store = store("store", Store::latents);
+        Attention& attention = op.attention;
+        const int heads = attention.heads = fields.whole("heads", 1, 4096), rotated = op.rotation->width;
+        const int rank = attention.head_size = fields.whole("rank", 1, kMaxHeadSize);
+        attention.kv_heads = attention.kv_parts = 1;
+        attention.frequencies = rotated / 2;
+        attention.query_size = fields.whole("query_size", rotated, kMaxSize / heads);
+        attention.neighbours = fields.flag("neighbours");
+        read_query_scale();
+        attention.key_norm = norm("norm", rank);
+        require(op.source->width == heads * rank && op.out->width == heads * rank && rotated % 2 == 0 &&
+                    op.queries->width == heads * attention.query_size && op.latents->width == rank + rotated,
+                "latent attention's buffers do not suit it");
+        for (const Buffer* each : {op.out, op.queries, op.latents, op.rotation})
+            require(!each->outputs, "attention must store every token");
+        require(op.store->head_size == rank + rotated && op.store->pool == 0, "attention's store does not suit it");
+        attention.cache_offset = op.store->offset;
     }
 
     void read_convolve() {
@@ -287,6 +327,8 @@ struct OpReader {
         else if (name == "SparseUp") read_sparse_up();
         else if (name == "SparseDown") read_sparse_down();
         else if (name == "Attend") read_attend();
+        else if (name == "LinearByHead") read_linear_by_head();
+        else if (name == "AttendLatent") read_attend_latent();
         else if (name == "Convolve") read_convolve();
         else if (name == "Recur") read_recur();
         else throw std::invalid_argument("there is no op " + name);
@@ -365,6 +407,12 @@ Store read_store(Program& program, const std::string& name, const Fields& given)
         store.head_bytes = size_t(values) * (store.wide ? 4 : 2);
         store.offset = pool.page_bytes;
         pool.page_bytes += size_t(store.kv_heads) * store.head_bytes;
+    } else if (name == "Latents") {
+        store.kind = Store::latents;
+        store.head_size = fields.whole("size", 1, kMaxLatentSize);
+        store.wide = fields.choice<bool>("encoding", {{"operand", false}, {"float32", true}});
+        store.offset = pool.page_bytes;
+        pool.page_bytes += size_t(kPageSize * round_up(store.head_size, kLanes) * (store.wide ? 4 : 2));
     } else {
         throw std::invalid_argument("there is no store " + name);
     }

@@ -46,7 +46,7 @@ struct PagePool {
 
 // ir/stores.py says what each kind is.
 struct Store {
-    enum Kind { history, key_values, recent_inputs, head_states } kind;
+    enum Kind { history, key_values, latents, recent_inputs, head_states } kind;
     size_t pool;
     int kv_heads, head_size;
     bool wide;                  // float32, not float16
@@ -55,7 +55,7 @@ struct Store {
 };
 
 struct Op {
-    enum Kind { embed, normalize, modulate, matmul, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
+    enum Kind { embed, normalize, modulate, matmul, by_head, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
     const Buffer *out, *source;
     Norm norm;
     bool accumulate;  // of the ops that are no matmul
@@ -72,12 +72,14 @@ struct Op {
     Attention attention;
     const Store* store;
     const Buffer* rotation;  // or null
+    const Buffer *queries, *latents;  // of latent attention
+    int heads;                        // of a matmul by head
     Convolution convolution;
     Recurrence recurrence;
     const Buffer* projection;
 
     // Its source is normalised and rounded for a matmul.
-    bool prepares_inputs() const { return kind == matmul || kind == sparse_up; }
+    bool prepares_inputs() const { return kind == matmul || kind == by_head || kind == sparse_up; }
 };
 
 struct Program {

@@ -5,7 +5,7 @@
 #pragma once
 
 constexpr int kQueryTile = least(6, kAccumulators);
-constexpr int kHeadFloats = kMaxHeadSize + kBlock;  // room for a head and a vector's overhang
+constexpr int kHeadFloats = kMaxLatentSize + kBlock;  // room for a head and a vector's overhang
 constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 
 // The rows lie far apart, and were mostly written by other cores.
@@ -103,6 +103,9 @@ NOINLINE void small_matmul(const float* left, const T* right, int right_stride, 
     for (int w = 0; w < W; ++w) raw::store(out + q * kOutStride + w * kWidth, sum[q][w]);
 }
 
+// How many vectors of the values a tile of this many queries takes at a time.
+constexpr int value_vectors(int queries) { return kAccumulators / queries >= 4 ? 4 : least(2, kAccumulators / queries); }
+
 INLINE float query_scale(const Attention& attention, int position) {
     if (attention.growth_rate == 0) return attention.scale;
     return attention.scale * (1 + attention.growth_rate * logf(float(1 + position / attention.growth_period)));
@@ -190,7 +193,7 @@ struct Queries {
         }
         for (int i = 0; i < Q; ++i) softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded);
 
-        constexpr int kValueVectors = kAccumulators / Q >= 4 ? 4 : least(2, kAccumulators / Q);
+        constexpr int kValueVectors = value_vectors(Q);
         for (int page = first_page; page <= last_page; ++page) {
             const int from = most(first, page * kPageSize), count = least(stop, (page + 1) * kPageSize) - from;
             const T* ahead = page < last_page ? values(page + 1) : keys(page + (base + stop <= position[q + Q - 1]));
@@ -253,26 +256,28 @@ struct Queries {
 };
 static_assert(sizeof(Queries) <= kKernelScratch);
 
-template <class T>
+// `Task` is `Queries`, or latent.h's kind of them.
+template <class T, class Task>
 void attend(const SequenceView& view, QueryRange range, uint8_t* scratch) {
-    Queries& queries = *(Queries*)scratch;
+    Task& queries = *(Task*)scratch;
     const int padded = round_up(view.attention->head_size, kLanes);
     queries.read(view, range);
     queries.clear_totals(range.count, padded);
     for (int segment = queries.oldest[0] / kSegment; segment <= queries.position[range.count - 1] / kSegment;
          ++segment) {
-        queries.attend<T>(view, range, segment, [&](int q, const float* partial) { queries.fold(q, partial, padded); });
+        queries.template attend<T>(view, range, segment,
+                                   [&](int q, const float* partial) { queries.fold(q, partial, padded); });
     }
     queries.write(view, range);
 }
 
-template <class T>
+template <class T, class Task>
 void attend_segment(const SequenceView& view, QueryRange range, int segment, float* partials, uint8_t* scratch) {
-    Queries& queries = *(Queries*)scratch;
+    Task& queries = *(Task*)scratch;
     const int padded = round_up(view.attention->head_size, kLanes), stride = partial_floats(padded);
     queries.read(view, range);
     for (int q = 0; q < range.count; ++q) partials[q * stride + padded + 1] = 0;
-    queries.attend<T>(view, range, segment, [&](int q, const float* partial) {
+    queries.template attend<T>(view, range, segment, [&](int q, const float* partial) {
         memcpy(partials + q * stride, partial, size_t(padded + 2) * sizeof(float));
     });
 }

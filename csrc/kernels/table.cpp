@@ -38,6 +38,7 @@ namespace {
 #include "rotated.h"
 #include "mxfp4.h"
 #include "attention.h"
+#include "latent.h"
 #include "recurrent.h"
 #include "scores.h"
 #include "neurons.h"
@@ -96,7 +97,12 @@ constexpr EncodingKernels kEncodings[] = {
 
 template <class T>
 constexpr AttentionKernels attention_kernels() {
-    return {store_token<T>, attend<T>, attend_segment<T>, merge_segments};
+    return {store_token<T>, attend<T, Queries>, attend_segment<T, Queries>, merge_segments};
+}
+
+template <class T>
+constexpr AttentionKernels latent_kernels() {
+    return {store_latent<T>, attend<T, LatentQueries>, attend_segment<T, LatentQueries>, merge_segments};
 }
 
 }  // namespace
@@ -108,6 +114,8 @@ const Kernels UNSTALL_TABLE = {
     streams_for,
     attention_kernels<float>(),
     attention_kernels<Half>(),
+    latent_kernels<float>(),
+    latent_kernels<Half>(),
     &kRecurrentKernels,
     {clean_scores, divide_scores, exponentiate, collect, weigh_above, draw},
     normalize,

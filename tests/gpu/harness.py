@@ -15,7 +15,7 @@ from unstall.backends.torch.config import config_for
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.plain import PlainOps
-from unstall.ir.ops import Attend, Convolve, Recur
+from unstall.ir.ops import Attend, AttendLatent, Convolve, Recur
 from unstall.ir.step import NO_SLOT
 from unstall.passes.sources import sources_for
 from unstall.placement.settings import BackendSettings
@@ -121,6 +121,6 @@ def compare_ops(backend, steps, only=object, skip=0):
 
 def _stored(state, op):
     """Without the spare page or slot."""
-    if isinstance(op, Attend):
+    if isinstance(op, Attend | AttendLatent):
         return [state.cache[op.store][:, :-16]]
     return [state.slots[op.store][:-1]] if isinstance(op, Convolve | Recur) else []

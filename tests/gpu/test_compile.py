@@ -25,9 +25,9 @@ from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
 from unstall.ir.encodings import MXFP4, Q4_0, Q4_K
-from unstall.ir.ops import Attend, Convolve, Linear, Modulate, Recur
+from unstall.ir.ops import Attend, AttendLatent, Convolve, Linear, LinearByHead, Modulate, Recur
 from unstall.ir.sampling import Sampling
-from unstall.ir.spec import Attention, LayerEmbedding
+from unstall.ir.spec import Attention, LatentAttention, LayerEmbedding
 from unstall.placement.settings import BackendSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
@@ -179,6 +179,29 @@ def test_heads_of_512_fit_shared_memory(capability, dtype, step):
     assert [kernel.name for kernel in kernels] == ["store_keys"] * (new > 1) + ["attend", "modulate"]
     if capability >= 80 and dtype != "float32":
         check_attention(kernels, new)
+        assert not any(kernel.spilled_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "quantize", "new"),
+    cases(
+        [(86, "bfloat16", "int4", 1), (86, "float16", None, 512), (75, "float32", None, 1)],
+        [*product(GPUS, ["float16"], [None, "int4"], [1, 512]), *product(GPUS, ["float32"], [None], [1, 512])],
+    ),
+)
+def test_latent_attention_fits_shared_memory(capability, dtype, quantize, new):
+    attention = LatentAttention(20, 512, 192, 256, 0.06, rotary(64), RMS, 768)  # GLM-4.7-Flash's
+    spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=attention),))
+    kernels = launches(capability, spec, quantize, new=new, dtype=dtype, only=LinearByHead | AttendLatent)
+    print({kernel.name: (kernel.registers, kernel.spilled_bytes) for kernel in kernels})
+    assert [kernel.name for kernel in kernels] == [
+        "matmul_by_head",
+        "store_latents",
+        "attend_latents",
+        "matmul_by_head",
+    ]
+    if capability >= 80 and dtype != "float32":
+        assert [kernel.uses_tensor_cores for kernel in kernels] == [True, False, True, True]
         assert not any(kernel.spilled_bytes for kernel in kernels)
 
 

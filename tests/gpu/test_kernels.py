@@ -7,9 +7,9 @@ import pytest
 from tests.gpu import draws
 from tests.gpu.harness import INTERPRETED, NEEDS_KERNELS, assert_close, compare_ops, conversation, one_layer, open_tiny
 from tests.support.reference import ReferenceBackend
-from tests.support.specs import LAYER, SHARING_SPEC, SPECS, random_weights, rotary
-from unstall.ir.ops import Attend, Linear, Modulate, Normalize
-from unstall.ir.spec import Attention, GatedMlp
+from tests.support.specs import LAYER, RMS, SHARING_SPEC, SPECS, random_weights, rotary
+from unstall.ir.ops import Attend, AttendLatent, Linear, LinearByHead, Modulate, Normalize
+from unstall.ir.spec import Attention, GatedMlp, LatentAttention
 from unstall.ir.step import Limits
 
 pytestmark = NEEDS_KERNELS
@@ -97,6 +97,17 @@ def test_attention_shapes(name):
     attention, turns = ATTENTIONS[name]
     spec = altered(mixer=attention)
     compare_ops(open_tiny(spec, "float16"), conversation(spec, *turns), only=Attend, skip=1)
+
+
+def test_latent_attention_with_its_keys_shared_among_programs():
+    spec = altered(mixer=LatentAttention(3, 32, 16, 16, 0.2, rotary(8), RMS, neighbours=False))
+    compare_ops(open_tiny(spec, "float16"), conversation(spec, (150, 1), (1, 1), (7, 0)), only=AttendLatent, skip=1)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantised_matmuls_by_head(quantize):
+    spec = altered(mixer=LatentAttention(2, 160, 20, 12, 0.2, rotary(8), RMS))
+    compare_ops(open_tiny(spec, "float16", quantize), conversation(spec, (3,)), only=LinearByHead)
 
 
 @pytest.mark.parametrize("name", draws.BATCHES)

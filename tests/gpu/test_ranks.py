@@ -22,7 +22,7 @@ from unstall.backends.partitions import open_partition
 from unstall.backends.protocol import Finished
 from unstall.backends.ranks import RankConfig, config, open_ranks
 from unstall.backends.traits import NATIVE, TORCH
-from unstall.ir.spec import Alibi
+from unstall.ir.spec import Alibi, LatentAttention
 from unstall.passes.shard import head_rows, obstacle
 from unstall.placement.hardware import Device
 from unstall.placement.planner import plan_shards
@@ -36,6 +36,8 @@ COMPILED = pytest.mark.skipif(find_spec("unstall._native") is None, reason="need
 
 def with_four_heads(spec):
     def layer(old):
+        if isinstance(old.mixer, LatentAttention):
+            return replace(old, mixer=replace(old.mixer, heads=4))
         attention = replace(
             old.mixer,
             heads=4,

@@ -33,7 +33,7 @@ def test_matches_the_reference(name):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "int8", "int4"])
-@pytest.mark.parametrize("name", ["grouped-rotary", "parallel-partial-rotary"])
+@pytest.mark.parametrize("name", ["grouped-rotary", "parallel-partial-rotary", "latent"])
 def test_same_bits(name, precision):
     spec, weights, how = SPECS[name], random_weights(SPECS[name]), Sampling(1.5, top_p=0.9, repetition_penalty=1.2)
 

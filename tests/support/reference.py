@@ -8,10 +8,12 @@ import numpy as np
 from unstall.ir.encodings import FLOAT32, Precision
 from unstall.ir.ops import (
     Attend,
+    AttendLatent,
     Convolve,
     Embed,
     Experts,
     Linear,
+    LinearByHead,
     Modulate,
     Normalize,
     Pick,
@@ -24,7 +26,7 @@ from unstall.ir.ops import (
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, DeltaNet, Rotary
 from unstall.ir.step import NO_SLOT, Drawn, Limits, Logprobs
-from unstall.ir.stores import KeyValues, SlotStore
+from unstall.ir.stores import KeyValues, Latents, SlotStore
 from unstall.passes.lower import lower
 from unstall.placement.report import Placement
 
@@ -145,9 +147,26 @@ def split_heads(qkv, positions, op, values):
     q, k = normalize(q, op.query_norm, values), normalize(k, op.key_norm, values)
     if isinstance(spec.position, Rotary):
         q, k = rotate(q, positions, spec.position), rotate(k, positions, spec.position)
-    if growth := spec.query_growth:
-        q = q * (1 + growth.rate * np.log1p(positions // growth.period))[:, None, None]
-    return q, k, v
+    return grown(q, positions, spec.query_growth), k, v
+
+
+def split_latents(absorbed, queries, latents, positions, op, values):
+    """Queries as (tokens, heads, stored size), and the rows to store as (tokens, 1, stored size)."""
+    spec = op.attention
+
+    def rotated_end(heads):
+        end = heads[..., -spec.rotated_size :]
+        return rotate(np.dstack([end[..., ::2], end[..., 1::2]]) if spec.neighbours else end, positions, spec.position)
+
+    q = np.dstack(
+        [absorbed.reshape(-1, spec.heads, spec.rank), rotated_end(queries.reshape(len(queries), spec.heads, -1))]
+    )
+    stored = np.dstack([normalize(latents[:, None, : spec.rank], op.norm, values), rotated_end(latents[:, None])])
+    return grown(q, positions, spec.query_growth), stored
+
+
+def grown(q, positions, growth):
+    return q * (1 + growth.rate * np.log1p(positions // growth.period))[:, None, None] if growth else q
 
 
 def gate_heads(attended, qkv, spec):
@@ -305,6 +324,11 @@ class ReferenceBackend:
             for store in stores_of(self.program.ops)
             if isinstance(store, KeyValues)
         }
+        self.kv |= {
+            store: np.full((*pages, 1, store.size), np.nan)
+            for store in stores_of(self.program.ops)
+            if isinstance(store, Latents)
+        }
         self.states = {
             store: np.full((self.limits.slots, *store.shape), np.nan)
             for store in stores_of(self.program.ops)
@@ -346,6 +370,10 @@ class ReferenceBackend:
                 return op.scale * buffers[op.source] * (looked_up + normalize(projected, op.norm, self.values))
             case Linear():
                 return linear(buffers[op.source], op, self.values)
+            case LinearByHead():
+                x, weight = buffers[op.source], self.values[op.weight.name].reshape(op.heads, -1, op.weight.columns)
+                heads = x.reshape(len(x), op.heads, -1)[..., : op.weight.columns]
+                return np.einsum("thc,hoc->tho", heads, weight).reshape(len(x), -1)
             case SparseUp():
                 return sparse_up(buffers[op.source], buffers[op.selector], op, self.values)
             case SparseDown():
@@ -368,6 +396,16 @@ class ReferenceBackend:
                     kv, positions = self._load(self.kv[op.store], step, sequence, stop - 1), step.positions[start:stop]
                     rows.append(attend(q[start:stop], positions, kv[:, 0], kv[:, 1], op.attention, sinks))
                 return gate_heads(np.concatenate(rows), buffers[op.source], op.attention)
+            case AttendLatent():
+                q, stored = split_latents(*(buffers[each] for each in op.inputs), step.positions, op, self.values)
+                self._store(self.kv[op.store], step, stored)
+                spec, rows = op.attention, []
+                for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
+                    keys = self._load(self.kv[op.store], step, sequence, stop - 1)
+                    rows.append(
+                        attend(q[start:stop], step.positions[start:stop], keys, keys[..., : spec.rank], spec.absorbed)
+                    )
+                return np.concatenate(rows)
         raise NotImplementedError(f"The reference has no form of the op {type(op).__name__}.")
 
     def _store(self, store, step, rows):

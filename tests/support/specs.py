@@ -12,6 +12,7 @@ from unstall.ir.spec import (
     Embedding,
     GatedMlp,
     Head,
+    LatentAttention,
     LayerEmbedding,
     LayerSpec,
     Mamba2,
@@ -132,6 +133,18 @@ SPECS = {
         48,
         *_twice(
             Wiring.OUT_NORM, RMS, Attention(4, 2, 10, 0.3, rotary(10), wide_norm=RMS, gate="head"), GatedMlp(96, "silu")
+        ),
+    ),
+    "latent": _spec(
+        64,
+        *(
+            LayerSpec(Wiring.PRE_NORM, RMS, attention, GatedMlp(96, "silu"))
+            for attention in (
+                LatentAttention(
+                    4, 40, 20, 12, 0.2, rotary(6, 1.1), RMS, 24, bias=True, query_growth=QueryGrowth(0.5, 5)
+                ),
+                LatentAttention(2, 32, 16, 32, 0.2, rotary(16), RMS, neighbours=False),
+            )
         ),
     ),
 }

@@ -9,8 +9,18 @@ from unstall.ir.spec import Norm
 # The things of which devices can each hold some: ranks divide all, and a GPU and the CPU divide neurons.
 # A recurrence has columns for its heads' "keys" and "values", and one for each of its "value_heads".
 # Attention that is gated by head has one column for each of its "head_gates". Its sinks are divided as those are.
+# Latent attention's heads have "query_heads", then "latent_heads" in the latent's space, and then "values".
 Dimension = Literal[
-    "query_heads", "kv_heads", "head_gates", "neurons", "experts", "channels", "keys", "values", "value_heads"
+    "query_heads",
+    "kv_heads",
+    "head_gates",
+    "latent_heads",
+    "neurons",
+    "experts",
+    "channels",
+    "keys",
+    "values",
+    "value_heads",
 ]
 
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
+import numpy as np
+
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.spec import Activation, Attention, Recurrence, Router
-from unstall.ir.stores import BaseStore, HeadStates, KeyValues, RecentInputs, Store
+from unstall.ir.spec import Activation, Attention, LatentAttention, Recurrence, Router
+from unstall.ir.stores import BaseStore, HeadStates, KeyValues, Latents, RecentInputs, Store
 
 # lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
 # mixer: a token's result depends on earlier tokens.     rowwise: anything else.
@@ -63,6 +65,10 @@ class BaseOp:
     def share_read(self, tokens: int) -> float:
         """The share of its matrices that a step of so many tokens is expected to read, unless they are by neuron."""
         return 1.0
+
+    def by_column(self, squares: np.ndarray) -> np.ndarray:
+        """From a sum for each column of its source, one for each column of those matrices."""
+        return squares
 
     @property
     def writes_stores(self) -> bool:
@@ -171,6 +177,20 @@ class Linear(BaseOp):
     accumulate: bool = False
     first_column: int = 0  # the ops that share a buffer in this way come in the order of their columns
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class LinearByHead(BaseOp):
+    """Each head's columns of `out` = its rows of `weight`, times as many of its columns of `source` as those have."""
+
+    kind = "matmul"
+
+    source: Buffer
+    weight: Matrix
+    heads: int
+
+    def by_column(self, squares: np.ndarray) -> np.ndarray:
+        return squares.reshape(self.heads, -1).mean(0)[: self.weight.columns]
 
 
 @dataclass(frozen=True)
@@ -284,6 +304,24 @@ class Attend(BaseOp):
 
 
 @dataclass(frozen=True)
+class AttendLatent(BaseOp):
+    """Normalise and rotate the step's `latents` and write them to `store`, then attend over it.
+
+    A head's query is its columns of `source`, which are in the latent's space, and then the rotated part of its
+    columns of `queries`. Its result is a weighted sum of latents.
+    """
+
+    kind = "mixer"
+
+    source: Buffer
+    queries: Buffer
+    latents: Buffer
+    store: Latents
+    attention: LatentAttention
+    norm: WeightedNorm
+
+
+@dataclass(frozen=True)
 class Convolve(BaseOp):
     """Give each channel a weighted sum of its last inputs. Those from before the step are in `store`.
 
@@ -331,8 +369,8 @@ class Pick(BaseOp):
     source: Buffer
 
 
-Matmul = Linear | SparseUp | SparseDown  # those with one `weight` for all tokens
-Op = Embed | Normalize | Modulate | Matmul | Route | Experts | Attend | Convolve | Recur | Pick
+Matmul = Linear | LinearByHead | SparseUp | SparseDown  # those with one `weight` for all tokens
+Op = Embed | Normalize | Modulate | Matmul | Route | Experts | Attend | AttendLatent | Convolve | Recur | Pick
 
 
 def stores_of(ops: Iterable[Op]) -> tuple[Store, ...]:

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
 
 MAX_HEAD_SIZE = 512
+MAX_LATENT_SIZE = 576  # with its rotated key. The latent alone is no larger than a head
 MAX_TAPS = 16  # of a convolution
 MAX_KEY_SIZE = 1024  # of a recurrence
 
@@ -95,6 +96,45 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class LatentAttention:
+    """Each head's keys and values are projections of one narrow latent c, so only that is stored.
+
+    c, r = norm(the first `rank` of latent(x)), and the rest of it
+    key = key_up(c), then rotate(r), which all heads share.    value = value_up(c)
+    query = q(x), or q(norm(query_latent(x))) with a `query_rank`. Its last `rotated_size` elements are rotated
+    """
+
+    heads: int
+    rank: int
+    unrotated_size: int  # of a head's query and key
+    value_size: int
+    scale: float
+    position: Rotary
+    norm: Norm
+    query_rank: int | None = None
+    neighbours: bool = True  # the rotation pairs elements 2i and 2i + 1
+    bias: bool = False  # on the projections that read or write the stream, but for `q`
+    query_growth: QueryGrowth | None = None
+
+    @property
+    def rotated_size(self) -> int:
+        return 2 * len(self.position.frequencies)
+
+    @property
+    def query_size(self) -> int:
+        return self.unrotated_size + self.rotated_size
+
+    @property
+    def stored_size(self) -> int:
+        return self.rank + self.rotated_size
+
+    @property
+    def absorbed(self) -> Attention:
+        """What it comes to once `key_up` is moved to the queries, and `value_up` to the results."""
+        return Attention(self.heads, 1, self.stored_size, self.scale, query_growth=self.query_growth)
+
+
+@dataclass(frozen=True)
 class ShortConvolution:
     """out(c x convolve(b x x)), where b, c and x are projections. There is no activation."""
 
@@ -174,7 +214,7 @@ class Mamba2(_Recurrence):
 
 Recurrence = DeltaNet | Mamba2
 # The branch of a layer through which a token learns of earlier ones.
-Mixer = Attention | ShortConvolution | Recurrence
+Mixer = Attention | LatentAttention | ShortConvolution | Recurrence
 
 
 @dataclass(frozen=True)

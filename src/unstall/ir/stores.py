@@ -40,6 +40,15 @@ class KeyValues(BaseStore):
 
 
 @dataclass(frozen=True)
+class Latents(BaseStore):
+    """Each position's latent, then its rotated key. All heads read their keys and values from this one row."""
+
+    layer: int
+    size: int
+    encoding: StoreEncoding
+
+
+@dataclass(frozen=True)
 class SlotStore(BaseStore):
     """One float32 state for each slot, however long the sequence. All of a program's slot stores share slot numbers."""
 
@@ -76,7 +85,7 @@ class HeadStates(SlotStore):
         return self.heads, self.key_size, self.value_size
 
 
-Store = History | KeyValues | RecentInputs | HeadStates
+Store = History | KeyValues | Latents | RecentInputs | HeadStates
 
 
 def window_tokens(stores: Iterable[Store], cache_tokens: int, context: int) -> dict[int, int]:

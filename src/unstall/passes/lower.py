@@ -21,6 +21,7 @@
     layers.N.shared_gate                            a matrix of one row
     layers.N.{to_experts, from_experts}             where the experts have a width of their own
     layers.N.{router, experts, experts_out, shared_out}_norm    the further norms of a mixture in a sandwich
+    layers.N.{latent, key_up, ...}                  latent attention's, which `latent.py` lists
 
 A bias is its weight's name followed by `.bias`, and `down_t` has `down.bias`. `qkv` has all query heads, then all key
 heads, then all value heads. The other projections are named for their mixers' `parts` in the same way. A program may
@@ -39,6 +40,7 @@ from unstall.ir.spec import (
     Attention,
     DeltaNet,
     GatedMlp,
+    LatentAttention,
     LayerEmbedding,
     LayerSpec,
     Mamba2,
@@ -52,6 +54,7 @@ from unstall.ir.spec import (
     Wiring,
 )
 from unstall.ir.stores import HeadStates, KeyValues
+from unstall.passes.latent import latent_attention
 from unstall.passes.mixtures import lower_mixture, sandwiched_mixture
 from unstall.passes.weight_maker import WeightMaker, neurons
 
@@ -219,6 +222,8 @@ def _mixer(mixer: Mixer, index: int, weights: WeightMaker, stream: Buffer, norm:
     match mixer:
         case Attention():
             return _attention(mixer, index, weights, stream, norm)
+        case LatentAttention():
+            return latent_attention(mixer, index, weights, stream, norm)
         case ShortConvolution():
             return _short_convolution(mixer, weights, stream, norm)
         case DeltaNet() | Mamba2():

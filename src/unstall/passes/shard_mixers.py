@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from unstall.ir.operands import Dimension
-from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Mixer, Recurrence, ShortConvolution
+from unstall.ir.spec import Alibi, Attention, DeltaNet, LatentAttention, Mamba2, Mixer, Recurrence, ShortConvolution
 
 
 class Held(NamedTuple):
@@ -28,6 +28,8 @@ def mixer_obstacle(mixer: Mixer | None, ranks: int) -> str | None:
             if mixer.wide_norm:
                 return "its queries and keys are normalised over all heads together, and no rank would have them all"
             return _uneven(ranks, mixer.heads, "attention heads") or _uneven_keys(ranks, mixer.kv_heads, "KV heads")
+        case LatentAttention():
+            return _uneven(ranks, mixer.heads, "attention heads")
         case ShortConvolution():
             return _uneven(ranks, mixer.channels, "convolved channels")
         case Mamba2() if mixer.norm_groups % ranks:
@@ -44,6 +46,8 @@ def share_of(mixer: Mixer | None, rank: int, ranks: int) -> Share:
             return Share(None, {})
         case Attention():
             return _attention(mixer, rank, ranks)
+        case LatentAttention():
+            return _latent_attention(mixer, rank, ranks)
         case ShortConvolution():
             mine = _even_share(mixer.channels, rank, ranks)
             return Share(replace(mixer, channels=len(mine)), {"channels": Held([mine], mixer.channels)})
@@ -62,6 +66,17 @@ def _attention(attention: Attention, rank: int, ranks: int) -> Share:
         "head_gates": _held([heads], attention.heads, 1),
     }
     return Share(replace(attention, heads=len(heads), kv_heads=len(kv_heads), position=position), held)
+
+
+def _latent_attention(attention: LatentAttention, rank: int, ranks: int) -> Share:
+    """All heads read the same latents, so every rank computes and stores them whole."""
+    heads = _even_share(attention.heads, rank, ranks)
+    held: dict[Dimension, Held] = {
+        "query_heads": _held([heads], attention.heads, attention.query_size),
+        "latent_heads": _held([heads], attention.heads, attention.rank),
+        "values": _held([heads], attention.heads, attention.value_size),
+    }
+    return Share(replace(attention, heads=len(heads)), held)
 
 
 def _recurrence(rule: Recurrence, rank: int, ranks: int) -> Share:

@@ -8,7 +8,7 @@ from unstall.ir.encodings import FLOAT32, Precision
 from unstall.ir.ops import stores_of
 from unstall.ir.spec import ModelSpec
 from unstall.ir.step import Limits
-from unstall.ir.stores import KeyValues, SlotStore
+from unstall.ir.stores import KeyValues, Latents, SlotStore
 from unstall.passes.lower import lower_layers
 from unstall.placement.settings import BackendSettings
 
@@ -38,4 +38,5 @@ def _sizes(spec: ModelSpec) -> tuple[int, int]:
     stores = stores_of(op for layer in lower_layers(spec, Precision(FLOAT32, FLOAT32, FLOAT32)) for op in layer)
     state = sum(4 * prod(store.shape) for store in stores if isinstance(store, SlotStore))
     full = [store for store in stores if isinstance(store, KeyValues) and not store.window]
-    return state, sum(4 * store.kv_heads * store.head_size for store in full)
+    latents = sum(2 * store.size for store in stores if isinstance(store, Latents))
+    return state, latents + sum(4 * store.kv_heads * store.head_size for store in full)

@@ -15,7 +15,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Embed, Kind, Modulate, Op
 from unstall.ir.program import Program
-from unstall.ir.spec import Alibi, Attention, DeltaNet, Mamba2, Recurrence, Rotary, Router
+from unstall.ir.spec import Alibi, Attention, DeltaNet, LatentAttention, Mamba2, QueryGrowth, Recurrence, Rotary, Router
 from unstall.ir.step import Limits
 from unstall.ir.stores import BaseStore, SlotStore, Store
 from unstall.passes.pick_early import pick_early
@@ -99,6 +99,8 @@ class SerializedProgram:
             case Router():
                 lowered = ("bias", "choice_bias", "expert_scales")  # these have become weights
                 return self._all_fields({key: each for key, each in vars(value).items() if key not in lowered})
+            case LatentAttention():
+                return self._all_fields(self._latent_attention(value))
             case DeltaNet() | Mamba2():
                 return self._all_fields({name: type(value).__name__, **_recurrence(value)})
         raise UnsupportedError(f"The native back end cannot be given an op's {name}, a {type(value).__name__}.")
@@ -117,8 +119,7 @@ class SerializedProgram:
         values = dict(vars(attention))
         for lowered in ("qkv_bias", "out_bias", "head_norm", "wide_norm", "sinks"):  # these have become weights
             del values[lowered]
-        if growth := values.pop("query_growth"):
-            values |= {"growth_rate": growth.rate, "growth_period": min(growth.period, 2**24)}
+        values |= _growth(values.pop("query_growth"))
         del values["shares"], values["keys_are_values"]
         values["kv_parts"] = attention.kv_parts
         values["window"] = attention.window and min(attention.window, 2**24)
@@ -128,6 +129,10 @@ class SerializedProgram:
             case Rotary(frequencies) as rotary if frequencies:
                 values["rotation"] = self._rotation(rotary)
         return values
+
+    def _latent_attention(self, attention: LatentAttention) -> dict[str, Any]:
+        values = {name: getattr(attention, name) for name in ("heads", "rank", "query_size", "neighbours", "scale")}
+        return {**values, **_growth(attention.query_growth), "rotation": self._rotation(attention.position)}
 
     def _rotation(self, rotary: Rotary) -> int:
         """The sines and cosines are worked out once a step, for all the layers that share them."""
@@ -156,6 +161,10 @@ class SerializedProgram:
     def _constants(self, values: tuple[float, ...]) -> int:
         self.weights.append(("vector", 1, len(values), np.array(values, np.float32).view(np.uint8)))
         return len(self.weights) - 1
+
+
+def _growth(growth: QueryGrowth | None) -> dict[str, Any]:
+    return {"growth_rate": growth.rate, "growth_period": min(growth.period, 2**24)} if growth else {}
 
 
 def _recurrence(rule: Recurrence) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from unstall.core.progress import progress
 from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import NO_SLOT, Draw, Slots, Step
-from unstall.ir.stores import KeyValues, Store
+from unstall.ir.stores import KeyValues, Latents, Store
 from unstall.ir.weights import Weights
 from unstall.passes.pick_early import pick_early
 from unstall.placement.layout import Partition
@@ -33,12 +33,12 @@ class NativeTrial:
     group: Group | None = None
 
     def run(self, sequences: Sequences) -> Measurements:
-        matmuls = [op.calibrated for op in pick_early(self.partition.program.ops) if op.calibrated]
+        matmuls = [op for op in pick_early(self.partition.program.ops) if op.calibrated]
         recorded = self._record(sequences)
-        sizes = [sum(self.packed[matrix.name].size for matrix in matrices) for matrices in matmuls]
+        sizes = [sum(self.packed[matrix.name].size for matrix in op.calibrated) for op in matmuls]
         with progress("Fitting weights", sum(sizes)) as advance:
-            for matrices, squares, size in zip(matmuls, recorded, sizes, strict=True):
-                yield matrices, np.array(squares)
+            for op, squares, size in zip(matmuls, recorded, sizes, strict=True):
+                yield op.calibrated, op.by_column(np.array(squares))
                 advance(size)
 
     def fit(self, matrix: Matrix, importance: np.ndarray) -> None:
@@ -68,7 +68,7 @@ class NativeTrial:
 
 def _in_16_bits(store: Store) -> Store:
     """The codes that are chosen must not depend on the type of the KV cache."""
-    return replace(store, encoding="operand") if isinstance(store, KeyValues) else store
+    return replace(store, encoding="operand") if isinstance(store, KeyValues | Latents) else store
 
 
 def _step(tokens: Sequence[int], start: int, pages: int, slot: int) -> Step:

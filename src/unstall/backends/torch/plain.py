@@ -18,10 +18,12 @@ from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
 from unstall.ir.ops import (
     Attend,
+    AttendLatent,
     Convolve,
     Embed,
     Experts,
     Linear,
+    LinearByHead,
     Modulate,
     Normalize,
     Op,
@@ -110,6 +112,11 @@ class PlainOps:
         y = activate(op.activation, self._matmul(x, op.weight, op.bias), gate)
         return _soft_cap(y if op.scale == 1 else y * op.scale, op.soft_cap)
 
+    def _linear_by_head(self, op: LinearByHead, inputs: Inputs) -> torch.Tensor:
+        x = self.rows(op.source, inputs).to(self.state.config.dtype).unflatten(1, (op.heads, -1))
+        weights = self.state.matrices[op.weight.name].decode(slice(None), x.dtype).unflatten(0, (op.heads, -1))
+        return torch.einsum("thc,hoc->tho", x[..., : op.weight.columns], weights).flatten(1)
+
     def _sparse_up(self, op: SparseUp, inputs: Inputs) -> torch.Tensor:
         x, selector = self.rows(op.source, inputs), self.rows(op.selector, inputs).float()
         y = self._matmul(self.normalize(x, op.norm).to(self.state.config.dtype), op.weight, op.bias)
@@ -149,7 +156,7 @@ class PlainOps:
         return _rotate(heads, self.state.position_tables[spec.position][inputs.positions][:, None])
 
     def _attend(self, op: Attend, inputs: Inputs) -> torch.Tensor:
-        spec, shape, device = op.attention, inputs.shape, self.state.device
+        spec = op.attention
         qkv, gates = (
             self.rows(op.source, inputs).float().tensor_split([spec.query_width + spec.kv_parts * spec.kv_width], 1)
         )
@@ -158,16 +165,48 @@ class PlainOps:
             heads = heads.clamp(-spec.clip, spec.clip)
         q, *kv = heads.split([spec.heads, *[spec.kv_heads] * spec.kv_parts], 1)
         q = self._turned(self.normalize(q, op.query_norm), spec, inputs)
-        if growth := spec.query_growth:
-            q = q * (1 + growth.rate * (inputs.positions // growth.period).float().log1p())[:, None, None]
         cache, places = self.state.cache[op.store], inputs.places(op.store)
         if kv:
             k, v = self._turned(self.normalize(kv[0], op.key_norm), spec, inputs), kv[-1]
             if spec.value_epsilon is not None:
                 v = F.rms_norm(v, v.shape[-1:], None, spec.value_epsilon)
             cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
+        out = self._attend_stored(op, spec, q, inputs, self.state.vector(op.sinks))
+        if spec.gate:
+            out.unflatten(1, (spec.heads, -1)).mul_(gates.sigmoid().unflatten(1, (spec.heads, -1)))
+        return out
 
-        out = self.state.zeros(shape.tokens + 1, spec.query_width)  # padding lands in the last row
+    def _attend_latent(self, op: AttendLatent, inputs: Inputs) -> torch.Tensor:
+        spec, cache = op.attention, self.state.cache[op.store]
+        rope_table = self.state.position_tables[spec.position][inputs.positions][:, None]
+
+        def by_head(buffer: Buffer, heads: int) -> torch.Tensor:
+            return self.rows(buffer, inputs).float().unflatten(1, (heads, -1))
+
+        def rotated_end(heads: torch.Tensor) -> torch.Tensor:
+            end = heads[..., -spec.rotated_size :]
+            return _rotate(torch.cat([end[..., ::2], end[..., 1::2]], -1) if spec.neighbours else end, rope_table)
+
+        latents = by_head(op.latents, 1)
+        stored = torch.cat([self.normalize(latents[..., : spec.rank], op.norm), rotated_end(latents)], -1)
+        cache[0, inputs.places(op.store).slots] = stored.to(cache.dtype)
+        q = torch.cat([by_head(op.source, spec.heads), rotated_end(by_head(op.queries, spec.heads))], -1)
+        return self._attend_stored(op, spec.absorbed, q, inputs)
+
+    def _attend_stored(
+        self,
+        op: Attend | AttendLatent,
+        spec: Attention,
+        q: torch.Tensor,
+        inputs: Inputs,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`q` is (tokens, heads, head size), normalised and rotated. The step's own keys are in the store."""
+        shape, device = inputs.shape, self.state.device
+        cache, places = self.state.cache[op.store], inputs.places(op.store)
+        if growth := spec.query_growth:
+            q = q * (1 + growth.rate * (inputs.positions // growth.period).float().log1p())[:, None, None]
+        out = self.state.zeros(shape.tokens + 1, op.out.width)  # padding lands in the last row
         within = torch.arange(min(shape.tile_tokens, shape.tokens), device=device)
         longest = shape.pages * PAGE_SIZE
         window = min(spec.window or longest, longest)
@@ -181,7 +220,8 @@ class PlainOps:
             last = (count - 1).clamp(min=0)
             offset, stored_at = within.minimum(last), keys_at.minimum(first_position + last)
             slots = inputs.tables[table + stored_at // PAGE_SIZE] * PAGE_SIZE + stored_at % PAGE_SIZE
-            keys, values = cache[:, slots].float()  # (tiles, keys, KV heads, head size)
+            stored = cache[:, slots].float()  # each part is (tiles, keys, KV heads, head size)
+            keys, values = stored[0], stored[-1, ..., : op.out.width // spec.heads]
             queries = q[first_row + offset].unflatten(2, (spec.kv_heads, -1))
             scores = _soft_cap(torch.einsum("tqhgd,tkhd->thgqk", queries, keys) * spec.scale, spec.soft_cap)
             distance = ((first_position + offset)[..., None] - keys_at[:, None])[:, None, None]
@@ -190,13 +230,10 @@ class PlainOps:
             hidden = (distance < 0) | (distance >= window)
             scores = scores.masked_fill(hidden, -torch.inf)
             weights = scores.softmax(-1)
-            if op.sinks:
-                sinks = self.state.vectors[op.sinks.name].view(spec.kv_heads, -1, 1, 1)
-                weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()  # the share that the keys keep
+            if sinks is not None:  # the keys keep only a share
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(spec.kv_heads, -1, 1, 1)).sigmoid()
             rows = (first_row + within).masked_fill(within >= count, shape.tokens)
             out[rows] = torch.einsum("thgqk,tkhd->tqhgd", weights, values).flatten(2)
-        if spec.gate:
-            out[:-1].unflatten(1, (spec.heads, -1)).mul_(gates.sigmoid().unflatten(1, (spec.heads, -1)))
         return out[:-1]
 
     def _convolve(self, op: Convolve, inputs: Inputs) -> torch.Tensor:
@@ -211,11 +248,13 @@ class PlainOps:
         Normalize: _normalize,
         Modulate: _modulate,
         Linear: _linear,
+        LinearByHead: _linear_by_head,
         SparseUp: _sparse_up,
         SparseDown: _sparse_down,
         Route: _route,
         Experts: _experts,
         Attend: _attend,
+        AttendLatent: _attend_latent,
         Convolve: _convolve,
         Recur: _recur,
         Pick: _pick,

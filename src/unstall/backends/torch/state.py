@@ -10,9 +10,9 @@ from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, Tensor, working_tensors
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Vector
-from unstall.ir.ops import Attend
+from unstall.ir.ops import Attend, AttendLatent
 from unstall.ir.spec import Alibi, Rotary
-from unstall.ir.stores import History, KeyValues, SlotStore
+from unstall.ir.stores import History, KeyValues, Latents, SlotStore, StoreEncoding
 
 
 class State:
@@ -23,12 +23,13 @@ class State:
         self._working = working_tensors(config.program, config.limits, config.arithmetic, config.context)
         self.buffers = self._allocate_buffers()
 
-        positions = {op.attention.position for op in config.program.ops if isinstance(op, Attend)}
+        positions = {op.attention.position for op in config.program.ops if isinstance(op, Attend | AttendLatent)}
         # Cosines then sines for each position, or a slope for each head.
         self.position_tables = {kind: self._position_table(kind) for kind in positions if kind}
 
         self.history: torch.Tensor  # the token in each slot
-        self.cache: dict[KeyValues, torch.Tensor] = {}  # each is (keys and values, slots, KV heads, head size)
+        # Each is (keys and values, slots, KV heads, head size), or for latents (1, slots, 1, size).
+        self.cache: dict[KeyValues | Latents, torch.Tensor] = {}
         self._pools = {pool: self._allocate_pool(pool) for pool in config.limits.pools}
         self.slots = self._allocate_slots()
 
@@ -74,18 +75,21 @@ class State:
         # One page more than the scheduler has: the rows that pad a step to its bucket are stored there.
         slots = (limits.pools[pool] + 1) * PAGE_SIZE
         tensors = []
-        alike = defaultdict(list)  # stores of one shape share a tensor, so a page is copied at once
+        # Stores of one shape share a tensor, so that a page is copied at once.
+        alike: dict[tuple[int, int, int, StoreEncoding], list[KeyValues | Latents]] = defaultdict(list)
         for store in limits.stores_in(pool, self.config.program.stores):
             match store:
                 case History():
                     self.history = self.zeros(slots, dtype=torch.int32)
                     tensors.append(self.history[None, None])
                 case KeyValues():
-                    alike[store.kv_heads, store.head_size, store.encoding].append(store)
+                    alike[2, store.kv_heads, store.head_size, store.encoding].append(store)
+                case Latents():
+                    alike[1, 1, store.size, store.encoding].append(store)
                 case _:
                     raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
-        for (heads, size, encoding), stores in alike.items():
-            tensors.append(self.empty(len(stores), 2, slots, heads, size, dtype=self.config.dtype_of(encoding)))
+        for (parts, heads, size, encoding), stores in alike.items():
+            tensors.append(self.empty(len(stores), parts, slots, heads, size, dtype=self.config.dtype_of(encoding)))
             self.cache.update(zip(stores, tensors[-1], strict=True))
         return tensors
 

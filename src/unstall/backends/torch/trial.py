@@ -42,7 +42,7 @@ class TorchTrial:
                     self.placed.vectors[vector.name] = stored
             runs = op.out.rows == "tokens"  # the head does not, as its eight bits need no fitting
             if runs and op.calibrated:
-                yield op.calibrated, step.input_squares(op)
+                yield op.calibrated, op.by_column(step.input_squares(op))
             for matrix in op.weights:
                 if isinstance(matrix, Matrix) and matrix.name not in self.placed.matrices:
                     self.fit(matrix, None)

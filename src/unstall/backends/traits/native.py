@@ -14,7 +14,7 @@ from unstall.ir.ops import Attend, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
-from unstall.ir.stores import HeadStates, History, KeyValues, RecentInputs, SlotStore, Store
+from unstall.ir.stores import HeadStates, History, KeyValues, Latents, RecentInputs, SlotStore, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -93,6 +93,8 @@ class NativeTraits:
             case KeyValues():
                 values = store.kv_heads * (store.head_size + round_up(store.head_size, _LANES))
                 return values * (4 if store.encoding == "float32" else 2)
+            case Latents():
+                return round_up(store.size, _LANES) * (4 if store.encoding == "float32" else 2)
         raise UnsupportedError(f"The native back end has no store {type(store).__name__}.")
 
     def slot_bytes(self, store: SlotStore) -> int:

@@ -13,7 +13,7 @@ from unstall.ir.operands import Vector, Weight
 from unstall.ir.ops import Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
-from unstall.ir.stores import History, KeyValues, SlotStore, Store
+from unstall.ir.stores import History, KeyValues, Latents, SlotStore, Store
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -74,6 +74,8 @@ class TorchTraits:
                 return 4
             case KeyValues():
                 return 2 * store.kv_heads * store.head_size * (4 if store.encoding == "float32" else 2)
+            case Latents():
+                return store.size * (4 if store.encoding == "float32" else 2)
         raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
 
     def slot_bytes(self, store: SlotStore) -> int:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import Blocks, FloatName
-from unstall.ir.ops import Attend, Experts, Linear, Matmul, Recur, Route, SparseUp
+from unstall.ir.ops import Attend, AttendLatent, Experts, Linear, Matmul, Recur, Route, SparseUp
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Limits
@@ -38,7 +38,7 @@ def working_tensors(program: Program, limits: Limits, operands: FloatName, conte
     for buffer in program.widest_buffers:
         dtype = "float32" if buffer.dtype == "float32" else operands
         tensors[buffer.memory] = Tensor((limits.rows(buffer) * buffer.width,), dtype)
-    for position in {op.attention.position for op in program.ops if isinstance(op, Attend)}:
+    for position in {op.attention.position for op in program.ops if isinstance(op, Attend | AttendLatent)}:
         if isinstance(position, Rotary):
             tensors[position] = Tensor((context, 2 * len(position.frequencies)))  # cosines, then sines
         elif isinstance(position, Alibi):

@@ -18,6 +18,7 @@ from unstall.ir.spec import (
     Attention,
     DeltaNet,
     GatedMlp,
+    LatentAttention,
     LayerSpec,
     Mamba2,
     Mixer,
@@ -50,6 +51,12 @@ _NAMES = {
 }
 _OF_RECURRENCES = {"taps": "ssm_conv1d", "out": "ssm_out"}
 _BY_MIXER: dict[type, dict[str, str]] = {
+    LatentAttention: {
+        "latent": "attn_kv_a_mqa",
+        "latent_norm": "attn_kv_a_norm",
+        "query_latent": "attn_q_a",
+        "query_norm": "attn_q_a_norm",
+    },
     ShortConvolution: {"taps": "shortconv.conv", "out": "shortconv.out_proj"},
     DeltaNet: _OF_RECURRENCES,
     Mamba2: _OF_RECURRENCES,
@@ -63,6 +70,7 @@ class RowRun:
     rows: range
     paired: int = 0  # the head size, where the file has each head's two halves interleaved
     strips: tuple[int, int] | None = None  # it takes so many rows of every so many. `rows` counts those that it takes
+    transposed: bool = False  # these rows are columns of the weight
     part: str = ""  # its letter, in a mixer's projection
     flattened: Literal["by rows", "by columns"] | None = None  # where the file has a matrix for a vector
     row_shape: tuple[int, ...] | None = None  # where rows do not lie along the first axis alone, as experts' do not
@@ -80,8 +88,8 @@ def _fit_mixer(model: Gguf, index: int, mixer: Mixer | None) -> Mixer | None:
         return any(f"blk.{index}.{name}.bias" in model.tensors for name in names)
 
     match mixer:
-        case None:
-            return None
+        case None | LatentAttention():
+            return mixer
         case Attention():
             return replace(mixer, qkv_bias=biased("attn_q", "attn_qkv"), out_bias=biased("attn_output"))
         case ShortConvolution():
@@ -121,6 +129,8 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.mixer, Attention) and layer.mixer.shares is not None:  # a file may have these all the same
             used |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+        if f"blk.{index}.attn_kv_b.weight" in used:  # for a time, files had its two halves as well
+            used |= {f"blk.{index}.attn_{part}_b.weight" for part in "kv"}
     if strays := sorted(name for name in model.tensors if name not in used and "attn_rot_embd" not in name):
         raise UnsupportedError(
             f"{model.name} has tensors that unstall has no use for in a {family_of(model)[1].name} model, such as "
@@ -159,7 +169,11 @@ def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> li
         return [run(_NAMES.get(part, part))]
     layer = spec.layers[int(place[1])]
     mixer, names = layer.mixer, _NAMES | _BY_MIXER.get(type(layer.mixer), {})
-    if mixer and part == "".join(mixer.parts):
+    if isinstance(mixer, LatentAttention):
+        names["q"] = "attn_q_b" if mixer.query_rank else "attn_q"
+        if part in ("key_up", "value_up"):
+            return _up_runs(model, mixer, prefix, of_keys=part == "key_up")
+    elif mixer and part == "".join(mixer.parts):
         pairs = mixer.head_size if isinstance(mixer, Attention) and form.paired_rope else 0
         return [
             replace(
@@ -187,9 +201,23 @@ def _held_run(model: Gguf, holder: Holder, shape: tuple[int, ...]) -> RowRun:
     return RowRun(holder.tensor, rows, strips=holder.strips, row_shape=shape[1:], scale=holder.scale)
 
 
+def _up_runs(model: Gguf, attention: LatentAttention, prefix: str, of_keys: bool) -> list[RowRun]:
+    """Older files have one tensor, with each head's key rows and then its value rows."""
+    heads, rank, keys, values = attention.heads, attention.rank, attention.unrotated_size, attention.value_size
+    both, each = f"{prefix}attn_kv_b.weight", keys + values
+    if both not in model.tensors:
+        name, rows, columns = ("k", rank, keys) if of_keys else ("v", values, rank)
+        holder = Holder(f"{prefix}attn_{name}_b.weight", (heads, rows, columns))
+        return [_held_run(model, holder, (heads * rows, columns))]
+    _check_shape(model, both, (heads * each, rank))
+    if of_keys:
+        return [RowRun(both, range(start, start + keys), transposed=True) for start in range(0, heads * each, each)]
+    return [RowRun(both, range(keys, keys + heads * values), strips=(values, each))]
+
+
 def _mixer_vector(model: Gguf, mixer: Mixer | None, part: str, tensor: str, size: int) -> RowRun:
     """llama.cpp keeps some of them as matrices."""
-    assert mixer and not isinstance(mixer, Attention)
+    assert mixer and not isinstance(mixer, Attention | LatentAttention)
     shape: tuple[int, ...] = (size,)
     if part == "taps":
         shape = (mixer.channels, mixer.taps)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from unstall.families.family import GgufForm
-from unstall.ir.spec import Attention, DeltaNet, Mamba2, Mixer, ShortConvolution
+from unstall.ir.spec import Attention, DeltaNet, Mamba2, ShortConvolution
 
 # A tensor and the parts that it holds, one under another. The first tensor that the file has for a part is the one.
 _TENSORS: dict[type, dict[str, str]] = {
@@ -34,7 +34,9 @@ class Place(NamedTuple):
     strips: tuple[int, int] | None = None  # as in `RowRun`
 
 
-def places(mixer: Mixer, form: GgufForm, has: Callable[[str], bool]) -> Iterator[Place]:
+def places(
+    mixer: Attention | ShortConvolution | DeltaNet | Mamba2, form: GgufForm, has: Callable[[str], bool]
+) -> Iterator[Place]:
     """One for each of the mixer's parts, in order."""
     heights, tensors = mixer.parts, _TENSORS[type(mixer)]
     size = mixer.head_size if isinstance(mixer, Attention) and form.gated_queries else 0

@@ -15,7 +15,7 @@ from unstall.formats.gguf.kinds import common_encoding
 from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats
-from unstall.ir.views import Joined, Recomputed, Rescaled
+from unstall.ir.views import Joined, Recomputed, Rescaled, Transposed
 from unstall.ir.weights import CodedRows, Source, Weights
 from unstall.quant.gguf_blocks import GgufBlocks
 
@@ -39,6 +39,9 @@ class GgufWeights:
         for gate in [name for name in kept if name.endswith((".gate", ".expert_gate"))]:
             up = gate.replace("gate", "up")
             kept[gate] = kept[up] = common_encoding(kept[gate], kept[up])
+        for name, runs in self._matrices.items():
+            if runs[0].transposed and isinstance(kept[name], Blocks):  # blocks run along the file's rows
+                kept[name] = FLOAT16
         if isinstance(kept.get("positions"), Blocks):
             kept["positions"] = FLOAT32
         self._decoded = [name for name, encoding in kept.items() if encoding is None]
@@ -60,12 +63,14 @@ class GgufWeights:
             rows = _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
             if run.scale != 1:
                 return Rescaled(rows, run.scale, 0.0)
+            if run.transposed:
+                return Transposed(rows)
             return Recomputed(rows, _FLATTENINGS[run.flattened]) if run.flattened else rows
 
-        return {
-            name: source(runs[0]) if len(runs) == 1 else Joined([(source(run), range(len(run.rows))) for run in runs])
-            for name, runs in self._layout.items()
-        }
+        def joined(parts: list[Source]) -> Source:
+            return parts[0] if len(parts) == 1 else Joined([(part, range(part.shape[0])) for part in parts])
+
+        return {name: joined(list(map(source, runs))) for name, runs in self._layout.items()}
 
     def _refuse_undecodable(self) -> None:
         extents = self._model.tensors

@@ -11,15 +11,18 @@ from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs, Stage
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.expert_ops import ExpertOps
+from unstall.backends.torch.kernels.latent_ops import LatentOps
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
 from unstall.backends.torch.state import State
 from unstall.ir.ops import (
     Attend,
+    AttendLatent,
     Convolve,
     Embed,
     Experts,
     Linear,
+    LinearByHead,
     Modulate,
     Normalize,
     Op,
@@ -32,7 +35,7 @@ from unstall.ir.ops import (
 from unstall.ir.spec import Alibi, Rotary
 
 
-class TritonOps(ExpertOps, RecurrentOps):
+class TritonOps(ExpertOps, LatentOps, RecurrentOps):
     name = "Triton"
     static_lengths = False
 
@@ -142,11 +145,13 @@ class TritonOps(ExpertOps, RecurrentOps):
         Normalize: _launch_normalize,
         Modulate: _launch_modulate,
         Linear: MatmulOps._multiply,
+        LinearByHead: LatentOps._multiply_by_head,
         SparseUp: MatmulOps._multiply,
         SparseDown: MatmulOps._multiply_down,
         Route: ExpertOps._launch_route,
         Experts: ExpertOps._launch_experts,
         Attend: _flash_attend,
+        AttendLatent: LatentOps._attend_latents,
         Convolve: RecurrentOps._launch_convolve,
         Recur: RecurrentOps._launch_recur,
         Pick: _launch_pick,

@@ -227,6 +227,8 @@ def _with_operand_ready(ops: tuple[Op, ...]) -> Iterator[str]:
         match pair:
             case (Linear() as first, Linear() as second) if second.first_column and second.out == first.out:
                 pass
+            case (Linear() as first, Linear() as second) if second.norm:
+                pass
             case (SparseUp() as first, SparseUp() as second) if second.selector == first.out:
                 pass
             case (Route() | Experts() as first, Linear() | Experts() as second):

@@ -232,6 +232,25 @@ def tile_attention(
 
 
 @lru_cache(maxsize=4096)
+def tile_by_head(gpu: GpuLimits, rows: int, itemsize: int) -> MatmulTiling:
+    """The heads make enough programs that no columns need be split. Not timed."""
+    if itemsize == 4 or gpu.capability < 80:
+        return MatmulTiling(min(16, next_power_of_2(rows)), 32, 128, 1, 1, 4, 2, registers=255)
+    return MatmulTiling(min(64, next_power_of_2(rows)), 64, 128, 1, 1, 4, 3, registers=255)
+
+
+@lru_cache(maxsize=4096)
+def tile_latents(gpu: GpuLimits, tiles: int, pairs: int, itemsize: int) -> AttentionTiling:
+    """A pair's sums are 512 floats, so the registers hold few pairs, and shared memory few keys. Not timed."""
+    if itemsize == 4 or gpu.capability < 80:
+        block, keys, stages = 16 // itemsize, 16, 1
+    else:
+        block, keys, stages = 32 if tiles * cdiv(pairs, 32) >= gpu.processors else 16, 32, 2
+    splits = max(1, min(32, 2 * gpu.processors // (tiles * cdiv(pairs, block))))
+    return AttentionTiling(block, keys, splits, 2 * keys, 8, stages)
+
+
+@lru_cache(maxsize=4096)
 def tile_recurrence(gpu: GpuLimits, sequences: int, store: HeadStates, single: bool) -> RecurrenceTiling:
     """The widest tile that leaves enough programs. Not timed.
 
