@@ -9,7 +9,7 @@ import triton.language as tl
 
 from unstall.backends.torch.kernels.attention import FLOOR, LOG2_E, _join, _load_rope, _locate
 from unstall.backends.torch.kernels.common import dot, wait_for_inputs
-from unstall.backends.torch.kernels.matmul import _add_block
+from unstall.backends.torch.kernels.matmul import add_block
 from unstall.backends.torch.kernels.tiles import per_row
 
 
@@ -30,7 +30,7 @@ def matmul_by_head(
     for block in range(tl.cdiv(COLUMNS, BLOCK_K)):
         k = (tl.arange(0, BLOCK_K) + block * BLOCK_K)[None, :]
         inputs = tl.load(x + (m[:, None] * HEADS + head) * HEAD_WIDTH + k, (m[:, None] < rows) & (k < COLUMNS), 0.0)
-        y = _add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
+        y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
     at = (m[None, :] * HEADS + head) * OUTPUTS + n[:, None]
     tl.store(out + at, y * factor, (m[None, :] < rows) & (n[:, None] < OUTPUTS))
 
