@@ -31,12 +31,15 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     for (const Op& op : program_.ops) {
         width = std::max(width, op.prepares_inputs() ? op.source->width : op.out->width);
         switch (op.kind) {
-            case Op::matmul: {
-                const EncodingKernels& format = kernels_.encodings[int(op.linear.weight.encoding)];
-                const size_t chunks = size_t(divide_up(op.source->width, format.chunk_columns));
-                input_bytes = std::max(input_bytes, chunks * format.chunk_bytes);
+            case Op::matmul:
+            case Op::route:
+                input_bytes = std::max(input_bytes, prepared_bytes(op.linear.weight));
+                width = std::max(width, op.source->width);
                 break;
-            }
+            case Op::mix:
+                input_bytes = std::max(input_bytes, prepared_bytes(op.experts.up.weight));
+                width = std::max({width, op.source->width, op.experts.up.weight.rows});
+                break;
             case Op::by_head: head_bytes = std::max(head_bytes, by_head_bytes(op)); break;
             case Op::sparse_up: {
                 const NeuronKernels& format = *kernels_.encodings[int(op.sparse.weight.encoding)].neurons;
@@ -73,6 +76,12 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
                                os::Memory(input_bytes * kPrivateRows), os::Memory(head_bytes),
                                Sampler(kernels_.scores, program_.vocabulary)});
     }
+    reserve_for_mixtures();
+}
+
+size_t Executor::prepared_bytes(const Matrix& matrix) const {
+    const EncodingKernels& format = kernels_.encodings[int(matrix.encoding)];
+    return size_t(divide_up(matrix.columns, format.chunk_columns)) * format.chunk_bytes;
 }
 
 std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_t stop) {
@@ -167,7 +176,9 @@ void Executor::run_op(Team& team, const Op& op) {
     if (rows == 0) return;
     if (op.prepares_inputs() && !squares_.empty()) add_squares(team, op, rows);
     switch (op.kind) {
-        case Op::matmul: return multiply(team, op, rows);
+        case Op::matmul: return multiply(team, op, *op.out, rows);
+        case Op::route: return route(team, op, rows);
+        case Op::mix: return mix(team, op, rows);
         case Op::by_head: return multiply_by_head(team, op, rows);
         case Op::sparse_up: return sparse_up(team, op, rows);
         case Op::sparse_down: return sparse_down(team, op, rows);
@@ -212,7 +223,7 @@ void Executor::write_angles(const Op& op, int row) const {
     }
 }
 
-void Executor::multiply(Team& team, const Op& op, int rows) {
+void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
     const EncodingKernels& format = kernels_.encodings[int(op.linear.weight.encoding)];
     const Workspace& mine = workspaces_[size_t(team.index)];
     const int columns = op.source->width, outputs = op.linear.weight.rows;
@@ -239,8 +250,8 @@ void Executor::multiply(Team& team, const Op& op, int rows) {
                            streams,
                            task / blocks,
                            groups,
-                           op.out->row(0) + op.first_column,
-                           op.out->stride,
+                           out.row(0) + op.first_column,
+                           out.stride,
                            mine.scratch.data()};
     };
 

@@ -40,13 +40,20 @@ private:
     struct Workspace {
         os::Memory scratch, sparse_scratch, row, inputs, by_head;
         Sampler sampler;
+        os::Memory batch{};  // the prepared rows of one expert
     };
 
     void store_history();
     void copy_pages(Team&, size_t pool);
     void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
-    void multiply(Team&, const Op&, int rows);
+    size_t prepared_bytes(const Matrix&) const;  // of one row of its inputs
+    void multiply(Team&, const Op&, const Buffer& out, int rows);
+    void reserve_for_mixtures();
+    void route(Team&, const Op&, int rows);
+    void mix(Team&, const Op&, int rows);
+    template <class Fill>
+    void multiply_batches(Team&, const Linear& first, const Buffer& out, const Fill&);
     void multiply_by_head(Team&, const Op&, int rows);
     size_t by_head_bytes(const Op&) const;
     void sparse_up(Team&, const Op&, int rows);
@@ -64,6 +71,8 @@ private:
     const Kernels& kernels_;
     const Program program_;
     os::Memory inputs_, partials_, segment_sums_, rates_;
+    os::Memory router_logits_, hidden_, results_;  // the last two have a row for each visit
+    Visits visits_;
     std::vector<Workspace> workspaces_;  // one for each thread
     std::vector<AttentionTasks> attention_;
     std::vector<std::atomic<int>> finished_segments_;

@@ -73,7 +73,7 @@ static constexpr T round_up(T count, T unit) {
 extern const bool streams_into_l1;
 
 enum class Encoding : int {};  // a row of the table in kernels/table.cpp; `encoding_named` finds it
-enum class Activation { none, silu, relu, gelu, gelu_tanh };
+enum class Activation { none, silu, relu, gelu, gelu_tanh, relu2, clamped_swiglu };
 enum class NormKind { none, rms, layer };
 enum class GateKind { none, element, head };
 

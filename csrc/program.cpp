@@ -62,6 +62,19 @@ struct OpReader {
     }
     Norm optional_norm(const std::string& name, int size) { return fields.has(name) ? norm(name, size) : Norm{}; }
 
+    Activation activation(const Linear& linear) {
+        const Activation chosen = fields.choice<Activation>("activation",
+                                                            {{"silu", Activation::silu},
+                                                             {"relu", Activation::relu},
+                                                             {"gelu", Activation::gelu},
+                                                             {"gelu_tanh", Activation::gelu_tanh},
+                                                             {"relu2", Activation::relu2},
+                                                             {"clamped_swiglu", Activation::clamped_swiglu}},
+                                                            Activation::none);
+        require(chosen != Activation::clamped_swiglu || linear.gate.bytes, "a clamped SwiGLU needs a gate");
+        return chosen;
+    }
+
     void read_embed() {
         op.kind = Op::embed;
         op.table = matrix("table", op.out->width);
@@ -133,15 +146,70 @@ struct OpReader {
         }
         linear.bias = optional_vector("bias", rows);
         linear.gate_bias = optional_vector("gate_bias", rows);
-        linear.activation = fields.choice<Activation>("activation",
-                                                      {{"silu", Activation::silu},
-                                                       {"relu", Activation::relu},
-                                                       {"gelu", Activation::gelu},
-                                                       {"gelu_tanh", Activation::gelu_tanh}},
-                                                      Activation::none);
+        linear.activation = activation(linear);
         linear.scale = fields.real("scale");
         linear.soft_cap = fields.real_or_zero("soft_cap");
         linear.accumulate = fields.flag("accumulate");
+    }
+
+    void read_route() {
+        op.kind = Op::route;
+        read_source();
+        op.linear.weight = matrix("weight", op.source->width);
+        op.linear.scale = 1;
+        Router& router = op.router;
+        const int experts = router.experts = op.linear.weight.rows;
+        require(experts <= kMaxExperts, "a router has too many experts");
+        op.linear.bias = optional_vector("bias", experts);
+        router.choice_bias = optional_vector("choice_bias", experts);
+        router.expert_scales = optional_vector("expert_scales", experts);
+        router.softmax = fields.choice<bool>("scores", {{"softmax", true}, {"sigmoid", false}});
+        router.groups = fields.whole("groups", 1, experts);
+        require(experts % router.groups == 0, "a router's experts do not divide among its groups");
+        router.chosen_groups = fields.whole("chosen_groups", 1, router.groups);
+        router.group_best = fields.whole("group_best", 1, 2);
+        router.chosen = fields.whole("chosen", 1, router.chosen_groups * (experts / router.groups));
+        router.divides = fields.has("epsilon");
+        router.epsilon = fields.real_or_zero("epsilon");
+        router.scale = fields.real("scale");
+        require(op.out->width == 2 * router.chosen, "a router's output does not suit it");
+    }
+
+    // The first of `count` experts, each of which starts a panel.
+    Matrix first_expert(const char* name, int count, int rows, int columns) {
+        Matrix stack = matrix(name, columns);
+        require(divide_up(stack.rows, kLanes) == int64_t(count) * divide_up(rows, kLanes),
+                "a matrix does not have the rows of its experts");
+        stack.rows = rows;
+        return stack;
+    }
+
+    void read_experts() {
+        op.kind = Op::mix;
+        read_source();
+        Experts& experts = op.experts;
+        const int total = fields.whole("total", 1, kMaxExperts), count = experts.count = fields.whole("count", 1, total);
+        experts.first = fields.whole("first_expert", 0, total - count);
+        op.routes = buffer("routes");
+        experts.chosen = op.routes->width / 2;
+        require(experts.chosen >= 1 && experts.chosen <= total && op.routes->outputs == op.out->outputs &&
+                    op.out->values != op.routes->values && op.out->values != op.source->values,
+                "the experts' buffers do not suit them");
+        const int width = fields.whole("width", 1);
+        Linear &up = experts.up, &down = experts.down;
+        up.weight = first_expert("up", count, width, op.source->width);
+        down.weight = first_expert("down", count, op.out->width, width);
+        if (fields.has("gate")) {
+            up.gate = first_expert("gate", count, width, op.source->width);
+            require(up.gate.encoding == up.weight.encoding, "a gate differs from its weight");
+        }
+        up.bias = optional_vector("up_bias", count * width);
+        up.gate_bias = optional_vector("gate_bias", count * width);
+        down.bias = optional_vector("down_bias", count * op.out->width);
+        up.activation = activation(up);
+        up.scale = down.scale = 1;
+        op.scale = fields.real("scale");
+        op.accumulate = fields.flag("accumulate");
     }
 
     void read_sparse_up() {
@@ -324,6 +392,8 @@ struct OpReader {
         else if (name == "Modulate") read_modulate();
         else if (name == "Pick") read_pick();
         else if (name == "Linear") read_linear();
+        else if (name == "Route") read_route();
+        else if (name == "Experts") read_experts();
         else if (name == "SparseUp") read_sparse_up();
         else if (name == "SparseDown") read_sparse_down();
         else if (name == "Attend") read_attend();
@@ -460,7 +530,7 @@ Program::Program(const Description& description) {
         values.resize(size_t(round_up(weight.columns, kBlock) + kLanes));  // a vector can be read from any column
         std::memcpy(values.data(), weight.bytes.data, weight.bytes.size);
     }
-    require(!description.ops.empty() && description.ops.size() < size_t(Team::kMaxPhases / 4),
+    require(!description.ops.empty() && description.ops.size() < size_t(Team::kMaxPhases / 8),
             "a program has too many ops, or none");
     for (const auto& [name, fields] : description.ops)
         ops.push_back(OpReader{*this, description.weights, FieldReader(name, fields)}.read(name));

@@ -9,6 +9,7 @@
 #include "machine.h"
 #include "os.h"
 #include "recurrent_kernels.h"
+#include "routing.h"
 
 namespace unstall {
 
@@ -55,7 +56,10 @@ struct Store {
 };
 
 struct Op {
-    enum Kind { embed, normalize, modulate, matmul, by_head, sparse_up, sparse_down, angles, attend, convolve, recur, pick } kind;
+    enum Kind {
+        embed, normalize, modulate, matmul, by_head, sparse_up, sparse_down, route, mix, angles, attend, convolve, recur,
+        pick
+    } kind;
     const Buffer *out, *source;
     Norm norm;
     bool accumulate;  // of the ops that are no matmul
@@ -77,6 +81,9 @@ struct Op {
     Convolution convolution;
     Recurrence recurrence;
     const Buffer* projection;
+    Router router;
+    Experts experts;
+    const Buffer* routes;
 
     // Its source is normalised and rounded for a matmul.
     bool prepares_inputs() const { return kind == matmul || kind == by_head || kind == sparse_up; }

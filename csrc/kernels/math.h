@@ -71,8 +71,15 @@ INLINE F activate(F x, Activation activation) {
         case Activation::relu: return max(zero(), x);
         case Activation::gelu: return gelu(x);
         case Activation::gelu_tanh: return damp(x, x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)));
+        case Activation::relu2: return max(zero(), x) * max(zero(), x);
         default: return x;
     }
+}
+
+INLINE F activate_gated(F gate, F up, Activation activation) {
+    if (activation != Activation::clamped_swiglu) return up * activate(gate, activation);
+    gate = min(splat(7.f), gate);
+    return (clamp(up, -7, 7) + splat(1.f)) * damp(gate, gate * splat(-1.702f));
 }
 
 void normalize(const float* values, int count, const Norm& norm, float* out) {

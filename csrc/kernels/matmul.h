@@ -159,7 +159,7 @@ NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, 
     const F gate_bias = linear.gate_bias ? load(linear.gate_bias + panel * kLanes) : zero();
     for (int row = 0; row < task.rows; ++row) {
         F y = load(sums + row * kLanes) + bias;
-        if (gate_sums) y = y * activate(load(gate_sums + row * kLanes) + gate_bias, linear.activation);
+        if (gate_sums) y = activate_gated(load(gate_sums + row * kLanes) + gate_bias, y, linear.activation);
         else y = activate(y, linear.activation);
         if (linear.scale != 1) y = y * splat(linear.scale);
         if (linear.soft_cap != 0) y = soft_cap(y, linear.soft_cap);

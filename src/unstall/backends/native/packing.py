@@ -4,7 +4,7 @@ Packed bytes are plain arrays with no pointers in them, and have the same layout
 """
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -93,11 +93,8 @@ def pack_matrix(
     advance: Callable[[float], None] = lambda amount: None,
 ) -> None:
     name, columns = matrix.encoding.name, matrix.columns
-    panel_bytes = NATIVE.weight_bytes(replace(matrix, rows=_PANEL_ROWS))
-    panels = max(1, _CHUNK_VALUES // (_PANEL_ROWS * columns))
-    for start in range(0, matrix.rows, panels * _PANEL_ROWS):
-        rows, kind = _read_rows(source, matrix, start, min(matrix.rows, start + panels * _PANEL_ROWS))
-        block = out[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
+    for start, stop, block in _chunks(matrix, out):
+        rows, kind = _read_rows(source, matrix, start, stop)
         if not matrix.by_neuron:
             machine.pack(rows.view(np.uint8), kind, columns, importance, name, block)
         elif isinstance(matrix.encoding, Blocks):
@@ -110,6 +107,17 @@ def pack_matrix(
         del rows
         source.release()
         advance(block.size)
+
+
+def _chunks(matrix: Matrix, out: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Runs of rows, each within one expert, and the bytes that they are packed into."""
+    panel_bytes = NATIVE.weight_bytes(replace(matrix, rows=_PANEL_ROWS, count=1))
+    panels = max(1, _CHUNK_VALUES // (_PANEL_ROWS * matrix.columns))
+    for expert, packed in enumerate(np.split(out, matrix.count)):
+        first = expert * matrix.expert_rows
+        for start in range(0, matrix.expert_rows, panels * _PANEL_ROWS):
+            stop = min(matrix.expert_rows, start + panels * _PANEL_ROWS)
+            yield first + start, first + stop, packed[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
 
 
 def _starts(program: Program) -> list[int]:

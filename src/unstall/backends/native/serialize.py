@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unstall.backends.traits.native import row_stride, step_rows
+from unstall.backends.traits.native import packed_rows, row_stride, step_rows
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.ops import Embed, Kind, Modulate, Op
+from unstall.ir.ops import Embed, Experts, Kind, Modulate, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Attention, DeltaNet, LatentAttention, Mamba2, QueryGrowth, Recurrence, Rotary, Router
 from unstall.ir.step import Limits
@@ -56,6 +56,8 @@ class SerializedProgram:
                 op = replace(op, **by_row)
             for name, value in op.arguments().items():
                 fields.update(self._fields(name, value))
+            if isinstance(op, Experts):
+                fields.update(count=op.up.count, width=op.up.expert_rows)
             self.ops.append((type(op).__name__, fields))
             self.labels.append(self._label(op, is_head=op.out == program.logits))
         self.starts.append(len(self.ops))
@@ -154,7 +156,9 @@ class SerializedProgram:
     def _weight(self, weight: Weight) -> int:
         if weight not in self._indices:
             self._indices[weight] = len(self.weights)
-            encoding, rows = (weight.encoding.name, weight.rows) if isinstance(weight, Matrix) else ("vector", 1)
+            encoding, rows = (
+                (weight.encoding.name, packed_rows(weight)) if isinstance(weight, Matrix) else ("vector", 1)
+            )
             self.weights.append((encoding, rows, weight.shape[-1], self._packed[weight.name]))
         return self._indices[weight]
 

@@ -10,7 +10,7 @@ from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight
-from unstall.ir.ops import Attend, Op
+from unstall.ir.ops import Attend, Experts, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
@@ -81,7 +81,9 @@ class NativeTraits:
                 f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
                 f"{encoding.span}. Use a file of another type."
             )
-        return 0 if weight.on_demand else _matrix_bytes(encoding.name, weight.rows, weight.columns, weight.by_neuron)
+        if weight.on_demand:
+            return 0
+        return _matrix_bytes(encoding.name, packed_rows(weight), weight.columns, weight.by_neuron)
 
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         return 0
@@ -117,7 +119,7 @@ class NativeTraits:
         """The buffers. Each thread's own scratch, some hundreds of KiB, is not counted."""
         buffers = sum(4 * limits.rows(buffer) * row_stride(buffer) for buffer in program.widest_buffers)
         tables = (step_rows(matrix, limits.step_tokens) for matrix in program.matrices if matrix.on_demand)
-        return buffers + sum(map(self.weight_bytes, tables))
+        return buffers + _visit_bytes(program.ops, limits) + sum(map(self.weight_bytes, tables))
 
     def costs(self, device: Device) -> Costs:
         # Fitted to two sizes of SmolLM2 at three precisions on two cores, against the measured bandwidth.
@@ -130,6 +132,19 @@ NATIVE = NativeTraits()
 def row_stride(buffer: Buffer) -> int:
     """In floats: room to read a block from any column, in an odd number of cache lines so that rows spread out."""
     return round_up(buffer.width, _BLOCK) + _BLOCK + _LANES
+
+
+def packed_rows(matrix: Matrix) -> int:
+    """Each expert of a stack starts a panel."""
+    return matrix.rows if matrix.count == 1 else matrix.count * round_up(matrix.expert_rows, _LANES)
+
+
+def _visit_bytes(ops: Sequence[Op], limits: Limits) -> int:
+    """Experts keep the hidden row and the result of each of a token's choices."""
+    experts = [op for op in ops if isinstance(op, Experts)]
+    hidden = max((op.chosen * op.up.expert_rows for op in experts), default=0)
+    results = max((op.chosen * op.out.width for op in experts), default=0)
+    return 4 * limits.step_tokens * (hidden + results)
 
 
 def step_rows(table: Matrix, tokens: int) -> Matrix:

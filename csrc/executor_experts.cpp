@@ -1,0 +1,126 @@
+// How the executor runs a mixture of experts.
+//
+// An expert is an ordinary matrix, and its batch of tokens the rows of an ordinary matmul. The number of a phase's tasks
+// cannot depend on the routes, which a thread that is behind must not read. So the batches are laid end to end by their
+// cost, and each task takes an equal stretch: a few panels of one expert in a decode, or several experts in a prompt.
+#include <algorithm>
+#include <cstring>
+
+#include "executor.h"
+
+namespace unstall {
+namespace {
+
+constexpr int kTasksPerThread = 64;
+constexpr int kSummedColumns = 512;  // in a task that adds up a token's visits
+
+size_t stride_for(int width) { return size_t(round_up(width, kBlock) + kLanes); }  // an odd number of cache lines
+
+Buffer rows_in(const os::Memory& memory, int width) { return {memory.data<float>(), width, stride_for(width), false}; }
+
+}  // namespace
+
+void Executor::reserve_for_mixtures() {
+    size_t logits = 0, hidden = 0, results = 0, batch = 0;
+    for (const Op& op : program_.ops) {
+        const int tokens = op.out->outputs ? program_.step_draws : program_.step_tokens;
+        const auto bytes = [&](int each, int width) { return size_t(tokens * each) * stride_for(width) * sizeof(float); };
+        if (op.kind == Op::route) logits = std::max(logits, bytes(1, op.router.experts));
+        if (op.kind != Op::mix) continue;
+        const Experts& experts = op.experts;
+        visits_.reserve(experts, tokens);
+        hidden = std::max(hidden, bytes(experts.chosen, experts.up.weight.rows));
+        results = std::max(results, bytes(experts.chosen, op.out->width));
+        batch = std::max({batch, prepared_bytes(experts.up.weight), prepared_bytes(experts.down.weight)});
+    }
+    router_logits_ = os::Memory(logits);
+    hidden_ = os::Memory(hidden);
+    results_ = os::Memory(results);
+    for (Workspace& workspace : workspaces_) workspace.batch = os::Memory(batch * kRowBlock);
+}
+
+void Executor::route(Team& team, const Op& op, int rows) {
+    const Buffer logits = rows_in(router_logits_, op.router.experts);
+    multiply(team, op, logits, rows);
+    team.each(rows, [&](int row) {
+        choose_experts(op.router, logits.row(row), op.out->row(row), workspaces_[size_t(team.index)].scratch.data());
+    });
+}
+
+// `fill` puts a batch's prepared rows in the thread's own memory. A thread's tasks are neighbours, so that is rare.
+template <class Fill>
+void Executor::multiply_batches(Team& team, const Linear& first, const Buffer& out, const Fill& fill) {
+    const EncodingKernels& format = kernels_.encodings[int(first.weight.encoding)];
+    const Workspace& mine = workspaces_[size_t(team.index)];
+    const int64_t tasks = kTasksPerThread * team.size;
+    const Visits::Batch* filled = nullptr;
+    team.each(int(tasks), [&](int task) {
+        const std::vector<Visits::Batch>& batches = visits_.batches();
+        if (batches.empty()) return;
+        // Places are costs times `tasks`, which keeps them whole.
+        const int64_t length = batches.back().start + batches.back().cost, begin = task * length, end = begin + length;
+        const auto is_past = [&](const Visits::Batch& batch) { return (batch.start + batch.cost) * tasks <= begin; };
+        auto batch = std::partition_point(batches.begin(), batches.end(), is_past);
+        for (; batch != batches.end() && batch->start * tasks < end; ++batch) {
+            const Linear linear = expert_of(first, batch->expert);
+            const int streams = kernels_.streams_for(batch->rows);
+            const int groups = divide_up(divide_up(linear.weight.rows, kLanes), streams / (linear.gate.bytes ? 2 : 1));
+            const auto group_at = [&](int64_t place) {
+                return int(std::clamp<int64_t>((place - batch->start * tasks) * groups / (batch->cost * tasks), 0, groups));
+            };
+            for (int group = group_at(begin), stop = group_at(end); group < stop; ++group) {
+                const MatmulTask piece{&linear, mine.batch.data(), batch->rows, 0, batch->rows, streams, group, groups,
+                                       out.row(batch->first), out.stride, mine.scratch.data()};
+                if (filled != &*batch) {
+                    format.warm_up(piece);
+                    fill(*(filled = &*batch), mine.batch.data());
+                }
+                format.multiply(piece);
+            }
+        }
+    });
+}
+
+void Executor::mix(Team& team, const Op& op, int rows) {
+    const Experts& experts = op.experts;
+    const Buffer hidden = rows_in(hidden_, experts.up.weight.rows), results = rows_in(results_, op.out->width);
+    float* values = workspaces_[size_t(team.index)].row.data<float>();
+    const auto prepare = [&](const Matrix& matrix, const float* source, int row, int count, uint8_t* inputs) {
+        kernels_.normalize(source, matrix.columns, Norm{}, values);
+        kernels_.encodings[int(matrix.encoding)].prepare(values, matrix.columns, row, count, inputs);
+    };
+
+    // A token is rounded once, and each of its experts gets a copy.
+    const size_t token_bytes = prepared_bytes(experts.up.weight);
+    const size_t chunk_bytes = kernels_.encodings[int(experts.up.weight.encoding)].chunk_bytes;
+    team.each(rows + 1, [&](int task) {
+        if (task == 0) return visits_.sort(experts, op.routes->row(0), op.routes->stride, rows);
+        prepare(experts.up.weight, op.source->row(task - 1), 0, 1, inputs_.data() + size_t(task - 1) * token_bytes);
+    });
+    multiply_batches(team, experts.up, hidden, [&](const Visits::Batch& batch, uint8_t* inputs) {
+        for (int row = 0; row < batch.rows; ++row) {
+            const uint8_t* token = inputs_.data() + size_t(visits_.token_of(batch.first + row)) * token_bytes;
+            for (size_t at = 0; at < token_bytes; at += chunk_bytes)
+                std::memcpy(inputs + at * size_t(batch.rows) + size_t(row) * chunk_bytes, token + at, chunk_bytes);
+        }
+    });
+    multiply_batches(team, experts.down, results, [&](const Visits::Batch& batch, uint8_t* inputs) {
+        for (int row = 0; row < batch.rows; ++row)
+            prepare(experts.down.weight, hidden.row(batch.first + row), row, batch.rows, inputs);
+    });
+
+    const int strips = divide_up(op.out->width, kSummedColumns);
+    team.each(rows * strips, [&](int task) {
+        const int token = task / strips, first = task % strips * kSummedColumns;
+        const int count = std::min(kSummedColumns, op.out->width - first);
+        const float* weights = op.routes->row(token) + experts.chosen;
+        std::fill_n(values, round_up(count, kLanes), 0.f);
+        for (int choice = 0; choice < experts.chosen; ++choice) {
+            const int visit = visits_.visit_of(token, choice);
+            if (visit >= 0) kernels_.write_row(results.row(visit) + first, count, weights[choice], true, values);
+        }
+        kernels_.write_row(values, count, op.scale, op.accumulate, op.out->row(token) + first);
+    });
+}
+
+}  // namespace unstall
