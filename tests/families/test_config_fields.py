@@ -20,6 +20,11 @@ OWN_WITHOUT_EFFECT = {
     "qwen3": {"sliding_window", "layer_types", "max_window_layers"},  # read once use_sliding_window is set
     "qwen3_moe": {"sliding_window"},
     "glm4_moe": {"num_mtp_layers"},  # read as num_nextn_predict_layers, which it is saved as
+    # Every head has its own key, and the size of its rotated part overwrites head_dim.
+    "deepseek_v2": {"pretraining_tp", "num_key_value_heads", "head_dim"},
+    "deepseek_v3": {"pretraining_tp", "num_key_value_heads", "num_mtp_layers"},
+    "glm4_moe_lite": {"pretraining_tp", "num_key_value_heads"},
+    "mistral4": {"pretraining_tp", "num_key_value_heads"},
     "nemotron_h": {
         *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32", "moe_shared_expert_overlap"),
         *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),  # for initialising

@@ -43,7 +43,7 @@ def saved_config(variant):
         ("llama", {"is_causal": False}, "is_causal"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
-        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "'mistral3' around 'mistral4'"),
+        ("mistral3", {"text_config": {"model_type": "olmo"}}, "'mistral3' around 'olmo'"),
         ("ministral3", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("smollm3", {"no_rope_layers": [1, 2]}, "no_rope_layers"),
         ("qwen3.5", {"hidden_act": "gelu"}, "hidden_act to 'gelu'"),

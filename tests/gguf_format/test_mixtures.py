@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     some_ids,
     tiny,
 )
+from tests.support.deepseek import converted_deepseek
 from tests.support.gemma4 import converted_gemma4
 from tests.support.gguf_files import converted, write_gguf
 from tests.support.hybrid_files import converted_hybrid
@@ -28,8 +29,10 @@ pytestmark = pytest.mark.filterwarnings("error::unstall.UnstallWarning")
 IDS = some_ids(12)
 HYBRIDS = ("granite-hybrid-moe", "qwen3-next", "qwen3.5-moe", "lfm2-moe")
 OWN_CONVERTERS = {"gemma4_text": converted_gemma4, "nemotron_h": converted_nemotron}
+OWN_CONVERTERS |= dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "mistral4"), converted_deepseek)
 # These undo what the converter does not record, or cannot write.
 CHANGES = {
+    "glm4-moe-lite": {"rope_interleave": True},
     "qwen2-moe": {"use_sliding_window": False, "mlp_only_layers": []},
     "qwen3-next": {"decoder_sparse_step": 1},
     "mixtral": {"sliding_window": None},
@@ -41,7 +44,7 @@ CHANGES = {
 def twins(variant):
     model = random_model(variant, **CHANGES[variant]) if variant in CHANGES else tiny(variant).model
     usual = converted_hybrid if variant in HYBRIDS else converted
-    return model, OWN_CONVERTERS.get(model.config.model_type, usual)(model)
+    return model, OWN_CONVERTERS.get(model.config.get_text_config().model_type, usual)(model)
 
 
 def assert_gives_logits_of(model, contents, folder):

@@ -87,6 +87,8 @@ def test_an_absent_or_unknown_rule_is_never_a_silent_guess(falcon, tmp_path):
         ("gpt-4o", "It'S| |123|45| hello|World|!\n"),
         ("deepseek-coder", "It|'|S| |1|2|3|4|5| helloWorld|!|\n"),
         ("deepseek-llm", "It|'|S| |12345| helloWorld|!|\n"),
+        ("deepseek-v3", "It|'S| |123|45| helloWorld|.py| |中文かな|!\n"),
+        ("kimi-k2", "It'S| |123|45| hello|World|中文|かな|!\n|/"),
         ("viking", "It'S| |1|2|3|4|5| helloWorld|!\n"),
     ],
 )

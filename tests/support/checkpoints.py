@@ -150,7 +150,40 @@ _GEMMA4_EXPERTS = {  # the form of 26B-A4B
     "top_k_experts": 3,
     "moe_intermediate_size": 24,
 }
+_LATENT = {
+    **_GROUPED,
+    **_GROUPS_OF_EXPERTS,
+    "num_key_value_heads": _GROUPED["num_attention_heads"],
+    "kv_lora_rank": 20,
+    "q_lora_rank": 28,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "rms_norm_eps": 1e-2,  # unlike the latents' own
+}
+
+
+def _latent_yarn(gain, **more):
+    rope = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 8}
+    return {"rope_parameters": {**rope, "mscale": gain, "mscale_all_dim": gain, **more}}
+
+
 MIXTURES = {
+    "deepseek-v2": (
+        "deepseek_v2",
+        {**_LATENT, **_latent_yarn(0.707), "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {**_LATENT, **_latent_yarn(1.0), "first_k_dense_replace": 1, "attention_bias": True},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", {**_LATENT, "n_group": 1, "topk_group": 1, "rope_interleave": False}),
+    "mistral4": (
+        "mistral3",
+        _multimodal(
+            "mistral4", {**_LATENT, **_latent_yarn(1.0, llama_4_scaling_beta=0.5)}, _PIXTRAL, tie_word_embeddings=False
+        ),
+    ),
     "gemma4-moe": ("gemma4_text", _GEMMA4_EXPERTS),
     "nemotron-h-moe": ("nemotron_h", {**_NEMOTRON_EXPERTS, "hybrid_override_pattern": "EM*-E", "mlp_bias": True}),
     "nemotron-h-latent": (
@@ -376,6 +409,8 @@ def random_model(variant, seed=0, **changes):
 def resized(variant, **sizes):
     """`random_model`, with the changes made to the text model if it is multimodal."""
     inner = VARIANTS[variant][1].get("text_config")
+    if "kv_lora_rank" in (inner or VARIANTS[variant][1]) and "num_attention_heads" in sizes:  # it has no groups
+        sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     return random_model(variant, **({"text_config": inner | sizes} if inner else sizes))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from unstall.core.errors import ArgumentError, CheckpointError, UnsupportedError, warn
 from unstall.families import (
+    deepseek,
     falcon,
     gemma,
     gemma4,
@@ -40,6 +41,7 @@ from unstall.families.mixtures import COUNT_KEYS
 from unstall.families.weight_map import Architecture
 
 _FILES = (
+    deepseek,
     falcon,
     gemma,
     gemma4,

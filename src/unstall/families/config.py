@@ -107,15 +107,15 @@ class Config:
             self.refuse(key, f"Each must be 0 or {on:g}.")
         return [each != 0 for each in listed[:layers]]
 
-    def layer_types(self, *kinds: str) -> list[str] | None:
+    def layer_types(self, *kinds: str, key: str = "layer_types") -> list[str] | None:
         """Each layer's, which must be one of `kinds`, if the config lists them."""
-        layers, listed = self.layer_count(), self.get("layer_types")
+        layers, listed = self.layer_count(), self.get(key)
         if listed is None:
             return None
         if not isinstance(listed, list | tuple) or len(listed) != layers:
-            self.reject("layer_types", f"a list of {layers} names")
+            self.reject(key, f"a list of {layers} names")
         if any(kind not in kinds for kind in listed):
-            self.refuse("layer_types", f"The supported types are {', '.join(kinds)}.")
+            self.refuse(key, f"The supported types are {', '.join(kinds)}.")
         return list(listed)
 
     def heads(self, width: int, key: str = "num_attention_heads", kv_heads: int | None = None) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from unstall.families.positions import rope_section, windows
 from unstall.families.weight_map import Architecture
 from unstall.ir.spec import QueryGrowth
 
-_RATE = "llama_4_scaling_beta"
+GROWTH_RATE = "llama_4_scaling_beta"
 _ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
@@ -16,7 +16,7 @@ _ROPE = {
     ORIGINAL_CONTEXT: 16384,
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
-    _RATE: 0.1,
+    GROWTH_RATE: 0.1,
 }
 
 
@@ -26,10 +26,13 @@ def ministral3(config: Config) -> Architecture:
     )
     config = config.with_values({"rope_parameters": config.get("rope_parameters", _ROPE)})
     config.refuse_if_set("layer_types")
-    rope = rope_section(config)
-    rate = rope.optional_number(_RATE)
-    growth = QueryGrowth(rate, rope.count(ORIGINAL_CONTEXT, most=MAX_CONTEXT)) if rate else None
+    growth = query_growth(rope_section(config))
     return llama_like(config, windows(config, lambda layer: True), query_growth=growth)
+
+
+def query_growth(rope: Config) -> QueryGrowth | None:
+    rate = rope.optional_number(GROWTH_RATE)
+    return QueryGrowth(rate, rope.count(ORIGINAL_CONTEXT, most=MAX_CONTEXT)) if rate else None
 
 
 def _from_gguf(settings: GgufSettings) -> Values:
@@ -40,7 +43,7 @@ def _from_gguf(settings: GgufSettings) -> Values:
     if not (rate := settings.optional_number("attention.temperature_scale")):
         return {**values, "model_type": "mistral"}
     period = settings.count("rope.scaling.original_context_length", settings.context, MAX_CONTEXT)
-    values["rope_parameters"] |= {_RATE: rate, ORIGINAL_CONTEXT: period}
+    values["rope_parameters"] |= {GROWTH_RATE: rate, ORIGINAL_CONTEXT: period}
     return values
 
 

@@ -41,6 +41,11 @@ def grouped_mixture(config: Config, usual_count: int) -> Mixture:
     normalised, scale = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1.0)
     routed = mixture(config, "moe_intermediate_size", usual_count, normalised, "sigmoid", 1e-20, choice_bias=True)
     routed = in_groups(config, replace(routed, router=replace(routed.router, scale=scale)), group_best=2)
+    return with_shared_experts(config, routed)
+
+
+def with_shared_experts(config: Config, routed: Mixture) -> Mixture:
+    """They are stored as one MLP of their joint width."""
     shared = config.count("n_shared_experts", 1, MAX_EXPERTS, least=0)
     return replace(routed, shared=replace(routed.expert, width=shared * routed.expert.width) if shared else None)
 

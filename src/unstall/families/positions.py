@@ -150,15 +150,16 @@ def _llama3(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     return (1 - kept) * frequencies / rope.number("factor") + kept * frequencies, 1.0, context
 
 
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     original = rope.count(ORIGINAL_CONTEXT, context, MAX_CONTEXT)
     factor, pairs = rope.number("factor", context / original), len(frequencies)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times)) / math.log(rope.number("rope_theta", 10000.0))
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     low = pair_that_turns(rope.optional_number("beta_fast") or 32)
     high = pair_that_turns(rope.optional_number("beta_slow") or 1)
@@ -167,7 +168,8 @@ def _yarn(rope: Config, frequencies: np.ndarray, context: int) -> _Scaled:
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs, dtype=np.float32) - low) / ((high - low) or 0.001), 0, 1)
     above, below = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
-    scale = rope.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    usual = yarn_gain(factor, above) / yarn_gain(factor, below) if above and below else yarn_gain(factor, 1)
+    scale = rope.number("attention_factor", usual)
     return frequencies * (slowed / factor + (1 - slowed)), scale, _stretched(rope, context, original * factor)
 
 

@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol
 import numpy as np
 
 from unstall.ir.spec import Attention, ModelSpec
-from unstall.ir.views import Joined, Recomputed, Rescaled
+from unstall.ir.views import Joined, Recomputed, Rescaled, Transposed
 from unstall.ir.weights import ArraySource, Source
 
 Shape = tuple[int, ...]
@@ -85,6 +85,16 @@ class Either:
 
     def build(self, find: Find, shape: Shape) -> Source:
         return find(next(filter(find.shape_of, self.modules), self.modules[0]), shape)
+
+
+@dataclass(frozen=True)
+class TransposedRuns(Rows):
+    """The same, with each run transposed by itself."""
+
+    def build(self, find: Find, shape: Shape) -> Source:
+        columns = shape[0] // len(self.runs)
+        stored = find(self.module, (self.height, columns))
+        return Joined([(Transposed(Joined([(stored, run)])), range(columns)) for run in self.runs])
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,6 @@ def config_of(model: Gguf) -> Values:
         raise UnsupportedError(f"{model.name} has rotated weights (prism.hadamard). Run this file with llama.cpp.")
     settings.insist("pooling_type", 0)
     settings.insist("attention.causal", True)
-    settings.insist("attention.value_length", settings.head_size)
     if form.relu_up and not is_sparse(model):
         raise UnsupportedError(
             f"{model.name} is {form.name.title()} without its predictors. Use its .powerinfer.gguf file."
@@ -59,7 +58,11 @@ def config_of(model: Gguf) -> Values:
         "vocab_size": table.shape[0],
         "tie_word_embeddings": not settings.has("output.weight"),
     }
-    neutral = {"attention.rope_pattern": [True] * settings.layers, "rope.scaling.yarn_log_multiplier": 0}
+    neutral = {
+        "attention.value_length": settings.head_size,
+        "attention.rope_pattern": [True] * settings.layers,
+        "rope.scaling.yarn_log_multiplier": 0,
+    }
     for key in sorted(settings.unread & neutral.keys()):  # only some families follow these
         settings.insist(key, neutral[key])
     for key in sorted(settings.unread & _OF_EXPERTS):

@@ -12,6 +12,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CLAUSES = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
 _MARKS = r"[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_HAN_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _CASED = (  # DeepSeek lists the letters that have a case, but for these
     r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab6f"
     r"\x{10570}-\x{105bc}\x{16e40}-\x{16e7f}\x{1d400}-\x{1dfff}]]"
@@ -22,9 +24,15 @@ def _by_letters(digits: int, letters: str = r"\p{L}") -> str:
     return rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _by_case(digits: int, ending: str = "") -> str:
+def _by_case(digits: int, ending: str = "", after_marks: str = r"\r\n/") -> str:
     words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|{_SPACES}"
+
+
+def _with_han_apart(pattern: str) -> str:
+    for letters in (_UPPER, _LOWER):
+        pattern = pattern.replace(letters, rf"[{letters}&&\P{{Han}}]")
+    return rf"\p{{Han}}+|{pattern}"
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,8 @@ _NAMED = {
     "minimax-m2": SplitRule((_by_case(3, f"{_ENDINGS}?"),), composes=True),
     "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     "deepseek-llm": SplitRule((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+\z", _ASIAN, r"\p{N}+")),
+    "deepseek-v3": SplitRule((r"\p{N}{1,3}", _HAN_AND_KANA, _DEEPSEEK_WORDS)),
+    "kimi-k2": SplitRule((_with_han_apart(_by_case(3, f"{_ENDINGS}?", r"\r\n")),), whole_words=True),
     "poro-chat bloom gpt3-finnish": SplitRule((_CLAUSES,)),
     "viking": SplitRule((_CLAUSES, r"\p{N}")),
 }
