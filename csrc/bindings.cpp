@@ -144,6 +144,14 @@ NB_MODULE(_native, module) {
             },
             nb::rv_policy::reference_internal)
         .def("time_ops", [](BoundExecutor& self, bool on) { return self.executor.time_ops(on); })
-        .def("record_inputs", [](BoundExecutor& self, bool on) { return self.executor.record_inputs(on); })
+        .def("record_inputs",
+             [](BoundExecutor& self, bool on) {
+                 nb::list recorded;  // as bytes, since a large mixture has tens of millions of sums
+                 for (std::vector<double>& sums : self.executor.record_inputs(on)) {
+                     recorded.append(nb::bytes(sums.data(), sums.size() * sizeof(double)));
+                     sums = std::vector<double>();
+                 }
+                 return recorded;
+             })
         .def("cache_bytes", [](const BoundExecutor& self) { return self.executor.cache_bytes(); });
 }

@@ -107,7 +107,8 @@ std::vector<std::vector<double>> Executor::record_inputs(bool on) {
     }
     for (size_t index = 0; on && index < program_.ops.size(); ++index) {
         const Op& op = program_.ops[index];
-        squares_.emplace_back(size_t(op.prepares_inputs() ? op.source->width : 0));
+        if (op.kind == Op::mix) squares_.emplace_back(size_t(op.experts.count) * squares_per_expert(op));
+        else squares_.emplace_back(size_t(op.prepares_inputs() ? op.source->width : 0));
     }
     return recorded;
 }

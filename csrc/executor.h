@@ -24,7 +24,7 @@ public:
     std::vector<double> time_ops(bool on);
 
     // Starts or stops recording. Returns, for each op that prepares inputs, the sum of each input's squares since the
-    // last call.
+    // last call. A mixture has a row for each expert: its visits, its inputs' sums, and then its hidden rows' sums.
     std::vector<std::vector<double>> record_inputs(bool on);
 
     const Program& program() const { return program_; }
@@ -63,6 +63,8 @@ private:
     void convolve(Team&, const Op&);
     void recur(Team&, const Op&, int rows);
     void add_squares(Team&, const Op&, int rows);
+    static size_t squares_per_expert(const Op&);
+    void add_expert_squares(Team&, const Op&, const Buffer& hidden);
     void write_angles(const Op&, int row) const;
     SequenceView view(const Op&, const TokenRun&) const;
     SlotView slots_of(const Op&, int sequence) const;

@@ -81,6 +81,27 @@ void Executor::multiply_batches(Team& team, const Linear& first, const Buffer& o
     });
 }
 
+size_t Executor::squares_per_expert(const Op& op) { return size_t(1 + op.source->width + op.experts.up.weight.rows); }
+
+// One task, so that the sums do not depend on the number of threads.
+void Executor::add_expert_squares(Team& team, const Op& op, const Buffer& hidden) {
+    const auto add = [](const Buffer& buffer, int row, double* sums) {
+        const float* values = buffer.row(row);
+        for (int i = 0; i < buffer.width; ++i) sums[i] += double(values[i]) * double(values[i]);
+    };
+    team.each(1, [&](int) {
+        std::vector<double>& squares = squares_[size_t(&op - program_.ops.data())];
+        for (const Visits::Batch& batch : visits_.batches()) {
+            double* sums = squares.data() + size_t(batch.expert) * squares_per_expert(op);
+            sums[0] += batch.rows;
+            for (int visit = batch.first; visit < batch.first + batch.rows; ++visit) {
+                add(*op.source, visits_.token_of(visit), sums + 1);
+                add(hidden, visit, sums + 1 + op.source->width);
+            }
+        }
+    });
+}
+
 void Executor::mix(Team& team, const Op& op, int rows) {
     const Experts& experts = op.experts;
     const Buffer hidden = rows_in(hidden_, experts.up.weight.rows), results = rows_in(results_, op.out->width);
@@ -104,6 +125,7 @@ void Executor::mix(Team& team, const Op& op, int rows) {
                 std::memcpy(inputs + at * size_t(batch.rows) + size_t(row) * chunk_bytes, token + at, chunk_bytes);
         }
     });
+    if (!squares_.empty()) add_expert_squares(team, op, hidden);
     multiply_batches(team, experts.down, results, [&](const Visits::Batch& batch, uint8_t* inputs) {
         for (int row = 0; row < batch.rows; ++row)
             prepare(experts.down.weight, hidden.row(batch.first + row), row, batch.rows, inputs);

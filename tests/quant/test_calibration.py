@@ -90,7 +90,9 @@ def test_every_family_calibrates_with_no_tokenizer(variant, measured):
     checkpoint = checkpoint_of(tiny(variant).folder)
     assert np.isfinite(logits(checkpoint, quantize="int4")).all()
     wanted = {name for name, source in checkpoint.open_weights().items() if len(source.shape) == 2}
-    if checkpoint.spec.layers[0].mlp.activation == "relu":  # held by neuron, so each input has a row to itself
+    wanted = {name for name in wanted if not name.endswith((".router", ".shared_gate"))}
+    mlp = checkpoint.spec.layers[0].dense_mlp
+    if mlp and mlp.activation == "relu":  # held by neuron, so each input has a row to itself
         wanted = {name for name in wanted if not name.endswith(".down")}
     wanted = {name.replace("qkvzba", "qkvz").replace("zvkqa", "zvkq") for name in wanted}  # the rates stay floats
     assert wanted - {"embedding", "positions", "layer_table"} <= set(measured[0])

@@ -275,7 +275,8 @@ class Experts(BaseOp):
 
     @property
     def calibrated(self) -> tuple[Matrix, ...]:
-        return ()
+        """`down` is fitted too, to the hidden rows that each expert makes."""
+        return (self.up, self.gate) if self.gate else (self.up,)
 
     def share_read(self, tokens: int) -> float:
         """If tokens choose evenly, and each by itself."""

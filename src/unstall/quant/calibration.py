@@ -8,7 +8,7 @@ it runs while weights are packed, before the back end that will use them exists.
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,18 +21,28 @@ from unstall.ir.spec import ModelSpec
 from unstall.text import Tokenizer
 
 Sequences = tuple[tuple[int, ...], ...]  # of token ids
-Importance = Mapping[str, np.ndarray]  # by a matrix's name: float32, with a value for each column
-Measurements = Generator[tuple[tuple[Matrix, ...], np.ndarray], None, None]
+Importance = Mapping[str, np.ndarray]  # by a matrix's name: float32, with a value for each column of each expert
 
 MAX_LENGTH = 256  # of a sequence; any KV cache that a model is allowed to load with holds this many
 MAX_TOKENS = 640  # in all, as a small vocabulary spells the text in far more
+PRIOR_TOKENS = 16  # an expert's own inputs and its layer's count equally once it has met so many
+
+
+class Measurement(NamedTuple):
+    matrices: tuple[Matrix, ...]  # that meet the same input
+    squares: np.ndarray  # the sum for each column. Experts have a row each
+    visits: np.ndarray | None = None  # the tokens that each expert met
+    own_columns: bool = False  # they are each expert's neurons, which have nothing to do with another's
+
+
+Measurements = Generator[Measurement, None, None]
 
 
 class Trial(Protocol):
     """A program's weights on their way to a device, and a way to run them there."""
 
     def run(self, sequences: Sequences) -> Measurements:
-        """For each matmul in turn: the matrices that meet its input, and the sum of squares of each of its columns.
+        """The input of each matmul in turn.
 
         By the end every weight is packed. One that was not fitted has codes for which every column counts alike.
         """
@@ -49,20 +59,32 @@ def calibrate(trial: Trial, sequences: Sequences) -> dict[str, np.ndarray]:
     tokens = sum(map(len, sequences))
     importance = {}
     with closing(trial.run(sequences)) as measurements:
-        for matrices, squares in measurements:
-            means = squares / tokens
+        for matrices, squares, visits, own_columns in measurements:
+            means = squares / tokens if visits is None else _expert_means(squares, visits, own_columns)
             if not means.max() < float(np.finfo(np.float32).max):  # true of a NaN too
                 warn(
                     f"The inputs of {matrices[0].name} overflowed during calibration, so int4 is less exact from "
                     "there on. If the model's output is poor, check its weights with dtype='float32'."
                 )
                 break
+            means = means.astype(np.float32)
             for matrix in matrices:
-                importance[matrix.name] = means.astype(np.float32)
-                trial.fit(matrix, importance[matrix.name])
+                importance[matrix.name] = means
+                trial.fit(matrix, means)
         for _ in measurements:  # after an overflow, the rest have still to be packed
             pass
     return importance
+
+
+def _expert_means(squares: np.ndarray, visits: np.ndarray, own_columns: bool) -> np.ndarray:
+    """Shrunk towards the layer's. Codes fitted to a few tokens would neglect the columns that those left small."""
+    if not visits.any():  # a rank holds only some experts
+        return np.ones_like(squares)
+    if own_columns:  # then only their size carries over. The median leaves out an expert with huge activations
+        prior = np.median(squares.mean(1)[visits > 0] / visits[visits > 0])
+    else:
+        prior = squares.sum(0) / visits.sum()
+    return (squares + PRIOR_TOKENS * prior) / (visits[:, None] + PRIOR_TOKENS)
 
 
 def needs_calibration(programs: Iterable[Program]) -> bool:

@@ -168,14 +168,15 @@ class NativeBackend:
             executor.time_ops(False)
 
     @contextmanager
-    def recording_inputs(self) -> Iterator[list[list[float]]]:
+    def recording_inputs(self) -> Iterator[list[np.ndarray]]:
         """Once the block ends, the list has the sum of each input's squares, for each product in the order run."""
         executor = self._open_executor()
-        recorded = executor.record_inputs(True)
+        recorded: list[np.ndarray] = []
+        executor.record_inputs(True)
         try:
             yield recorded
         finally:
-            recorded[:] = executor.record_inputs(False)
+            recorded += map(np.frombuffer, executor.record_inputs(False))
 
     def close(self) -> None:
         self._executor = self.pool = None

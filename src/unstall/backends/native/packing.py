@@ -95,11 +95,12 @@ def pack_matrix(
     name, columns = matrix.encoding.name, matrix.columns
     for start, stop, block in _chunks(matrix, out):
         rows, kind = _read_rows(source, matrix, start, stop)
+        costs = importance[start // matrix.expert_rows] if importance.ndim == 2 else importance
         if not matrix.by_neuron:
-            machine.pack(rows.view(np.uint8), kind, columns, importance, name, block)
+            machine.pack(rows.view(np.uint8), kind, columns, costs, name, block)
         elif isinstance(matrix.encoding, Blocks):
             staged = np.empty(_native.packed_bytes(name, len(rows), columns), np.uint8)
-            machine.pack(rows.view(np.uint8), kind, columns, importance, name, staged)
+            machine.pack(rows.view(np.uint8), kind, columns, costs, name, staged)
             machine.split_panels(staged, name, len(rows), columns, block)
         else:
             with np.errstate(over="ignore", invalid="ignore"):  # the damage shows in the logits, as in a panel

@@ -15,13 +15,14 @@ from unstall.backends.native.packing import pack_matrix
 from unstall.backends.protocol import Group
 from unstall.core.progress import progress
 from unstall.ir.operands import Matrix
+from unstall.ir.ops import Experts
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import NO_SLOT, Draw, Slots, Step
 from unstall.ir.stores import KeyValues, Latents, Store
 from unstall.ir.weights import Weights
 from unstall.passes.pick_early import pick_early
 from unstall.placement.layout import Partition
-from unstall.quant.calibration import Measurements, Sequences
+from unstall.quant.calibration import Measurement, Measurements, Sequences
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,21 @@ class NativeTrial:
     def run(self, sequences: Sequences) -> Measurements:
         matmuls = [op for op in pick_early(self.partition.program.ops) if op.calibrated]
         recorded = self._record(sequences)
-        sizes = [sum(self.packed[matrix.name].size for matrix in op.calibrated) for op in matmuls]
+        sizes = [sum(self.packed[matrix.name].size for matrix in op.matrices) for op in matmuls]
         with progress("Fitting weights", sum(sizes)) as advance:
             for op, squares, size in zip(matmuls, recorded, sizes, strict=True):
-                yield op.calibrated, op.by_column(np.array(squares))
+                if isinstance(op, Experts):
+                    visits, inputs, hidden = np.split(squares.reshape(op.up.count, -1), [1, 1 + op.source.width], 1)
+                    yield Measurement(op.calibrated, inputs, visits[:, 0])
+                    yield Measurement((op.down,), hidden, visits[:, 0], own_columns=True)
+                else:
+                    yield Measurement(op.calibrated, op.by_column(squares))
                 advance(size)
 
     def fit(self, matrix: Matrix, importance: np.ndarray) -> None:
         pack_matrix(self.pool.machine, matrix, self.sources[matrix.name], self.packed[matrix.name], importance)
 
-    def _record(self, sequences: Sequences) -> list[list[float]]:
+    def _record(self, sequences: Sequences) -> list[np.ndarray]:
         partition, longest = self.partition, max(map(len, sequences))
         pages, rows = -(-longest // partition.limits.page_size), partition.limits.step_draws
         settings = replace(partition.settings, context=longest)

@@ -42,13 +42,21 @@ def upload_matrix(
         if (coded := read_codes_for(matrix, source, start, stop)) is not None:
             rows = coded.unpack(move, torch)
         elif isinstance(matrix.encoding, Blocks):
-            rows = quantize(move(read_floats(matrix, source, start, stop)), matrix.encoding, costs)
+            floats = move(read_floats(matrix, source, start, stop))
+            rows = quantize(floats, matrix.encoding, _costs_of_rows(costs, matrix, start, stop))
         else:
             rows = move(read_floats(matrix, source, start, stop))
         stored.store(slice(start, stop), rows)
         advance((stop - start) * matrix.columns)
     source.release()
     return stored
+
+
+def _costs_of_rows(costs: torch.Tensor | None, matrix: Matrix, start: int, stop: int) -> torch.Tensor | None:
+    """Experts have their own, and a run of rows may cross from one to the next."""
+    if costs is None or costs.ndim == 1:
+        return costs
+    return costs[torch.arange(start, stop, device=costs.device) // matrix.expert_rows]
 
 
 def upload_vector(vector: Vector, source: Source, device: torch.device) -> torch.Tensor:

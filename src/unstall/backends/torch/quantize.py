@@ -22,7 +22,7 @@ _TURNS = 3
 
 
 def quantize(rows: torch.Tensor, encoding: Blocks, importance: torch.Tensor | None = None) -> Codes:
-    """`importance` weighs each column's squared error."""
+    """`importance` weighs each column's squared error, in all rows or in each."""
     if encoding == INT8:
         return _quantize_int8(rows.float())
     if encoding == INT4:
@@ -78,7 +78,7 @@ class _Groups:
             return padded(values, width).unflatten(1, (-1, GROUP)).permute(2, 0, 1).contiguous()
 
         self.values = grouped(rows)
-        weights = grouped(torch.ones_like(rows[:1]) if importance is None else importance[None])
+        weights = grouped(torch.ones_like(rows[:1]) if importance is None else torch.atleast_2d(importance))
         # The floor keeps the regression well conditioned in float32 beside a column of huge activations.
         weights = weights * _inverse(weights.amax(0)) + 1e-4
         self.weights = weights / weights.sum(0)

@@ -15,13 +15,14 @@ from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Stager
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.plain_experts import hidden_of, tokens_by_expert
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.operands import Matrix, Vector
-from unstall.ir.ops import Op, stores_of
+from unstall.ir.ops import Experts, Op, stores_of
 from unstall.ir.step import NO_SLOT, Limits, Slots, Step
 from unstall.ir.weights import Weights
-from unstall.quant.calibration import Measurements, Sequences
+from unstall.quant.calibration import Measurement, Measurements, Sequences
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,13 @@ class TorchTrial:
                     stored = upload_vector(vector, self.sources[vector.name], self.config.device)
                     self.placed.vectors[vector.name] = stored
             runs = op.out.rows == "tokens"  # the head does not, as its eight bits need no fitting
-            if runs and op.calibrated:
-                yield op.calibrated, op.by_column(step.input_squares(op))
-            for matrix in op.weights:
-                if isinstance(matrix, Matrix) and matrix.name not in self.placed.matrices:
-                    self.fit(matrix, None)
+            if isinstance(op, Experts):
+                yield Measurement(op.calibrated, *step.expert_squares(op, hidden=False))
+                self._place(op.calibrated)
+                yield Measurement((op.down,), *step.expert_squares(op, hidden=True), own_columns=True)
+            elif runs and op.calibrated:
+                yield Measurement(op.calibrated, op.by_column(step.input_squares(op)))
+            self._place(op.matrices)
             if runs:
                 step.run(op)
             if not self.keeps_matrices:
@@ -54,6 +57,11 @@ class TorchTrial:
     def fit(self, matrix: Matrix, importance: np.ndarray | None) -> None:
         source, device = self.sources[matrix.name], self.config.device
         self.placed.matrices[matrix.name] = upload_matrix(matrix, source, device, self.advance, importance)
+
+    def _place(self, matrices: tuple[Matrix, ...]) -> None:
+        for matrix in matrices:
+            if matrix.name not in self.placed.matrices:
+                self.fit(matrix, None)
 
 
 class _TextStep:
@@ -81,6 +89,16 @@ class _TextStep:
     def input_squares(self, op: Op) -> np.ndarray:
         x = self._ops.normalize(self._ops.rows(op.inputs[0], self._inputs)[: self._tokens], op.arguments().get("norm"))
         return x.float().square().sum(0).cpu().numpy()
+
+    def expert_squares(self, op: Experts, hidden: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each expert's sums, over its inputs or over the hidden rows that it makes of them, and its visits."""
+        state = self._ops.state
+        x, routes = (self._ops.rows(buffer, self._inputs)[: self._tokens] for buffer in (op.source, op.routes))
+        squares, visits = state.zeros(op.up.count, (op.down if hidden else op.up).columns), np.zeros(op.up.count)
+        for expert, tokens, _ in tokens_by_expert(op, routes):
+            rows = hidden_of(state, op, x[tokens].to(state.config.dtype), expert) if hidden else x[tokens]
+            squares[expert], visits[expert] = rows.square().sum(0), len(tokens)
+        return squares.cpu().numpy(), visits
 
     def run(self, op: Op) -> None:
         self._ops.run(self._sharing_cache(op), self._inputs)
