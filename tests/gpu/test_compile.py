@@ -186,13 +186,17 @@ def test_heads_of_512_fit_shared_memory(capability, dtype, step):
     ("capability", "dtype", "quantize", "new"),
     cases(
         [(86, "bfloat16", "int4", 1), (86, "float16", None, 512), (75, "float32", None, 1)],
-        [*product(GPUS, ["float16"], [None, "int4"], [1, 512]), *product(GPUS, ["float32"], [None], [1, 512])],
+        [*product(GPUS, ["float16"], [None, "int4", "gguf"], [1, 512]), *product(GPUS, ["float32"], [None], [1, 512])],
     ),
 )
 def test_latent_attention_fits_shared_memory(capability, dtype, quantize, new):
     attention = LatentAttention(20, 512, 192, 256, 0.06, rotary(64), RMS, 768)  # GLM-4.7-Flash's
     spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=attention),))
-    kernels = launches(capability, spec, quantize, new=new, dtype=dtype, only=LinearByHead | AttendLatent)
+    stored = {"layers.0.key_up": Q8_0, "layers.0.value_up": Q4_K} if quantize == "gguf" else None
+    quantize = None if stored else quantize
+    kernels = launches(
+        capability, spec, quantize, new=new, dtype=dtype, stored=stored, only=LinearByHead | AttendLatent
+    )
     print({kernel.name: (kernel.registers, kernel.spilled_bytes) for kernel in kernels})
     assert [kernel.name for kernel in kernels] == [
         "matmul_by_head",

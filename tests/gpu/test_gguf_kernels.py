@@ -17,9 +17,9 @@ from tests.gpu.harness import (
 )
 from tests.gpu.one_op import open_op, run_op
 from tests.support import reference
-from unstall.ir.encodings import INT4, Q5_K, Q6_K, Q8_0
+from unstall.ir.encodings import INT4, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from unstall.ir.operands import Buffer, Matrix, Vector
-from unstall.ir.ops import Embed, Linear
+from unstall.ir.ops import Embed, Linear, LinearByHead
 
 pytestmark = NEEDS_KERNELS
 every_encoding = pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
@@ -52,6 +52,15 @@ def test_matmuls(encoding, dtype, monkeypatch):
 @pytest.mark.parametrize(("encoding", "dtype"), [(Q5_K, "bfloat16"), (Q6_K, "float32"), (Q8_0, "float16")])
 def test_gated_matmuls_of_many_rows(encoding, dtype, monkeypatch):
     check_matmul(linear(encoding, 30, 256, gated=True), dtype, (1, 20), monkeypatch)
+
+
+@pytest.mark.parametrize(("encoding", "columns"), [(Q5_0, 192), (Q4_K, 512)])
+def test_matmuls_by_head(encoding, columns, monkeypatch):
+    op = LinearByHead(Buffer("out", 40), Buffer("x", 2 * (columns + 8)), Matrix("weight", 40, columns, encoding), 2)
+    opened, x = open_op(op, "float16", monkeypatch), np.random.default_rng(0).standard_normal((3, op.source.width))
+    assert_close(
+        run_op(opened, op, {op.source: x}), reference.linear_by_head(x, op, opened.values), TOLERANCE["float16"]
+    )
 
 
 @pytest.mark.parametrize("cublas", [False, True])

@@ -8,6 +8,7 @@ import pytest
 
 from tests.native.probes import error, feed, open_ops, outputs
 from tests.native.test_matrices import normal, survives_rounding
+from tests.support import reference
 from tests.support.quantised import CodesSource
 from unstall.backends import native
 from unstall.backends.native.machine import start_machine
@@ -16,7 +17,7 @@ from unstall.backends.traits import NATIVE
 from unstall.core.errors import CheckpointError
 from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.operands import Buffer, Matrix
-from unstall.ir.ops import Linear
+from unstall.ir.ops import Linear, LinearByHead
 from unstall.quant.gguf_blocks import GgufBlocks
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
@@ -166,3 +167,10 @@ def test_wrong_sizes_are_refused(encoding):
         with pytest.raises(ValueError, match=complaint):
             machine.pack(*arguments)
     assert not out.any()
+
+
+def test_each_head_has_its_own_rows(encoding):
+    matrix, x = FileMatrix.random(encoding, 3 * 24, 256), normal(20, 3 * 264)
+    op = LinearByHead(Buffer("out", 3 * 24), Buffer("x", 3 * 264), Matrix("weight", 3 * 24, 256, encoding), 3)
+    backend = open_ops([feed(op.source, x), op], {"embedding": x, "weight": matrix})
+    assert error(outputs(backend, [1, 4, 15]), reference.linear_by_head(x, op, {"weight": matrix.values()})) < 0.03

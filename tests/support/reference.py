@@ -80,6 +80,12 @@ def linear(x, op, values):
     return soft_cap(op.scale * y, op.soft_cap)
 
 
+def linear_by_head(x, op, values):
+    heads = x.reshape(len(x), op.heads, -1)[..., : op.weight.columns]
+    weight = values[op.weight.name].reshape(op.heads, -1, op.weight.columns)
+    return np.einsum("thc,hoc->tho", heads, weight).reshape(len(x), -1)
+
+
 def sparse_up(x, selector, op, values):
     y = normalize(x, op.norm, values) @ values[op.weight.name].T + (values[op.bias.name] if op.bias else 0)
     y = np.maximum(y, 0) if op.relu else y
@@ -371,9 +377,7 @@ class ReferenceBackend:
             case Linear():
                 return linear(buffers[op.source], op, self.values)
             case LinearByHead():
-                x, weight = buffers[op.source], self.values[op.weight.name].reshape(op.heads, -1, op.weight.columns)
-                heads = x.reshape(len(x), op.heads, -1)[..., : op.weight.columns]
-                return np.einsum("thc,hoc->tho", heads, weight).reshape(len(x), -1)
+                return linear_by_head(buffers[op.source], op, self.values)
             case SparseUp():
                 return sparse_up(buffers[op.source], buffers[op.selector], op, self.values)
             case SparseDown():
