@@ -13,7 +13,7 @@ from tests.support.specs import MIXTURE_SPECS, make_step, random_weights
 from unstall.backends.native import preparing
 from unstall.backends.opening import backend_settings
 from unstall.backends.torch import placing
-from unstall.ir.encodings import FLOAT32, Blocks
+from unstall.ir.encodings import FLOAT32, INT4, Blocks
 from unstall.ir.spec import GatedMlp, Mixture, Router
 from unstall.load_options import LoadOptions
 from unstall.placement.settings import BackendSettings
@@ -21,7 +21,7 @@ from unstall.quant import calibration
 
 BACKENDS = {"native": preparing, "torch": placing}
 FLOATS = BackendSettings("float32", 256, dtype="float32", threads=1, cache_tokens=256)
-INT4 = replace(FLOATS, quantize="int4")
+QUANTISED = replace(FLOATS, quantize="int4")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -59,7 +59,7 @@ def test_an_experts_importance_is_that_of_its_own_tokens_in_transformers(backend
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_experts_that_calibration_rarely_or_never_meets_are_still_fitted_well(backend, monkeypatch):
+def test_experts_that_calibration_rarely_or_never_meets_are_still_fitted_well(backend):
     """Of 32 experts, the short text leaves most unmet, and gives the rest a token or two."""
     spec = MIXTURE_SPECS["softmax-experts"]
     layer = replace(spec.layers[0], mixer=None, mlp=Mixture(32, GatedMlp(64, "silu"), Router("softmax", 2, 0.0)))
@@ -73,13 +73,31 @@ def test_experts_that_calibration_rarely_or_never_meets_are_still_fitted_well(ba
 
     def error(*text):
         """Without the worst tokens, whose quantised embeddings may choose other experts."""
-        return np.sort(np.linalg.norm(logits(INT4, *text) - logits(FLOATS), axis=1))[:-8].mean()
+        return np.sort(np.linalg.norm(logits(QUANTISED, *text) - logits(FLOATS), axis=1))[:-8].mean()
 
     short = tuple(range(100, 112))
     unfitted, rare, ample = error(), error(short), error(tuple(range(100, spec.vocabulary)))
-    monkeypatch.setattr(calibration, "PRIOR_TOKENS", 1e-6)
     assert rare < 0.85 * unfitted and rare < 1.15 * ample
-    assert rare < error(short)  # with each expert left to its own tokens
+
+
+@pytest.mark.parametrize("own_columns", [False, True])
+def test_one_token_does_not_mislead_an_expert(own_columns):
+    """Its codes' error is weighed by the inputs' true variances, which it shares with its layer or are all alike."""
+    import torch
+
+    from unstall.backends.torch.quantize import quantize
+
+    random, visits = np.random.default_rng(0), np.array([1, 200, 200])
+    variances = np.ones(256) if own_columns else random.lognormal(0, 2, 256)
+    squares = np.stack([variances * random.chisquare(count, 256) for count in visits])
+    rows = torch.from_numpy(random.standard_normal((64, 256), np.float32))
+
+    def error(importance):
+        codes = quantize(rows, INT4, torch.tensor(importance, dtype=torch.float32))
+        return ((codes.unpack().decode() - rows.numpy()) ** 2 @ variances).mean()
+
+    shrunk = error(calibration.expert_means(squares, visits, own_columns)[0])
+    assert shrunk < 1.03 * error(variances) and shrunk < 0.9 * error(squares[0])
 
 
 def test_a_second_load_maps_the_same_codes_and_calibrates_nothing(monkeypatch, tmp_path):

@@ -60,7 +60,7 @@ def calibrate(trial: Trial, sequences: Sequences) -> dict[str, np.ndarray]:
     importance = {}
     with closing(trial.run(sequences)) as measurements:
         for matrices, squares, visits, own_columns in measurements:
-            means = squares / tokens if visits is None else _expert_means(squares, visits, own_columns)
+            means = squares / tokens if visits is None else expert_means(squares, visits, own_columns)
             if not means.max() < float(np.finfo(np.float32).max):  # true of a NaN too
                 warn(
                     f"The inputs of {matrices[0].name} overflowed during calibration, so int4 is less exact from "
@@ -76,7 +76,7 @@ def calibrate(trial: Trial, sequences: Sequences) -> dict[str, np.ndarray]:
     return importance
 
 
-def _expert_means(squares: np.ndarray, visits: np.ndarray, own_columns: bool) -> np.ndarray:
+def expert_means(squares: np.ndarray, visits: np.ndarray, own_columns: bool) -> np.ndarray:
     """Shrunk towards the layer's. Codes fitted to a few tokens would neglect the columns that those left small."""
     if not visits.any():  # a rank holds only some experts
         return np.ones_like(squares)
