@@ -10,7 +10,8 @@ from unstall.backends.torch.kernels import experts, routing, tilings
 from unstall.backends.torch.kernels.matmul_ops import PLAIN_EPILOGUE, MatmulOps
 from unstall.backends.torch.layouts import PlaneMatrix
 from unstall.backends.torch.state import State
-from unstall.backends.traits.torch_tensors import most_tiles, needs_operand
+from unstall.backends.traits.torch_tensors import LEAST_GROUPED_ROWS, most_tiles, needs_operand
+from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.ops import Experts, Linear, Route
 
@@ -51,8 +52,10 @@ class ExpertOps(MatmulOps):
     def _launch_experts(self, op: Experts, out: torch.Tensor, inputs: Inputs) -> None:
         x, routes = self._operand_of(op, inputs), self.rows(op.routes, inputs)
         (tokens, width), choices = out.shape, len(out) * op.chosen
-        has_room = choices * width <= len(self._partials) and tokens * cdiv(width, 16) <= len(self._counters)
-        rows = tilings.expert_tile_rows(self.gpu, tokens, op.chosen, op.total, x.itemsize, may_be_single=has_room)
+        quantized = any(isinstance(matrix.encoding, Blocks) for matrix in op.matrices)
+        rows = tilings.expert_tile_rows(self.gpu, tokens, op.chosen, op.total, x.itemsize, quantized)
+        if choices * width > len(self._partials) or tokens * cdiv(width, 16) > len(self._counters):
+            rows = max(rows, LEAST_GROUPED_ROWS)  # unsorted choices need those for their sum
         shared: dict[str, Any] = {
             "routes": routes, "first_expert": op.first_expert, "count": op.up.count, "CHOSEN": op.chosen,
         }  # fmt: skip

@@ -49,16 +49,16 @@ def multiply_experts(
         tile, block_n = tl.swizzle2d(tile, block_n, tile_count, blocks, NEIGHBOURS)
         expert, place = tl.load(tiles + 1 + 3 * tile), tl.load(tiles + 2 + 3 * tile) + tl.arange(0, BLOCK_M)
         present = place < tl.load(tiles + 3 + 3 * tile)
-        choice = tl.load(order + place, present, 0)
+        choice = tl.load(order + place, present, 0)  # the rows that are absent read the first, which needs no mask
 
     n = block_n * BLOCK_N + tl.arange(0, BLOCK_N)
     read_n = expert * outputs + tl.minimum(n, outputs - 1)  # the loaders widen it to 64 bits
     y = empty_sums(BLOCK_N, BLOCK_M, SLICES, BANDS)
     g = tl.zeros_like(y)
-    starts = x + choice // SHARE * columns
+    m = choice // SHARE
     for block in range(steps):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
-        inputs = tl.load(starts[:, None] + k[None, :], present[:, None] & (k[None, :] < columns), 0.0)
+        inputs = tl.load(x + (m[:, None] * columns + k[None, :]), k[None, :] < columns, 0.0)
         y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate is not None:
             g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)

@@ -182,12 +182,14 @@ def tile_logits(gpu: GpuLimits, tokens: int, experts: int, width: int) -> Matmul
     return MatmulTiling(32, outputs, 32, slices=1, splits=splits, warps=4, stages=2, registers=255)
 
 
-def expert_tile_rows(gpu: GpuLimits, tokens: int, chosen: int, total: int, itemsize: int, may_be_single: bool) -> int:
+def expert_tile_rows(gpu: GpuLimits, tokens: int, chosen: int, total: int, itemsize: int, quantized: bool) -> int:
     """The most choices in a tile. With 1 they need no sorting, but an expert is read once for each. Not timed."""
-    if may_be_single and (tokens == 1 or (tokens <= 4 and 4 * tokens * chosen <= total)):
+    if tokens == 1 or (tokens <= 4 and 4 * tokens * chosen <= total):
         return 1
-    tensor_cores = itemsize == 2 and gpu.capability >= 80
-    return 64 if tensor_cores and tokens * chosen > 12 * total else LEAST_GROUPED_ROWS
+    if itemsize == 4 or gpu.capability < 80 or tokens * chosen <= 12 * total:
+        return LEAST_GROUPED_ROWS
+    # Except on sm_90, a gated pair's sums of 64 rows leave too few registers to unpack in.
+    return 32 if quantized and gpu.capability != 90 else 64
 
 
 @lru_cache(maxsize=4096)
@@ -197,9 +199,7 @@ def tile_experts(
     """The matmul's blocks, without splits, for as many `outputs` as all of a token's experts have. Not timed."""
     narrow = rows == 1 and 2 * outputs <= _NARROW
     outputs = _NARROW if narrow else 2 * _NARROW
-    # Except on sm_90, the warps of a tall tile would each unpack the same codes, and spill. So they take bands too.
-    banded = planes or (bits < 16 and rows > 16 and gpu.capability != 90)
-    tiling = tile_matmul(gpu, rows, outputs, 0, bits, itemsize, gated=gated, planes=banded, listed=False)
+    tiling = tile_matmul(gpu, rows, outputs, 0, bits, itemsize, gated=gated, planes=planes, listed=False)
     return tiling._replace(registers=tiling.registers or 255)
 
 
