@@ -85,6 +85,8 @@ def test_an_absent_or_unknown_rule_is_never_a_silent_guess(falcon, tmp_path):
         ("lfm2", "It|'S| |123|45| ह|िन|्द|ी!\n"),
         ("tekken", "It|'S| |1|2|3|4|5| hello|World|!\n"),
         ("gpt-4o", "It'S| |123|45| hello|World|!\n"),
+        ("glm4", "It|'S| |123|45| helloWorld|!\n"),
+        ("minimax-m2", "It'S| |123|45| hello|World|!\n"),
         ("deepseek-coder", "It|'|S| |1|2|3|4|5| helloWorld|!|\n"),
         ("deepseek-llm", "It|'|S| |12345| helloWorld|!|\n"),
         ("deepseek-v3", "It|'S| |123|45| helloWorld|.py| |中文かな|!\n"),

@@ -78,6 +78,11 @@ WITHOUT_TOOLS = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+# As Granite 3's, which never writes a call.
+ASKS_FOR_LIST = (
+    "{% if tools %}<|turn|>tools\nRespond with <|calls|> followed by a JSON list of these: {{ tools | tojson }}<|end|>"
+    "{% endif %}" + WITHOUT_TOOLS
+)
 
 
 def names_only(shape):

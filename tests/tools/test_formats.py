@@ -9,7 +9,7 @@ import unstall
 from benchmarks import tool_templates as script
 from tests.support.gguf_files import relu_llama, write_gguf
 from tests.support.scripts import saying
-from tests.support.tool_templates import END, OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS, tokenizer_with
+from tests.support.tool_templates import ASKS_FOR_LIST, END, OPENS_REASONING, TEMPLATES, WITHOUT_TOOLS, tokenizer_with
 from tests.tools.talking import ASK, calls_of, reply_saying, spelling, tool, written
 from unstall.core.errors import UnstallWarning
 from unstall.tools import ToolUse, TurnFormat, definitions, history
@@ -77,6 +77,18 @@ def test_a_format_that_cannot_be_followed_warns_and_the_fixed_one_is_taught(mode
     with pytest.warns(UnstallWarning, match=cause):
         reply, prompt = reply_saying(model, text, tools=TOOLS), spelling(model, model.tokenize(ASK, tools=TOOLS))
     assert calls_of(reply) == [("write", {"text": " a"})] and "<tool_call>[" in prompt and '"rows"' in prompt
+
+
+def test_a_template_that_only_asks_for_a_list_of_calls_is_followed(model_with):
+    model, text = (
+        model_with(ASKS_FOR_LIST),
+        "<|calls|>" + json.dumps([{"name": "write", "arguments": {"text": "a"}}] * 2),
+    )
+    reply = reply_saying(model, text, tools=TOOLS)
+    assert (reply.text, calls_of(reply)) == ("", [("write", {"text": "a"})] * 2)
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Done."} for call in reply.tool_calls]
+    before = model.tokenize(ASK, tools=TOOLS) + reply.token_ids
+    assert model.tokenize([*ASK, reply.message, *results], tools=TOOLS)[: len(before)] == before
 
 
 def test_a_required_call_in_the_fixed_format_may_open_as_one_action(model_with):

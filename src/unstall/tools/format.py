@@ -4,10 +4,12 @@ turn = [reasoning] [text] [calls]
 calls = first  head arguments tail  (next  head arguments tail)*  closer
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from unstall.tools.marks import NAME, SLOT, TAG, Marks, common_end
 
@@ -114,10 +116,18 @@ class Habits:
     needs_reasoning: bool = False  # in each assistant's message, if only an empty one
     refuses_text_with_reasoning: bool = False  # in a message with calls
     drops_calls_after_text: bool = False
+    list_opener: str | None = None  # it asks for calls as a JSON list after this, but writes none: they go in the text
     takes_system: bool = True
     takes_late_system: bool = True
     alternates: bool = False  # it refuses a user's message after another, or after a result
     arguments_without_tools: type | None = None  # dict or str, if it writes such calls out when no tools are offered
+
+    def with_calls_in_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An assistant's message, for a template that may leave that to us."""
+        if self.list_opener is None or "tool_calls" not in message:
+            return message
+        written = json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
+        return message | {"content": message["content"] + self.list_opener + written}
 
 
 @dataclass(frozen=True)

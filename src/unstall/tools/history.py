@@ -178,7 +178,7 @@ def _assistant(given: Message, found: Format) -> Message:
             _call(call["id"], call["function"]["name"], _arguments(call["function"]["arguments"], found))
             for call in message["tool_calls"]
         ]
-    return message
+    return habits.with_calls_in_text(message)
 
 
 def _arguments(arguments: dict[str, Any], found: Format) -> Any:

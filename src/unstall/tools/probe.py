@@ -39,6 +39,8 @@ from unstall.tools.specimens import (
 
 # For the templates that drop reasoning from every turn, and so never show its markers in place.
 _USUAL_REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# Granite 3's templates never write a call, but their instructions say how.
+_ASKS_FOR_LIST = re.compile(rf"({TAG.pattern}) followed by a JSON list")
 
 
 def probe(render: Render, marks: Marks, end_tokens: Collection[int], known_texts: str) -> Format:
@@ -77,7 +79,8 @@ def _habits(specimens: Specimens) -> Habits:
 
 
 def _with_calls(render: Render, marks: Marks, habits: Habits) -> Specimens:
-    if NAMES[1] not in Specimens(render, marks, TOOLS, habits).whole([{"role": "user", "content": "Hi"}], prompt=True):
+    prompt = Specimens(render, marks, TOOLS, habits).whole([{"role": "user", "content": "Hi"}], prompt=True)
+    if NAMES[1] not in prompt:
         raise ProbeError("has no place for tools")
     for tried in (habits, replace(habits, needs_reasoning=True), replace(habits, arguments_as_text=True)):
         specimens = Specimens(render, marks, TOOLS, tried)
@@ -86,6 +89,8 @@ def _with_calls(render: Render, marks: Marks, habits: Habits) -> Specimens:
             drops = NAMES[0] not in specimens.turn(PAIR, text=TEXT)
             habits = replace(tried, refuses_text_with_reasoning=refuses, drops_calls_after_text=drops)
             return Specimens(render, marks, TOOLS, habits)
+    if asked := _ASKS_FOR_LIST.search(marks.mark(prompt)):
+        return Specimens(render, marks, TOOLS, replace(habits, list_opener=marks.spell(asked[1])))
     raise ProbeError("does not write tool calls out")
 
 

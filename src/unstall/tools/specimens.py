@@ -58,7 +58,7 @@ class Specimens:
                 {"id": call_id, "type": "function", "function": {"name": name, "arguments": self._given(arguments)}}
                 for call_id, name, arguments in zip(IDS, NAMES, calls, strict=False)
             ]
-        return self.after_question(message)
+        return self.after_question(self.habits.with_calls_in_text(message))
 
     def until_end(self, turn: str, end_tokens: Collection[int]) -> str:
         """Up to an end token, or to the instructions that a template puts after every chat."""
