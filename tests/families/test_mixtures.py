@@ -201,6 +201,17 @@ def test_the_drop_in_and_accelerate_generate_transformers_tokens(variant):
     assert torch.equal(accelerate(random_model(variant), threads=1).generate(ids, **how), expected)
 
 
+@pytest.mark.parametrize("variant", SOME)
+def test_quantised_weights_stay_near(variant):
+    """A token whose choice of experts tips over moves far, so the median token is judged."""
+    folder, model = tiny(variant)
+    expected = oracle_logits(model, some_ids())
+    for quantize, tolerance in (("int8", 0.1), ("int4", 0.6)):
+        with unstall.load(folder, quantize=quantize, device="cpu", threads=1) as loaded:
+            errors = np.linalg.norm(loaded.logits(some_ids()) - expected, axis=1)
+        assert np.median(errors / np.linalg.norm(expected, axis=1)) < tolerance
+
+
 def test_accelerate_follows_a_change_to_the_routers_bias():
     model, ids = accelerate(random_model("glm4-moe"), threads=1), torch.tensor([IDS])
     model.model.layers[1].mlp.gate.e_score_correction_bias.mul_(-9)

@@ -6,7 +6,7 @@ import pytest
 
 import unstall
 from tests.gpu.harness import DEVICE, NEEDS_KERNELS
-from tests.support.checkpoints import assert_same_logits, oracle_logits, resized, some_ids
+from tests.support.checkpoints import MIXTURES, assert_same_logits, oracle_logits, resized, some_ids
 from tests.support.matrix import FULL_MATRIX, cases
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.traits.torch import TorchTraits
@@ -16,12 +16,11 @@ pytestmark = NEEDS_KERNELS
 STEP_TOKENS = 16  # the interpreter would take minutes over a step of the usual size
 DENSE = ("gemma4-unified", "muse-glimmer", "granite", "mistral3", "qwen3-vl", "smollm3", "olmo2", "olmo3")
 HYBRIDS = ("lfm2-biased", "lfm3", "granite-hybrid-grouped", "nemotron-h")  # with few heads, which are slow here
-LATENT = ("deepseek-v2", "deepseek-v3", "glm4-moe-lite", "mistral4")
 SIZES = {"small": {}, "wider": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}}
 
 
 @pytest.mark.parametrize("size", SIZES if FULL_MATRIX else ["small"])
-@pytest.mark.parametrize("variant", cases(["qwen3.5-multimodal", "gemma4"], [*DENSE, *HYBRIDS, *LATENT]))
+@pytest.mark.parametrize("variant", cases(["qwen3.5-multimodal", "gemma4"], [*DENSE, *HYBRIDS, *MIXTURES]))
 def test_a_prompt_longer_than_a_step_and_a_window_matches_transformers(variant, size, monkeypatch, tmp_path):
     limits = TorchTraits.limits
 
