@@ -91,6 +91,15 @@ def test_a_template_that_only_asks_for_a_list_of_calls_is_followed(model_with):
     assert model.tokenize([*ASK, reply.message, *results], tools=TOOLS)[: len(before)] == before
 
 
+@pytest.mark.parametrize(
+    ("lead", "options"), [("", {}), ("Sure.", {}), ("", {"tool_choice": "required"}), ("", {"json_schema": {}})]
+)
+def test_the_marker_that_it_asks_for_may_come_without_its_bars(model_with, lead, options):
+    text = lead + '<calls>[{"name": "write", "arguments": {"text": "a"}}, {"name": "write", "arguments": {}}]'
+    reply = reply_saying(model_with(ASKS_FOR_LIST), text, tools=TOOLS, **options)
+    assert (reply.text, calls_of(reply)) == (lead, [("write", {"text": "a"}), ("write", {})])
+
+
 def test_a_required_call_in_the_fixed_format_may_open_as_one_action(model_with):
     text = 'Action:\n{\n  "name": "write",\n  "arguments": {"text": "a"}}, {"name": "write", "arguments": {}}'
     model = model_with(WITHOUT_TOOLS)

@@ -86,11 +86,12 @@ class CallFormat:
     tail: str
     closer: str
     other_leads: tuple[str, ...] = ()  # that models write in place of `first` and `head`, for a turn's only call
+    other_firsts: tuple[str, ...] = ()  # that they write in place of `first` or `after_text`
 
     @property
     def first_leads(self) -> tuple[str, ...]:
         """The ways to begin a turn's calls, up to the arguments."""
-        return (self.first.lstrip() + self.head, *self.other_leads)
+        return (*(first.lstrip() + self.head for first in (self.first, *self.other_firsts)), *self.other_leads)
 
     @cached_property
     def ending(self) -> str:

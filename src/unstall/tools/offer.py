@@ -52,7 +52,7 @@ class Offer:
     def entries_in_text(self) -> tuple[Entry, ...]:
         if not self.schemas or not self.calls.after_text:
             return ()
-        openers = [self.calls.after_text.lstrip()]
+        openers = [self.calls.after_text.lstrip(), *self.calls.other_firsts]
         if (short := self.calls.without_opener) and short.startswith("<") and not self.format.text_opener:
             openers.append(short)
         return tuple(Entry(self._trigger(opener), opener) for opener in openers)
@@ -64,7 +64,7 @@ class Offer:
         if first.startswith("{"):
             lead = first + self.calls.head
             return tuple(Entry(SLOT.split(lead.replace(NAME, name))[0], first, name) for name in self.schemas)
-        return (Entry(self._trigger(first), first),)
+        return tuple(Entry(self._trigger(opener), opener) for opener in (first, *self.calls.other_firsts))
 
     def _trigger(self, opener: str) -> str:
         """It goes on past whatever it shares with the text's closer."""

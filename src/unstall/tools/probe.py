@@ -177,7 +177,15 @@ class _Probe:
             following = found.rest_before_next[len(tail) :]
         after_text, closer = self._after_text(first), found.rest[len(tail) :]
         other_leads = self._channel_first(first, found.head)
-        return CallFormat(first, after_text, following, found.head, found.arguments, tail, closer, other_leads)
+        calls = CallFormat(first, after_text, following, found.head, found.arguments, tail, closer, other_leads)
+        return replace(calls, other_firsts=self._without_bars(first))
+
+    def _without_bars(self, first: str) -> tuple[str, ...]:
+        """Granite 3.1 is asked for <|tool_call|>, and writes <tool_call>."""
+        marks, opener = self._specimens.marks, self._specimens.habits.list_opener or ""
+        if "|" not in opener:
+            return ()
+        return (first.lstrip().replace(marks.mark(opener), marks.mark(opener.replace("|", ""))),)
 
     def _channel_first(self, first: str, head: str) -> tuple[str, ...]:
         """Harmony's templates name the recipient before the channel, while its models name it after."""
