@@ -36,7 +36,7 @@ def saved_config(variant):
         ("llama", {"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ("llama", {"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
         ("gemma3-multimodal", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ("llama", {"hidden_act": "relu2"}, "hidden_act to 'relu2'"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act to 'mish'"),
         ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.type to 'mrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"head_dim": 514}, "head size 514"),
