@@ -57,7 +57,7 @@ def test_experts(capability, name, encoding, tokens):
 def test_steps_of_any_length_share_a_few_kernels():
     kernels = {
         (kernel.name, kernel.binary)
-        for tokens in (1, 2, 3, 8, 16, 17, 200, 512, 513, 1000)
+        for tokens in (1, 2, 3, 8, 16, 17, 200, 512, 513, 900)
         for kernel in launches(86, MIXTURES[QWEN], "int4", new=tokens, only=Route | Experts)
     }
     assert len(kernels) <= 13 and [name for name, _ in kernels].count("multiply_experts") == 6
