@@ -24,7 +24,7 @@ from tests.support.opening import open_whole
 from tests.support.specs import RMS, SHARING_SPEC, make_step, rotary
 from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.kernels import TritonOps, tilings
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K
+from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q8_0
 from unstall.ir.ops import Attend, AttendLatent, Convolve, Linear, LinearByHead, Modulate, Recur
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Attention, LatentAttention, LayerEmbedding
