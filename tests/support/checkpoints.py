@@ -214,6 +214,7 @@ MIXTURES = {
         "glm4_moe",
         {**_GROUPED, **_GROUPS_OF_EXPERTS, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
     ),
+    "gpt-oss": ("gpt_oss", {**_GROUPED, **_LOCAL_EXPERTS, "head_dim": 16, "sliding_window": 5}),
     "minimax-m2": ("minimax_m2", {**_GROUPED, **_LOCAL_EXPERTS, "head_dim": 16, "rotary_dim": 8}),
 }
 
@@ -390,6 +391,8 @@ def random_model(variant, seed=0, **changes):
             parameter.data = 0.5 * noise - 1.5  # a slow decay, so that old tokens still count
         elif name.endswith(("router.scale", "per_expert_scale")):
             parameter.data = (1 + 0.2 * noise) * (len(noise) ** 0.5 if name.endswith(".scale") else 1)
+        elif name.endswith(("sinks", "_proj_bias")):  # gpt-oss's. These biases reach the limits of its SwiGLU
+            parameter.data = noise * (4 if "gate_up" in name else 1)
         elif parameter.ndim == 3 and ".experts." not in name:  # a convolution's taps
             parameter.data = 0.5 * noise
         elif parameter.ndim > 1:

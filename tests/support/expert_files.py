@@ -28,6 +28,15 @@ def gguf_mixture_tensors(key, values):
     return {}
 
 
+def gpt_oss_tensors(key, values):
+    """The same for gpt-oss's experts, which are transposed, and whose gate and up take turns."""
+    match = re.fullmatch(r"model\.layers\.(\d+)\.mlp\.experts\.(\w+)_proj(_bias)?", key)
+    if not match:
+        return {}
+    parts, suffix, values = match[2].split("_"), "bias" if match[3] else "weight", np.moveaxis(values, -1, 1)
+    return {f"blk.{match[1]}.ffn_{part}_exps.{suffix}": values[:, at :: len(parts)] for at, part in enumerate(parts)}
+
+
 def add_expert_settings(contents, config):
     routers = [values for name, values in contents.tensors.items() if name.endswith("ffn_gate_inp.weight")]
     if not routers:
@@ -40,7 +49,7 @@ def add_expert_settings(contents, config):
         leading_dense_block_count=getattr(config, "first_k_dense_replace", getattr(config, "num_dense_layers", None)),
         expert_gating_func=_SIGMOID if any("exp_probs_b" in name for name in contents.tensors) else None,
     )
-    if config.model_type == "minimax_m2":
+    if config.model_type in ("minimax_m2", "gpt_oss"):
         contents.set(expert_feed_forward_length=config.intermediate_size)
     if hasattr(config, "n_group"):
         contents.set(expert_group_count=config.n_group, expert_group_used_count=config.topk_group)

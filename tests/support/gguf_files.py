@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 
 from tests.support.checkpoints import VOCABULARY, random_model
-from tests.support.expert_files import add_expert_settings, feed_forward_length, gguf_mixture_tensors
+from tests.support.expert_files import add_expert_settings, feed_forward_length, gguf_mixture_tensors, gpt_oss_tensors
 from tests.support.tokenizers import CHAT_TEMPLATE, llama_piece_model
 
 BLOCK_SIZES = {"hidden_size": 256, "intermediate_size": 512}  # rows of whole blocks, in every type
@@ -33,9 +33,11 @@ _ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "qwen3_vl_moe": "qwen3vlmoe",
     "glm4_moe": "glm4moe",
+    "gpt_oss": "gpt-oss",
     "minimax_m2": "minimax-m2",
 }
 _PAIRED = ("llama", "granite", "granitemoe", "mistral3", "smollm3", "muse-glimmer")
+_WINDOWED = ("phi3", "gemma2", "gemma3", "gpt-oss")
 _NAMED_AS = {"muse-glimmer": "afmoe"}  # the gguf package is older than these, and knows another with the same names
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -139,14 +141,15 @@ def converted(model):
             continue
         if config is not model.config and key.startswith("model.") and ".language_model." not in key:
             continue  # a tower
-        if of_mixture := gguf_mixture_tensors(key, tensor.numpy()):
+        of_experts = gpt_oss_tensors if architecture == "gpt-oss" else gguf_mixture_tensors
+        if of_mixture := of_experts(key, tensor.numpy()):
             contents.tensors |= of_mixture
             continue
-        key = key.replace(".language_model.", ".")
+        key = key.replace(".language_model.", ".").replace(".sinks", ".sinks.weight")
         name = _opt_name(key) if architecture == "opt" else names.get_name(key, try_suffixes=(".weight", ".bias"))
         if architecture == "muse-glimmer" and "_feedforward_layernorm" in key:
             name = f"blk.{key.split('.')[2]}.{'ffn_norm' if '.pre_' in key else 'post_ffw_norm'}.weight"
-        elif architecture in ("muse-glimmer", "glm4moe") and "post_attention_layernorm" in key:
+        elif architecture in ("muse-glimmer", "glm4moe", "gpt-oss") and "post_attention_layernorm" in key:
             name = f"blk.{key.split('.')[2]}.post_attention_norm.weight"
         values = tensor.numpy()
         if architecture in _PAIRED and re.search(r"attn_[qk]\.", name):
@@ -171,7 +174,7 @@ def converted(model):
         attention__head_count=heads,
         attention__head_count_kv=kv_heads,
         attention__key_length=size,
-        attention__sliding_window=config.sliding_window if architecture in ("phi3", "gemma2", "gemma3") else None,
+        attention__sliding_window=config.sliding_window if architecture in _WINDOWED else None,
         attention__sliding_window_pattern=2 if architecture == "gemma3" else None,
         use_parallel_residual=getattr(config, "use_parallel_residual", None),
         attn_logit_softcapping=getattr(config, "attn_logit_softcapping", None),

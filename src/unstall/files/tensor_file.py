@@ -122,8 +122,9 @@ class StoredTensor:
             raise file.damaged(f"it has {file.size:,} bytes, and {name!r} ends at byte {stop:,}")
         self.file, self.name, self.kind, self.shape, self._start = file, name, kind, tuple(shape), start
         self._strides = tuple(strides or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-        if kind in FLOATS:
-            needed = elements_spanned(self.shape, self._strides) * FLOATS[kind].itemsize
+        self.holds_bytes = kind == "U8" and strides is None  # in order, for `read_bytes`
+        if kind in FLOATS or self.holds_bytes:
+            needed = elements_spanned(self.shape, self._strides) * (1 if self.holds_bytes else FLOATS[kind].itemsize)
             if needed != stop - start:
                 raise file.damaged(f"the size of {name!r} does not match its shape")
 
@@ -139,6 +140,10 @@ class StoredTensor:
         else:
             rows = self._view(first, (count, *self.shape[1:]))
         return np.require(rows, np.float32 if self.kind == "F64" else None, ["C", "A"])
+
+    def read_bytes(self, start: int, stop: int) -> np.ndarray:
+        """Counted from the tensor's first."""
+        return self.file.read(self._start + start, self._start + stop)
 
     def member(self, index: int) -> "StoredTensor":
         one = copy.copy(self)

@@ -152,7 +152,10 @@ def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
             raise checks.refuse("quantization_config", config, "a BitsAndBytesConfig")
         settings = dict(config) if isinstance(config, Mapping) else config.to_dict()
         method = settings.get("quant_method", "bitsandbytes")
-        if method != "bitsandbytes":
+        if method == "mxfp4":  # decoding changes no value, so an MXFP4 checkpoint can stay as it is
+            if not getattr(config, "dequantize", settings.get("dequantize")):  # `to_dict` leaves it out
+                raise unsupported("quantising to MXFP4", "Leave it out: a checkpoint in MXFP4 runs as it is.")
+        elif method != "bitsandbytes":
             name = getattr(method, "value", method)
             raise unsupported(f"{name} quantisation", "Load the unquantised checkpoint with load_in_4bit=True.")
         if set(settings.get("llm_int8_skip_modules") or ()) - {"lm_head"}:

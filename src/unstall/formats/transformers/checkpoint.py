@@ -15,6 +15,7 @@ from unstall.formats.checkpoint import Checkpoint, identity_of
 from unstall.formats.tokenizer_files import checkpoint_tokenizer
 from unstall.formats.transformers.adapters import find_adapter, read_adapter
 from unstall.formats.transformers.config import CONFIG, saved_config
+from unstall.formats.transformers.mxfp4 import stored_encodings, with_halves_joined
 from unstall.formats.transformers.quantised import refuse_quantised
 from unstall.ir.weights import Weights
 from unstall.load_options import LoadOptions, ModelName
@@ -41,7 +42,6 @@ class TransformersCheckpoint(Checkpoint):
         if adapter:
             self._lora, self._lora_versions = read_adapter(adapter)
         self._tensors: dict[str, StoredTensor] | None = None
-        self.stored = {}
         self._fit_to({})
 
         # A fine-tune's own tokenizer has the tokens and the chat template that it was trained with.
@@ -67,7 +67,8 @@ class TransformersCheckpoint(Checkpoint):
     def open_weights(self) -> Weights:
         self.download()
         tied = self._configured.spec.head.tied
-        return bind(self._base.name, self._architecture, self._tensors or {}, tied, self._lora)
+        tensors = with_halves_joined(self._base.name, self._tensors or {})
+        return bind(self._base.name, self._architecture, tensors, tied, self._lora)
 
     def identity(self) -> str | None:
         if self._tensors is None:
@@ -88,6 +89,7 @@ class TransformersCheckpoint(Checkpoint):
         self._architecture = fit(self._configured, tensors, self._lora)
         self.spec = self._architecture.spec
         self.stored_dtype = stored_dtype(self._values, self._architecture, tensors)
+        self.stored = stored_encodings(self._values, self.spec, tensors)
 
     def _open_local_weights(self) -> None:
         base = self._base

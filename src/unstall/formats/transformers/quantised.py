@@ -1,6 +1,6 @@
 """The one place that recognises, and refuses, a transformers checkpoint whose weights are already quantised.
 
-A quantiser shows in the config, in a file beside it, or only in the tensors.
+A quantiser shows in the config, in a file beside it, or only in the tensors. Only gpt-oss's MXFP4 is let through.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,6 +10,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.families.config import Config
 from unstall.files.recognise import USE_ORIGINAL
 from unstall.files.tensor_file import FLOATS, StoredTensor
+from unstall.formats.transformers.mxfp4 import names_mxfp4
 from unstall.ir.weights import Source
 
 _BY_METHOD = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
@@ -20,7 +21,8 @@ _BY_TENSOR = {"qweight": "GPTQ or AWQ", "SCB": "bitsandbytes", "absmax": "bitsan
 def refuse_quantised(
     name: str, config: Mapping[str, Any], tensors: Mapping[str, Source], file_names: Collection[str] = ()
 ) -> None:
-    method = _named_in(Config(name, config)) or _named_by_a_file(file_names) or _shown_by(tensors)
+    named = None if names_mxfp4(config) else _named_in(Config(name, config))
+    method = named or _named_by_a_file(file_names) or _shown_by(tensors)
     if method:
         raise UnsupportedError(f"{name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")
 
