@@ -32,6 +32,7 @@ STAGES = {
     "depth": (against_llama.depth, MODELS),
     "batch": (against_llama.batch, MODELS),
     "gguf": (same_file.run, MODELS),
+    "mixture": (published.mixture, ["Granite"]),
     "memory": (startup.memory, ["1.7B"]),
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),

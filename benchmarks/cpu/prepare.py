@@ -129,7 +129,7 @@ class Peers:
     def _converter(self, engine: str, model: str, precision: str, target: Path) -> list[object]:
         if model in SHAPES and (writer := SHAPES[model].writer):
             vocabulary = self.llama_source() / "vendor" / "llama.cpp" / "models" / writer[1]
-            return [sys.executable, Path(__file__).with_name(writer[0]), vocabulary, target]
+            return [sys.executable, "-m", f"benchmarks.cpu.{writer[0]}", vocabulary, target]
         if engine == "llama.cpp" and precision == "BF16":
             script = self.llama_source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
             source = self._random_checkpoint(model, target.parent) if model in SHAPES else checkpoint(model)

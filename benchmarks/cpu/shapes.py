@@ -15,7 +15,7 @@ class Published:
     decode: float
     converter_options: tuple[str, ...] = ()
     writer: tuple[str, str] | None = (
-        None  # in place of a config: a script that writes the file, and a vocabulary for it
+        None  # in place of a config: a module that writes the file, and a vocabulary for it
     )
 
 
@@ -37,7 +37,8 @@ _QWEN3_5_SMALL = {
 
 SHAPES = {
     "Qwen3.5-0.8B": Published(_QWEN3_5_SMALL, prefill=2, decode=1.5, converter_options=("--no-mtp",)),
-    "Gemma4-E2B": Published({}, prefill=1, decode=1, writer=("random_gemma4.py", "ggml-vocab-gemma-4.gguf")),
+    "Gemma4-E2B": Published({}, prefill=1, decode=1, writer=("random_gemma4", "ggml-vocab-gemma-4.gguf")),
+    "Qwen3-30B-A3B": Published({}, prefill=2, decode=1.3, writer=("random_qwen3_moe", "ggml-vocab-qwen2.gguf")),
 }
 
 

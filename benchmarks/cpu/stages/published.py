@@ -1,4 +1,4 @@
-"""unstall and llama.cpp on one Q4_K_M file of a published model's shape."""
+"""unstall and llama.cpp on one Q4_K_M file of a published model, or of its shape."""
 
 from functools import partial
 from statistics import median
@@ -14,11 +14,19 @@ OURS, THEIRS = Contender("unstall", "Q4_K_M"), Contender("llama.cpp", "Q4_K_M")
 
 
 def run(bench: Bench, name: str) -> None:
-    prompt_tokens, new_tokens, shape = bench.tokens(PROMPT_TOKENS), bench.tokens(NEW_TOKENS), SHAPES[name]
+    _race(bench, name, f"{name}'s shape", SHAPES[name].prefill, SHAPES[name].decode, " The weights are random.")
+
+
+def mixture(bench: Bench, model: str) -> None:
+    _race(bench, model, model, least_prefill=2.5, least_decode=1.4)
+
+
+def _race(bench: Bench, name: str, title: str, least_prefill: float, least_decode: float, note: str = "") -> None:
+    prompt_tokens, new_tokens = bench.tokens(PROMPT_TOKENS), bench.tokens(NEW_TOKENS)
     starters = {c: partial(bench.start, name, c) for c in (OURS, THEIRS) if c.engine in bench.engines}
     figures, checks = [], []
     with bench.running(starters) as (workers, failures):
-        for job, tokens, wanted in ((prefill, prompt_tokens, shape.prefill), (decode, new_tokens, shape.decode)):
+        for job, tokens, wanted in ((prefill, prompt_tokens, least_prefill), (decode, new_tokens, least_decode)):
             entrants = {c: BestSetting(partial(job, tokens, worker), c.settings) for c, worker in workers.items()}
             figures.append(turns := bench.in_turns(f"{name} {job.__name__}", entrants, failures))
             ratio = Ratio.of(turns.get(OURS), turns.get(THEIRS))
@@ -28,9 +36,8 @@ def run(bench: Bench, name: str) -> None:
             (c, *(f"{median(turns[c]):.1f}" for turns in figures), workers[c].call("about")["version"]) for c in ran
         ]
     bench.report.section(
-        f"{name}'s shape: the same Q4_K_M file",
-        f"Tokens a second, reading a prompt of {prompt_tokens} tokens and decoding {new_tokens}. "
-        "The weights are random.",
+        f"{title}: the same Q4_K_M file",
+        f"Tokens a second, reading a prompt of {prompt_tokens} tokens and decoding {new_tokens}.{note}",
         table(("Engine", "Prefill", "Decode", "Version"), rows),
         table(TARGET_COLUMNS, checks),
         list_failures(failures),
