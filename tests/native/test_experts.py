@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from tests.native.probes import error, feed, logits, open_model, open_ops, outputs, stored
+from tests.native.test_gguf_blocks import FACTORS, FileMatrix
 from tests.support import reference
 from tests.support.specs import MIXTURE_SPECS, random_weights
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, ROTATED8
+from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, INT4, INT6, INT8, ROTATED8
 from unstall.ir.operands import Buffer, Matrix, Vector
 from unstall.ir.ops import Embed, Experts, Route
 from unstall.ir.spec import Router
 
 SOURCE = Buffer("source", 300)
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
 
 
 def normal(*shape, seed=0):
@@ -49,9 +51,17 @@ def experts_op(encoding=FLOAT32, activation="silu", gated=True, count=5, width=3
 def run_experts(op, values, rows, routes, chunks, threads=2):
     given = Embed(op.routes, Matrix("routes", *routes.shape, FLOAT32), "position")
     backend = open_ops(
-        [feed(SOURCE, rows), given, op], {**values, "embedding": rows, "routes": routes}, threads=threads
+        [feed(op.source, rows), given, op], {**values, "embedding": rows, "routes": routes}, threads=threads
     )
     return outputs(backend, chunks)
+
+
+def run_every_way(op, values, rows, routes):
+    """Gives the result for 128 tokens, having checked that it has the same bits in any steps and on any threads."""
+    together = run_experts(op, values, rows, routes, [128])
+    for threads, chunks in ((1, [1] * 20 + [108]), (3, [1, 2, 3, 5, 12, 13, 92])):
+        np.testing.assert_array_equal(run_experts(op, values, rows, routes, chunks, threads), together)
+    return together
 
 
 def uneven_routes(tokens):
@@ -77,6 +87,7 @@ def test_a_router_chooses_and_weighs_as_the_reference_does(router):
 
 
 @pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
+@pytest.mark.any_set
 def test_damaged_logits_still_choose_distinct_experts(scores):
     (op, values), rows = route_op(Router(scores, 4, 0.0, groups=4, chosen_groups=2, group_best=2)), normal(9, 300)
     rows[0], rows[1, 3], rows[2], values["router"][5] = np.nan, np.inf, 1e37, np.nan
@@ -92,16 +103,25 @@ def test_experts_match_the_reference(activation, gated):
     assert error(run_experts(op, values, rows, routes, [128]), reference.experts(rows, routes, op, values)) < 1e-5
 
 
-@pytest.mark.parametrize("encoding", [FLOAT32, BFLOAT16, FLOAT16, INT8, ROTATED8, INT4], ids=lambda each: each.name)
+@pytest.mark.parametrize("encoding", [FLOAT32, BFLOAT16, FLOAT16, INT8, ROTATED8, INT6, INT4], ids=lambda each: each.name)
 def test_each_encoding_gives_the_same_bits_however_tokens_and_threads_are_divided(encoding):
     (op, values), rows, routes = experts_op(encoding, outputs=70), normal(128, 300), uneven_routes(128)
-    together = run_experts(op, values, rows, routes, [128])
     decoded = {name: stored(each, encoding) if each.ndim == 2 else each for name, each in values.items()}
-    assert error(together, reference.experts(rows, routes, op, decoded)) < 0.02
-    for threads, chunks in ((1, [1] * 20 + [108]), (3, [1, 2, 3, 5, 12, 13, 92])):
-        np.testing.assert_array_equal(run_experts(op, values, rows, routes, chunks, threads), together)
+    assert error(run_every_way(op, values, rows, routes), reference.experts(rows, routes, op, decoded)) < 0.02
 
 
+@pytest.mark.parametrize("encoding", FACTORS, ids=lambda each: each.name)
+def test_so_does_each_encoding_of_a_file(encoding):
+    source, rows, routes = Buffer("source", 512), normal(128, 512), uneven_routes(128)
+    shapes = {"up": (5 * encoding.span, 512), "gate": (5 * encoding.span, 512), "down": (5 * 70, encoding.span)}
+    files = {name: FileMatrix.random(encoding, *shape, seed) for seed, (name, shape) in enumerate(shapes.items())}
+    matrices = {name: Matrix(name, *shape, encoding, count=5) for name, shape in shapes.items()}
+    op = Experts(Buffer("out", 70), source, Buffer("routes", 4), activation="silu", total=5, **matrices)
+    wanted = reference.experts(rows, routes, op, {name: file.values() for name, file in files.items()})
+    assert error(run_every_way(op, files, rows, routes), wanted) < 0.02
+
+
+@pytest.mark.any_set
 def test_a_choice_of_an_expert_that_the_op_lacks_adds_nothing():
     (op, values), rows, routes = experts_op(count=2), normal(20, 300), uneven_routes(20)
     op = replace(op, first_expert=2, total=5)
@@ -126,6 +146,7 @@ def test_a_choice_of_an_expert_that_the_op_lacks_adds_nothing():
         (lambda op: {"out": replace(op.out, name="source")}, "buffers do not suit"),
     ],
 )
+@pytest.mark.any_set
 def test_experts_of_the_wrong_size_are_refused(change, complaint):
     op, values = experts_op()
     with pytest.raises(UnsupportedError, match=complaint):
@@ -141,6 +162,7 @@ def test_experts_of_the_wrong_size_are_refused(change, complaint):
         (Router("softmax", 2, groups=4, chosen_groups=5), "chosen_groups must be"),
     ],
 )
+@pytest.mark.any_set
 def test_so_is_a_router_that_cannot_choose(router, complaint):
     with pytest.raises(UnsupportedError, match=complaint):
         run_route(*route_op(router), normal(9, 300))
