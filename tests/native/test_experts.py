@@ -103,7 +103,9 @@ def test_experts_match_the_reference(activation, gated):
     assert error(run_experts(op, values, rows, routes, [128]), reference.experts(rows, routes, op, values)) < 1e-5
 
 
-@pytest.mark.parametrize("encoding", [FLOAT32, BFLOAT16, FLOAT16, INT8, ROTATED8, INT6, INT4], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "encoding", [FLOAT32, BFLOAT16, FLOAT16, INT8, ROTATED8, INT6, INT4], ids=lambda each: each.name
+)
 def test_each_encoding_gives_the_same_bits_however_tokens_and_threads_are_divided(encoding):
     (op, values), rows, routes = experts_op(encoding, outputs=70), normal(128, 300), uneven_routes(128)
     decoded = {name: stored(each, encoding) if each.ndim == 2 else each for name, each in values.items()}
