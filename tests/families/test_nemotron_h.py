@@ -25,13 +25,14 @@ def assert_gives_logits_of(variant, source):
     assert_same_logits(reference_logits(checkpoint_of(source), ids), oracle_logits(tiny(variant).model, ids))
 
 
-def test_the_published_form_of_the_config_and_of_the_tensors(tmp_path):
+@pytest.mark.parametrize("endless", [float("inf"), 1e308])
+def test_the_published_form_of_the_config_and_of_the_tensors(endless, tmp_path):
     published = {
         "layers_block_type": ...,
         "hybrid_override_pattern": "ME*E",
         "head_dim": ...,
         "attention_head_dim": 16,
-        "time_step_limit": [0.0, float("inf")],
+        "time_step_limit": [0.0, endless],
         "rope_theta": 10000,
         "num_nextn_predict_layers": 1,
     }

@@ -1,6 +1,5 @@
 """Granite 4: Granite's multipliers, Mamba-2 in most layers, usually no rotation, and perhaps experts beside its MLP."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from unstall.ir.spec import MAX_KEY_SIZE, MAX_TAPS, Attention, LayerSpec, Mamba2
 
 _MAMBA, _FULL = "mamba", "attention"  # transformers 5 reads these names too, and 4 reads no others
 _OTHER_NAMES = {"linear_attention": _MAMBA, "full_attention": _FULL}
-_INFINITIES = (math.inf, {"__float__": "Infinity"})  # as JSON holds it from transformers 4, and from 5
+_INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it. Other writers give a number past float32's range
 
 
 def granite_hybrid(config: Config) -> Architecture:
@@ -86,8 +85,10 @@ def drop_idle_step_limit(values: Values) -> None:
 
 
 def _limits_nothing(limit: Any) -> bool:
-    is_pair = isinstance(limit, list | tuple) and len(limit) == 2
-    return is_pair and is_number(limit[0]) and limit[0] <= 0 and limit[1] in _INFINITIES
+    if not isinstance(limit, list | tuple) or len(limit) != 2:
+        return False
+    low, high = limit
+    return is_number(low) and low <= 0 and (high == _INFINITY or (isinstance(high, int | float) and high >= 1e38))
 
 
 def _kv_heads(settings: GgufSettings) -> list[int]:
