@@ -21,6 +21,8 @@ from tests.support.matrix import cases
 from unstall.backends.traits import NATIVE, TORCH
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.families import architecture_of, modernise
+from unstall.formats.gguf.choice import find
+from unstall.formats.gguf.config import config_of
 from unstall.ir.encodings import FLOAT16, Q8_0, Precision
 from unstall.passes.lower import lower
 
@@ -82,6 +84,22 @@ def test_a_mistral_file_without_its_query_scale_says_how_far_it_is_right(tmp_pat
     with pytest.warns(unstall.UnstallWarning, match="after 8 tokens"):
         checkpoint = checkpoint_of(path)
     assert_same_logits(reference_logits(checkpoint, IDS[:8]), oracle_logits(model, IDS[:8]))
+
+
+@pytest.mark.parametrize(
+    ("variant", "layers", "experts", "recorded", "groups"),
+    [
+        ("deepseek-v2", 60, 160, None, (8, 3)),
+        ("deepseek-v3", 61, 256, None, (8, 4)),
+        ("deepseek-v3", 61, 256, 1, (1, 1)),
+        ("deepseek-v3", 61, 384, None, (1, 1)),
+    ],
+)
+def test_an_older_gguf_file_gets_the_groups_of_its_original(variant, layers, experts, recorded, groups, tmp_path):
+    contents = converted_deepseek(tiny(variant).model).set(block_count=layers, expert_count=experts)
+    path = write_gguf(tmp_path / "a.gguf", contents.set(expert_group_count=recorded, expert_group_used_count=recorded))
+    router = architecture_of("a", config_of(find(path, []))).spec.layers[-1].mlp.router
+    assert (router.groups, router.chosen_groups) == groups
 
 
 def test_an_older_gguf_file_has_one_tensor_for_keys_and_values(tmp_path):

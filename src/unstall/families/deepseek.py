@@ -83,6 +83,8 @@ _MISTRAL_ROPE = {
     "mscale_all_dim": 1.0,
     GROWTH_RATE: 0.1,
 }
+# Files from before the converter wrote the groups, by their layers and experts: DeepSeek-V2 and V2.5; V3 and R1.
+_UNRECORDED_GROUPS = {(60, 160): {"n_group": 8, "topk_group": 3}, (61, 256): {"n_group": 8, "topk_group": 4}}
 
 
 def deepseek_v2(config: Config) -> Architecture:
@@ -212,6 +214,8 @@ def _from_gguf(settings: GgufSettings) -> Values:
         "num_hidden_layers": settings.own_layers,
         "rms_norm_eps": settings.rms_epsilon(),
     }
+    if settings.get("expert_group_count") is None:
+        values |= _UNRECORDED_GROUPS.get((settings.own_layers, values["n_routed_experts"]), {})
     rope = values["rope_parameters"]
     rope.pop("partial_rotary_factor", None)
     if tenth := settings.optional_number("rope.scaling.yarn_log_multiplier"):
