@@ -32,7 +32,7 @@ def saved_config(variant):
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*original"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "FP8.*BF16 copy or a GGUF file"),
         ("llama", {"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ("llama", {"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
         ("gemma3-multimodal", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),

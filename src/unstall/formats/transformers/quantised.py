@@ -6,9 +6,8 @@ A quantiser shows in the config, in a file beside it, or only in the tensors. On
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from unstall.core.errors import UnsupportedError
 from unstall.families.config import Config
-from unstall.files.recognise import USE_ORIGINAL
+from unstall.files import recognise
 from unstall.files.tensor_file import FLOATS, StoredTensor
 from unstall.formats.transformers.mxfp4 import names_mxfp4
 from unstall.ir.weights import Source
@@ -24,7 +23,7 @@ def refuse_quantised(
     named = None if names_mxfp4(config) else _named_in(Config(name, config))
     method = named or _named_by_a_file(file_names) or _shown_by(tensors)
     if method:
-        raise UnsupportedError(f"{name} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")
+        recognise.refuse_quantised(name, method)
 
 
 def _named_in(config: Config) -> str | None:
