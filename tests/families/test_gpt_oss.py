@@ -157,3 +157,11 @@ def test_bytes_that_do_not_fill_their_shape_are_refused(published, tmp_path):
 def test_what_is_not_implemented_is_refused(variant, changes, message, tmp_path):
     with pytest.raises(UnsupportedError, match=message):
         checkpoint_of(copy_of(variant, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("unset", [..., None])
+def test_an_unset_rotation_is_transformers_yarn(unset, tmp_path):
+    model = random_model("gpt-oss", rope_parameters=None)
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters=unset)
+    assert_same_logits(reference_logits(checkpoint_of(tmp_path), IDS), oracle_logits(model, IDS))

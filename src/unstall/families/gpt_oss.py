@@ -24,9 +24,9 @@ def gpt_oss(config: Config) -> Architecture:
         sliding_window=128,
         rms_norm_eps=1e-5,
         rope_theta=150000.0,
-        rope_parameters=_YARN,
         num_experts_per_tok=4,
     )
+    config = config.with_values({"rope_parameters": config.get("rope_parameters", _YARN)})  # a null means it too
     for key, usual in _SWIGLU.items():
         if config.number(key, usual) != usual:
             config.refuse(key)
