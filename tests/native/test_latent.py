@@ -8,6 +8,7 @@ import pytest
 from tests.native.probes import error, feed, open_ops, outputs
 from tests.support import reference
 from tests.support.specs import RMS, rotary
+from unstall.core.errors import UnsupportedError
 from unstall.ir.encodings import FLOAT32, Precision
 from unstall.ir.operands import Buffer
 from unstall.ir.spec import Attention, LatentAttention
@@ -34,10 +35,14 @@ def uncompressed(x, spec, values):
     return reference.attend(q, positions, k, v, Attention(spec.heads, spec.heads, spec.query_size, spec.scale))
 
 
+def ops_of(spec, cache, x):
+    precision = replace(Precision(FLOAT32, FLOAT32, FLOAT32), cache=cache)
+    return latent_attention(spec, 0, WeightMaker(precision, "mixer", 0), x, None)[0]
+
+
 def check(spec, cache, chunks, other_chunks):
     rng, x = np.random.default_rng(spec.rank), Buffer("x", 24)
-    precision = replace(Precision(FLOAT32, FLOAT32, FLOAT32), cache=cache)
-    ops, _ = latent_attention(spec, 0, WeightMaker(precision, "mixer", 0), x, None)
+    ops = ops_of(spec, cache, x)
     values = {w.name: rng.standard_normal(w.shape, np.float32) / w.shape[-1] ** 0.5 for op in ops for w in op.weights}
     values["layers.0.latent_norm"] += 1
     values["embedding"] = rng.standard_normal((sum(chunks), x.width), np.float32)
@@ -58,3 +63,24 @@ def test_sizes(heads, rank, unrotated, rotated, value, cache):
 def test_across_segments(cache):
     spec = LatentAttention(5, 20, 8, 8, 0.3, rotary(4, 1.2), RMS)
     check(spec, cache, [128, 125, 1, 1, 1, 1, 7, 128, 117, 9, 1, 3], [100, 100, 100, 100, 100, 22])
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "complaint"),
+    [
+        (2, lambda op: {"heads": 5}, "by head do not suit"),
+        (2, lambda op: {"weight": replace(op.weight, rows=48)}, "by head do not suit"),
+        (2, lambda op: {"weight": replace(op.weight, columns=13)}, "by head do not suit"),
+        (3, lambda op: {"attention": replace(op.attention, heads=4)}, "buffers do not suit"),
+        (3, lambda op: {"queries": op.source}, "buffers do not suit"),
+        (3, lambda op: {"latents": op.queries}, "buffers do not suit"),
+        (3, lambda op: {"store": replace(op.store, size=20)}, "store does not suit"),
+    ],
+)
+def test_ops_of_the_wrong_size_are_refused(index, change, complaint, cache):
+    x = Buffer("x", 24)
+    ops = ops_of(LatentAttention(3, 20, 8, 8, 0.3, rotary(4), RMS), cache, x)
+    ops[index] = replace(ops[index], **change(ops[index]))
+    values = {weight.name: np.ones(weight.shape, np.float32) for op in ops for weight in op.weights}
+    with pytest.raises(UnsupportedError, match=complaint):
+        open_ops([feed(x, range(2)), *ops], {**values, "embedding": np.ones((2, x.width), np.float32)})
