@@ -47,8 +47,10 @@ void choose_experts(const Router& router, float* logits, float* routes, uint8_t*
     Arrays& arrays = *(Arrays*)scratch;
     score(router, logits);
     const float* scores = logits;
-    for (int i = 0; i < router.experts; ++i)
-        arrays.ranks[i] = router.choice_bias ? scores[i] + router.choice_bias[i] : scores[i];
+    for (int i = 0; i < router.experts; ++i) {
+        const float rank = router.choice_bias ? scores[i] + router.choice_bias[i] : scores[i];
+        arrays.ranks[i] = std::isnan(rank) ? INFINITY : rank;  // as in torch, so that a damaged router shows
+    }
 
     const int size = router.experts / router.groups;
     Best groups{arrays.group_ranks, arrays.groups, router.chosen_groups};

@@ -105,6 +105,14 @@ def test_ties_go_to_the_first_and_nan_still_chooses_distinct_experts(name, monke
     assert np.isnan(routes[1, op.router.chosen :]).all()
 
 
+@pytest.mark.parametrize("name", ROUTERS)
+def test_a_damaged_row_of_the_router_is_not_passed_over(name, monkeypatch):
+    op = routing(name)
+    opened = open_op(op, "float32", monkeypatch)
+    opened.ops.state.matrices[op.weight.name].values[-1] = torch.nan
+    assert np.isnan(run_route(opened, op, np.ones((1, 70)))).any()
+
+
 @pytest.mark.parametrize(
     "encoding",
     [each for each in LAYOUTS if isinstance(each, Blocks)] if THOROUGH else [INT4, Q4_K],

@@ -93,7 +93,7 @@ def test_damaged_logits_still_choose_distinct_experts(scores):
     rows[0], rows[1, 3], rows[2], values["router"][5] = np.nan, np.inf, 1e37, np.nan
     routes = run_route(op, values, rows)
     assert all(len(set(row) & set(range(24))) == 4 for row in routes[:, :4].tolist())
-    assert np.isnan(routes[0, 4:]).all()
+    assert np.isnan(routes[:, 4:]).all()  # one damaged row of the router is never passed over
 
 
 @pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("clamped_swiglu", True), ("relu2", False)])

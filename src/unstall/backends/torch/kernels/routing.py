@@ -12,7 +12,8 @@ from unstall.backends.torch.kernels.common import arrives_last, wait_for_inputs
 
 NO_EXPERT = tl.constexpr(plain_experts.NO_EXPERT)
 # Ranks below any real one. Both are above those already chosen, so the choices are always distinct and in range.
-NOT_A_NUMBER, OUT_OF_ITS_GROUP = tl.constexpr(-1e38), tl.constexpr(-2e38)
+LOWEST, OUT_OF_ITS_GROUP = tl.constexpr(-1e38), tl.constexpr(-2e38)
+HIGHEST = tl.constexpr(1e38)  # a NaN's rank, as in torch, so that a damaged router shows in the logits
 
 
 @triton.jit(do_not_specialize=["padding_slot"])
@@ -49,7 +50,7 @@ def route(
         inside = (lane % BLOCK_E < SIZE) & (expert < EXPERTS)
         scores = _scores(logits, bias, expert, inside, SOFTMAX)
         ranks = scores if choice_bias is None else scores + tl.load(choice_bias + expert, inside, 0.0)
-        ranks = tl.where(ranks > NOT_A_NUMBER, ranks, NOT_A_NUMBER)
+        ranks = tl.where(ranks < HIGHEST, tl.maximum(ranks, LOWEST), HIGHEST)
         if GROUPS > 1:
             grouped = tl.reshape(tl.where(inside, ranks, -float("inf")), (BLOCK_G, BLOCK_E))
             competes = _places(_group_ranks(grouped, GROUP_BEST), CHOSEN_GROUPS) >= 0
