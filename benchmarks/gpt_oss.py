@@ -101,7 +101,8 @@ def measure(config: dict, threads: int, parent: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         size = write(Path(folder), config)
         code = f"from benchmarks.gpt_oss import load_and_generate; load_and_generate({folder!r}, {threads})"
-        ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+        uncached = os.environ | {"UNSTALL_CACHE_LIMIT": "0"}  # with few layers, a copy would be left in the cache
+        ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=uncached, stdout=subprocess.PIPE, check=True)
     return {"file": size, **json.loads(ran.stdout)}
 
 

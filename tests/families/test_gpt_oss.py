@@ -24,6 +24,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.gguf_files import converted, write_gguf
 from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.doctor import outlook
 from unstall.hf import AutoModelForCausalLM
 from unstall.ir.encodings import MXFP4
 
@@ -88,10 +89,26 @@ def test_a_gguf_file_has_the_same_codes(published, tmp_path):
     assert_same_logits(reference_logits(theirs, IDS), reference_logits(ours, IDS))
 
 
+def test_a_gguf_file_splits_words_by_case_and_ends_a_turn_only_at_a_return_or_a_call(tmp_path):
+    tokens = ["<|end|>", "<|return|>", "<|call|>", "a", "B", "aB", "Ba"]
+    vocabulary = {"model": "gpt2", "pre": "gpt-4o", "tokens": tokens, "merges": ["a B", "B a"], "eos_token_id": 1}
+    contents = converted(tiny("gpt-oss").model)
+    contents.settings = {key: value for key, value in contents.settings.items() if not key.startswith("tokenizer.")}
+    contents.settings |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    checkpoint = checkpoint_of(write_gguf(tmp_path / "a.gguf", contents))
+    assert (checkpoint.tokenizer.encode("aBa"), set(checkpoint.end_tokens)) == ([3, 6], {1, 2})
+
+
 def test_a_config_alone_is_planned_as_the_file_is(published, tmp_path):
     shutil.copy(published[0] / "config.json", tmp_path)
     planned, whole = checkpoint_of(tmp_path), checkpoint_of(published[0])
     assert (planned.stored, planned.stored_dtype) == (whole.stored, whole.stored_dtype) and len(whole.stored) == 6
+
+
+def test_the_doctor_expects_a_transformers_model_to_stay_in_mxfp4(published, monkeypatch):
+    monkeypatch.setattr(outlook, "from_checkpoint", lambda checkpoint, machine: checkpoint.stored)
+    config = published[1].config.to_dict() | {"quantization_config": Mxfp4Config().to_dict()}
+    assert outlook.from_config(config, None) == checkpoint_of(published[0]).stored
 
 
 def test_floats_saved_under_the_published_config_are_read_as_floats(tmp_path):

@@ -9,6 +9,7 @@ from unstall.core.errors import UnstallError
 from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.memory import MemoryCheckpoint
+from unstall.formats.transformers.mxfp4 import names_mxfp4
 from unstall.ir.encodings import Blocks, FloatName, Quantize
 from unstall.placement import hardware
 from unstall.placement.catalogue import find_gpu
@@ -25,7 +26,9 @@ def published_bandwidth(gpu: GpuInfo) -> float | None:
 
 def from_config(config: Mapping[str, Any], machine: MachineInfo) -> tuple[Outlook, ...] | None:
     """For a transformers model, however it is quantised. None if unstall cannot run it."""
-    kept = {key: value for key, value in config.items() if key != "quantization_config" and "_token_id" not in key}
+    kept = {key: value for key, value in config.items() if "_token_id" not in key}
+    if not names_mxfp4(config):  # which unstall runs as it is
+        kept.pop("quantization_config", None)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they concern loading, which is not happening

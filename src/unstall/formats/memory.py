@@ -8,6 +8,7 @@ from unstall.core.errors import UnsupportedError
 from unstall.families import architecture_of, modernise
 from unstall.families.binding import bind, fit, stored_dtype
 from unstall.formats.checkpoint import Checkpoint
+from unstall.formats.transformers.mxfp4 import stored_encodings
 from unstall.formats.transformers.quantised import refuse_quantised
 from unstall.ir.encodings import Encoding, FloatName
 from unstall.ir.spec import ModelSpec
@@ -37,7 +38,9 @@ class MemoryCheckpoint(Checkpoint):
         architecture = fit(configured, tensors, None)
         weights = bind(name, architecture, tensors, configured.spec.head.tied) if tensors else {}
         dtype = stored_dtype(values, architecture, tensors)
-        return cls(name, architecture.spec, dtype, weights, values, longest_context=architecture.longest_context)
+        spec, longest = architecture.spec, architecture.longest_context
+        stored = stored_encodings(values, spec, tensors)
+        return cls(name, spec, dtype, weights, values, longest_context=longest, stored=stored)
 
     def open_weights(self) -> Weights:
         return self.weights
