@@ -12,6 +12,7 @@ from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Request, Sequence
 from unstall.engine.speculation import Speculation
+from unstall.ir.spec import share_chosen
 
 TOKENS = 400
 PASSAGE = random.Random(0).choices(range(1000), k=TOKENS)
@@ -79,6 +80,51 @@ def test_a_cheap_model_that_mostly_agrees_pays(hardware):
 def test_a_model_that_disagrees_or_is_as_slow_is_soon_left_out(hardware, choose, cost):
     drafter = ModelDrafter(hardware(choose, cost, 0.02), 1000, 1000, 0)
     assert speed_up(hardware(rambling, 1, 0.1), drafter) > 0.93
+
+
+def with_experts(tokens):
+    """A mixture that chooses 8 experts of 128, which take four fifths of one token's time."""
+    return 0.2 + 0.8 * share_chosen(8, 128, tokens) / share_chosen(8, 128, 1)
+
+
+def drafted_by_a_mixture(monkeypatch, drafter, *growth):
+    """In 100 tokens: the drafts that were checked, and how many times as fast they made it."""
+    clock, backend = [0.0], FakeBackend(64, 32, 400, 64, choose=copying)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def charge(step):
+        clock[0] += with_experts(len(step.tokens)) if step.positions[-1] >= TOKENS else 0
+
+    backend.before_step = charge
+    loop = Loop(backend, 0, Speculation(drafter, *growth))
+    loop.scheduler.add(sequence := Sequence(Request(PASSAGE, 101), lambda event: None, list(PASSAGE)))
+    while loop.step():
+        pass
+    return sequence.drafted_tokens, 100 / clock[0]
+
+
+class Guessing:
+    """Is right about the passage with a set chance."""
+
+    free = True
+
+    def __init__(self, chance):
+        self._chance, self._random = chance, random.Random(0)
+
+    def guess(self, drafts):
+        truths = [copying([*draft.sequence.tokens, *draft.tokens], 0) for draft in drafts]
+        return [(truth + (self._random.random() > self._chance), None) for truth in truths]
+
+
+def test_drafts_that_would_pay_in_a_dense_model_are_not_worth_their_experts(monkeypatch):
+    unaware, slower = drafted_by_a_mixture(monkeypatch, Guessing(0.5))
+    drafted, speed = drafted_by_a_mixture(monkeypatch, Guessing(0.5), with_experts)
+    assert drafted == 0 < unaware and slower < speed == pytest.approx(1)
+
+
+def test_sure_drafts_pay_for_their_experts(monkeypatch):
+    drafted, speed = drafted_by_a_mixture(monkeypatch, LookupDrafter(), with_experts)
+    assert drafted > 70 and speed > 1.5
 
 
 def run_batch(backend, drafter, prompt, lengths):

@@ -6,7 +6,7 @@ text is the same with or without it. What is decided here is only how many guess
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -60,17 +60,17 @@ class _Costs:
     """For batches of about one size. The costs are shares of a step with no drafts."""
 
     plain_seconds: _Average
-    row: _Average  # of checking one draft
+    row: _Average  # of checking one draft. One that needs more experts counts as several: see `_rows`
     guess: _Average  # of one round of guesses
     sequences: int  # in the batch that they describe now
     since_plain: int = 0
     since_guess: int = 0
     probe_after: float = _PROBE_EVERY
 
-    def resize(self, sequences: int) -> None:
-        """A sequence costs about a row. Or a batch that has shrunk would seem to check its drafts for nothing."""
+    def resize(self, sequences: int, rows: float) -> None:
+        """A sequence costs about `rows`. Or a batch that has shrunk would seem to check its drafts for nothing."""
         change = sequences - self.sequences
-        scale = 1 + change * min(self.row.value, 1 / self.sequences)
+        scale = 1 + change * min(self.row.value * rows, 1 / self.sequences)
         self.plain_seconds.value *= scale
         self.row.value /= scale
         self.since_plain += 2 * _PLAIN_STEP_EVERY * abs(change) // self.sequences
@@ -78,8 +78,9 @@ class _Costs:
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
+    def __init__(self, drafter: Drafter, growth: Callable[[int], float] = lambda tokens: 1.0) -> None:
+        """`growth` says how many times as long a step of this many tokens takes, for the experts that they choose."""
+        self._drafter, self._growth = drafter, growth
         self._holds: dict[Hashable, _Average] = defaultdict(lambda: _Average(0.5, memory=32))
         self._any_holds = _Average(0.75, memory=32)
         self._costs: dict[int, _Costs] = {}
@@ -90,7 +91,7 @@ class Speculation:
         self._drafts = {draft.sequence: draft for draft in drafts}
         costs = self._costs.get(len(sequences).bit_length())
         if costs and costs.sequences != len(sequences):
-            costs.resize(len(sequences))
+            costs.resize(len(sequences), self._rows(costs.sequences, 1))
         if costs and costs.since_plain < _PLAIN_STEP_EVERY:
             self._grow(drafts, costs, spare_rows)
         return [draft.tokens[: draft.worth_checking] for draft in drafts]
@@ -120,7 +121,11 @@ class Speculation:
 
     def _grow(self, drafts: list[Draft], costs: _Costs, spare_rows: int) -> None:
         """Add guesses while each raises the expected tokens for each unit of time."""
-        tokens, spent = float(len(drafts)), 1.0
+        tokens, spent, checked = float(len(drafts)), 1.0, 0
+
+        def cost_of(more: int) -> float:
+            return costs.row.value * (self._rows(len(drafts), checked + more) - self._rows(len(drafts), checked))
+
         growing = [draft for draft in drafts if not draft.sequence.request.steered]
         costs.since_guess += 1
         if costs.row.samples == 1:  # until rows have been timed their cost is only a hope, on which few are staked
@@ -128,7 +133,7 @@ class Speculation:
         for depth in range(MAX_DRAFTS):
             growing = [draft for draft in growing if depth + 1 < draft.sequence.tokens_left][:spare_rows]
             hoped = self._any_holds.value * sum(draft.chance for draft in growing)
-            pays = hoped > (costs.guess.value + costs.row.value * len(growing)) * tokens / spent
+            pays = hoped > (costs.guess.value + cost_of(len(growing))) * tokens / spent
             if not growing or not (self._drafter.free or pays or costs.since_guess > costs.probe_after):
                 return
             started = time.perf_counter()
@@ -145,11 +150,22 @@ class Speculation:
                     continue
                 draft.tokens.append(guess[0])
                 draft.grades.append(guess[1])
-                chance = draft.chance * self._holds[guess[1]].value
-                if chance > _MARGIN * costs.row.value * tokens / spent:
+                holds = self._holds[guess[1]].value
+                # A dear row may open the way to cheaper ones, so it is priced with the run that is to be expected.
+                chance, run = draft.chance * holds, int(1 / max(1 - holds, 1 / (MAX_DRAFTS - depth)))
+                if chance > _MARGIN * cost_of(run) / run * tokens / spent:
                     draft.worth_checking, draft.chance = depth + 1, chance
-                    tokens, spent, spare_rows = tokens + chance, spent + costs.row.value, spare_rows - 1
+                    tokens, spent = tokens + chance, spent + cost_of(1)
+                    spare_rows, checked = spare_rows - 1, checked + 1
             growing = [draft for draft in growing if draft.worth_checking > depth]
+
+    def _rows(self, sequences: int, drafts: int) -> float:
+        """What checking this many drafts costs, in rows that read no weights of their own.
+
+        In a mixture the first drafts cost most of a step each, and later ones less, as their experts are read already.
+        """
+        more_experts = self._growth(sequences + drafts) / self._growth(sequences) - 1
+        return drafts + more_experts * sequences / _HOPEFUL_ROW_COST
 
     def _learn_cost(self, sequences: int, rows: int, seconds: float) -> None:
         costs = self._costs.get(sequences.bit_length())
@@ -161,7 +177,7 @@ class Speculation:
         elif rows:
             extra = max(seconds / costs.plain_seconds.value - 1, 0)
             # Many rows stand out from the noise in a step's time better than few.
-            costs.row.add(min(extra / rows, 1.5 / sequences), weight=min(rows, 4))
+            costs.row.add(min(extra, 1.5 * rows / sequences) / self._rows(sequences, rows), weight=min(rows, 4))
             costs.since_plain += 1
         else:
             plain = costs.plain_seconds

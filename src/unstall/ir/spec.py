@@ -300,6 +300,11 @@ class Mixture:
         return self.expert.activation
 
 
+def share_chosen(chosen: int, total: int, tokens: int) -> float:
+    """The share of a layer's experts that some token of a step needs, if tokens choose evenly and each by itself."""
+    return 1 - (1 - chosen / total) ** tokens
+
+
 class Wiring(Enum):
     """How a layer's norms and two branches meet the residual stream x."""
 
