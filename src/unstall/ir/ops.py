@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 import numpy as np
 
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
-from unstall.ir.spec import Activation, Attention, LatentAttention, Recurrence, Router
+from unstall.ir.spec import Activation, Attention, LatentAttention, Recurrence, Router, share_chosen
 from unstall.ir.stores import BaseStore, HeadStates, KeyValues, Latents, RecentInputs, Store
 
 # lookup: reads one row of its matrix for each token.    matmul: multiplies norm(source) by each of its matrices.
@@ -278,9 +278,12 @@ class Experts(BaseOp):
         """`down` is fitted too, to the hidden rows that each expert makes."""
         return (self.up, self.gate) if self.gate else (self.up,)
 
+    @property
+    def gives_partial_sum(self) -> bool:
+        return True
+
     def share_read(self, tokens: int) -> float:
-        """If tokens choose evenly, and each by itself."""
-        return 1 - (1 - self.chosen / self.total) ** tokens
+        return share_chosen(self.chosen, self.total, tokens)
 
 
 @dataclass(frozen=True)

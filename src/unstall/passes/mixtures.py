@@ -89,11 +89,12 @@ def shared_expert(mixture: Mixture, weights: WeightMaker, out: Buffer, source: B
 def _stacked(
     mlp: Mlp, count: int, weights: WeightMaker, prefix: str, out: Buffer, source: Buffer, routes: Buffer
 ) -> Experts:
-    split = Split("rows", ("experts",)) if weights.role == "expert" else None
-
     def stack(name: str, rows: int, columns: int) -> tuple[Matrix, Vector | None]:
+        by_neurons = Split("columns" if name == "down" else "rows", ("neurons",))  # a shared expert, as any MLP
+        split = Split("rows", ("experts",)) if weights.role == "expert" else by_neurons
         matrix = replace(weights.matrix(prefix + name, count * rows, columns, split), count=count)
-        return matrix, weights.vector(f"{prefix}{name}.bias", count * rows, split) if mlp.bias else None
+        bias = weights.vector(f"{prefix}{name}.bias", count * rows, split if split.axis == "rows" else None)
+        return matrix, bias if mlp.bias else None
 
     up, up_bias = stack("up", mlp.width, source.width)
     gate, gate_bias = stack("gate", mlp.width, source.width) if isinstance(mlp, GatedMlp) else (None, None)

@@ -1,18 +1,18 @@
-"""Tensor parallelism: each rank takes some of every layer's heads and neurons, and some of the head's rows.
+"""Tensor parallelism: each rank takes some of every layer's heads, neurons and experts, and of the head's rows.
 
 The first rank also embeds the tokens and samples.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from unstall.ir.encodings import Blocks, Encoding, Precision
-from unstall.ir.operands import Buffer, Dimension, Split
-from unstall.ir.ops import Linear, Op
+from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector
+from unstall.ir.ops import Experts, Linear, Op
 from unstall.ir.program import Collective, Program, layer_inputs_of, stream_of
-from unstall.ir.spec import LayerSpec, ModelSpec
+from unstall.ir.spec import LayerSpec, Mixture, ModelSpec
 from unstall.ir.views import Columns, Joined
 from unstall.ir.weights import Source, Weights
 from unstall.passes.lower import checkpoint_weights, lower_embedding, lower_head, lower_layers
@@ -34,6 +34,8 @@ def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
                 return f"its quantised blocks cannot be cut between {ranks} ranks' heads"
         if 0 < layer.neurons < ranks * blocks.get((index, "neurons"), 1):
             return f"its MLP is too narrow for {ranks} ranks"
+        if isinstance(layer.mlp, Mixture) and layer.mlp.count < ranks:
+            return f"its {layer.mlp.count} experts are too few for {ranks} ranks"
     return None
 
 
@@ -57,10 +59,15 @@ class Shard:
         embedded = (stream_of(spec), *(layer_inputs_of(spec.layers[0]) if spec.layers else ()))
         collectives = [Collective("broadcast", len(ops), buffer) for buffer in embedded]
         for layer in lower_layers(spec, precision):
-            for at, op in enumerate(layer):
-                ops.append(self._own_term(op, continues=_shares_a_sum(layer, at - 1)))
-                if op.gives_partial_sum and not _shares_a_sum(layer, at):
-                    collectives.append(Collective("sum", len(ops), op.out))
+            unsummed: Buffer | None = None  # of which each rank has a term so far
+            for op in map(self._own_experts, layer):
+                if unsummed and not _can_wait(unsummed, op):
+                    collectives.append(Collective("sum", len(ops), unsummed))
+                    unsummed = None
+                ops.append(self._own_term(op, continues=unsummed is not None))
+                unsummed = op.out if op.gives_partial_sum else unsummed
+            if unsummed:
+                collectives.append(Collective("sum", len(ops), unsummed))
 
         *picking, head = lower_head(spec, precision)
         assert isinstance(head, Linear)
@@ -76,7 +83,11 @@ class Shard:
         """Views, so that a rank reads nothing but its shard."""
         shard = dict(weights)
         for weight in checkpoint_weights(self.spec):
-            if weight.split and weight.layer is not None:
+            if weight.role == "expert" and weight.layer is not None:
+                held, total = self._experts(weight.layer)
+                each = weight.shape[0] // total
+                shard[weight.name] = Joined([(weights[weight.name], range(held.start * each, held.stop * each))])
+            elif weight.split and weight.layer is not None:
                 shard[weight.name] = _cut(weights[weight.name], weight.split, self._held(weight.layer))
         rows = head_rows(self.spec.vocabulary, self.rank, self.ranks)
         shard["head"] = Joined([(weights["embedding" if self.spec.head.tied else "head"], rows)])
@@ -88,8 +99,31 @@ class Shard:
         """Of a sum over the ranks, only the first one's term has the bias and the residual."""
         if self.rank == 0 or not op.gives_partial_sum:
             return op
-        changes: Any = {"bias": None, "accumulate": continues}
+        changes: Any = {"accumulate": continues}
+        if not isinstance(op, Experts):
+            changes["bias"] = None
+        elif op.down.role != "expert":  # a shared expert. Each of the others has a bias of its own
+            changes["down_bias"] = None
         return replace(op, **changes)
+
+    def _own_experts(self, op: Op) -> Op:
+        if not isinstance(op, Experts) or op.up.role != "expert" or op.up.layer is None:
+            return op
+        held, total = self._experts(op.up.layer)
+        changes: Any = {"first_expert": held.start}
+        for name, weight in op.arguments().items():
+            if isinstance(weight, Matrix):
+                changes[name] = replace(weight, rows=weight.expert_rows * len(held), count=len(held))
+            elif isinstance(weight, Vector):
+                changes[name] = replace(weight, size=weight.size // total * len(held))
+        return replace(op, **changes)
+
+    def _experts(self, index: int) -> tuple[range, int]:
+        """Those that this rank holds, whole, and how many there are. Every rank runs the router."""
+        mixture = self.spec.layers[index].mlp
+        assert isinstance(mixture, Mixture)
+        first, stop = (mixture.count * rank // self.ranks for rank in (self.rank, self.rank + 1))
+        return range(first, stop), mixture.count
 
     def _layer(self, index: int) -> LayerSpec:
         layer = self.spec.layers[index]
@@ -115,12 +149,13 @@ class Shard:
         return _block_columns(self.spec, self.stored)
 
 
-def _shares_a_sum(ops: Sequence[Op], at: int) -> bool:
-    """Whether this op and the next add to one buffer, as a parallel layer's do, so that one all-reduce serves both."""
-    if not 0 <= at < len(ops) - 1:
+def _can_wait(unsummed: Buffer, op: Op) -> bool:
+    """Whether its all-reduce can follow this op. So one serves both of a parallel layer's branches, or all experts."""
+    if unsummed.memory in (buffer.memory for buffer in op.inputs):
         return False
-    first, second = ops[at], ops[at + 1]
-    return first.gives_partial_sum and second.gives_partial_sum and second.accumulate and first.out == second.out
+    if op.gives_partial_sum:
+        return op.accumulate and op.out == unsummed
+    return op.out.memory != unsummed.memory
 
 
 def _cut(source: Source, split: Split, held: Mapping[Dimension, Held]) -> Source:
