@@ -6,6 +6,8 @@
 namespace unstall {
 namespace {
 
+constexpr int kMaxStepTokens = 2048;  // a split that streams experts to its GPU takes steps this long
+
 // Reads one op, and checks that its operands' sizes agree.
 struct OpReader {
     Program& program;
@@ -50,6 +52,7 @@ struct OpReader {
         const Encoding encoding = encoding_named(weight.encoding);
         require(weight.rows == neurons.width && weight.columns == across.width && neurons.values != across.values,
                 "a sparse op's buffers do not suit it");
+        require(program.step_tokens <= kMaxStepRows, "a step has too many tokens for a sparse op");
         require(weight.bytes.size == neuron_bytes(encoding, weight.rows, weight.columns),
                 "a packed matrix has the wrong size");
         require(uintptr_t(weight.bytes.data) % 4 == 0, "a packed matrix is not aligned");
@@ -514,7 +517,7 @@ Program::Program(const Description& description) {
     FieldReader limits("a program", description.limits);
     vocabulary = limits.whole("vocabulary", 1);
     context = limits.whole("context", 1);
-    step_tokens = limits.whole("step_tokens", 1, kMaxStepRows);
+    step_tokens = limits.whole("step_tokens", 1, kMaxStepTokens);
     step_draws = limits.whole("step_draws", 1, kMaxStepRows);
     slots = limits.whole("slots", 0);
     read_pools(*this, description.pools);
