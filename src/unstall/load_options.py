@@ -36,6 +36,8 @@ class LoadOptions:
     prefix_cache: bool = True
     draft: ModelName | None = "auto"
     vram_budget: int | None = None  # in bytes
+    n_cpu_moe: int = 0
+    cpu_moe: bool = False
     tensor_parallel: int = 1
     adapter: ModelName | Literal[False] | None = None  # None: the checkpoint's own, if it has one
     tokenizer: ModelName | None = None
@@ -56,7 +58,16 @@ class LoadOptions:
         )
         if options.backend == "native" and options.device.startswith("cuda"):
             raise ArgumentError("backend='native' runs on the CPU. For a GPU, leave out backend.")
+        if (options.cpu_moe or options.n_cpu_moe) and options.tensor_parallel > 1:
+            raise ArgumentError(
+                f"{options.cpu_moe_keyword} keeps experts in RAM, and tensor_parallel shards them over the GPUs. "
+                "Choose one: with tensor_parallel=1, several GPUs still share the layers."
+            )
         return options
+
+    @property
+    def cpu_moe_keyword(self) -> str:
+        return "cpu_moe" if self.cpu_moe else "n_cpu_moe"
 
     @property
     def draft_model(self) -> ModelName | None:
@@ -100,6 +111,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "prefix_cache": checks.flag,
     "draft": _draft,
     "vram_budget": parse_gibibytes,
+    "n_cpu_moe": lambda name, value: checks.whole_number(name, value, 0),
+    "cpu_moe": checks.flag,
     "tensor_parallel": lambda name, value: checks.whole_number(name, value, 1, MAX_RANKS),
     "adapter": _adapter,
     "activation": lambda name, value: checks.choice(name, value, ("silu", "relu", "gelu", "gelu_tanh")),

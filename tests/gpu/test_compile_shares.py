@@ -61,6 +61,6 @@ def test_the_gpus_side_of_hot_and_cold_neurons(quantize, hot):
     spec = one_layer(REAL["Llama-7B"].spec)
     spec = replace(spec, layers=(replace(spec.layers[0], mlp=GatedMlp(11008, "relu", predictor=Predictor(1024))),))
     settings, cpu = BackendSettings("float16", 2048, quantize, cache_tokens=1024), Device("cpu", NATIVE, 2**36, 4e10)
-    partitions, _ = split(spec, settings, [cpu, META_GPU], Assignment(0, (1,), 0, {0: hot}), [np.arange(11008)])
+    partitions, *_ = split(spec, settings, [cpu, META_GPU], Assignment(0, (1,), 0, {0: hot}), [np.arange(11008)])
     kernels = compiled(86, spec, with_caches(partitions, 1024)[1], 1)
     assert len(kernels) >= 7 and not any(kernel.spilled_bytes for kernel in kernels)

@@ -36,8 +36,8 @@ def devices(request):
 
 def planned(spec, devices, assignment, counts=None, **settings):
     settings = BackendSettings("float32", 128, **{"dtype": "float32", "cache_tokens": 256, **settings})
-    partitions, route = split(spec, settings, devices, assignment, counts)
-    return Layout("split", with_caches(partitions, 256), route), settings
+    partitions, route, streaming = split(spec, settings, devices, assignment, counts)
+    return Layout("split", with_caches(partitions, 256), route, streaming=streaming), settings
 
 
 def opened(spec, layout, settings):

@@ -8,7 +8,7 @@ from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_follo
 from unstall.api.prompts import Prompter
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
-from unstall.backends.opening import backend_settings, open_layout
+from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
 from unstall.core.errors import ArgumentError, UnsupportedError, warn
@@ -45,6 +45,8 @@ def load(
     prefix_cache: bool = True,
     draft: ModelName | None = "auto",
     vram_budget: float | str | None = None,
+    n_cpu_moe: int | None = None,
+    cpu_moe: bool = False,
     tensor_parallel: int = 1,
     adapter: ModelName | Literal[False] | None = None,
     tokenizer: ModelName | None = None,
@@ -69,7 +71,9 @@ def load(
         draft: "lookup", None, or a small model with the same vocabulary. It changes the speed, never the text.
             "auto" is "lookup" on the native back end and None on the other.
         vram_budget: the most to take on each GPU, as GiB or as text such as "5GB". By default, what is free.
-            What does not fit runs on the CPU.
+            What does not fit runs on the CPU: in a mixture of experts, the first layers' experts.
+        n_cpu_moe: keep the experts of the first this many layers in RAM, even if the GPU has room for them.
+        cpu_moe: the same for every layer.
         tensor_parallel: shard every layer over this many GPUs, or processes where there is no GPU.
         adapter: a LoRA to merge into the weights. By default the one that `source` holds, if any; False for none.
         tokenizer: where to take the tokenizer from, in place of the checkpoint's.
@@ -90,6 +94,8 @@ def load(
         prefix_cache=prefix_cache,
         draft=draft,
         vram_budget=vram_budget,
+        n_cpu_moe=n_cpu_moe,
+        cpu_moe=cpu_moe,
         tensor_parallel=tensor_parallel,
         adapter=adapter,
         tokenizer=tokenizer,
@@ -134,9 +140,10 @@ def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices 
             drafter = LookupDrafter()
         prompter = _prompter(checkpoint, options, settings.context, backend)
         retained = _retained_tokens(backend, options, allowed, prompter.context)
-        loop = Loop(backend, retained, Speculation(drafter) if drafter else None, _control_tokens(checkpoint))
+        growth = layout.growth()
+        loop = Loop(backend, retained, Speculation(drafter, growth) if drafter else None, _control_tokens(checkpoint))
         unless_loaded.pop_all()
-    return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement))
+    return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement, growth))
 
 
 def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Speculation:
@@ -147,7 +154,7 @@ def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Sp
     allowed = _sharing_budget(allowed_devices(options), model.placement)
     like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context)
     _, _, drafter = _open_draft(small, target, options, like, allowed, runtime.backend)
-    return Speculation(drafter)
+    return Speculation(drafter, runtime.growth)
 
 
 def _check_request(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices) -> tuple[str, ...]:
@@ -159,9 +166,10 @@ def _check_request(checkpoint: Checkpoint, options: LoadOptions, allowed: Allowe
         checkpoint.reopener()  # refuses one that has no files
         if under_torchrun(allowed.ranks) and options.draft not in ("auto", None):
             raise UnsupportedError("Under torchrun the ranks would each time their drafts and differ. Leave out draft.")
+    notes = idle_cpu_moe(checkpoint.spec, options, has_gpu=allowed.backend == "torch")
     if allowed.budget is not None and allowed.backend == "native":
-        return ("vram_budget has no effect, as no GPU is in use: the whole model runs on the CPU.",)
-    return ()
+        return ("vram_budget has no effect, as no GPU is in use: the whole model runs on the CPU.", *notes)
+    return notes
 
 
 def _download(checkpoint: Checkpoint, settings: BackendSettings, allowed: AllowedDevices) -> None:
@@ -267,7 +275,7 @@ def _open_draft(
 
 def _draft_settings(small: Checkpoint, like: BackendSettings, allowed: AllowedDevices) -> BackendSettings:
     context = min(like.context, small.spec.context)
-    settings = replace(like, context=context, stored_dtype=small.stored_dtype, stored=small.stored)
+    settings = replace(like, context=context, stored_dtype=small.stored_dtype, stored=small.stored, n_cpu_moe=0)
     bounded = replace(settings, cache_tokens=like.cache_tokens or max(context, RETAINED_TOKENS))
     if allowed.backend == "torch" and plan_here(small.spec, bounded, allowed).on_gpus < 1:
         return settings  # its KV cache is then as large as there is room for

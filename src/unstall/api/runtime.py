@@ -1,7 +1,7 @@
 """`Runtime`: all that is behind a loaded model. `Model`, the drop-in, the server and the doctor share it."""
 
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,7 @@ class Runtime:
     engine: Engine
     prompter: Prompter
     placement: Placement
+    growth: Callable[[int], float]  # as `Speculation` takes it
 
     def __post_init__(self) -> None:
         # Also runs at exit, before the interpreter takes daemon threads down in the middle of a native step.

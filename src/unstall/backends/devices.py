@@ -72,7 +72,7 @@ def plan_here(
         hardware = _cpu_only(settings, allowed)
     elif allowed.ranks > 1:
         hardware = _for_ranks(spec, settings, allowed)
-    elif partition := fit_whole(spec, allowed.limit(live_gpu(allowed.device)), settings):
+    elif not settings.n_cpu_moe and (partition := fit_whole(spec, allowed.limit(live_gpu(allowed.device)), settings)):
         return Layout("whole", (partition,))
     else:
         hardware = _for_split(spec, settings, allowed)
@@ -137,7 +137,7 @@ def _cpu_only(settings: BackendSettings, allowed: AllowedDevices) -> Hardware:
     if allowed.backend == "native":
         return Hardware(native_cpu(settings.threads))
     plain = Device("cpu", TORCH, psutil.virtual_memory().available, _NOMINAL_BANDWIDTH, threads=settings.threads)
-    if allowed.budget is None and allowed.ranks == 1:
+    if allowed.budget is None and allowed.ranks == 1 and not settings.n_cpu_moe:
         return Hardware(plain)
     cpu = native_cpu(settings.threads)
     return Hardware(cpu, (allowed.limit(stand_in(cpu, cpu.memory // allowed.ranks)),) * allowed.ranks)
@@ -153,11 +153,17 @@ def _for_split(spec: ModelSpec, settings: BackendSettings, allowed: AllowedDevic
     def wanted(name: str) -> bool:
         return allowed.spills and name != allowed.device and name in (allowed.allowances or [name])
 
+    def holds_the_rest(layout: Layout | None) -> bool:
+        if layout and settings.n_cpu_moe:
+            return layout.experts_in_ram[-1:] == (settings.n_cpu_moe - 1,) and not layout.layers_on_cpu
+        return layout is not None and layout.on_gpus == 1
+
     hardware = Hardware(allowed.limit(measured_cpu(settings.threads)), (usable(allowed.device),))
+    if settings.n_cpu_moe and holds_the_rest(find_layout(spec, settings, hardware)):
+        return hardware
     for name in gpus.usable_gpus(wanted):
         hardware = replace(hardware, gpus=(*hardware.gpus, usable(name)))
-        layout = find_layout(spec, settings, hardware)
-        if layout and layout.on_gpus == 1:
+        if holds_the_rest(find_layout(spec, settings, hardware)):
             break
     return hardware
 

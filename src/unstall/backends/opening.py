@@ -9,8 +9,9 @@ from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.protocol import Backend
 from unstall.core.errors import ArgumentError
 from unstall.formats.checkpoint import Checkpoint
-from unstall.ir.spec import Alibi, Attention
+from unstall.ir.spec import Alibi, Attention, ModelSpec
 from unstall.load_options import LoadOptions
+from unstall.passes.part_experts import mixture_layers
 from unstall.placement.layout import Layout
 from unstall.placement.settings import BackendSettings
 from unstall.quant.calibration import Sequences, calibration_ids, needs_calibration
@@ -37,7 +38,27 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
         stored=checkpoint.stored,
         context_asked=options.context is not None,
         state_slots=options.state_slots,
+        n_cpu_moe=_n_cpu_moe(spec, options),
     )
+
+
+def idle_cpu_moe(spec: ModelSpec, options: LoadOptions, has_gpu: bool) -> tuple[str, ...]:
+    """A note, if experts are asked to stay in RAM and that changes nothing."""
+    if not (options.cpu_moe or options.n_cpu_moe) or (has_gpu and _n_cpu_moe(spec, options)):
+        return ()
+    if not (mixtures := mixture_layers(spec)):
+        why = "this model has no experts. To leave room on a GPU, set vram_budget"
+    elif not has_gpu:
+        why = "no GPU is in use: the whole model is in RAM"
+    else:
+        why = f"it counts dense layers too, and this model's experts begin at n_cpu_moe={mixtures[0] + 1}"
+    return (f"{options.cpu_moe_keyword} has no effect, as {why}.",)
+
+
+def _n_cpu_moe(spec: ModelSpec, options: LoadOptions) -> int:
+    """0 if those layers have no experts."""
+    asked = len(spec.layers) if options.cpu_moe else options.n_cpu_moe
+    return max((index + 1 for index in mixture_layers(spec) if index < asked), default=0)
 
 
 def open_layout(

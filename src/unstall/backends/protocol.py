@@ -1,6 +1,7 @@
 """What the scheduler needs from a back end."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,10 +46,16 @@ class Backend(Protocol):
 class PartitionBackend(Backend, Protocol):
     """Runs one device's share of a model, a stretch at a time. A step is `begin`, `advance` to the end, `finish`."""
 
+    def holding(self, step: Step) -> AbstractContextManager[None]:
+        """Set the device up once for a whole step, and not for each call. No other GPU may be used meanwhile."""
+
     def begin(self, step: Step) -> None: ...
 
     def advance(self, first: int, stop: int) -> None:
-        """Run these ops of the program, and sample after its last. On a GPU this only queues the work."""
+        """Run these ops of the program, and sample after its last. On a GPU this only queues the work.
+
+        Only the first may have streamed matrices.
+        """
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         """Start to copy the step's rows to the host. The function waits for them."""

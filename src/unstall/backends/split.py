@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,8 @@ class SplitBackend:
     def __init__(self, layout: Layout, backends: Sequence[PartitionBackend]) -> None:
         self._layout, self._backends = layout, backends
         self._sampler = next(index for index, partition in enumerate(layout.partitions) if partition.program.samples)
+        gpus = [at for at, partition in enumerate(layout.partitions) if not partition.device.backend.is_host]
+        self._only_gpu = backends[gpus[0]] if len(gpus) == 1 else None
         limits = [partition.limits for partition in layout.partitions]
         page_size = max(each.page_size for each in limits)
         # The CPU needs each token before it can start, so no step runs ahead.
@@ -45,7 +48,8 @@ class SplitBackend:
 
     def submit(self, step: Step) -> Handle:
         try:
-            return self._run(step)
+            with self._only_gpu.holding(step) if self._only_gpu else nullcontext():
+                return self._run(step)
         except StartAgain:
             return self.submit(step.without_copies())
 
@@ -58,7 +62,7 @@ class SplitBackend:
             own = _in_smaller_pages(step, self.limits.page_size // backend.limits.page_size)
             backend.begin(own if index == self._sampler else own._replace(draws=()))
         in_transit: deque[Callable[[], np.ndarray]] = deque()
-        for leg in self._layout.route:
+        for leg in self._layout.route_for(len(step.tokens)):
             backend = self._backends[leg.partition]
             if isinstance(leg, Run):
                 backend.advance(leg.first, leg.stop)

@@ -39,6 +39,10 @@ class LoadFlags:
     prefix_cache: Annotated[bool, _loading("Reuse what earlier prompts computed.")] = True
     draft: Annotated[str | None, _loading("auto, lookup, none or a small model.")] = None
     vram_budget: Annotated[str | None, _loading("The most to take on each GPU: GiB, or as in 4500M.")] = None
+    n_cpu_moe: Annotated[int | None, _loading("Keep the first N layers' experts in RAM.", "--n-cpu-moe", "-ncmoe")] = (
+        None
+    )
+    cpu_moe: Annotated[bool, _loading("Keep all experts in RAM.", "--cpu-moe", "-cmoe")] = False
     tensor_parallel: Annotated[int | None, _loading("Shard every layer over this many GPUs.")] = None
     adapter: Annotated[str | None, _loading("A LoRA to merge.")] = None
     tokenizer: Annotated[str | None, _loading("Take the tokenizer from here.")] = None

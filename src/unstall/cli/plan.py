@@ -67,7 +67,9 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
         cache_tokens=loading.cache_tokens,
         state_slots=loading.state_slots,
         vram_budget=loading.vram_budget,
-        tensor_parallel=loading.tensor_parallel or hardware.gpus or 1,
+        n_cpu_moe=loading.n_cpu_moe,
+        cpu_moe=loading.cpu_moe,
+        tensor_parallel=loading.tensor_parallel or (1 if loading.cpu_moe or loading.n_cpu_moe else hardware.gpus or 1),
         revision=loading.revision,
         activation=loading.activation,
     )

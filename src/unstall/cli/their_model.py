@@ -22,6 +22,8 @@ def check_installed(flags: LoadFlags) -> None:
     extras.require("--transformers", extras.HF)
     if flags.name.lower().endswith(".gguf"):
         raise ArgumentError("transformers would decode a GGUF file to floats. Leave out --transformers.")
+    if flags.cpu_moe or flags.n_cpu_moe:
+        raise ArgumentError("transformers has no --cpu-moe or --n-cpu-moe. Leave that out, or --transformers.")
     if flags.quantize:
         extras.require("--transformers with --quantize", (_ACCELERATE, _BITSANDBYTES))
     if flags.adapter:

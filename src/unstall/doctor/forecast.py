@@ -1,5 +1,6 @@
 """What to expect of a model on some hardware, from its config alone: the answer of `unstall plan`."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -7,7 +8,7 @@ import psutil
 
 from unstall.backends.devices import AllowedDevices, measured_cpu, native_cpu
 from unstall.backends.gpus import find_driver
-from unstall.backends.opening import backend_settings
+from unstall.backends.opening import backend_settings, idle_cpu_moe
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
 from unstall.core.sizes import counted
@@ -23,6 +24,7 @@ from unstall.placement.planner import find_layout
 from unstall.placement.report import Footprint
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import LEAST_TOKENS
+from unstall.placement.splitting import ALL_BUT_EXPERTS, EXPERTS
 
 _BOUNDLESS = 2**100
 _MODERN = (8, 0)  # assumed of a GPU that is described by its figures
@@ -66,6 +68,8 @@ class Prediction:
             "cache_tokens": min(partition.cache_tokens for partition in layout.partitions),
             "state_slots": layout.partitions[0].limits.slots,
             "snapshots": layout.snapshots,
+            "layers_with_experts_in_ram": len(layout.experts_in_ram),
+            "streams_from_tokens": layout.streaming and layout.streaming.least_tokens,
             "devices": [_partition_dict(partition) for partition in layout.partitions],
             "notes": list(layout.notes),
         }
@@ -89,6 +93,8 @@ class Forecast:
             lines.append("The time that devices take to exchange rows has not been measured on real GPUs.")
         if any(matrix.by_neuron for partition in layout.partitions for matrix in partition.program.matrices):
             lines.append(f"{costs.ACTIVE:.0%} of the neurons are assumed to fire, in the floor too.")
+        if layout.streaming:
+            lines.append("Nor has the time that streaming takes.")
         return lines
 
     def to_dict(self) -> dict[str, Any]:
@@ -124,9 +130,10 @@ def forecast(
         for width in (None, *get_args(Quantize))
     }
     asked = outlooks[options.quantize]
+    notes = (*asked.layout.notes, *idle_cpu_moe(checkpoint.spec, options, has_gpu=bool(gpus)))
     if options.vram_budget is not None and not gpus:
-        notes = (*asked.layout.notes, "--vram-budget has no effect, as there is no GPU. Name one with --gpu.")
-        asked = replace(asked, layout=replace(asked.layout, notes=notes))
+        notes += ("--vram-budget has no effect, as there is no GPU. Name one with --gpu.",)
+    asked = replace(asked, layout=replace(asked.layout, notes=notes))
     return Forecast(checkpoint.name, asked, tuple(outlooks.values()))
 
 
@@ -156,12 +163,15 @@ def holdings(partition: Partition) -> str:
     """Such as "embedding, 12 layers"."""
     if partition.program.collectives:
         return "a shard of each layer"
-    weights = partition.program.matrices  # not vectors, as a device may need a few of another's layer
-    layers = {weight.part for weight in weights if weight.layer is not None} - set(partition.details)
-    words = ["embedding"] if any(weight.part == "embedding" for weight in weights) else []
-    for count, noun in ((len(layers), "layer"), (len(partition.details), "part-layer")):
-        if count:
-            words.append(f"{count} {noun}" if count == 1 else f"{count} {noun}s")
+    words = ["embedding"] if any(matrix.part == "embedding" for matrix in partition.program.matrices) else []
+    details = Counter(partition.details.values())
+    experts, parted = details.pop(EXPERTS, 0), details.pop(ALL_BUT_EXPERTS, 0)
+    if layers := len(partition.whole_layers) + parted:
+        words.append(("the rest of " if parted else "") + counted(layers, "layer"))
+    if details:
+        words.append(counted(details.total(), "part-layer"))
+    if experts:
+        words.append(f"experts of {counted(experts, 'layer')}")
     if partition.program.samples:
         words.append("head")
     return ", ".join(words)
@@ -186,8 +196,11 @@ def _outlook(
     layout = find_layout(spec, replace(settings, cache_tokens=min(settings.context, LEAST_TOKENS)), larger, 1, counts)
     assert layout is not None
     devices = {device.name: device for device in (hardware.cpu, *hardware.gpus)}
-    partitions = tuple(replace(partition, device=devices[partition.device.name]) for partition in layout.partitions)
-    return Prediction(settings.quantize, replace(layout, partitions=partitions, notes=notes), fits=False)
+    # It needs no RAM for streaming.
+    partitions = tuple(replace(one, device=devices[one.device.name], copies=0) for one in layout.partitions)
+    return Prediction(
+        settings.quantize, replace(layout, partitions=partitions, notes=notes, streaming=None), fits=False
+    )
 
 
 def _beside_one_device(layout: Layout, checkpoint: Checkpoint, hardware: Hardware) -> Layout:
@@ -210,6 +223,7 @@ def _partition_dict(partition: Partition) -> dict[str, Any]:
         "cache_bytes": footprint.cache,
         "state_bytes": footprint.state,
         "working_bytes": footprint.working,
+        "streaming_bytes": footprint.streaming,
         "budget_bytes": footprint.budget,
         "bandwidth_bytes_per_second": device.bandwidth,
         "bandwidth_measured": device.measured,

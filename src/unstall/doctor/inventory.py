@@ -11,11 +11,16 @@ from transformers import PreTrainedModel
 from unstall.core.errors import UnsupportedError
 from unstall.doctor.records import WeightGroup
 from unstall.doctor.with_torch import Layer
+from unstall.ir.spec import share_chosen
+
+_CHOSEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def list_weights(model: Any) -> tuple[WeightGroup, ...]:
+def list_weights(model: Any, tokens: int = 1) -> tuple[WeightGroup, ...]:
+    """With what a step of this many tokens reads of each."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     config = model.config.get_text_config()
+    chosen = next((value for key in _CHOSEN_KEYS if isinstance(value := getattr(config, key, None), int)), None)
     sizes: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     read: Counter[tuple[str, str]] = Counter()
     tied = head is not None and _is_tied(embedding, head, config)
@@ -27,15 +32,15 @@ def list_weights(model: Any) -> tuple[WeightGroup, ...]:
             key = (_part(path, is_table), _place(module, name, tensor))
             size = _bytes(tensor)
             sizes[key][_encoding(module, tensor)] += size
-            if experts := _count_experts(model, path, tensor):
-                size = size * getattr(config, "num_experts_per_tok", experts) // experts
+            if chosen and (experts := _count_experts(model, path, module, tensor)):
+                size = round(size * share_chosen(min(chosen, experts), experts, tokens))
             read[key] += size if not is_table or (tied and module is embedding) else 0
     return tuple(WeightGroup(*key, by.most_common(1)[0][0], by.total(), read[key]) for key, by in sizes.items())
 
 
-def _count_experts(model: Any, path: str, tensor: torch.Tensor) -> int | None:
+def _count_experts(model: Any, path: str, module: Any, tensor: torch.Tensor) -> int | None:
     """Of the layer, if this is an expert's weight. They are stacked in one tensor, or listed as modules."""
-    if tensor.ndim == 3 and "expert" in path:
+    if (tensor.ndim > 1 and type(module).__name__.endswith("Experts")) or (tensor.ndim == 3 and "expert" in path):
         return len(tensor)
     listed = re.match(r"(.*\.experts)\.\d+\.", path)
     return len(model.get_submodule(listed[1])) if listed else None

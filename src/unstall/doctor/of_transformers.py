@@ -70,14 +70,14 @@ class _Generations:
 
 
 def measure(model: Any, given: Any, settings: RunSettings, machine: MachineInfo) -> Measurements:
-    weights = inventory.list_weights(model)
+    runs = _Generations(model, given, settings)
+    rows = runs.sequences * max(runs.setting("num_beams") or 1, runs.setting("num_return_sequences") or 1)
+    weights = inventory.list_weights(model, rows)
     places = {part.device for part in weights if part.read_bytes}
     fetched_to = inventory.fetched_to(model)
     gpus = sorted(filter(is_gpu, {fetched_to or "cpu", *(part.device for part in weights)}))
     on_cpu = not gpus or ("cpu" in places and not fetched_to)  # some of the arithmetic is
     offloaded = "disk" in places or (bool(gpus) and "cpu" in places)
-    runs = _Generations(model, given, settings)
-    rows = runs.sequences * max(runs.setting("num_beams") or 1, runs.setting("num_return_sequences") or 1)
 
     def mark() -> None:
         for gpu in gpus:  # so that a step's kernels lie between its marks

@@ -79,7 +79,8 @@ def measure(
         with with_torch.sampling_utilization(gpus) if gpus else nullcontext([]) as samples:
             run = _timed(model, generate, tokens)
         checkpoint, backend = runtime_of(model).checkpoint, _backend(model)
-        weights = tuple(WeightGroup(p.name, p.device, p.encoding, p.bytes, read) for p, read in speed.bytes_read(model))
+        reads = speed.bytes_read(model, min(run.tokens))
+        weights = tuple(WeightGroup(part.name, part.device, part.encoding, part.bytes, read) for part, read in reads)
         # Only the back end knows of kernels that failed after loading.
         notes = tuple(dict.fromkeys(model.placement.notes + backend.placement.notes))
         m = Measurements(

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from unstall.core.progress import progress
+from unstall.ir.spec import Mixture, share_chosen
 from unstall.model import Model, runtime_of
-from unstall.placement.report import Part, Placement
+from unstall.placement.report import Part, Placement, divides_neurons
 
 
 @dataclass(frozen=True)
@@ -56,23 +57,37 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, turns: int)
     )
 
 
-def bytes_read(model: Model) -> list[tuple[Part, int]]:
+def bytes_read(model: Model, tokens: int = 1) -> list[tuple[Part, int]]:
     """What a step reads of each part. The plan has each device's total, which for sparse MLPs is an estimate."""
-    placement, tied = model.placement, runtime_of(model).checkpoint.spec.head.tied
+    placement, spec = model.placement, runtime_of(model).checkpoint.spec
+    mixtures = {f"layers.{at}": layer.mlp for at, layer in enumerate(spec.layers) if isinstance(layer.mlp, Mixture)}
+
+    def experts_read(part: Part, tokens: int) -> float:
+        mixture = mixtures.get(part.name)
+        return part.expert_bytes * share_chosen(mixture.router.chosen, mixture.count, tokens) if mixture else 0
+
     # A step reads one row of the embedding, unless the head is the same matrix.
-    sizes = [(part, part.bytes if tied or part.name != "embedding" else 0) for part in placement.parts]
+    sizes = [
+        (part, part.bytes - part.expert_bytes + experts_read(part, 1))
+        if spec.head.tied or part.name != "embedding"
+        else (part, 0)
+        for part in placement.parts
+    ]
 
     def share_read(device: str) -> float:
         held = sum(size for part, size in sizes if part.device == device)
         return sum(footprint.read for footprint in placement.devices if footprint.device == device) / max(held, 1)
 
     shares = {footprint.device: share_read(footprint.device) for footprint in placement.devices}
-    return [(part, round(size * shares[part.device])) for part, size in sizes]
+    return [
+        (part, round(size * shares[part.device] + experts_read(part, tokens) - experts_read(part, 1)))
+        for part, size in sizes
+    ]
 
 
 def side_by_side(placement: Placement) -> bool:
-    """Ranks read at the same time, as do hot and cold neurons. Devices that hold whole layers take turns."""
-    return placement.backend == "ranks" or any(part.detail for part in placement.parts)
+    """Ranks read at the same time, as do hot and cold neurons. Other devices take turns."""
+    return placement.backend == "ranks" or any(divides_neurons(part.detail) for part in placement.parts)
 
 
 def floor_seconds(read: Mapping[str, int], bandwidth: Mapping[str, float], together: bool) -> float:

@@ -23,6 +23,8 @@ RUNNING = (
     "prefix_cache",
     "draft",
     "vram_budget",
+    "n_cpu_moe",
+    "cpu_moe",
     "tensor_parallel",
 )
 DESCRIBING = ("adapter", "tokenizer", "chat_template", "activation")

@@ -41,7 +41,7 @@ class Runner:
             if assistant is not None:
                 draft: Speculation | None = self._assistant(assistant)
             elif lookup:
-                draft = self._lookup = self._lookup or Speculation(LookupDrafter())
+                draft = self._lookup = self._lookup or Speculation(LookupDrafter(), self.runtime.growth)
             else:
                 draft = self._own_draft
             if draft is not self._draft:

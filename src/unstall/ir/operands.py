@@ -75,6 +75,7 @@ class Matrix(_Weight):
     by_neuron: bool = False  # it belongs to a sparse op, which reads single rows
     on_demand: bool = False  # a table that is not loaded: each step reads its tokens' rows from the checkpoint
     count: int = 1  # of the experts whose rows it stacks, one after another
+    streamed: bool = False  # it stays in RAM, and is copied to its device by each step that runs its op
 
     @property
     def shape(self) -> tuple[int, ...]:

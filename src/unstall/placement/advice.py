@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from unstall.core.errors import CapacityError
-from unstall.core.sizes import format_bytes
+from unstall.core.sizes import counted, format_bytes
 from unstall.ir.spec import ModelSpec
 from unstall.passes.lower import lower
+from unstall.passes.part_experts import mixture_layers
 from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout
 from unstall.placement.neurons import Counts
@@ -45,10 +46,17 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
     cpu, gpu = layout.partitions[0], layout.partitions[1].device
     verdict = "The CPU will be the bottleneck" if layout.bottleneck is cpu else "Part of the model runs on the CPU"
     busy = min(1, (cpu.seconds + cpu.device.costs.step_seconds) / layout.seconds)
-    note = (
-        f"{verdict}: {gpu.label} may use {format_bytes(gpu.memory)}, so the CPU holds {1 - layout.on_gpus:.0%} of the "
-        f"weights and takes {busy:.0%} of a token's time (about {_ms(layout)} in all)."
-    )
+    why, burden = f"{gpu.label} may use {format_bytes(gpu.memory)}", f"holds {1 - layout.on_gpus:.0%} of the weights"
+    note = f"{verdict}: {why}, so the CPU {burden} and takes {busy:.0%} of a token's time (about {_ms(layout)} in all)."
+    if layout.experts_in_ram:
+        as_asked = layout.experts_in_ram[-1] < settings.n_cpu_moe and not layout.layers_on_cpu
+        note = (
+            f"{_experts_in_ram(spec, layout)}, {'as asked' if as_asked else f'as {why}'}. {_attention(layout)}. "
+            f"The CPU {burden} and takes {busy:.0%} of a token's time (about {_ms(layout)} in all).{_streaming(layout)}"
+        )
+        if as_asked:
+            return note
+        settings = replace(settings, n_cpu_moe=0)
     others = [(keyword, other) for keyword, changed in _narrower(settings) if (other := replan(changed))]
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", layout))
     if best.seconds < _WORTH_SAYING * layout.seconds:
@@ -56,6 +64,28 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
     on_one_gpu = whole_partition(spec, hardware.gpus[0], settings).with_cache(min(cpu.cache_tokens, settings.context))
     whole = math.ceil(10 * on_one_gpu.footprint.total / 2**30) / 10
     return f"{note} As it is, one GPU would hold all of it with {whole:g} GiB free and vram_budget={whole:g}."
+
+
+def _experts_in_ram(spec: ModelSpec, layout: Layout) -> str:
+    count, total = len(layout.experts_in_ram), len(mixture_layers(spec))
+    return f"The experts of {'all' if count == total else f'{count} of the'} {counted(total, 'layer')} stay in RAM"
+
+
+def _attention(layout: Layout) -> str:
+    if layout.layers_on_cpu:
+        return f"So does the rest of the first {counted(layout.layers_on_cpu, 'layer')}"
+    return "Attention and the KV cache are on the GPU"
+
+
+def _streaming(layout: Layout) -> str:
+    if layout.streaming is None:
+        return ""
+    count, cpu = len(layout.streaming.layers), layout.partitions[0]
+    which = "those experts" if count == len(layout.experts_in_ram) else f"the experts of {counted(count, 'layer')}"
+    return (
+        f" Prompts of {layout.streaming.least_tokens:,} tokens or more stream {which} to the GPU, from a second copy "
+        f"that takes {format_bytes(cpu.copies)} of RAM."
+    )
 
 
 def _refusal(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks: int, replan: Replan) -> str:
@@ -77,6 +107,8 @@ def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks:
     device = hardware.gpus[0] if hardware.gpus else hardware.cpu
     if ranks > 1 and find_layout(spec, settings, hardware):
         return "Leave out tensor_parallel: split by layers, it would fit."
+    if settings.n_cpu_moe and replan(replace(settings, n_cpu_moe=0)):
+        return "RAM cannot hold that many experts. Lower n_cpu_moe, or leave it and cpu_moe out."
     if settings.state_slots and replan(replace(settings, state_slots=None)):
         return "Lower state_slots, or leave it out."
     if settings.cache_tokens and (layout := replan(replace(settings, cache_tokens=None))):
@@ -103,7 +135,9 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
 def width_of(spec: ModelSpec, device: Device, settings: BackendSettings) -> str:
     """Such as "int4", or for a file that mixes encodings, its two commonest."""
     precision = device.precision(settings)
-    layers = [matrix for matrix in lower(spec, precision).matrices if matrix.layer is not None]
+    layers = [
+        matrix for matrix in lower(spec, precision).matrices if matrix.layer is not None and matrix.role != "router"
+    ]
     # A recurrence's rates, a row for each head, are too few to name.
     labels = Counter(
         one.encoding.label for one in layers if not one.split or set(one.split.dimensions) != {"value_heads"}

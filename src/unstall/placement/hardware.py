@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from unstall.ir.encodings import Precision
+from unstall.ir.encodings import Encoding, Precision
 from unstall.ir.operands import Weight
 from unstall.ir.ops import Op
 from unstall.ir.program import Program
@@ -45,6 +45,9 @@ class Traits(Protocol):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
+    def staging_bytes(self, ops: Sequence[Op]) -> int:
+        """The memory in which these ops' streamed matrices take turns. They have no `weight_bytes`."""
+
     def rounding_bytes(self, ops: Sequence[Op], device: "Device") -> int:
         """What the device's allocator is expected to waste on these ops' weights."""
 
@@ -61,9 +64,12 @@ class Traits(Protocol):
         """By which `page_bytes` can exceed the `token_bytes` of its tokens' keys and values."""
 
     def working_bytes(self, program: Program, device: "Device", settings: BackendSettings, limits: Limits) -> int:
-        """All that is neither weights nor KV cache."""
+        """All that is neither weights, staging memory nor KV cache."""
 
     def costs(self, device: "Device") -> Costs: ...
+
+    def products(self, device: "Device", encoding: Encoding) -> float:
+        """The multiplications that it makes in a second of a long step."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,21 @@
 """`Layout`: what each device holds and runs, and what that is expected to cost. Loading follows it."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from unstall.ir.operands import Buffer
+from unstall.ir.ops import Experts
 from unstall.ir.program import Program
 from unstall.ir.step import MAX_PAGES, Limits
 from unstall.ir.weights import Weights
+from unstall.passes.part_experts import routed_experts
 from unstall.placement import costs
 from unstall.placement.hardware import Device
-from unstall.placement.report import Footprint
+from unstall.placement.report import Footprint, divides_neurons
 from unstall.placement.settings import BackendSettings
 from unstall.placement.slots import with_slots
 
@@ -39,6 +42,14 @@ class Receive(NamedTuple):
 Route = tuple[Run | Send | Receive, ...]
 
 
+class Streaming(NamedTuple):
+    """How a long step runs: with these layers' experts copied from RAM to their GPU."""
+
+    layers: tuple[int, ...]
+    least_tokens: int
+    route: Route
+
+
 def uncut(weights: Weights) -> Weights:
     return weights
 
@@ -55,6 +66,7 @@ class Partition:
     cut_name: str = ""  # tells apart the cuts that give one shape
     active: costs.Active = field(default_factory=dict)
     details: Mapping[str, str] = field(default_factory=dict)  # for each part of which it has only a piece
+    copies: int = 0  # the CPU's: bytes of the streamed matrices that GPUs keep in its memory
 
     @property
     def cache_tokens(self) -> int:
@@ -88,7 +100,8 @@ class Partition:
     def footprint(self) -> Footprint:
         ops, device, backend = self.program.ops, self.device, self.device.backend
         working = backend.working_bytes(self.program, device, self.settings, self.limits)
-        working += backend.rounding_bytes(ops, device)
+        streaming = self.copies + backend.staging_bytes(ops)
+        working += backend.rounding_bytes(ops, device) + streaming
         return Footprint(
             device.name,
             device.weight_bytes(ops),
@@ -97,7 +110,17 @@ class Partition:
             device.memory,
             self.read_bytes,
             self.state_bytes,
+            streaming,
         )
+
+    @property
+    def experts(self) -> list[Experts]:
+        return routed_experts(self.program.ops)
+
+    @property
+    def whole_layers(self) -> set[str]:
+        matrices = self.program.matrices  # not vectors, as a device may need a few of another's layer
+        return {matrix.part for matrix in matrices if matrix.layer is not None} - set(self.details)
 
     @cached_property
     def seconds(self) -> float:
@@ -118,6 +141,10 @@ class Layout:
     # work that is done side by side.
     added_seconds: float = 0.0
     notes: tuple[str, ...] = ()  # each slower path that it takes, and the cure
+    streaming: Streaming | None = None
+
+    def route_for(self, tokens: int) -> Route:
+        return self.streaming.route if self.streaming and tokens >= self.streaming.least_tokens else self.route
 
     @property
     def seconds(self) -> float:
@@ -128,7 +155,7 @@ class Layout:
     def floor_seconds(self) -> float:
         """Reading the weights at the devices' full bandwidth. Ranks, and hot and cold neurons, read side by side."""
         reading = [partition.read_bytes / partition.device.bandwidth for partition in self.partitions]
-        together = self.kind == "ranks" or any(partition.details for partition in self.partitions)
+        together = self.kind == "ranks" or any(map(divides_neurons, self.partitions[0].details.values()))
         return max(reading) if together else sum(reading)
 
     @property
@@ -141,6 +168,31 @@ class Layout:
             low += below * partition.seconds / busy
             high += above * partition.seconds / busy
         return max(low * self.seconds, self.floor_seconds), high * self.seconds
+
+    def growth(self) -> Callable[[int], float]:
+        """How many times as long as one token a step of a few takes, counting only their further experts."""
+        alike: dict[float, Experts] = {}  # by the share that one token reads
+        parts: dict[float, float] = defaultdict(float)  # of a token's time
+        for partition in self.partitions[:1] if self.kind == "ranks" else self.partitions:
+            for op in partition.experts:
+                alike[op.share_read(1)] = op
+                parts[op.share_read(1)] += costs.reading_seconds([op], partition.device, {})
+        whole = self.seconds
+        return lambda tokens: (
+            1 + sum(parts[one] / whole * (op.share_read(tokens) / one - 1) for one, op in alike.items())
+        )
+
+    @property
+    def experts_in_ram(self) -> tuple[int, ...]:
+        """The layers whose experts a split leaves to the CPU."""
+        cpu = self.partitions[0]
+        on_cpu = cpu.experts if self.kind == "split" and cpu.device.backend.is_host else []
+        return tuple(op.up.layer or 0 for op in on_cpu)
+
+    @property
+    def layers_on_cpu(self) -> int:
+        """Those that it runs whole."""
+        return sum(len(partition.whole_layers) for partition in self.partitions if partition.device.backend.is_host)
 
     @property
     def snapshots(self) -> int:

@@ -22,7 +22,7 @@ from unstall.placement.sizing import (
 from unstall.placement.splitting import CPU, split
 
 # In a split every byte of KV cache pushes weights off the GPU, so unless asked for more it gets this many tokens, or
-# this share of the weights' bytes.
+# this share of the weights' bytes, but no more bytes than a mixture has beside its experts.
 _SPLIT_TOKENS, _SPLIT_SHARE = 1024, 1 / 8
 _NCCL_BYTES = 2**29  # an estimate, until the ranks have started and can measure it
 
@@ -34,7 +34,8 @@ def find_layout(
     if ranks > 1:
         return _plan_ranks(spec, settings, hardware, ranks, counts)
     gpus = sorted(hardware.gpus, key=lambda gpu: -gpu.bandwidth)
-    for gpu in gpus:
+    may_hold_all = [] if settings.n_cpu_moe else gpus
+    for gpu in may_hold_all:
         if gpu.bandwidth == gpus[0].bandwidth and (layout := _plan_whole(spec, settings, gpu, counts)):
             return layout
     on_cpu = _plan_whole(spec, settings, hardware.cpu, counts)
@@ -42,9 +43,9 @@ def find_layout(
         return on_cpu
     devices, tokens = [hardware.cpu, *gpus], _split_tokens(spec, settings, hardware.cpu, gpus[0])
     search = Search(spec, settings, devices, tokens, counts)
-    layouts = [_plan_whole(spec, settings, gpu, counts) for gpu in gpus if gpu.bandwidth < gpus[0].bandwidth]
+    layouts = [_plan_whole(spec, settings, gpu, counts) for gpu in may_hold_all if gpu.bandwidth < gpus[0].bandwidth]
     layouts.append(_plan_split(spec, settings, devices, tokens, _evened(search, search.best(), devices), counts))
-    if on_cpu:
+    if on_cpu and not (settings.n_cpu_moe and layouts[-1]):
         least, gpu = search.least_gpu_bytes(), gpus[0]
         why = (
             f"one layer needs {format_bytes(least)} there, working space included, and it may use "
@@ -69,7 +70,9 @@ def _split_tokens(spec: ModelSpec, settings: BackendSettings, cpu: Device, gpu: 
     tokens = settings.cache_tokens or settings.context
     if not settings.cache_tokens and not settings.context_asked:
         whole = whole_partition(spec, gpu, settings)
-        cheap = whole.tokens_within(whole.cache_bytes + int(_SPLIT_SHARE * whole.footprint.weights))
+        weights = whole.footprint.weights
+        share = min(int(_SPLIT_SHARE * weights), weights - gpu.weight_bytes(whole.experts))
+        cheap = whole.tokens_within(whole.cache_bytes + share)
         tokens = min(tokens, max(_SPLIT_TOKENS, cheap))
     return round_up(tokens, max(device.backend.limits(device).page_size for device in (cpu, gpu)))
 
@@ -98,10 +101,11 @@ def _plan_split(
 ) -> Layout | None:
     if best is None:
         return None
-    bare, route = split(spec, settings, devices, best.assignment, counts)
+    bare, route, streaming = split(spec, settings, devices, best.assignment, counts)
     partitions = with_caches(bare, tokens)
     assert partitions is not None, "the search counts no less than the partitions take"
-    return Layout("split", partitions, route, best.seconds - sum(partition.seconds for partition in partitions))
+    added = best.seconds - sum(partition.seconds for partition in partitions)
+    return Layout("split", partitions, route, added, streaming=streaming)
 
 
 def _plan_ranks(
@@ -137,6 +141,7 @@ def plan_shards(spec: ModelSpec, settings: BackendSettings, devices: Sequence[De
         bare.append(replace(partition, cut=shard.cut, cut_name=f"rank {rank} of {len(devices)}"))
     partitions = with_caches(bare, least_tokens(settings))
     waiting = len(bare[0].program.collectives) * costs.collective_seconds(devices[0])
+    waiting += sum(costs.uneven_seconds(op, devices[0], len(devices)) for op in bare[0].experts)
     return Layout("ranks", partitions, added_seconds=waiting + devices[0].costs.step_seconds) if partitions else None
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 from unstall.core.sizes import counted, format_bytes
 from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
+from unstall.passes.part_experts import routed_experts
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Part:
     encoding: str
     kernels: str
     detail: str = ""  # which piece of the part this is, where devices share it
+    expert_bytes: int = 0  # of `bytes`. A token reads only some of these
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Footprint:
     budget: int
     read: float = 0  # of the weights, for each token
     state: int = 0  # the part of `cache` that holds recurrent states
+    streaming: int = 0  # the part of `working` that streams experts: their second copy, or a GPU's room for a layer's
 
     @property
     def total(self) -> int:
@@ -37,9 +40,11 @@ class Footprint:
 
     def __str__(self) -> str:
         weights, cache, working, total, budget = map(
-            format_bytes, (self.weights, self.cache - self.state, self.working, self.total, self.budget)
+            format_bytes,
+            (self.weights, self.cache - self.state, self.working - self.streaming, self.total, self.budget),
         )
         state = f", recurrent state {format_bytes(self.state)}" if self.state else ""
+        working += f", streamed experts {format_bytes(self.streaming)}" if self.streaming else ""
         return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}{state}, working {working})"
 
 
@@ -67,7 +72,7 @@ class Placement:
         rows = [("part", "device", "size", "encoding", "kernels")]
         alike: dict[Part, list[Part]] = {}
         for part in self.parts:
-            alike.setdefault(replace(part, name=part.name.partition(".")[0], bytes=0), []).append(part)
+            alike.setdefault(replace(part, name=part.name.partition(".")[0], bytes=0, expert_bytes=0), []).append(part)
         for kind, parts in alike.items():
             name = kind.name
             if layers := [int(part.name.partition(".")[2]) for part in parts if "." in part.name]:
@@ -88,6 +93,11 @@ class Placement:
         return "\n".join([*table, summary, *map(str, devices), *self.notes])
 
 
+def divides_neurons(detail: str) -> bool:
+    """If so, the devices that share the part read it at the same time."""
+    return detail.endswith("neurons")
+
+
 def states_in_words(slots: int, snapshots: int, size: int) -> str:
     return (
         f"up to {slots:,} recurrent states ({format_bytes(size)}), of which the prefix cache keeps {snapshots:,} "
@@ -105,6 +115,7 @@ def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: 
     """From the bytes that each weight was given."""
     totals: dict[str, int] = {}
     encodings: dict[str, set[str]] = {}
+    experts = {op.up.part: sum(sizes[matrix.name] for matrix in op.matrices) for op in routed_experts(program.ops)}
     for weight in program.weights:
         totals[weight.part] = totals.get(weight.part, 0) + sizes[weight.name]
         if isinstance(weight, Matrix) and weight.role != "positions":
@@ -112,7 +123,7 @@ def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: 
     if (last := program.ops[-1]).out.rows == "outputs" and last.matrices:
         encodings.setdefault("head", {last.matrices[0].encoding.label})  # a tied one has only its norm to itself
     return tuple(
-        Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels)
+        Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels, "", experts.get(part, 0))
         for part, size in totals.items()
     )
 

@@ -4,10 +4,10 @@ The candidates, and the time of each, do not depend on the devices' memory. More
 a larger budget is never planned to be slower.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from unstall.ir.ops import Op, stores_of
@@ -17,7 +17,8 @@ from unstall.ir.step import Limits
 from unstall.ir.stores import SlotStore
 from unstall.passes.hot_and_cold import Divided, divide
 from unstall.passes.lower import lower_embedding, lower_head, lower_layers
-from unstall.placement import costs
+from unstall.passes.part_experts import Parted, mixture_layers, part_experts
+from unstall.placement import costs, streaming
 from unstall.placement.hardware import Device
 from unstall.placement.knapsack import Option, cheapest_upgrades, frontier
 from unstall.placement.neurons import Counts, Ranking
@@ -38,6 +39,17 @@ class _Cost(NamedTuple):
     seconds: float
 
 
+class _Parted(NamedTuple):
+    """A layer on a GPU, with its experts in RAM."""
+
+    gpu_bytes: int
+    cpu_bytes: int
+    seconds: float
+    staging_bytes: int
+    streaming_saves: float  # seconds, of the longest step
+    staging_costs: float  # seconds, of such a prompt and its reply, as one more layer's experts are left in RAM
+
+
 class Search:
     """`devices` has the CPU, then the GPUs from the fastest down. The KV cache holds at least `tokens`."""
 
@@ -46,15 +58,14 @@ class Search:
     ) -> None:
         self._spec, self._settings, self._devices = spec, settings, devices
         self._precisions = [device.precision(settings) for device in devices]
+        self._lowered = [lower_layers(spec, precision) for precision in self._precisions]
         self._limits = [self._limits_for(at, tokens) for at in range(len(devices))]
         self._ranking = Ranking(counts)
         self._layers = [
-            [
-                self._cost(ops, at, self._ranking.active(index))
-                for index, ops in enumerate(lower_layers(spec, precision))
-            ]
-            for at, precision in enumerate(self._precisions)
+            [self._cost(ops, at, self._ranking.active(index)) for index, ops in enumerate(layers)]
+            for at, layers in enumerate(self._lowered)
         ]
+        self._mixtures = mixture_layers(spec)
         self._hand_over = costs.hand_over_seconds(devices[FIRST_GPU])
         self._divisible = all(layer.dense_mlp and layer.dense_mlp.predictor for layer in spec.layers)
 
@@ -68,7 +79,10 @@ class Search:
         candidates: list[Candidate] = []
         for embedding, head in places:
             ends = Assignment(embedding, (), head)
-            candidates += self._whole_layers(ends, most_layers)
+            if self._mixtures:
+                candidates += self._parted_layers(ends, most_layers)
+            else:
+                candidates += self._fill(ends, self._rooms(ends), most_layers)
             if self._divisible and most_layers is None:
                 candidates += self._divided_layers(ends)
         return min(candidates, key=lambda candidate: candidate.seconds, default=None)
@@ -77,6 +91,8 @@ class Search:
         """What the first GPU needs to take any part."""
         if self._divisible:
             layer, ops = self._frontiers[-1][0].gpu_bytes, self._all_cold[FIRST_GPU]
+        elif (last := len(self._spec.layers) - 1) in self._mixtures:
+            layer, ops = self._parted[FIRST_GPU, last].gpu_bytes, self._ops(FIRST_GPU)
         else:
             layer, ops = self._layers[FIRST_GPU][-1].bytes, self._ops(FIRST_GPU)
         return self._devices[FIRST_GPU].memory - self._room(Assignment(CPU, (), CPU), FIRST_GPU, ops) + layer
@@ -86,26 +102,99 @@ class Search:
         limits = split_limits(device, self._devices[CPU]).with_cache(tokens, stores_of(self._ops(at)), settings.context)
         return with_slots(limits, self._spec, settings, tokens, device.backend.is_host)
 
-    def _whole_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
-        """The last layers go to the fastest GPU, and those before them to the next."""
-        rooms = [self._room(ends, at, self._ops(at)) for at in range(len(self._devices))]
+    def _rooms(self, ends: Assignment, streams: bool = False) -> list[int]:
+        ops = [self._ops(at) for at in range(len(self._devices))]
+        ops[CPU] += [self._parts(FIRST_GPU, index).on_cpu for index in self._mixtures[:1]]  # for the buffer of its sum
+        return [self._room(ends, at, each, streams) for at, each in enumerate(ops)]
+
+    def _fill(
+        self, ends: Assignment, rooms: Sequence[int], most_layers: Sequence[int] | None, all_layers: bool = False
+    ) -> Iterator[Candidate]:
+        """The last layers go to the fastest GPU, and those before them to the next.
+
+        Those that are `ends.parted` leave their experts behind. With `all_layers`, the CPU keeps no whole one.
+        """
         if rooms[FIRST_GPU] < 0 and ends.head == FIRST_GPU:
             return
-        places, at = [CPU] * len(self._spec.layers), FIRST_GPU
+        places, at, rooms, staging = [CPU] * len(self._spec.layers), FIRST_GPU, list(rooms), 0
         rooms[CPU] -= sum(cost.bytes for cost in self._layers[CPU])
         seconds = self._end_seconds(ends) + sum(cost.seconds for cost in self._layers[CPU])
         for index in reversed(range(len(places))):
-            while self._layers[at][index].bytes > rooms[at] or (most_layers and places.count(at) >= most_layers[at]):
-                at += 1
+            while True:
+                held = self._held(at, index, ends)
+                needed = held.gpu_bytes + max(0, held.staging_bytes - staging)
+                if needed <= rooms[at] and not (most_layers and places.count(at) >= most_layers[at]):
+                    break
+                at, staging = at + 1, 0
                 if at == len(rooms):
                     return
-            on_gpu, on_cpu = self._layers[at][index], self._layers[CPU][index]
-            places[index] = at
-            rooms[at] -= on_gpu.bytes
-            rooms[CPU] += on_cpu.bytes
-            seconds += on_gpu.seconds - on_cpu.seconds
-            if rooms[CPU] >= 0 or CPU not in (ends.embedding, *places, ends.head):
-                yield self._candidate(replace(ends, layers=tuple(places)), seconds)
+            on_cpu = self._layers[CPU][index]
+            places[index], staging = at, max(staging, held.staging_bytes)
+            rooms[at] -= needed
+            rooms[CPU] += on_cpu.bytes - held.cpu_bytes - held.staging_bytes
+            seconds += held.seconds - on_cpu.seconds
+            if all_layers and index:
+                continue
+            if rooms[CPU] >= 0 or not (ends.parted or CPU in (ends.embedding, *places, ends.head)):
+                parted = frozenset(layer for layer in ends.parted if layer >= index)
+                yield self._candidate(replace(ends, layers=tuple(places), parted=parted), seconds)
+
+    def _held(self, at: int, index: int, ends: Assignment) -> _Parted:
+        if index in ends.streamed:
+            return self._parted[at, index]
+        if index in ends.parted:
+            return self._parted[at, index]._replace(staging_bytes=0)
+        whole = self._layers[at][index]
+        return _Parted(whole.bytes, 0, whole.seconds, 0, 0, 0)
+
+    def _parted_layers(self, ends: Assignment, most_layers: Sequence[int] | None) -> Iterator[Candidate]:
+        """A token reads all of a layer but its experts, so they go to a GPU last, from the last layer's back."""
+        rooms, long_rooms = self._rooms(ends), self._rooms(ends, streams=True)
+        asked = sum(index < self._settings.n_cpu_moe for index in self._mixtures)
+        for count in range(asked, len(self._mixtures) + 1):
+            parted = replace(ends, parted=frozenset(self._mixtures[:count]))
+            if streamed := self._streamed(self._mixtures[:count], long_rooms[CPU]):
+                yield from self._fill(replace(parted, streamed=streamed), long_rooms, most_layers, all_layers=True)
+            # Of two equals the first is taken. Staging memory is given up only where no more experts may make way.
+            if not streamed or count in (asked, len(self._mixtures)):
+                yield from self._fill(parted, rooms, most_layers, all_layers=count < len(self._mixtures))
+
+    def _streamed(self, parted: Sequence[int], cpu_room: int) -> Collection[int]:
+        """As many of these layers as RAM has room to hold twice, if that saves more time than it costs."""
+        layers = {index: self._parted[FIRST_GPU, index] for index in parted}
+        cpu_room -= sum(layer.cpu_bytes for layer in layers.values())
+        cpu_room -= int(streaming.FREE_RAM * self._devices[CPU].memory)
+        streamed = {}
+        for index, layer in layers.items():
+            if layer.streaming_saves > 0 and layer.staging_bytes <= cpu_room:
+                streamed[index] = layer
+                cpu_room -= layer.staging_bytes
+        saved = sum(layer.streaming_saves for layer in streamed.values())
+        return frozenset(streamed) if all(saved > layer.staging_costs for layer in streamed.values()) else ()
+
+    @cached_property
+    def _parted(self) -> dict[tuple[int, int], _Parted]:
+        """By GPU and layer."""
+        found = {}
+        for at, index in product(range(FIRST_GPU, len(self._devices)), self._mixtures):
+            layer = self._parts(at, index)
+            in_ram = streaming.InRam(layer, self._devices[CPU], self._devices[at])
+            alone, beside = self._cost([*layer.before, *layer.after], at, {}), self._cost(layer.beside, at, {})
+            on_cpu, biases = self._cost([layer.on_cpu], CPU, {}), self._cost([layer.streamed], at, {}).bytes
+            seconds = alone.seconds + max(beside.seconds, on_cpu.seconds + 2 * self._hand_over)
+            slower = max(0, seconds - self._layers[at][index].seconds)
+            found[at, index] = _Parted(
+                alone.bytes + beside.bytes + biases,
+                on_cpu.bytes,
+                self._layers[at][index].seconds + slower,
+                in_ram.copy_bytes,
+                in_ram.saved_seconds(streaming.STEP_TOKENS),
+                streaming.REPLY_TOKENS * slower + costs.bus_seconds(in_ram.copy_bytes),
+            )
+        return found
+
+    def _parts(self, at: int, index: int) -> Parted:
+        return part_experts(self._lowered[at][index], self._lowered[CPU][index])
 
     def _divided_layers(self, ends: Assignment) -> Iterator[Candidate]:
         """The last layers' attention goes to the first GPU, then the neurons that save most time for their bytes."""
@@ -145,7 +234,7 @@ class Search:
     def _candidate(self, assignment: Assignment, seconds: float) -> Candidate:
         places = (assignment.embedding, *assignment.layers, assignment.head)
         seconds += self._hand_over * sum(a != b for a, b in pairwise(places))
-        if CPU in places or assignment.hot:
+        if CPU in places or assignment.hot or assignment.parted:
             seconds += self._devices[CPU].costs.step_seconds
         return Candidate(seconds, assignment)
 
@@ -185,17 +274,18 @@ class Search:
         return divide(self._spec, index, hot, self._precisions[FIRST_GPU], self._precisions[CPU])
 
     def _ops(self, at: int) -> list[Op]:
-        return [op for layer in lower_layers(self._spec, self._precisions[at]) for op in layer]
+        return [op for layer in self._lowered[at] for op in layer]
 
     def _end_ops(self, ends: Assignment, at: int) -> list[Op]:
         ops = lower_embedding(self._spec, self._precisions[at]) if at == ends.embedding else []
         return ops + lower_head(self._spec, self._precisions[at]) if at == ends.head else ops
 
-    def _room(self, ends: Assignment, at: int, ops: Sequence[Op]) -> int:
+    def _room(self, ends: Assignment, at: int, ops: Sequence[Op], streams: bool = False) -> int:
         """For layers' weights and KV cache, beside the two ends and the working space that these ops need."""
         device, end_ops = self._devices[at], self._end_ops(ends, at)
         program = Program(self._spec, (*ops, *end_ops))
-        working = device.backend.working_bytes(program, device, self._settings, self._limits[at])
+        limits = replace(self._limits[at], step_tokens=split_limits(device, self._devices[CPU], streams).step_tokens)
+        working = device.backend.working_bytes(program, device, self._settings, limits)
         pages = sum(self._pages(at, pool) for pool in self._limits[at].pools)
         overhead = pages * device.backend.most_page_overhead()
         # A layer that shares keys and values is not charged for them, so any device must have room for a copy.

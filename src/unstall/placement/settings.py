@@ -20,6 +20,7 @@ class BackendSettings:
     stored: Mapping[str, Encoding] = field(default_factory=dict, hash=False)
     context_asked: bool = False  # the user set it, so a split leaves room for all of it
     state_slots: int | None = None  # None: in proportion to the KV cache
+    n_cpu_moe: int = 0  # the experts of this many first layers stay in RAM, whatever room a GPU has
 
     @property
     def cache_encoding(self) -> StoreEncoding:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,12 +18,15 @@ from unstall.ir.views import Picked
 from unstall.ir.weights import Weights
 from unstall.passes.hot_and_cold import Divided, divide
 from unstall.passes.lower import lower_embedding, lower_head, lower_layers
+from unstall.passes.part_experts import Parted, part_experts
+from unstall.placement import streaming
 from unstall.placement.hardware import Device
-from unstall.placement.layout import Partition, Receive, Route, Run, Send
+from unstall.placement.layout import Partition, Receive, Route, Run, Send, Streaming
 from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.settings import BackendSettings
 
 CPU = 0  # its index among the devices
+EXPERTS, ALL_BUT_EXPERTS = "experts", "all but the experts"  # the details of a layer that is parted from them
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,17 @@ class Assignment:
     head: int
     # For each layer on a GPU that leaves its other neurons to the CPU: how many it keeps.
     hot: Mapping[int, int] = field(default_factory=dict)
+    parted: Collection[int] = ()  # the layers on a GPU that leave their experts to the CPU
+    streamed: Collection[int] = ()  # those of them that take their experts back for a long step
+
+
+class Pieces(NamedTuple):
+    partitions: list[Partition]  # one for each device that is used, with no KV cache yet
+    route: Route
+    streaming: Streaming | None
+
+
+_Legs = list[Run | Send | Receive]
 
 
 class _Rows(NamedTuple):
@@ -60,9 +74,10 @@ class _Holdings:
                     self.picks[weight.name] = _Rows(weight.name, neurons)
 
 
-def split_limits(device: Device, cpu: Device) -> Limits:
+def split_limits(device: Device, cpu: Device, streams: bool = False) -> Limits:
     """A GPU needs no room for longer steps than the CPU takes, and the CPU needs each token before it can start."""
-    return replace(device.backend.limits(device), step_tokens=cpu.backend.limits(cpu).step_tokens, runs_ahead=False)
+    tokens = streaming.STEP_TOKENS if streams else cpu.backend.limits(cpu).step_tokens
+    return replace(device.backend.limits(device), step_tokens=tokens, runs_ahead=False)
 
 
 def split(
@@ -71,8 +86,7 @@ def split(
     devices: Sequence[Device],
     assignment: Assignment,
     counts: Counts | None,
-) -> tuple[list[Partition], Route]:
-    """A partition for each device that is used, with no KV cache yet."""
+) -> Pieces:
     precisions = [device.precision(settings) for device in devices]
     layers = [lower_layers(spec, precision) for precision in precisions]
     ranking, router = Ranking(counts), _Router(stream_of(spec), assignment.embedding)
@@ -80,13 +94,22 @@ def split(
     for layer_spec, at in zip(spec.layers, assignment.layers, strict=True):
         if isinstance(layer_spec.mixer, Attention) and layer_spec.mixer.shares is not None:
             readers[layer_spec.mixer.shares].add(at)
+    streamed: list[streaming.InRam] = []
     router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
     for index, at in enumerate(assignment.layers):
         hot = assignment.hot.get(index)
         router.holdings[at].active.update(ranking.active(index, 0, hot))
         if hot is None:
             router.enter(at, layer_inputs_of(spec.layers[index]))
-            router.run_layer(at, {device: layers[device][index] for device in (at, *sorted(readers[index]))})
+            by_device: dict[int, Sequence[Op]] = {one: layers[one][index] for one in (at, *sorted(readers[index]))}
+            if index not in assignment.parted:
+                router.run_layer(at, by_device)
+                continue
+            parted = part_experts(layers[at][index], layers[CPU][index])
+            router.run_layer(at, by_device | {at: parted.before})
+            router.run_parted(at, parted, index in assignment.streamed)
+            if index in assignment.streamed:
+                streamed.append(streaming.InRam(parted, devices[CPU], devices[at]))
             continue
         layer = divide(spec, index, hot, precisions[at], precisions[CPU])
         router.run_divided(at, layer)
@@ -108,10 +131,17 @@ def split(
         held, device = router.holdings[at], devices[at]
         program = Program(spec, tuple(held.ops), whole=False)
         device.backend.check(program)
-        limits, cut = split_limits(device, devices[CPU]), partial(_pick_rows, held.picks)
+        limits, cut = split_limits(device, devices[CPU], bool(streamed)), partial(_pick_rows, held.picks)
         cut_name = f"neurons {zlib.crc32(b''.join(pick.rows.tobytes() for pick in held.picks.values()))}"
         partitions.append(Partition(device, program, settings, limits, cut, cut_name, held.active, held.details))
-    return partitions, tuple(leg._replace(partition=used.index(leg.partition)) for leg in router.route)
+    route, long_route = (
+        tuple(leg._replace(partition=used.index(leg.partition)) for leg in legs) for legs in router.routes
+    )
+    if not streamed:
+        return Pieces(partitions, route, None)
+    partitions[CPU] = replace(partitions[CPU], copies=sum(layer.copy_bytes for layer in streamed))
+    least = streaming.least_streamed_tokens(streamed)
+    return Pieces(partitions, route, Streaming(tuple(sorted(assignment.streamed)), least, long_route))
 
 
 def _pick_rows(picks: Mapping[str, _Rows], weights: Weights) -> Weights:
@@ -119,16 +149,19 @@ def _pick_rows(picks: Mapping[str, _Rows], weights: Weights) -> Weights:
 
 
 class _Router:
+    """Lays two routes: that of a short step, and that of a long one, which differs where experts are streamed."""
+
     def __init__(self, stream: Buffer, first: int) -> None:
         self.holdings: dict[int, _Holdings] = defaultdict(_Holdings)
-        self.route: list[Run | Send | Receive] = []
+        self.routes: tuple[_Legs, _Legs] = ([], [])
+        self._laying: Sequence[_Legs] = self.routes
         self._stream, self._holder = stream, first
 
     def enter(self, at: int, others: Sequence[Buffer] = ()) -> None:
         """Hand the residual stream to this device, with these other buffers."""
         if at != self._holder:
             for buffer in (self._stream, *others):
-                self.route += [Send(self._holder, buffer), Receive(at, buffer)]
+                self._lay(Send(self._holder, buffer), Receive(at, buffer))
             self._holder = at
 
     def run(self, at: int, ops: Sequence[Op]) -> None:
@@ -146,7 +179,7 @@ class _Router:
                 mixer = next(index for index, op in enumerate(own) if op.writes_stores)
                 repeated = next(op for op in ops if op.writes_stores)
                 self._append(at, own[done:mixer])
-                self.route += [Send(at, own[mixer].inputs[0]), Receive(device, repeated.inputs[0])]
+                self._lay(Send(at, own[mixer].inputs[0]), Receive(device, repeated.inputs[0]))
                 self._append(device, [repeated])
                 done = mixer
         self._append(at, own[done:])
@@ -155,20 +188,49 @@ class _Router:
         first = layer.cold[0]
         assert isinstance(first, SparseUp)
         self.run(gpu, layer.before)
-        self.route += [Send(gpu, self._stream), Send(gpu, layer.before[-1].out)]
+        self._lay(Send(gpu, self._stream), Send(gpu, layer.before[-1].out))
         self._append(gpu, layer.hot)  # queued before the host waits for what was sent, so both work at once
-        self.route += [Receive(CPU, self._stream), Receive(CPU, first.selector)]
+        self._lay(Receive(CPU, self._stream), Receive(CPU, first.selector))
         self._append(CPU, layer.cold)
-        self.route += [Send(CPU, layer.cold[-1].out), Receive(gpu, layer.total, layer.adds)]
+        self._lay(Send(CPU, layer.cold[-1].out), Receive(gpu, layer.total, layer.adds))
         self._append(gpu, layer.after)
 
-    def _append(self, at: int, ops: Sequence[Op]) -> None:
+    def run_parted(self, gpu: int, layer: Parted, streams: bool) -> None:
+        """All that follows `layer.before`."""
+        short, long = self.routes
+        part, on_gpu, on_cpu = layer.on_cpu.up.part, layer.streamed, layer.on_cpu
+        self.holdings[gpu].details[part], self.holdings[CPU].details[part] = ALL_BUT_EXPERTS, EXPERTS
+        self._laying = [short] if streams else self.routes
+        self._lay(*(Send(gpu, buffer) for buffer in on_gpu.inputs))
+        beside = self._append(gpu, layer.beside)  # queued before the host waits for what was sent
+        self._lay(*(Receive(CPU, buffer) for buffer in on_cpu.inputs))
+        self._append(CPU, [on_cpu])
+        self._lay(Send(CPU, on_cpu.out), Receive(gpu, on_gpu.out, on_gpu.accumulate))
+        if streams:
+            self._laying = [long]
+            self._lay(*beside)
+            long += self._hold(gpu, [on_gpu])  # it starts a run, as its matrices are fetched outside any graph
+        self._laying = self.routes
+        self._append(gpu, layer.after)
+
+    def _append(self, at: int, ops: Sequence[Op]) -> list[Run]:
+        runs = self._hold(at, ops)
+        self._lay(*runs)
+        return runs
+
+    def _hold(self, at: int, ops: Sequence[Op]) -> list[Run]:
+        """Add them to the device's program. Returns their run, unless there are none."""
         if not ops:
-            return
+            return []
         held = self.holdings[at].ops
-        first, last = len(held), self.route[-1] if self.route else None
-        if isinstance(last, Run) and last.partition == at:
-            first = last.first
-            self.route.pop()
         held += ops
-        self.route.append(Run(at, first, len(held)))
+        return [Run(at, len(held) - len(ops), len(held))]
+
+    def _lay(self, *legs: Run | Send | Receive) -> None:
+        for route in self._laying:
+            for leg in legs:
+                last = route[-1] if route else None
+                if isinstance(leg, Run) and isinstance(last, Run) and last.partition == leg.partition:
+                    route[-1] = last._replace(stop=leg.stop)
+                else:
+                    route.append(leg)

@@ -3,7 +3,7 @@
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -107,6 +107,9 @@ class NativeBackend:
             seconds = zip(self._labels, self._open_executor().time_ops(True), strict=True)
             self._trace.append(TracedStep(start, time.perf_counter(), len(step.tokens), list(seconds)))
         return self.finish()
+
+    def holding(self, step: Step) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def begin(self, step: Step) -> None:
         self._step, self._copied = step, False

@@ -1,8 +1,8 @@
 """Running steps: stage the inputs, run the ops and the sampler (as one graph on a GPU), and queue the results."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -38,6 +38,7 @@ class TorchBackend:
             self._collectives[collective.after].append(collective)
         self._first_for_draws = first_for_draws(config.program)
         self._notes: list[str] = []
+        self._held = False
         on_gpu = config.device.type == "cuda"
         with on_device(config, "loading the model", LOADING_CURE):
             self.state = State(config, weights)
@@ -75,6 +76,7 @@ class TorchBackend:
     @property
     def placement(self) -> Placement:
         sizes = {name: stored.nbytes for name, stored in (self.state.matrices | self.state.vectors).items()}
+        sizes |= dict.fromkeys(self.state.streamed, 0)
         device = str(self._config.device)
         parts = parts_for(self._config.program, sizes, device, self.ops.name)
         threads = (self._config.threads or torch.get_num_threads()) if device == "cpu" else None
@@ -91,6 +93,16 @@ class TorchBackend:
                 self._advance(0, len(self._config.program.ops))
             return self._finish()
 
+    @contextmanager
+    def holding(self, step: Step) -> Iterator[None]:
+        self._held = False
+        with self._stepping(step):
+            self._held = True
+            try:
+                yield
+            finally:
+                self._held = False
+
     def begin(self, step: Step) -> None:
         with self._stepping(step):
             self._begin(step)
@@ -99,6 +111,9 @@ class TorchBackend:
         # Without draws a stretch of the head alone has nothing to run, and its graph would be empty.
         if first == 0 or self._step.draws or self._config.program.ops[first].out.rows == "tokens":
             with self._stepping(self._step):
+                for matrix in self._config.program.ops[first].matrices if self.state.streamed else ():
+                    if matrix.streamed:
+                        self.state.streamed[matrix.name].fetch()
                 self._advance(first, stop)
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
@@ -178,7 +193,7 @@ class TorchBackend:
             if graphs is None:
                 self.execute(inputs, first, stop)
             else:
-                graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), first)
+                graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), (first, stop))
         except BaseException as error:
             # A rank cannot start again by itself, as the others are waiting further on.
             if type(self.ops) is PlainOps or not has_fallback(error) or self._group is not None:
@@ -197,6 +212,8 @@ class TorchBackend:
             self.submit(first_step(self.limits)).result()
 
     def _stepping(self, step: Step) -> AbstractContextManager[None]:
+        if self._held:
+            return nullcontext()
         doing = f"running a step of {len(step.tokens):,} tokens"
         cure = "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."
         return on_device(self._config, doing, cure)

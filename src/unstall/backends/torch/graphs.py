@@ -23,9 +23,9 @@ class Graphs:
     def __init__(self, capture: Capture, on_failure: Callable[[Exception], None]) -> None:
         self._capture: Capture | None = capture
         self._on_failure = on_failure
-        self._replays: OrderedDict[Hashable, dict[int, Work | None]] = OrderedDict()
+        self._replays: OrderedDict[Hashable, dict[Hashable, Work | None]] = OrderedDict()
 
-    def run(self, shape: Hashable, work: Work, stretch: int = 0) -> None:
+    def run(self, shape: Hashable, work: Work, stretch: Hashable = 0) -> None:
         """A share of a split has a graph for each stretch of ops between two hand-overs."""
         replays = self._replays.setdefault(shape, {})
         if self._capture is not None and stretch in replays and replays[stretch] is None:

@@ -1,6 +1,6 @@
 """Moving one weight to the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from unstall.backends.torch.layouts import DeviceMatrix, allocate
 from unstall.backends.torch.quantize import quantize
+from unstall.backends.torch.streaming import Streamed
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.weights import Source
@@ -21,6 +22,7 @@ _CPU_CHUNK_VALUES = 2**18  # few enough for the quantiser's many passes to stay 
 class DeviceWeights(NamedTuple):
     matrices: dict[str, DeviceMatrix]
     vectors: dict[str, torch.Tensor]
+    streamed: Mapping[str, Streamed] = {}  # those of `matrices` that are valid only once fetched
 
 
 def upload_matrix(
@@ -29,9 +31,10 @@ def upload_matrix(
     device: torch.device,
     advance: Callable[[float], None] = lambda values: None,
     importance: np.ndarray | None = None,
+    into: DeviceMatrix | None = None,
 ) -> DeviceMatrix:
     """Move a matrix to the device a few rows at a time, and quantise or unpack it there."""
-    stored = allocate(matrix, device)
+    stored = into or allocate(matrix, device)
     if device.type == "meta":
         return stored
     move = partial(_to_device, device=device)

@@ -9,6 +9,7 @@ from unstall.backends.protocol import Group
 from unstall.backends.torch.config import TorchConfig, config_for
 from unstall.backends.torch.device import LOADING_CURE, on_device
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
+from unstall.backends.torch.streaming import Staging
 from unstall.backends.torch.trial import TorchTrial
 from unstall.core.progress import progress
 from unstall.ir.operands import Matrix
@@ -29,13 +30,17 @@ def place_weights(config: TorchConfig, supply: WeightSupply, group: Group | None
         if supply.needs_trial:
             calibrate(TorchTrial(config, supply.weights, placed, advance, group), supply.calibration)
             return placed
+        staging, streamed = Staging(config.program, device), {}
         for weight in config.program.weights:
             name, source = weight.name, supply.weights[weight.name]
             if isinstance(weight, Matrix):
-                placed.matrices[name] = upload_matrix(weight, source, device, advance, importance.get(name))
+                into = staging.place(weight) if weight.streamed else None
+                placed.matrices[name] = upload_matrix(weight, source, device, advance, importance.get(name), into)
+                if weight.streamed:
+                    streamed[name] = staging.keep(weight)
             else:
                 placed.vectors[name] = upload_vector(weight, source, device)
-    return placed
+    return placed._replace(streamed=streamed)
 
 
 def calibrate_whole_model(gpu: Partition, supply: WeightSupply) -> dict[str, np.ndarray]:

@@ -19,7 +19,7 @@ class State:
     def __init__(self, config: TorchConfig, weights: DeviceWeights) -> None:
         self.config = config
         self.device = config.device
-        self.matrices, self.vectors = weights
+        self.matrices, self.vectors, self.streamed = weights
         self._working = working_tensors(config.program, config.limits, config.arithmetic, config.context)
         self.buffers = self._allocate_buffers()
 

@@ -85,6 +85,9 @@ class NativeTraits:
             return 0
         return _matrix_bytes(encoding.name, packed_rows(weight), weight.columns, weight.by_neuron)
 
+    def staging_bytes(self, ops: Sequence[Op]) -> int:
+        return 0
+
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         return 0
 
@@ -124,6 +127,10 @@ class NativeTraits:
     def costs(self, device: Device) -> Costs:
         # Fitted to two sizes of SmolLM2 at three precisions on two cores, against the measured bandwidth.
         return Costs(wide_share=0.88, narrow_share=0.84, op_seconds=1.5e-6, step_seconds=1e-4, spread=(0.85, 1.34))
+
+    def products(self, device: Device, encoding: Encoding) -> float:
+        # SmolLM2's prefill gives 3e10 to 1.2e11 a thread in floats, and 6e10 to 2e11 in codes, from AVX2 to AVX-512.
+        return (device.threads or 1) * (5e10 if isinstance(encoding, Floats) else 1e11)
 
 
 NATIVE = NativeTraits()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from unstall.backends.traits.torch_matrices import matrix_tensors
+from unstall.backends.traits.torch_matrices import matrix_tensors, staging_bytes
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
 from unstall.core.errors import UnsupportedError
 from unstall.core.sizes import round_up
@@ -26,6 +26,7 @@ _QUANTISED: dict[str | None, tuple[Encoding, Encoding]] = {"int8": (INT8, INT8),
 
 # Fitted to five models at three precisions on an H100, against its published bandwidth. Steps run ahead of the host.
 _GPU_COSTS = Costs(wide_share=0.92, narrow_share=0.74, op_seconds=4.2e-6, step_seconds=0.0, spread=(0.92, 1.35))
+_PRODUCTS_A_BYTE = 30  # in the time that it takes to read one. An H100 reached 72, and small GPUs have fewer cores
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,15 @@ class TorchTraits:
     def weight_bytes(self, weight: Weight) -> int:
         if isinstance(weight, Vector):
             return weight.nbytes
-        return sum(tensor.nbytes for tensor in matrix_tensors(weight).values())
+        return 0 if weight.streamed else sum(tensor.nbytes for tensor in matrix_tensors(weight).values())
+
+    def staging_bytes(self, ops: Sequence[Op]) -> int:
+        return staging_bytes(ops)
 
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         """torch gives a GPU's large tensors a multiple of 2 MiB."""
-        return _MIB * len({matrix.name for op in ops for matrix in op.matrices}) if device.is_gpu else 0
+        held = {matrix.name for op in ops for matrix in op.matrices if not matrix.streamed}
+        return _MIB * len(held) if device.is_gpu else 0
 
     def token_bytes(self, store: Store) -> int:
         match store:
@@ -102,6 +107,9 @@ class TorchTraits:
             return _GPU_COSTS._replace(spread=(0.92, 2.5)) if device.best_effort else _GPU_COSTS
         # A stand-in for a GPU is given no overheads, so that even a toy model is divided as a real one would be.
         return _GPU_COSTS._replace(op_seconds=0.0 if device.stands_in else 6e-5, spread=(1.0, 4.0))
+
+    def products(self, device: Device, encoding: Encoding) -> float:
+        return _PRODUCTS_A_BYTE * device.bandwidth
 
 
 TORCH = TorchTraits()

@@ -3,6 +3,8 @@
 backends/torch/layouts/ says what they hold.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 from unstall.backends.traits.torch_tensors import Tensor
@@ -11,11 +13,13 @@ from unstall.core.sizes import round_up
 from unstall.ir import encodings
 from unstall.ir.encodings import Encoding, Floats
 from unstall.ir.operands import Matrix
+from unstall.ir.ops import Op
 
 LayoutName = Literal["floats", "words", "planes", "e2m1"]
 
 GROUP, SPAN = 32, 256  # the columns under each item of `scales`, and of `spans`
 COLUMN_MULTIPLE = 256  # to which rows of codes are padded. It keeps each row of scales on a 16-byte boundary
+ALIGNMENT = 512  # of a tensor in staging memory, as of one that torch allocates
 
 # Every encoding that the back end runs.
 LAYOUTS: dict[Encoding, LayoutName] = {
@@ -64,6 +68,20 @@ def matrix_tensors(matrix: Matrix) -> dict[str, Tensor]:
     if encoding.span == SPAN:
         tensors["spans"] = Tensor((rows, columns // SPAN), "int32")
     return tensors
+
+
+def staged_bytes(matrix: Matrix) -> int:
+    return sum(round_up(tensor.nbytes, ALIGNMENT) for tensor in matrix_tensors(matrix).values())
+
+
+def staging_places(op: Op) -> dict[str, int]:
+    """The byte of staging memory at which each of its streamed matrices starts."""
+    sizes = {matrix.name: staged_bytes(matrix) for matrix in op.matrices if matrix.streamed}
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
+def staging_bytes(ops: Sequence[Op]) -> int:
+    return max((sum(staged_bytes(matrix) for matrix in op.matrices if matrix.streamed) for op in ops), default=0)
 
 
 def low_bits(bits: int) -> int:

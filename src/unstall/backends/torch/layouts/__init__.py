@@ -6,7 +6,8 @@ from unstall.backends.torch.layouts.base import DeviceMatrix, FloatMatrix
 from unstall.backends.torch.layouts.e2m1 import E2m1Matrix
 from unstall.backends.torch.layouts.planes import PlaneMatrix
 from unstall.backends.torch.layouts.words import WordMatrix
-from unstall.backends.traits.torch_matrices import layout_of, matrix_tensors
+from unstall.backends.traits.torch_matrices import ALIGNMENT, layout_of, matrix_tensors
+from unstall.core.sizes import round_up
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix
 
@@ -16,10 +17,15 @@ _TYPES: tuple[type[DeviceMatrix], ...] = (FloatMatrix, WordMatrix, PlaneMatrix, 
 _BY_NAME = {kind.layout: kind for kind in _TYPES}
 
 
-def allocate(matrix: Matrix, device: torch.device) -> DeviceMatrix:
-    tensors = {
-        name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=device)
-        for name, tensor in matrix_tensors(matrix).items()
-    }
+def allocate(matrix: Matrix, device: torch.device, within: torch.Tensor | None = None) -> DeviceMatrix:
+    """In new memory, or else `within` these bytes."""
+    tensors = {}
+    for name, tensor in matrix_tensors(matrix).items():
+        dtype = getattr(torch, tensor.dtype)
+        if within is None:
+            tensors[name] = torch.empty(tensor.shape, dtype=dtype, device=device)
+        else:
+            tensors[name] = within[: tensor.nbytes].view(dtype).view(tensor.shape)
+            within = within[round_up(tensor.nbytes, ALIGNMENT) :]
     bits = matrix.encoding.bits if isinstance(matrix.encoding, Blocks) else 0
     return _BY_NAME[layout_of(matrix)](matrix.columns, bits=bits, **tensors)
