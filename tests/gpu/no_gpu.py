@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 # By compute capability: a typical GPU's multiprocessors, and the KiB of shared memory that one program may have.
 GPUS = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 90: (132, 227), 120: (170, 99)}
+TENSOR_CORES = re.compile(r"\b[A-Z]+MMA\b")  # not HFMA2.MMA, which only moves a constant
 
 
 class HostTensor(AssertionError):
@@ -45,7 +46,7 @@ class Compiled:
 
     @cached_property
     def uses_tensor_cores(self):
-        return "MMA" in self._dump("-sass")
+        return bool(TENSOR_CORES.search(self._dump("-sass")))
 
     @cached_property
     def loop(self):
@@ -53,7 +54,7 @@ class Compiled:
         code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self._dump("-sass"))]
         jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
         loops = [[text for at, text in code if start <= at <= end] for start, end in jumps if start < end]
-        return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)
+        return min((loop for loop in loops if any(map(TENSOR_CORES.search, loop))), key=len)
 
     @cached_property
     def loop_loads(self):

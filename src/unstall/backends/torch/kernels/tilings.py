@@ -200,6 +200,9 @@ def tile_experts(
     narrow = rows == 1 and 2 * outputs <= _NARROW
     outputs = _NARROW if narrow else 2 * _NARROW
     tiling = tile_matmul(gpu, rows, outputs, 0, bits, itemsize, gated=gated, planes=planes, listed=False)
+    if rows > 1 and bits < 16 and gpu.capability < 80:
+        # Without tensor cores a thread holds whole rows of both operands, so it has room for only one sum.
+        tiling = tiling._replace(outputs=16, warps=8)
     return tiling._replace(registers=tiling.registers or 255)
 
 
