@@ -83,8 +83,11 @@ def test_experts_are_streamed_only_where_that_is_quicker_and_ram_has_room():
 
 
 def test_a_mixture_that_cannot_fit_says_what_it_needs():
-    with pytest.raises(CapacityError, match=r"needs \d.\d+ GiB as int4.*only 2.00 GiB on cuda:0 and 1.00 GiB on cpu"):
+    with pytest.raises(
+        CapacityError, match=r"needs \d.\d+ GiB as int4.*only 2.00 GiB on cuda:0 and 1.00 GiB on cpu"
+    ) as no:
         plan_model(SPEC, FOUR_BITS, Hardware(cpu(1), gpus(2)))
+    assert str(no.value).endswith("is available. Free some memory, or choose a smaller model.")
     with pytest.raises(CapacityError, match="Lower n_cpu_moe"):
         plan_model(SPEC, replace(FOUR_BITS, n_cpu_moe=16), Hardware(cpu(1), gpus(24)))
 

@@ -116,10 +116,12 @@ def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks:
     for keyword, other in _narrower(settings):
         if replan(other):
             return f"With {keyword} it would fit, in {format_bytes(needed_bytes(spec, other, device))}."
-    smallest = format_bytes(needed_bytes(spec, replace(settings, quantize="int4"), device))
     more = (
         "Leave out tensor_parallel, so that the CPU takes a part" if ranks > 1 and device.is_gpu else "Free some memory"
     )
+    if settings.quantize == "int4":
+        return f"{more}, or choose a smaller model."
+    smallest = format_bytes(needed_bytes(spec, replace(settings, quantize="int4"), device))
     return f"Even with quantize='int4' it needs {smallest}. {more}, or choose a smaller model."
 
 
