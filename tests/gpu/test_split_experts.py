@@ -17,8 +17,11 @@ from unstall.backends.torch.streaming import Streamed
 from unstall.backends.traits import stand_in
 from unstall.passes.part_experts import mixture_layers
 from unstall.passes.shard import obstacle
-from unstall.placement.layout import Receive, Run
-from unstall.placement.splitting import Assignment
+from unstall.placement.layout import Layout, Receive, Run
+from unstall.placement.settings import BackendSettings
+from unstall.placement.sizing import with_caches
+from unstall.placement.splitting import Assignment, split
+from unstall.placement.streaming import STEP_TOKENS
 from unstall.quant.supply import WeightSupply
 
 __all__ = ["devices", "pytestmark"]
@@ -52,6 +55,22 @@ def test_experts_in_ram(devices, name, streams_from, monkeypatch):
 def test_two_gpus_stream_their_own_layers_experts_while_the_cpu_has_the_ends(devices):
     spec = MIXTURE_SPECS["grouped-ungated-experts"]
     assert_matches_unsplit(spec, opened(spec, *with_experts_in_ram(spec, devices, 5, (OTHER, GPU), CPU)))
+
+
+def test_the_cpu_takes_as_long_a_step_as_the_gpu_streams_for():
+    spec, tokens = MIXTURE_SPECS["softmax-experts"], STEP_TOKENS
+    settings = BackendSettings("float32", tokens, dtype="float32", cache_tokens=tokens)
+
+    def backend(assignment):
+        partitions, route, streaming = split(spec, settings, standing_in(), assignment, None)
+        return opened(spec, Layout("split", with_caches(partitions, tokens), route, streaming=streaming), settings)
+
+    mixed, streamed = (
+        backend(Assignment(CPU, (first, GPU), CPU, parted=parted, streamed=parted))
+        for first, parted in ((CPU, (1,)), (GPU, (0, 1)))
+    )
+    step = make_step(([at % 100 for at in range(tokens)], 0, range(mixed.limits.pages)), last_only=True)
+    assert relative_error(mixed, streamed, step) < 1e-4
 
 
 def test_the_gpu_starts_on_the_shared_expert_before_the_cpu_is_waited_for():
