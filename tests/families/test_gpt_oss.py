@@ -76,7 +76,7 @@ def test_experts_need_not_be_square(tmp_path):
 def test_experts_keep_their_codes_whatever_the_rest_becomes(published, backend, quantize):
     folder, model = published
     with unstall.load(folder, quantize=quantize, backend=backend, device="cpu", threads=1) as loaded:
-        assert f"{quantize or 'float32'}+mxfp4" in str(loaded.placement)
+        assert f"{quantize or 'bfloat16'}+mxfp4" in str(loaded.placement)
         alike = [np.corrcoef(*pair)[0, 1] for pair in zip(loaded.logits(IDS), oracle_logits(model, IDS), strict=True)]
     assert np.median(alike) > (0.95 if quantize == "int4" else 0.998)  # rounding may change a token's experts
 

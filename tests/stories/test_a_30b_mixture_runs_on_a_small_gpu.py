@@ -4,10 +4,10 @@ import pytest
 
 import unstall
 from tests.cli.test_plan import plan
-from tests.support.checkpoints import oracle_logits, random_model
+from tests.support.checkpoints import edit_json, oracle_logits, random_model
 from tests.support.real_configs import write_config
 from unstall.backends.torch.streaming import Streamed
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, CapacityError
 from unstall.doctor import speed
 from unstall.doctor.inventory import list_weights
 
@@ -66,6 +66,18 @@ def test_the_doctor_charges_a_transformers_batch_for_more_experts(mixture):
     for tokens in (1, 2):
         layer = list_weights(mixture[0], tokens)[1]
         assert layer.bytes - layer.read_bytes == 16 * (13 / 16) ** tokens * EXPERT_BYTES
+
+
+def test_the_router_does_not_name_a_layers_encoding(mixture):
+    with unstall.load(mixture[1], device="cpu", quantize="int8") as model:
+        assert {part.encoding for part in model.placement.parts if part.name.startswith("layers.")} == {"int8"}
+
+
+def test_a_mixture_too_large_is_refused_from_its_config_alone(tmp_path):
+    folder = write_config(tmp_path, "qwen3-30b-a3b")
+    edit_json(folder / "config.json", num_hidden_layers=96, num_experts=512, moe_intermediate_size=8192)
+    with pytest.raises(CapacityError, match=r"This model needs .* as bfloat16.*but only .* is available"):
+        unstall.load(folder, device="cpu")
 
 
 def test_cpu_moe_says_when_it_can_do_nothing(mixture, folder):

@@ -118,7 +118,7 @@ def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: 
     experts = {op.up.part: sum(sizes[matrix.name] for matrix in op.matrices) for op in routed_experts(program.ops)}
     for weight in program.weights:
         totals[weight.part] = totals.get(weight.part, 0) + sizes[weight.name]
-        if isinstance(weight, Matrix) and weight.role != "positions":
+        if isinstance(weight, Matrix) and weight.role not in ("positions", "router"):
             encodings.setdefault(weight.part, set()).add(weight.encoding.label)
     if (last := program.ops[-1]).out.rows == "outputs" and last.matrices:
         encodings.setdefault("head", {last.matrices[0].encoding.label})  # a tied one has only its norm to itself
