@@ -105,11 +105,11 @@ def test_an_idle_gpu_and_too_many_threads_are_found(machine):
 
 def test_a_family_that_unstall_lacks_is_measured_and_not_sent_to_unstall():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=1, num_local_experts=8, **sizes)
-    report = unstall.diagnose(transformers.MixtralForCausalLM(config).eval(), **SHORT)
+    config = transformers.PhimoeConfig(vocab_size=64, num_hidden_layers=1, num_local_experts=8, **sizes)
+    report = unstall.diagnose(transformers.PhimoeForCausalLM(config).eval(), [[5, 6], [7, 8]], **SHORT)
     assert "unstall" not in finding(report, "host-bound").fix
     layer = report.to_dict()["model"]["weights"][1]
-    assert layer["bytes"] - layer["read_bytes"] == 6 * 3 * 32 * 64 * 4  # the experts that a token does not use
+    assert layer["bytes"] - layer["read_bytes"] == 8 * (6 / 8) ** 2 * 3 * 32 * 64 * 4  # experts that neither token uses
 
 
 @pytest.mark.parametrize("fails_at", [None, 12])
