@@ -1,4 +1,4 @@
-"""Describes a `Program` to the executor, in the named numbers that csrc/program.cpp reads.
+"""Describes a `Program` to the executor, in the named numbers that csrc/program.cpp and op_reader.cpp read.
 
 An op goes field by field, so a new op or field needs nothing here. C++ refuses one that it does not know.
 """
