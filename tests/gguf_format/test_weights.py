@@ -125,3 +125,11 @@ def test_rows_are_read_on_their_own(tmp_path):
     whole = qkv.read(0, qkv.shape[0])
     for start, stop in ((0, 0), (3, 5), (15, 17), (60, 101)):
         assert np.array_equal(qkv.read(start, stop), whole[start:stop])
+
+
+def test_a_relu_mlp_in_mxfp4_is_decoded_for_the_sparse_kernels(contents, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", contents, "MXFP4")
+    with pytest.warns(UnstallWarning, match="no kernels for MXFP4 in a ReLU MLP, so 2 of the matrices"):
+        expected = reference_logits(checkpoint_of(path, activation="relu"), some_ids())
+        with unstall.load(path, activation="relu", backend="native") as model:
+            assert np.abs(model.logits(some_ids()) - expected).max() < 0.03 * np.ptp(expected)

@@ -17,7 +17,7 @@ from unstall.backends.native import preparing
 from unstall.backends.native.packing import pack_weights
 from unstall.backends.traits import NATIVE
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import FLOAT32, INT4, INT6, Q8_0, ROTATED8
+from unstall.ir.encodings import FLOAT32, INT4, INT6, MXFP4, Q8_0, ROTATED8
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
 from unstall.ir.ops import Embed, Linear, SparseDown, SparseUp
 from unstall.ir.step import Limits
@@ -25,9 +25,8 @@ from unstall.passes.lower import lower
 from unstall.placement.settings import BackendSettings
 from unstall.quant.calibration import calibrate
 
-each_encoding = pytest.mark.parametrize(
-    "encoding", [*DTYPES, ROTATED8, INT4, *FACTORS], ids=lambda encoding: encoding.name
-)
+CODED = [ROTATED8, INT4, *(encoding for encoding in FACTORS if encoding != MXFP4)]  # which is decoded as it loads
+each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, *CODED], ids=lambda encoding: encoding.name)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
 TOKENS = np.random.default_rng(0).integers(0, 203, 60)
 
@@ -166,7 +165,7 @@ def test_rows_are_padded_by_little(encoding):
             assert NATIVE.weight_bytes(matrix) == pytest.approx(11 * unpadded_bytes(encoding, columns), rel=0.05)
 
 
-@pytest.mark.parametrize("encoding", [ROTATED8, INT4, *FACTORS], ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("encoding", CODED, ids=lambda encoding: encoding.name)
 def test_extreme_codes_do_not_saturate(encoding):
     signs = np.float32([np.resize(signs, 512) for signs in ([1], [-1], [1, 1, -1, -1], [-1] + [1] * 31)])
     weight, limit = signs, 0.01 if encoding == ROTATED8 else 1e-5

@@ -37,7 +37,7 @@ class GgufCheckpoint(Checkpoint):
 
         architecture = architecture_of(model.name, values, options.context)
         self.spec, self.longest_context = layout.fit(model, architecture.spec), architecture.longest_context
-        self._weights = GgufWeights(model, layout.lay_out(model, self.spec))
+        self._weights = GgufWeights(model, self.spec, layout.lay_out(model, self.spec))
         self.stored_dtype, self.stored = self._weights.float_name(), self._weights.stored
         if options.activation is None:
             warn_if_relu(model, self.spec)
