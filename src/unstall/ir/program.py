@@ -61,7 +61,7 @@ class Program:
         """False for a partition of a model that leaves the draws to another."""
         return self.logits in (self.ops[-1].out, *(collective.out for collective in self.collectives))
 
-    @property
+    @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         used = [buffer for op in self.ops for buffer in (*op.inputs, op.out)]
         return tuple(dict.fromkeys([*used, *(each.out for each in self.collectives if each.out)]))
@@ -72,7 +72,7 @@ class Program:
         by_width = sorted(self.buffers, key=lambda buffer: buffer.width)
         return tuple({buffer.memory: buffer for buffer in by_width}.values())
 
-    @property
+    @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """In order of first use. A tied embedding comes once."""
         return tuple(dict.fromkeys(weight for op in self.ops for weight in op.weights))

@@ -6,7 +6,7 @@ from math import prod
 
 from unstall.ir.encodings import FLOAT32, Precision
 from unstall.ir.ops import stores_of
-from unstall.ir.spec import ModelSpec
+from unstall.ir.spec import Attention, LatentAttention, ModelSpec
 from unstall.ir.step import Limits
 from unstall.ir.stores import KeyValues, Latents, SlotStore
 from unstall.passes.lower import lower_layers
@@ -21,9 +21,9 @@ _HOST_SNAPSHOT_BYTES, _LEAST_HOST_SNAPSHOTS = 2**29, 16
 
 def with_slots(limits: Limits, spec: ModelSpec, settings: BackendSettings, tokens: int, is_host: bool) -> Limits:
     """Beyond the least, slots get as much memory as a KV cache of this many tokens. Snapshots may keep half of them."""
-    slot_bytes, token_bytes = _sizes(spec)
-    if not slot_bytes:
+    if all(isinstance(layer.mixer, Attention | LatentAttention | None) for layer in spec.layers):
         return limits
+    slot_bytes, token_bytes = _sizes(spec)
     earned = max(tokens * token_bytes // slot_bytes, tokens // _MOST_TOKENS_A_SLOT)
     slots = settings.state_slots or min(_LEAST_SLOTS + earned, _MOST_SLOTS)
     snapshots = slots // 2
