@@ -33,9 +33,11 @@ test: dev
 test-slow: dev
 	$(PYTEST) -m slow
 
-# The same for every instruction set and every GPU architecture. Run it whenever a kernel changes.
+# The same for every instruction set and GPU architecture, then every family on each back end. Run it whenever a kernel
+# changes.
 test-full: dev
 	UNSTALL_FULL_MATRIX=1 $(PYTEST) -m slow
+	UNSTALL_FULL_MATRIX=1 $(PYTEST) --dist loadfile tests/gpu tests/families
 
 # The drop-in on the oldest and on the newest torch and transformers, each in an environment of its own.
 test-floors: VERSIONS := "torch==2.6.*" "transformers==4.57.*"

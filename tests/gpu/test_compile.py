@@ -240,7 +240,8 @@ def test_decode_with_ggufs_encodings(capability):
         check_unpacking(kernel)
 
 
-@pytest.mark.parametrize(("capability", "new"), cases([(86, 1)], [*product([75, *FROM_80], [1, 16, 128])]))
+# Before sm_80, longer steps go to cuBLAS.
+@pytest.mark.parametrize(("capability", "new"), cases([(86, 1)], [(75, 1), *product(FROM_80, [1, 16, 128])]))
 def test_mxfp4_at_a_width_that_is_not_whole_spans(capability, new):
     stored = dict.fromkeys(("layers.0.gate", "layers.0.up"), MXFP4)
     kernels = launches(capability, replace(LLAMA, width=2880), None, new=new, stored=stored, only=Linear)

@@ -43,6 +43,8 @@ def test_experts(capability, name, encoding, tokens):
     assert not spills(kernels)
     names, products = [kernel.name for kernel in kernels], ["multiply_experts"] * 2
     routing = ["route"] if tokens <= 16 else ["matmul", *["normalize"] * (encoding != "float32"), "route"]
+    if MIXTURES[name].layers[0].mlp.shared_gate:  # which is a router too
+        routing *= 2
     routed = routing + (products if tokens == 1 else ["group_choices", *products, "sum_choices"])
     assert names[: len(routed)] == routed
     assert not any(kernel.uses_tensor_cores for kernel in kernels[: len(routing)] if capability >= 80)
