@@ -196,7 +196,7 @@ def test_a_lora_on_fused_experts_is_refused_by_name(tmp_path):
 def test_the_drop_in_and_accelerate_generate_transformers_tokens(variant):
     folder, theirs = tiny(variant)
     ids, how = torch.tensor([IDS]), {"max_new_tokens": 4, "do_sample": False}
-    expected = theirs.generate(ids, **how)
+    expected = theirs.generate(ids, **how, use_cache=False)  # its cache fails if the first layer has no mixer
     assert torch.equal(AutoModelForCausalLM.from_pretrained(folder, threads=1).generate(ids, **how), expected)
     assert torch.equal(accelerate(random_model(variant), threads=1).generate(ids, **how), expected)
 
@@ -206,7 +206,8 @@ def test_quantised_weights_stay_near(variant):
     """A token whose choice of experts tips over moves far, so the median token is judged."""
     folder, model = tiny(variant)
     expected = oracle_logits(model, some_ids())
-    for quantize, tolerance in (("int8", 0.1), ("int4", 0.6)):
+    # The tiny DeltaNet models are touchy: rounding only their weights, in transformers, already moves them by 0.08.
+    for quantize, tolerance in (("int8", 0.15 if variant == "qwen3-next" else 0.1), ("int4", 0.6)):
         with unstall.load(folder, quantize=quantize, device="cpu", threads=1) as loaded:
             errors = np.linalg.norm(loaded.logits(some_ids()) - expected, axis=1)
         assert np.median(errors / np.linalg.norm(expected, axis=1)) < tolerance
