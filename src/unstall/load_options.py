@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, get_args
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import parse_gibibytes
 from unstall.ir.encodings import FloatName, Quantize
 from unstall.ir.spec import Activation
@@ -21,7 +22,7 @@ MAX_RANKS = 256
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadOptions:
     """Only wishes: nothing here depends on the checkpoint or on the machine."""
 

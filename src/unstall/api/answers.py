@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
+from unstall.core.frozen import frozen
 from unstall.text.json_schema import MAX_SCHEMA_CHARACTERS, enforceable, llguidance_cause
 
 ANSWER_OPTIONS = ("json_schema", "choices", "regex", "grammar")
@@ -21,7 +21,7 @@ _INLINE_FLAGS = {re.IGNORECASE: "(?i)", re.DOTALL: "(?s)", re.VERBOSE: "(?x)"}
 _EMBEDDED_SCHEMA = re.compile(r"%json\s*(?=\{)")
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     option: str
     grammar: str

@@ -1,12 +1,12 @@
 """Refuses a prompt that cannot fit, after work that grows with the context and not with the prompt."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
 from itertools import islice
 from operator import length_hint
 from typing import Any
 
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError, UnstallError
+from unstall.core.frozen import frozen
 from unstall.text import Tokenizer
 
 _FEW_ITEMS = 1024  # messages, and the calls in them
@@ -15,7 +15,7 @@ _PIECE_CHARACTERS = 16 * 1024
 _TOKENS_PER_CUT = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     tokens: int
     cure: str  # how to get a longer one

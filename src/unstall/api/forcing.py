@@ -6,10 +6,10 @@ in training, and one that the next turn's prompt will repeat.
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.text import Tokenizer
 
 # How llguidance writes a special token among forced bytes. No UTF-8 has the byte 0xFF.
@@ -20,7 +20,7 @@ _LOOKAHEAD_BYTES = 256
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-@dataclass(frozen=True)
+@frozen
 class Forcing:
     tokenizer: Tokenizer
     rows: int  # of the logits

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from unstall.api.answers import ANSWER_OPTIONS, Answer, read_answer
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, blaming, warn
+from unstall.core.frozen import frozen
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Bias
 from unstall.tools import ToolUse, read_tool_use
@@ -26,7 +27,7 @@ FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     sampling: Sampling
     max_new_tokens: int | None = None
@@ -37,7 +38,7 @@ class Options:
     logprobs: int | None = None
     ignore_eos: bool = False
     answer: Answer | None = None
-    tool_use: ToolUse = ToolUse()  # noqa: RUF009 (it is frozen)
+    tool_use: ToolUse = ToolUse()
     split_reasoning: bool | None = None  # None: only a chat in channels is split
     max_reasoning_tokens: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from unstall.api.options import Options, resolve_options
 from unstall.api.rules import BudgetRule, GrammarRule
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, blaming
+from unstall.core.frozen import frozen
 from unstall.engine.sequence import Request, Rule
 from unstall.ir.sampling import derive_key
 from unstall.text import Tokenizer
@@ -26,7 +27,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _NEED_TOKENIZER = ("stop", "tools", "split_reasoning", "max_reasoning_tokens", *ANSWER_OPTIONS)
 
 
-@dataclass(frozen=True)
+@frozen
 class Generation:
     """One completion to make: what the engine is asked, and how its tokens are read back."""
 

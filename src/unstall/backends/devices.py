@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 
 import psutil
@@ -10,6 +10,7 @@ import psutil
 from unstall.backends import gpus
 from unstall.backends.traits import NATIVE, TORCH, stand_in
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.ir.spec import ModelSpec
 from unstall.load_options import LoadOptions
 from unstall.passes.shard import obstacle
@@ -25,7 +26,7 @@ _NOMINAL_BANDWIDTH = 30e9  # where there is only one device, the plan does not d
 _SPLIT_SHARE = 0.95  # of a GPU's free memory. A split would fill it, and the user's own tensors need a little
 
 
-@dataclass(frozen=True)
+@frozen
 class AllowedDevices:
     """The devices that a model may use."""
 

@@ -5,11 +5,11 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from unstall.backends.traits import gpu
 from unstall.core import extras
 from unstall.core.errors import ArgumentError, warn
+from unstall.core.frozen import frozen
 from unstall.placement.hardware import Device
 
 # CU_DEVICE_ATTRIBUTE_: MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH and COMPUTE_CAPABILITY_*
@@ -17,7 +17,7 @@ _ATTRIBUTES = (36, 37, 75, 76)
 _UNKNOWN_BANDWIDTH = 200e9  # where memory is shared with the CPU, the driver may report no clock
 
 
-@dataclass(frozen=True)
+@frozen
 class Driver:
     """What the NVIDIA driver reports."""
 

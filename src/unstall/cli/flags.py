@@ -4,13 +4,14 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, is_dataclass
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import unstall
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _SOURCES = "A hub name, a folder, a GGUF file or owner/repository:Q4_K_M."
@@ -24,7 +25,7 @@ def _generating(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Generating", show_default=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadFlags:
     source: Annotated[str | None, Argument(metavar="MODEL", help=_SOURCES, show_default=False)] = None
     model: Annotated[str | None, _loading("Another way to give MODEL.", "--model", "-m")] = None
@@ -61,7 +62,7 @@ class LoadFlags:
         return unstall.load(**{name: value for name, value in keywords.items() if value is not None})
 
 
-@dataclass(frozen=True)
+@frozen
 class GenerateFlags:
     max_new_tokens: Annotated[int | None, _generating("-1: no limit.", "--max-new-tokens", "-n")] = None
     min_new_tokens: Annotated[int | None, _generating("Do not end before this many.")] = None

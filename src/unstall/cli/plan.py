@@ -3,13 +3,14 @@
 import json
 import os
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from unstall.cli.flags import JsonFlag, LoadFlags
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 
 if TYPE_CHECKING:
     from unstall.doctor.forecast import Forecast, Prediction
@@ -22,7 +23,7 @@ def _hardware(text: str, **limits: Any) -> Any:
     return Option(help=text, rich_help_panel="Hardware (by default, this machine's)", show_default=False, **limits)
 
 
-@dataclass(frozen=True)
+@frozen
 class HardwareFlags:
     gpu: Annotated[str | None, _hardware("A GPU's name, such as a100-80g, t4 or 3060-laptop.")] = None
     gpus: Annotated[int | None, _hardware("How many. The model is sharded over them.", min=0, max=_MOST_GPUS)] = None

@@ -7,17 +7,17 @@ git URL.
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 from unstall.core.errors import UnstallError
+from unstall.core.frozen import frozen
 
 
 class MissingPackageError(UnstallError, ImportError):
     """An optional package is not installed, or is too old."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Package:
     name: str  # as pip knows it
     module: str

@@ -2,10 +2,11 @@
 
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import starmap
 from typing import Any, Literal
 
+from unstall.core.frozen import frozen
 from unstall.core.tool_call import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -13,7 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 _TOP_ENTRY = struct.Struct("if")  # a token id and its log-probability, which back ends work out in float32
 
 
-@dataclass(frozen=True)
+@frozen
 class Timings:
     prompt_tokens: int
     cached_tokens: int  # of the prompt's, those that were reused and not computed
@@ -43,7 +44,7 @@ class Timings:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenLogprobs:
     """Log-probabilities under the model's own distribution, before any bias, penalty or temperature."""
 
@@ -77,7 +78,7 @@ class _UnpackedWhenRead:
 TokenLogprobs.top = _UnpackedWhenRead()  # type: ignore[assignment]
 
 
-@dataclass(frozen=True)
+@frozen
 class Completion:
     text: str  # without the end token or the stop string
     token_ids: list[int]  # the new ones, up to and including the one that ended the text
@@ -90,7 +91,7 @@ class Completion:
     message: dict[str, Any] = field(default_factory=dict)  # the assistant's turn, to append to a chat
 
 
-@dataclass(frozen=True)
+@frozen
 class Chunk:
     """A piece of a stream. Text may trail its tokens, while it could still be part of a character or a stop string."""
 

@@ -1,10 +1,11 @@
 """A model's call of a tool."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from unstall.core.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class ToolCall:
     id: str  # for the `tool_call_id` of the message that gives its result
     name: str

@@ -5,8 +5,8 @@ finding costs, and not which there are.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
 from unstall.doctor import fixes
 from unstall.doctor.records import ELSEWHERE, HEAD, HOST, KERNELS, MATRICES, MachineInfo, Measurements, Trouble, is_gpu
@@ -20,7 +20,7 @@ _SLOWER = 1.25  # two timings of equal work differ by less
 _HEALTHY_SHARE = 0.5  # of the bandwidth. Good kernels reach 0.7 and more
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     id: str
     evidence: str

@@ -1,7 +1,7 @@
 """What to expect of a model on some hardware, from its config alone: the answer of `unstall plan`."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, get_args
 
 import psutil
@@ -11,6 +11,7 @@ from unstall.backends.gpus import find_driver
 from unstall.backends.opening import backend_settings, idle_cpu_moe
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import counted
 from unstall.formats.checkpoint import Checkpoint
 from unstall.ir.encodings import Quantize
@@ -30,7 +31,7 @@ _BOUNDLESS = 2**100
 _MODERN = (8, 0)  # assumed of a GPU that is described by its figures
 
 
-@dataclass(frozen=True)
+@frozen
 class AssumedHardware:
     """What the user has said of the hardware. The rest is this machine's."""
 
@@ -42,7 +43,7 @@ class AssumedHardware:
     cpu_bandwidth: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Prediction:
     """One precision's plan. If the model does not fit, the plan that it would have with more RAM."""
 
@@ -75,7 +76,7 @@ class Prediction:
         }
 
 
-@dataclass(frozen=True)
+@frozen
 class Forecast:
     name: str
     asked: Prediction

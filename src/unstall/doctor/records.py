@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import median
 from typing import Literal
+
+from unstall.core.frozen import frozen
 
 # How the model was loaded, which decides how a fix is spelled.
 Interface = Literal["command", "library", "drop-in", "accelerated", "transformers"]
@@ -22,7 +23,7 @@ ELSEWHERE = "offloaded layers"
 _DISTURBED = 1.5  # a typical step over an undisturbed one. On a quiet machine it is 1.0 to 1.3
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuInfo:
     name: str
     memory_bytes: int
@@ -31,13 +32,13 @@ class GpuInfo:
     published_bandwidth: float | None = None  # bytes a second
 
 
-@dataclass(frozen=True)
+@frozen
 class Trouble:
     cause: str
     cure: str
 
 
-@dataclass(frozen=True)
+@frozen
 class MachineInfo:
     processor: str
     instruction_set: str
@@ -58,7 +59,7 @@ class MachineInfo:
     triton_trouble: Trouble | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightGroup:
     """One part of a model on one device."""
 
@@ -69,7 +70,7 @@ class WeightGroup:
     read_bytes: int  # by one step
 
 
-@dataclass(frozen=True)
+@frozen
 class Profile:
     """One step that nothing disturbed."""
 
@@ -81,7 +82,7 @@ class Profile:
         return sum(self.seconds.values())
 
 
-@dataclass(frozen=True)
+@frozen
 class Race:
     """The same layers, quantised as the model has them and in 16 bits."""
 
@@ -90,7 +91,7 @@ class Race:
     share: float  # of the model's quantised weights, those that were timed
 
 
-@dataclass(frozen=True)
+@frozen
 class Outlook:
     """The planner's range for unstall on this machine."""
 
@@ -100,7 +101,7 @@ class Outlook:
     high_seconds: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Measurements:
     name: str
     interface: Interface

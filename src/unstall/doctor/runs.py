@@ -4,12 +4,12 @@ import random
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.doctor import speed
 from unstall.doctor.records import MachineInfo, WeightGroup, is_gpu
 
@@ -28,7 +28,7 @@ _DRAFTS = ("assistant_model", "assistant_tokenizer", "prompt_lookup_num_tokens")
 DRAFTS_OFF = "Drafts were off while measuring, so that each step made one token."
 
 
-@dataclass(frozen=True)
+@frozen
 class RunSettings:
     keywords: dict[str, Any]  # the caller's, that are passed on
     tokens: int | None
@@ -44,7 +44,7 @@ class RunSettings:
         return min(room, max(LEAST_TOKENS, self.tokens or affordable(_TOKENS, _SECONDS, step_seconds)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Timing:
     step_seconds: tuple[float, ...]
     busy_cores: float

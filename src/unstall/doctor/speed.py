@@ -3,23 +3,23 @@
 import random
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import median
 
+from unstall.core.frozen import frozen
 from unstall.core.progress import progress
 from unstall.ir.spec import Mixture, share_chosen
 from unstall.model import Model, runtime_of
 from unstall.placement.report import Part, Placement, divides_neurons
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceLimit:
     name: str
     bytes_per_token: int
     bandwidth_bytes_per_second: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Speed:
     prompt_tokens: int
     new_tokens: int

@@ -1,15 +1,15 @@
 """What the terminal and the page both say."""
 
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
 from unstall.doctor.findings import HEALTHY, Finding, ms
 from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, WeightGroup, is_gpu
 
 
-@dataclass(frozen=True)
+@frozen
 class Case:
     machine: MachineInfo
     model: Measurements | None

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.core.results import FinishReason
 from unstall.ir.sampling import Sampling
 from unstall.ir.step import Bias, Drawn
@@ -23,7 +24,7 @@ class Rule(Protocol):
         """
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """What a sequence is asked to do, already checked against the model."""
 

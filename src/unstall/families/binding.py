@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NoReturn, get_args
 
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
+from unstall.core.frozen import frozen
 from unstall.families.config import MAX_SIZE
 from unstall.families.weight_map import Architecture, Shape
 from unstall.files.lora import Lora, Update
@@ -127,7 +128,7 @@ def bind(
     return weights
 
 
-@dataclass(frozen=True)
+@frozen
 class _Finder:
     """A `Find` for the weights, or the biases, of one layer."""
 

@@ -1,9 +1,8 @@
 """The entries of a weight map for a mixture of experts, whose checkpoints come in several layouts."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.families.weight_map import Either, Entry, Find, Shape
 from unstall.ir.spec import GatedMlp, Mixture
 from unstall.ir.views import Joined, Picked, Repeated, Transposed
@@ -12,7 +11,7 @@ from unstall.ir.weights import Source, Stack
 _PARTS = ("gate", "up", "down")
 
 
-@dataclass(frozen=True)
+@frozen
 class ExpertLayout:
     """Where a family keeps a mixture. All other names are within `block`.
 
@@ -42,7 +41,7 @@ class ExpertLayout:
         return {f"{layer}.{part}": f"{self.block}.{self.shared}.{part}_proj" for part in _PARTS if self.shared}
 
 
-@dataclass(frozen=True)
+@frozen
 class _ExpertPart:
     """The gate, up or down matrix of every expert, one under another; or their biases."""
 

@@ -1,8 +1,9 @@
 """What a family's file declares, and helpers for rewriting the keys of old configs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from unstall.core.frozen import frozen
 from unstall.families.config import Config, Values
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.weight_map import Architecture
@@ -13,7 +14,7 @@ _OF_THE_WHOLE_MODEL = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class GgufForm:
     """How one value of a GGUF file's `general.architecture` is read.
 
@@ -33,7 +34,7 @@ class GgufForm:
     relu_up: bool = False  # a ReLU follows the up projection too. Only PowerInfer's sparse MLP has that
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     model_type: str  # as in config.json
     class_name: str  # of transformers' model

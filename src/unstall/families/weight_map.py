@@ -7,11 +7,12 @@ the layer's number, such as `3.qkv`, comes before the one with `N`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NoReturn, Protocol
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.spec import Attention, ModelSpec
 from unstall.ir.views import Joined, Recomputed, Rescaled, Transposed
 from unstall.ir.weights import ArraySource, Source
@@ -37,7 +38,7 @@ class Recipe(Protocol):
     def build(self, find: Find, shape: Shape) -> Source: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Stacked:
     """Several modules, one under another."""
 
@@ -47,7 +48,7 @@ class Stacked:
         return Joined([(find(module, (rows, *shape[1:])), range(rows)) for module, rows in self.heights.items()])
 
 
-@dataclass(frozen=True)
+@frozen
 class Rows:
     """Runs of the rows of a module that has `height` in all."""
 
@@ -60,7 +61,7 @@ class Rows:
         return Joined([(stored, run) for run in self.runs])
 
 
-@dataclass(frozen=True)
+@frozen
 class Interleaved:
     """The parts of several modules, one under another. A module holds a share of each of its parts for each group."""
 
@@ -77,7 +78,7 @@ class Interleaved:
         return Joined(runs)
 
 
-@dataclass(frozen=True)
+@frozen
 class Either:
     """The first of these modules that the checkpoint has."""
 
@@ -87,7 +88,7 @@ class Either:
         return find(next(filter(find.shape_of, self.modules), self.modules[0]), shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class TransposedRuns(Rows):
     """The same, with each run transposed by itself."""
 
@@ -97,7 +98,7 @@ class TransposedRuns(Rows):
         return Joined([(Transposed(Joined([(stored, run)])), range(columns)) for run in self.runs])
 
 
-@dataclass(frozen=True)
+@frozen
 class Conv1D:
     """A matrix stored as (inputs, outputs)."""
 
@@ -107,7 +108,7 @@ class Conv1D:
         return find(self.module, shape, transposed=len(shape) == 2)
 
 
-@dataclass(frozen=True)
+@frozen
 class Adjusted:
     """scale x value + offset"""
 
@@ -119,7 +120,7 @@ class Adjusted:
         return Rescaled(find(self.module, shape), self.scale, self.offset)
 
 
-@dataclass(frozen=True)
+@frozen
 class Ones:
     """The weight of a norm that has none."""
 
@@ -127,7 +128,7 @@ class Ones:
         return ArraySource(np.ones(shape, np.float32))
 
 
-@dataclass(frozen=True)
+@frozen
 class GatedQueries:
     """A `qkvg` whose `q_proj` holds, for each head in turn, its query and its gate."""
 
@@ -144,7 +145,7 @@ class GatedQueries:
         return Joined([*halves[::2], *kv, *halves[1::2]])
 
 
-@dataclass(frozen=True)
+@frozen
 class Taps:
     """A convolution of each channel by itself, stored as (channels, 1, taps)."""
 
@@ -157,7 +158,7 @@ class Taps:
         return Recomputed(find(self.module, (self.channels, 1, shape[0] // self.channels)), np.transpose)
 
 
-@dataclass(frozen=True)
+@frozen
 class DecayRates:
     """Stored as the logarithms of their magnitudes."""
 
@@ -170,7 +171,7 @@ class DecayRates:
 Entry = str | Recipe
 
 
-@dataclass(frozen=True)
+@frozen
 class Architecture:
     """What a family makes of a config."""
 

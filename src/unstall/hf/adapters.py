@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, TypeVar
 
 from unstall.core.errors import ArgumentError, warn
+from unstall.core.frozen import frozen
 from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.keywords import take
 from unstall.hf.rejections import unsupported
@@ -25,7 +26,7 @@ _LIKE_THE_BASE_MODEL = (
 Self = TypeVar("Self", bound="AdapterMethods")
 
 
-@dataclass(frozen=True)
+@frozen
 class Adapters:
     loaded: Mapping[str, Checkpoint] = field(default_factory=dict)  # the model with each merged in, by its name
     active: str | None = None

@@ -1,6 +1,5 @@
 """A padded matrix of ids, as transformers takes it, and the bare prompts that the engine takes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.hf.rejections import rejection
 
 
@@ -15,7 +15,7 @@ class _EmptyInput(RuntimeError, IndexError):
     """Which of the two transformers raises depends on its version."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     ids: np.ndarray  # (rows, width), int64
     real: np.ndarray  # (rows, width); False at padding

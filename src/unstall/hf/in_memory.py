@@ -1,7 +1,6 @@
 """Reading a model that transformers or PEFT has loaded, without changing it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from unstall.core import checks
+from unstall.core.frozen import frozen
 from unstall.files.lora import Update
 from unstall.formats.memory import MemoryCheckpoint
 from unstall.hf.rejections import unsupported
@@ -20,7 +20,7 @@ _MERGE_IN_PEFT = "Call merge_and_unload() on it first."
 _WEIGHTS_HELD_AS_BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Tensor:
     """A `Source`."""
 

@@ -1,6 +1,5 @@
 """`GenerateCall`: one call of `generate`, with its input, special tokens and lengths settled."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,14 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
+from unstall.core.frozen import frozen
 from unstall.hf.batch import Batch, read_batch
 from unstall.hf.settings import DEFAULT_NEW_TOKENS
 
 MAX_ROWS = 65536
 
 
-@dataclass(frozen=True)
+@frozen
 class GenerateCall:
     settings: GenerationConfig
     batch: Batch  # a row for each beam or returned sequence

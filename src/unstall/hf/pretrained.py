@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from transformers import GenerationConfig
@@ -12,6 +12,7 @@ from unstall.backends.opening import backend_settings
 from unstall.backends.traits import NATIVE
 from unstall.core import checks
 from unstall.core.errors import CapacityError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import format_bytes
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.opening import open_checkpoint, read_config
@@ -25,7 +26,7 @@ from unstall.load_options import LoadOptions
 from unstall.passes.lower import lower
 
 
-@dataclass(frozen=True)
+@frozen
 class Pretrained:
     name: str
     checkpoint: Checkpoint

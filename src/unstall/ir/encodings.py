@@ -1,9 +1,10 @@
 """How a matrix's values are stored. Each back end repacks an encoding for its own kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from unstall.core.frozen import frozen
 from unstall.ir.stores import StoreEncoding
 
 FloatName = Literal["float32", "bfloat16", "float16"]
@@ -14,7 +15,7 @@ Quantize = Literal["int8", "int4"]
 Role = Literal["embedding", "positions", "mixer", "rates", "mlp", "router", "expert", "predictor", "head"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Floats:
     name: FloatName
 
@@ -23,7 +24,7 @@ class Floats:
         return self.name
 
 
-@dataclass(frozen=True)
+@frozen
 class Blocks:
     """Integer codes under two levels of scales, along a row.
 
@@ -70,7 +71,7 @@ E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.
 MXFP4 = Blocks("mxfp4", 4, group=None, span=32, imported=True, table=E2M1, powers_of_two=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Precision:
     """The one place where a matrix's encoding is chosen. Vectors are always float32."""
 

@@ -1,8 +1,9 @@
 """What ops read and write: buffers of activations, and weights. Each says all that other layers need to know of it."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Literal, NamedTuple
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, Role
 from unstall.ir.spec import Norm
 
@@ -24,7 +25,7 @@ Dimension = Literal[
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     """Activations, with a row for each token of the step or for each of its outputs."""
 
@@ -49,7 +50,7 @@ class Split(NamedTuple):
     dimensions: tuple[Dimension, ...]  # as in `Buffer.split`
 
 
-@dataclass(frozen=True)
+@frozen
 class _Weight:
     name: str  # by which a checkpoint supplies it
     _: KW_ONLY
@@ -65,7 +66,7 @@ class _Weight:
         return "head" if self.role == "head" else "embedding"
 
 
-@dataclass(frozen=True)
+@frozen
 class Matrix(_Weight):
     """A weight of shape (rows, columns); in a matmul, (outputs, inputs)."""
 
@@ -86,7 +87,7 @@ class Matrix(_Weight):
         return self.rows // self.count
 
 
-@dataclass(frozen=True)
+@frozen
 class Vector(_Weight):
     """A float32 weight of one dimension."""
 
@@ -104,7 +105,7 @@ class Vector(_Weight):
 Weight = Matrix | Vector
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightedNorm:
     norm: Norm
     weight: Vector

@@ -6,12 +6,13 @@ name no op.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.spec import Activation, Attention, LatentAttention, Recurrence, Router, share_chosen
 from unstall.ir.stores import BaseStore, HeadStates, KeyValues, Latents, RecentInputs, Store
@@ -23,7 +24,7 @@ Kind = Literal["lookup", "matmul", "mixer", "rowwise"]
 _Self = TypeVar("_Self", bound="BaseOp")
 
 
-@dataclass(frozen=True)
+@frozen
 class BaseOp:
     kind: ClassVar[Kind]
 
@@ -105,7 +106,7 @@ def _weights_in(value: object) -> Iterator[Weight]:
             yield from _weights_in(item)
 
 
-@dataclass(frozen=True)
+@frozen
 class Embed(BaseOp):
     """out (+)= scale x table[token], or the same with each token's position as the index."""
 
@@ -117,7 +118,7 @@ class Embed(BaseOp):
     accumulate: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Normalize(BaseOp):
     """out (+)= norm(source). Without `accumulate`, `out` may be `source`, and the norm may cover only some columns."""
 
@@ -134,7 +135,7 @@ class Normalize(BaseOp):
         return slice(self.first_column, self.first_column + self.norm.weight.size)
 
 
-@dataclass(frozen=True)
+@frozen
 class Modulate(BaseOp):
     """out = scale x source x (looked_up + norm(projected)), with as many columns of those two, from `column` on."""
 
@@ -152,7 +153,7 @@ class Modulate(BaseOp):
         return slice(self.column, self.column + self.out.width)
 
 
-@dataclass(frozen=True)
+@frozen
 class Linear(BaseOp):
     """A matmul with all that fuses into it. `out` is never `source`.
 
@@ -179,7 +180,7 @@ class Linear(BaseOp):
     scale: float = 1.0
 
 
-@dataclass(frozen=True)
+@frozen
 class LinearByHead(BaseOp):
     """Each head's columns of `out` = its rows of `weight`, times as many of its columns of `source` as those have."""
 
@@ -193,7 +194,7 @@ class LinearByHead(BaseOp):
         return squares.reshape(self.heads, -1).mean(0)[: self.weight.columns]
 
 
-@dataclass(frozen=True)
+@frozen
 class SparseUp(BaseOp):
     """A matmul for the neurons that `selector` chooses for each token. The others give 0 and need not be read.
 
@@ -212,7 +213,7 @@ class SparseUp(BaseOp):
     threshold: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class SparseDown(BaseOp):
     """out (+)= source weight + bias. `weight` has a row for each input, which need not be read where that is 0."""
 
@@ -228,7 +229,7 @@ class SparseDown(BaseOp):
         return ()  # a whole row meets one input, so no code in the row matters more than another
 
 
-@dataclass(frozen=True)
+@frozen
 class Route(BaseOp):
     """A row of `out` has the numbers of the token's chosen experts, the best first, and then their weights.
 
@@ -245,7 +246,7 @@ class Route(BaseOp):
     expert_scales: Vector | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Experts(BaseOp):
     """out (+)= scale x the sum of weight x expert(source), in the order of `routes`. `out` is never `source`.
 
@@ -286,7 +287,7 @@ class Experts(BaseOp):
         return share_chosen(self.chosen, self.total, tokens)
 
 
-@dataclass(frozen=True)
+@frozen
 class Attend(BaseOp):
     """Write the step's keys and values to `store`, unless they are another layer's, then attend over it.
 
@@ -307,7 +308,7 @@ class Attend(BaseOp):
         return self.attention.shares is None
 
 
-@dataclass(frozen=True)
+@frozen
 class AttendLatent(BaseOp):
     """Normalise and rotate the step's `latents` and write them to `store`, then attend over it.
 
@@ -325,7 +326,7 @@ class AttendLatent(BaseOp):
     norm: WeightedNorm
 
 
-@dataclass(frozen=True)
+@frozen
 class Convolve(BaseOp):
     """Give each channel a weighted sum of its last inputs. Those from before the step are in `store`.
 
@@ -344,7 +345,7 @@ class Convolve(BaseOp):
     source_column: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Recur(BaseOp):
     """Carry each head's state in `store` through the step's tokens by `rule`, then gate and normalise the results.
 
@@ -364,7 +365,7 @@ class Recur(BaseOp):
     skip: Vector | None = None  # Mamba-2's
 
 
-@dataclass(frozen=True)
+@frozen
 class Pick(BaseOp):
     """Gather the rows that need logits."""
 

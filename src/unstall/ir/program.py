@@ -1,9 +1,9 @@
 """`Program`: what to compute. A straight list of ops over preallocated buffers."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer, Matrix, Weight
 from unstall.ir.ops import Op, stores_of
 from unstall.ir.spec import LayerSpec, ModelSpec
@@ -30,7 +30,7 @@ def logits_of(spec: ModelSpec) -> Buffer:
     return Buffer("logits", spec.vocabulary, "outputs", dtype="float32")
 
 
-@dataclass(frozen=True)
+@frozen
 class Collective:
     """What every rank of a group does together, once `after` of its ops have run.
 
@@ -45,7 +45,7 @@ class Collective:
     source: Buffer | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     spec: ModelSpec
     ops: tuple[Op, ...]

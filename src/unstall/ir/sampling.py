@@ -17,13 +17,13 @@ From one row of float32 logits, in this order:
        mix(x): x ^= x >> 16; x *= 0x7FEB352D; x ^= x >> 15; x *= 0x846CA68B; x ^= x >> 16
 """
 
-from dataclasses import dataclass
+from unstall.core.frozen import frozen
 
 NO_TOKEN = -1  # drawn when every score is minus infinity
 _MASK = 2**64 - 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Sampling:
     """Checked settings. Each default switches its stage off."""
 

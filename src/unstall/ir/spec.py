@@ -1,8 +1,10 @@
 """`ModelSpec`: what a model is. Frozen, per layer, and free of tensors and of any checkpoint's layout."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import ClassVar, Literal
+
+from unstall.core.frozen import frozen
 
 # "relu2" is ReLU squared. "clamped_swiglu" needs a gate, and changes both factors: it gives
 # g x sigmoid(1.702 g) x (u + 1), where g = min(gate, 7) and u is `up` clamped to +-7.
@@ -14,14 +16,14 @@ MAX_TAPS = 16  # of a convolution
 MAX_KEY_SIZE = 1024  # of a recurrence
 
 
-@dataclass(frozen=True)
+@frozen
 class Norm:
     kind: Literal["layer", "rms"]
     epsilon: float
     bias: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Rotary:
     """With n frequencies, rotates elements i and i + n of each query and key head; the rest pass unchanged.
 
@@ -32,14 +34,14 @@ class Rotary:
     scale: float = 1.0  # multiplies the sine and the cosine
 
 
-@dataclass(frozen=True)
+@frozen
 class Alibi:
     """Adds slope x (key position - query position) to the scaled scores. One slope for each query head."""
 
     slopes: tuple[float, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class QueryGrowth:
     """Multiplies a query by 1 + rate x ln(1 + position // period)."""
 
@@ -47,7 +49,7 @@ class QueryGrowth:
     period: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention:
     """Causal. In order: wide norm, clip, head norm, rotation, scale, soft cap, ALiBi, window, softmax, gate."""
 
@@ -95,7 +97,7 @@ class Attention:
         return parts
 
 
-@dataclass(frozen=True)
+@frozen
 class LatentAttention:
     """Each head's keys and values are projections of one narrow latent c, so only that is stored.
 
@@ -134,7 +136,7 @@ class LatentAttention:
         return Attention(self.heads, 1, self.stored_size, self.scale, query_growth=self.query_growth)
 
 
-@dataclass(frozen=True)
+@frozen
 class ShortConvolution:
     """out(c x convolve(b x x)), where b, c and x are projections. There is no activation."""
 
@@ -148,7 +150,7 @@ class ShortConvolution:
         return dict.fromkeys("bcx", self.channels)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Recurrence:
     """Each value head keeps a matrix S of (key_size, value_size) in place of its past keys and values.
 
@@ -177,7 +179,7 @@ class _Recurrence:
         return 2 * self.key_width + self.value_width
 
 
-@dataclass(frozen=True)
+@frozen
 class DeltaNet(_Recurrence):
     """Gated DeltaNet.
 
@@ -194,7 +196,7 @@ class DeltaNet(_Recurrence):
         return {"q": keys, "k": keys, "v": values, "z": values, "b": heads, "a": heads}
 
 
-@dataclass(frozen=True)
+@frozen
 class Mamba2(_Recurrence):
     """Its papers say x, B, C and dt for v, k, q and a, groups for key heads, and state size for `key_size`.
 
@@ -217,7 +219,7 @@ Recurrence = DeltaNet | Mamba2
 Mixer = Attention | LatentAttention | ShortConvolution | Recurrence
 
 
-@dataclass(frozen=True)
+@frozen
 class Predictor:
     """Says which neurons of a ReLU MLP may fire. Those that score under the threshold count as zero.
 
@@ -228,7 +230,7 @@ class Predictor:
     threshold: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class PlainMlp:
     """down(activation(up(x)))"""
 
@@ -238,7 +240,7 @@ class PlainMlp:
     predictor: Predictor | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class GatedMlp:
     """down(activation(gate(x)) * up(x))"""
 
@@ -252,7 +254,7 @@ class GatedMlp:
 Mlp = PlainMlp | GatedMlp
 
 
-@dataclass(frozen=True)
+@frozen
 class Router:
     """Chooses a token's experts, and weighs them.
 
@@ -273,7 +275,7 @@ class Router:
     expert_scales: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Mixture:
     """The weighted sum of the experts that the router chooses, plus a shared expert that every token goes through.
 
@@ -315,7 +317,7 @@ class Wiring(Enum):
     PARALLEL = "x += mixer(norm(x)) + mlp(norm(x))"
 
 
-@dataclass(frozen=True)
+@frozen
 class LayerEmbedding:
     """A third branch, which gives each layer an embedding of its own: x += norm(up(activation(gate(x)) x e)).
 
@@ -328,7 +330,7 @@ class LayerEmbedding:
     activation: Activation
 
 
-@dataclass(frozen=True)
+@frozen
 class LayerSpec:
     wiring: Wiring
     norm: Norm
@@ -353,7 +355,7 @@ class LayerSpec:
         return replace(self, mlp=replace(self.mlp, shared=mlp) if isinstance(self.mlp, Mixture) else mlp)
 
 
-@dataclass(frozen=True)
+@frozen
 class Embedding:
     scale: float = 1.0
     learned_positions: bool = False  # a table of `ModelSpec.context` rows, added after any projection
@@ -361,7 +363,7 @@ class Embedding:
     norm: Norm | None = None  # comes last
 
 
-@dataclass(frozen=True)
+@frozen
 class Head:
     tied: bool
     bias: bool = False
@@ -369,7 +371,7 @@ class Head:
     scale: float = 1.0  # multiplies the logits, before the soft cap
 
 
-@dataclass(frozen=True)
+@frozen
 class ModelSpec:
     vocabulary: int
     width: int

@@ -4,11 +4,12 @@ Prefill, a chunk of it, decode, a mixed batch, draft verification and scoring ar
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer
 from unstall.ir.sampling import Sampling
 from unstall.ir.stores import SlotStore, Store, window_tokens
@@ -18,7 +19,7 @@ NO_PAGE = -1  # in a page table, where the step reads nothing
 NO_SLOT = -1
 
 
-@dataclass(frozen=True)
+@frozen
 class Limits:
     page_size: int
     pages: int  # the scheduler may use ids 0 to pages - 1

@@ -5,8 +5,9 @@ planner counts it once, and the engine has a manager for each kind (engine/state
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
+
+from unstall.core.frozen import frozen
 
 # Windows' pools are sized for sequences of this length, or of the context if that is shorter.
 TYPICAL_TOKENS = 8192
@@ -23,12 +24,12 @@ class BaseStore:
     window: int | None = None  # no token reads more positions than this, its own included
 
 
-@dataclass(frozen=True)
+@frozen
 class History(BaseStore):
     """Each position's token, as an int32, for the sampler's penalties. It has no window, as they count all tokens."""
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyValues(BaseStore):
     """Each position's keys and values."""
 
@@ -39,7 +40,7 @@ class KeyValues(BaseStore):
     window: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Latents(BaseStore):
     """Each position's latent, then its rotated key. All heads read their keys and values from this one row."""
 
@@ -48,7 +49,7 @@ class Latents(BaseStore):
     encoding: StoreEncoding
 
 
-@dataclass(frozen=True)
+@frozen
 class SlotStore(BaseStore):
     """One float32 state for each slot, however long the sequence. All of a program's slot stores share slot numbers."""
 
@@ -60,7 +61,7 @@ class SlotStore(BaseStore):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@frozen
 class RecentInputs(SlotStore):
     """A convolution's last inputs, oldest first."""
 
@@ -72,7 +73,7 @@ class RecentInputs(SlotStore):
         return self.count, self.channels
 
 
-@dataclass(frozen=True)
+@frozen
 class HeadStates(SlotStore):
     """A recurrence's matrix for each value head."""
 

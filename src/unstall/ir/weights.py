@@ -1,12 +1,12 @@
 """Where a back end gets a weight's values from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Blocks
 
 Array = Any  # of NumPy, or of torch
@@ -69,7 +69,7 @@ def read_codes(source: Source, encoding: Blocks, start: int, stop: int) -> Coded
 Weights = Mapping[str, Source]
 
 
-@dataclass(frozen=True)
+@frozen
 class ArraySource:
     """A weight that is already in memory."""
 

@@ -4,10 +4,11 @@ The first rank also embeds the tokens and samples.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Blocks, Encoding, Precision
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector
 from unstall.ir.ops import Experts, Linear, Op
@@ -46,7 +47,7 @@ def head_rows(vocabulary: int, rank: int, ranks: int) -> range:
     return range(first, first + count)
 
 
-@dataclass(frozen=True)
+@frozen
 class Shard:
     spec: ModelSpec
     stored: Stored

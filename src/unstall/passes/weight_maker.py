@@ -1,9 +1,10 @@
 """Makes a program's weights, and the ops that do no more than apply them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, Precision, Role
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, WeightedNorm
 from unstall.ir.ops import Convolve, Linear, Op
@@ -11,7 +12,7 @@ from unstall.ir.spec import GatedMlp, Mlp, Norm
 from unstall.ir.stores import RecentInputs
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightMaker:
     """Makes the weights of one role in one layer. How each is split follows from the buffers that it joins."""
 

@@ -1,9 +1,10 @@
 """All that the planner knows: the devices, which need not be this machine's, and the back end that runs on each."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, Precision
 from unstall.ir.operands import Weight
 from unstall.ir.ops import Op
@@ -72,7 +73,7 @@ class Traits(Protocol):
         """The multiplications that it makes in a second of a long step."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     name: str  # "cpu" or "cuda:N"
     backend: Traits
@@ -113,7 +114,7 @@ class Device:
         return self if budget is None else replace(self, memory=min(self.memory, budget))
 
 
-@dataclass(frozen=True)
+@frozen
 class Hardware:
     cpu: Device
     gpus: tuple[Device, ...] = ()  # or their stand-ins

@@ -3,10 +3,11 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer
 from unstall.ir.ops import Experts
 from unstall.ir.program import Program
@@ -54,7 +55,7 @@ def uncut(weights: Weights) -> Weights:
     return weights
 
 
-@dataclass(frozen=True)
+@frozen
 class Partition:
     """One device's part of a model."""
 
@@ -132,7 +133,7 @@ class Partition:
         return costs.read_bytes(self.program.ops, self.device, self.active)
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     kind: Literal["whole", "split", "ranks"]
     partitions: tuple[Partition, ...]

@@ -1,16 +1,17 @@
 """The report of where a loaded model lives. Back ends fill it from what they really allocated."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
+from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
 from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
 from unstall.passes.part_experts import routed_experts
 
 
-@dataclass(frozen=True)
+@frozen
 class Part:
     name: str  # "embedding", "layers.N" or "head"
     device: str  # "cpu" or "cuda:N"
@@ -21,7 +22,7 @@ class Part:
     expert_bytes: int = 0  # of `bytes`. A token reads only some of these
 
 
-@dataclass(frozen=True)
+@frozen
 class Footprint:
     """The bytes that were planned for one device."""
 
@@ -48,7 +49,7 @@ class Footprint:
         return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}{state}, working {working})"
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     backend: str
     parts: tuple[Part, ...]

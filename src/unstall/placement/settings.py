@@ -1,13 +1,14 @@
 """What the planner and the back ends are told: `LoadOptions`, settled for one checkpoint on one device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, FloatName, Quantize
 from unstall.ir.stores import StoreEncoding
 
 
-@dataclass(frozen=True)
+@frozen
 class BackendSettings:
     stored_dtype: FloatName  # the checkpoint's own
     context: int  # no sequence is longer

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer
 from unstall.ir.ops import Op, SparseUp
 from unstall.ir.program import Program, layer_inputs_of, stream_of
@@ -29,7 +30,7 @@ CPU = 0  # its index among the devices
 EXPERTS, ALL_BUT_EXPERTS = "experts", "all but the experts"  # the details of a layer that is parted from them
 
 
-@dataclass(frozen=True)
+@frozen
 class Assignment:
     """Devices go by their index."""
 

@@ -1,19 +1,20 @@
 """Quantised rows, unpacked: the one form that every importer and quantiser yields, and every back end packs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Blocks
 from unstall.ir.weights import Array, CodedRows
 
 _ARRAYS = ("codes", "factors", "scales", "minimum_factors", "minimums")
 
 
-@dataclass(frozen=True)
+@frozen
 class Codes:
     """The terms of the formula in `Blocks`. An encoding with no `span` has one, which is the whole row."""
 

@@ -5,18 +5,19 @@ The native back end has a short cut for the same bytes, in csrc/kernels/gguf.h, 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
 from unstall.ir.weights import Array, CodedRows
 from unstall.quant.codes import Codes, powers_of_two
 
 
-@dataclass(frozen=True)
+@frozen
 class GgufBlocks:
     """Rows that are still as their file has them."""
 

@@ -1,12 +1,12 @@
 """The importer for MXFP4 as safetensors files hold it. GGUF's form is in `gguf_blocks.py`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import ClassVar
 
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import MXFP4, Blocks
 from unstall.ir.weights import Array, CodedRows
 from unstall.quant.codes import Codes, powers_of_two
@@ -14,7 +14,7 @@ from unstall.quant.codes import Codes, powers_of_two
 BLOCK_COLUMNS = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Mxfp4Pairs:
     """Rows that are still as their file has them. Neighbouring codes share a byte, the first in its low bits."""
 

@@ -14,12 +14,12 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from unstall.core.errors import warn
+from unstall.core.frozen import frozen
 from unstall.core.progress import progress
 from unstall.core.sizes import format_bytes, parse_bytes
 
@@ -33,7 +33,7 @@ _SUMMED_BYTES = 2**16
 _PIECE_BYTES = 2**25  # written or summed at a time
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheEntry:
     path: Path
     size: int

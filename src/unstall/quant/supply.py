@@ -1,17 +1,16 @@
 """What a back end is given to make its packed weights from, and how it reads them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Weight
 from unstall.ir.weights import CodedRows, Source, Weights, read_codes
 from unstall.quant.calibration import Importance, Sequences
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightSupply:
     weights: Weights
     name: str = ""  # of the checkpoint

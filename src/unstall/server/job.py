@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from unstall.api.prompts import Generation, Prompter
 from unstall.core.errors import ArgumentError, UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.server.errors import HttpError
 
 MAX_CHOICES = 128
@@ -15,7 +16,7 @@ _BYTES_PER_LOGPROB = 200
 _BYTES_PER_ALTERNATIVE = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Ask:
     """A request in the library's terms."""
 
@@ -29,7 +30,7 @@ class Ask:
     prompt_only: bool = False  # no new tokens are wanted, and the one that a sequence must draw is left out
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     generations: list[Generation]  # by the choice's index: `n` for the first prompt, then `n` for the next
     n: int

@@ -1,10 +1,10 @@
 """Chat templates: choosing one, and turning messages into a prompt with it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.text.messages import Message, normalise_messages
 
 # Templates read a message's reasoning under either of the first two names. Some servers return it under the third.
@@ -13,7 +13,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _END_OF_PREFILL = "UNSTALLENDOFPREFILL"
 
 
-@dataclass(frozen=True)
+@frozen
 class ChatTemplates:
     model_name: str
     sources: Mapping[str, str]  # by name; nearly always just "default"

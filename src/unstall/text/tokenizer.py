@@ -1,10 +1,10 @@
 """`Tokenizer`: one face for every kind of vocabulary."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 from unstall.text.chat import ChatTemplates
 from unstall.text.messages import normalise_messages
 from unstall.text.sanitising import Sanitiser, continuing
@@ -30,7 +30,7 @@ class Codec(Protocol):
         """What the token stands for in the middle of a text."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Infilling:
     """Code Llama's: a prompt with a `gap` in it asks for what belongs there, with these ids before each part."""
 
@@ -40,7 +40,7 @@ class Infilling:
     middle: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Framing:
     """The ids that go round a plain prompt."""
 

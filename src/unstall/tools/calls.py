@@ -4,10 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from unstall.core.frozen import frozen
 from unstall.tools.arguments_grammar import json_value
 from unstall.tools.format import KeyedArguments, ValueMarkers
 from unstall.tools.lark import SLOT_PATTERNS, Lark
@@ -26,7 +26,7 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_int=lambda text: int(Decimal(text)), parse_constant=int)
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadCall:
     name: str
     arguments: dict[str, Any]

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnsupportedError, blaming
+from unstall.core.frozen import frozen
 from unstall.text.json_schema import enforceable, llguidance_cause, read_schema
 from unstall.tools.arguments_grammar import arguments_grammar
 from unstall.tools.format import JsonArguments
@@ -26,7 +27,7 @@ _SHAPE = 'a function, a pydantic model or {"type": "function", "function": {"nam
 _CHOICES = {"auto": Choice.AUTO, "none": Choice.NONE, "required": Choice.REQUIRED}
 
 
-@dataclass(frozen=True)
+@frozen
 class Tool:
     name: str
     description: str
@@ -40,7 +41,7 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-@dataclass(frozen=True)
+@frozen
 class ToolUse:
     tools: tuple[Tool, ...] = ()
     choice: Choice = Choice.AUTO

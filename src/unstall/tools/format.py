@@ -7,14 +7,15 @@ calls = first  head arguments tail  (next  head arguments tail)*  closer
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any
 
+from unstall.core.frozen import frozen
 from unstall.tools.marks import NAME, SLOT, TAG, Marks, common_end
 
 
-@dataclass(frozen=True)
+@frozen
 class ReasoningFormat:
     opener: str
     closer: str
@@ -22,7 +23,7 @@ class ReasoningFormat:
     after_closer: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Channels:
     """Harmony's, as gpt-oss has them. A turn is several messages, each with a heading that names its channel.
 
@@ -40,18 +41,18 @@ class Channels:
         return f"{self.channel}commentary{self.says}"
 
 
-@dataclass(frozen=True)
+@frozen
 class JsonArguments:
     separators: tuple[str, str] | None = (", ", ": ")  # None where the template spreads them over lines
 
 
-@dataclass(frozen=True)
+@frozen
 class ValueMarkers:
     opener: str  # from the key to the value
     closer: str
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyedArguments:
     """Each argument on its own, in tags or as in Python. A string is written as it is, and any other value as JSON."""
 
@@ -76,7 +77,7 @@ class KeyedArguments:
         return self.markers["string"].closer.lstrip()
 
 
-@dataclass(frozen=True)
+@frozen
 class CallFormat:
     first: str  # up to and including the first call's name, in a turn with no text
     after_text: str | None  # the same after text; None if there can be none
@@ -109,7 +110,7 @@ class CallFormat:
         return rest if len(rest) > 3 and rest.endswith(NAME) else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Habits:
     """What a template needs of the messages that it is given."""
 
@@ -131,7 +132,7 @@ class Habits:
         return message | {"content": message["content"] + self.list_opener + written}
 
 
-@dataclass(frozen=True)
+@frozen
 class Format:
     header: str = ""  # from the end of a question to the start of the turn
     reasoning: ReasoningFormat | None = None

@@ -1,10 +1,10 @@
 """What one turn may hold, and the markers that follow from that. The grammar and the parser both work from this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
+from unstall.core.frozen import frozen
 from unstall.tools.format import CallFormat, Format
 from unstall.tools.marks import NAME, SLOT, common_start, first_marker, leading_space
 from unstall.tools.schemas import Schema
@@ -26,7 +26,7 @@ class Choice(Enum):
     REQUIRED = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A way into a call."""
 
@@ -35,7 +35,7 @@ class Entry:
     name: str | None = None  # if the trigger names the tool
 
 
-@dataclass(frozen=True)
+@frozen
 class Offer:
     format: Format
     start: Place  # where the prompt leaves the model

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from unstall.core.frozen import frozen
 from unstall.tools.format import JsonArguments, KeyedArguments, ValueMarkers
 from unstall.tools.marks import NAME, SPECIAL, common_start, first_marker
 from unstall.tools.specimens import KEYS, VALUES, ProbeError, cut
@@ -27,7 +27,7 @@ _AWKWARD = f"{VALUES[0]}<&\n{VALUES[0]}"
 Turn = Callable[..., str]
 
 
-@dataclass(frozen=True)
+@frozen
 class ProbedArguments:
     head: str
     arguments: JsonArguments | KeyedArguments

@@ -1,10 +1,10 @@
 """Taking a tool's schema apart, into its parameters and the types that each may have."""
 
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from unstall.core.errors import ArgumentError
+from unstall.core.frozen import frozen
 
 Schema = dict[str, Any]
 
@@ -21,7 +21,7 @@ _COMBINATIONS = ("anyOf", "oneOf", "allOf", "$ref")
 _MOST_BRANCHES = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameters:
     schemas: dict[str, Any]  # by name, the required ones first
     required: int  # how many

@@ -1,8 +1,8 @@
 """`Splitter`: marked text in, and out the reasoning, the text and the whole calls that can no longer change."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
+from unstall.core.frozen import frozen
 from unstall.core.tool_call import ToolCall
 from unstall.tools.calls import read_call
 from unstall.tools.format import Channels
@@ -16,7 +16,7 @@ _SPACE = " \t\r\n"  # as in the grammar
 _RECIPIENT = "to="  # in a channel's heading
 
 
-@dataclass(frozen=True)
+@frozen
 class Delta:
     text: str = ""
     reasoning: str = ""

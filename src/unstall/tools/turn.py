@@ -1,11 +1,12 @@
 """One model's way of writing a turn, and what follows from it for one request."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from unstall.core.errors import ArgumentError, UnstallError, warn
+from unstall.core.frozen import frozen
 from unstall.text.messages import Message, normalise_messages
 from unstall.text.tokenizer import Tokenizer
 from unstall.tools import history
@@ -24,7 +25,7 @@ from unstall.tools.splitter import Splitter
 _LONGEST_MARKERS = 64  # in tokens: as much of a prompt's end as can show where it leaves the model
 
 
-@dataclass(frozen=True)
+@frozen
 class Turn:
     """The reply to one prompt, before it is written."""
 

@@ -6,13 +6,14 @@ more memory than the result, as each matrix is then packed again where it lies.
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.packing import pack_matrix
 from unstall.backends.protocol import Group
+from unstall.core.frozen import frozen
 from unstall.core.progress import progress
 from unstall.ir.operands import Matrix
 from unstall.ir.ops import Experts
@@ -25,7 +26,7 @@ from unstall.placement.layout import Partition
 from unstall.quant.calibration import Measurement, Measurements, Sequences
 
 
-@dataclass(frozen=True)
+@frozen
 class NativeTrial:
     pool: ThreadPool
     partition: Partition

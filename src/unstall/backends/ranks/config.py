@@ -1,9 +1,9 @@
 """What a rank is told, and how long it is waited for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from unstall.backends.devices import AllowedDevices
+from unstall.core.frozen import frozen
 from unstall.ir.spec import ModelSpec
 from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
@@ -13,7 +13,7 @@ STEP_SECONDS = 300  # a step that takes this long is stuck, though its processes
 LOAD_SECONDS = 3600  # for which a rank waits for the slowest to read its shard
 
 
-@dataclass(frozen=True)
+@frozen
 class RankConfig:
     spec: ModelSpec
     settings: BackendSettings

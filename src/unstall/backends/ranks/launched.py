@@ -5,7 +5,6 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from unstall.backends.protocol import Handle
 from unstall.backends.ranks.config import STEP_SECONDS, RankConfig
 from unstall.backends.ranks.rank import Rank, on_host
 from unstall.core.errors import UnstallError
+from unstall.core.frozen import frozen
 from unstall.ir.step import Drawn, Step
 
 _WATCH_SECONDS = 5
@@ -82,7 +82,7 @@ class LaunchedRank:
             self._busy_since = None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Shared:
     rank: LaunchedRank
     handle: Handle

@@ -15,7 +15,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
@@ -25,6 +24,7 @@ from unstall.backends.ranks import config as limits
 from unstall.backends.ranks.channel import Channel
 from unstall.backends.ranks.config import RankConfig
 from unstall.core.errors import UnstallError, UnsupportedError, warn
+from unstall.core.frozen import frozen
 from unstall.ir.step import Drawn, Step
 
 # With the user's import path, and so without the working directory, which may be a checkpoint's.
@@ -33,7 +33,7 @@ _PING_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # for the rank that caused a failure to show itself, when another reports it first
 
 
-@dataclass(frozen=True)
+@frozen
 class _Later:
     result: Callable[[], list[Drawn]]
 

@@ -1,11 +1,10 @@
 """A partition in torch's own terms."""
 
-from dataclasses import dataclass
-
 import torch
 
 from unstall.backends.traits.torch import arithmetic, longest_sequence
 from unstall.core.errors import warn
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import FloatName
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
@@ -16,7 +15,7 @@ from unstall.placement.layout import Partition
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
 
 
-@dataclass(frozen=True)
+@frozen
 class TorchConfig:
     program: Program
     device: torch.device

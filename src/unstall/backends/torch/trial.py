@@ -5,7 +5,7 @@ chosen, and no weight is read twice or held in a wider form.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.plain_experts import hidden_of, tokens_by_expert
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
+from unstall.core.frozen import frozen
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.ops import Experts, Op, stores_of
 from unstall.ir.step import NO_SLOT, Limits, Slots, Step
@@ -25,7 +26,7 @@ from unstall.ir.weights import Weights
 from unstall.quant.calibration import Measurement, Measurements, Sequences
 
 
-@dataclass(frozen=True)
+@frozen
 class TorchTrial:
     config: TorchConfig
     sources: Weights

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 import unstall._native as _native
 from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight
@@ -34,7 +35,7 @@ _HISTORY_BYTES = 4 * LIMITS.page_size  # of a page: its tokens' ids
 _QUANTISED: dict[str | None, tuple[Encoding, Encoding]] = {"int8": (ROTATED8, INT8), "int4": (INT4, INT6)}
 
 
-@dataclass(frozen=True)
+@frozen
 class NativeTraits:
     name = "native"
     is_host = True

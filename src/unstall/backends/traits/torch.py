@@ -1,12 +1,13 @@
 """The traits of the PyTorch back end, and the devices that it runs on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from unstall.backends.traits.torch_matrices import matrix_tensors, staging_bytes
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
 from unstall.core.errors import UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import round_up
 from unstall.ir.encodings import INT4, INT8, Encoding, FloatName, Floats, Precision
 from unstall.ir.operands import Vector, Weight
@@ -29,7 +30,7 @@ _GPU_COSTS = Costs(wide_share=0.92, narrow_share=0.74, op_seconds=4.2e-6, step_s
 _PRODUCTS_A_BYTE = 30  # in the time that it takes to read one. An H100 reached 72, and small GPUs have fewer cores
 
 
-@dataclass(frozen=True)
+@frozen
 class TorchTraits:
     name = "torch"
     is_host = False

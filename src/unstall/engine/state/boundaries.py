@@ -1,6 +1,6 @@
 """Where a later prompt is likely to part from this one. It needs no text, so it serves prompts of ids too."""
 
-from dataclasses import dataclass
+from unstall.core.frozen import frozen
 
 _HEADER_TOKENS = 32  # what a template writes to open a reply is no longer
 _LEAST_SYSTEM_TOKENS = 12  # an earlier control token belongs to the first message's own header
@@ -8,7 +8,7 @@ _QUESTION_TOKENS = 384  # a question about a long document is seldom longer
 _WORTH_TOKENS = 64  # a less likely place must save this many more than the snapshot before it
 
 
-@dataclass(frozen=True)
+@frozen
 class ControlTokens:
     ends: frozenset[int] = frozenset()  # that close a message
     added: frozenset[int] = frozenset()  # all that a template can write whole, such as a role's and <think>

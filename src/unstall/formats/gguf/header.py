@@ -7,12 +7,12 @@ hand and rejects PowerInfer's magic.
 import math
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.core.sizes import format_bytes
 from unstall.formats.gguf.kinds import Kind, kind_numbered
 
@@ -30,7 +30,7 @@ _FIRST_READ = 2**16
 Fetch = Callable[[int, int], bytes]  # the file's bytes from one offset to another
 
 
-@dataclass(frozen=True)
+@frozen
 class Extent:
     """One tensor's place in its file."""
 
@@ -40,7 +40,7 @@ class Extent:
     stop: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Header:
     magic: bytes
     settings: dict[str, Any]

@@ -1,15 +1,14 @@
 """The types that a GGUF file holds tensors in."""
 
-from dataclasses import dataclass
-
 import ml_dtypes
 import numpy as np
 
+from unstall.core.frozen import frozen
 from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q4_0, Q4_K, Q5_0, Q5_K, Q8_0, Encoding
 from unstall.quant.gguf_blocks import GGUF_TYPES
 
 
-@dataclass(frozen=True)
+@frozen
 class Kind:
     number: int
     name: str

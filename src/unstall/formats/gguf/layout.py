@@ -4,10 +4,11 @@ GGUF names a tensor by its job and has undone most families' quirks, so one map 
 `GgufForm` has the rest.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from unstall.core.errors import CheckpointError, UnsupportedError
+from unstall.core.frozen import frozen
 from unstall.families.config import MAX_SIZE, is_number
 from unstall.families.gguf_settings import ROTARY_TENSORS
 from unstall.formats.gguf.config import family_of, is_sparse
@@ -64,7 +65,7 @@ _BY_MIXER: dict[type, dict[str, str]] = {
 _WHOLE_NAMES = {"decay_rates": "ssm_a", "step_bias": "ssm_dt.bias", "skip": "ssm_d"}  # nothing is added to these
 
 
-@dataclass(frozen=True)
+@frozen
 class RowRun:
     tensor: str
     rows: range

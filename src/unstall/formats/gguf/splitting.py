@@ -1,9 +1,9 @@
 """The rules by which byte-level vocabularies split text into words. A GGUF file gives only a rule's name."""
 
-from dataclasses import dataclass
-
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
+
+from unstall.core.frozen import frozen
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,7 +35,7 @@ def _with_han_apart(pattern: str) -> str:
     return rf"\p{{Han}}+|{pattern}"
 
 
-@dataclass(frozen=True)
+@frozen
 class SplitRule:
     patterns: tuple[str, ...]  # each cuts up what the one before left
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from unstall.core.errors import CheckpointError
+from unstall.core.frozen import frozen
 from unstall.files.tensor_file import StoredTensor
 from unstall.ir.encodings import MXFP4, Blocks, Encoding
 from unstall.ir.spec import ModelSpec
@@ -54,7 +55,7 @@ def _half(name: str, tensors: Mapping[str, StoredTensor], key: str) -> StoredTen
     return tensors[key]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Experts:
     """A `Stack` of all experts' matrices, or a `CodedSource` for one of them."""
 

@@ -1,13 +1,13 @@
 """What every layout has, and the one for floats."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from unstall.backends.traits.torch_matrices import LayoutName
+from unstall.core.frozen import frozen
 
 
 class MatrixParts(NamedTuple):
@@ -20,7 +20,7 @@ class MatrixParts(NamedTuple):
     spans: Any
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceMatrix(ABC):
     """Each tensor has a row for each row of the matrix. `matrix_tensors` gives their shapes."""
 
