@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -24,6 +25,8 @@ from unstall.quant.mxfp4 import Mxfp4Pairs
 
 # Found, and not listed, so that a new encoding is tested as soon as it has a name.
 CODED = [known for known in vars(encodings).values() if isinstance(known, Blocks) and known != ROTATED8]
+CODED += encodings.FLOAT_SCALED
+ON_NATIVE = [INT8, encodings.INT6, INT4, *GGUF]
 CPU = torch.device("cpu")
 
 
@@ -42,7 +45,13 @@ def test_the_gguf_importer_agrees_with_the_gguf_package(encoding):
     np.testing.assert_array_equal(file.read_codes(encoding, 0, 5).unpack().decode(), file.read(0, 5))
 
 
-@each(CODED)
+def test_the_table_of_8_bit_floats_is_e4m3():
+    expected = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float)
+    expected[[127, 255]] = 480, -480
+    np.testing.assert_array_equal(encodings.E4M3, expected)
+
+
+@each(ON_NATIVE)
 def test_the_native_back_end_packs_codes_as_they_are(encoding):
     codes = random_codes(encoding, 37, 3 * (encoding.span or 25))
     table = feed(Buffer("rows", codes.shape[1]), range(37), encoding)

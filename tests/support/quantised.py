@@ -21,16 +21,32 @@ class CodesSource:
         pass
 
 
-def random_codes(encoding, rows, columns):
-    rng = np.random.default_rng(0)
+def random_codes(encoding, rows, columns, seed=0):
+    rng = np.random.default_rng(seed)
     codes = rng.integers(0, 2**encoding.bits, (rows, columns), np.uint8)
-    spans, dtype = (columns // encoding.span, np.float16) if encoding.span else (1, np.float32)
+    spans = -(-columns // (encoding.span or columns))
+    dtype = np.float16 if encoding.span and not encoding.float32_factors else np.float32
     factors, minimum_factors = (rng.standard_normal((2, rows, spans)) / 256).astype(dtype)
     if encoding.powers_of_two:
         factors = np.ldexp(np.float32(1), rng.integers(-12, -4, (rows, spans)))
     if not encoding.group:
-        return Codes(encoding, codes, factors)
+        return Codes(
+            encoding,
+            codes,
+            factors,
+            minimum_factors=minimum_factors if encoding.minimum else None,
+            zeros=rng.integers(0, min(2**encoding.bits + 1, 256), (rows, spans), np.uint8)
+            if encoding.zero_point
+            else None,
+            order=rng.permutation(columns).astype(np.int32) if encoding.permuted else None,
+        )
     scales, minimums = rng.integers(-128, 128, (2, rows, -(-columns // encoding.group)), np.int8)
+    if encoding.e4m3_scales:
+        return Codes(encoding, codes, factors / 64, scales.view(np.uint8) % 127)
+    if encoding.bits == 2:  # four bits each, and the minimums are subtracted
+        return Codes(encoding, codes, factors, scales.view(np.uint8) & 15, minimum_factors, -(minimums & 15))
+    if encoding.span and (encoding.bits == 3 or encoding.table):
+        scales >>= 2  # six bits
     if not encoding.minimum:
         return Codes(encoding, codes, factors, scales)
     scales = scales.view(np.uint8) >> (2 if encoding.span else 0)  # under a span's factors, they have six bits

@@ -28,23 +28,34 @@ class Floats:
 class Blocks:
     """Integer codes under two levels of scales, along a row.
 
-        with a minimum:  value = factor x scale x code + minimum_factor x minimum
-        without:         value = factor x scale x (code - 2 ** (bits - 1))
-        with a table:    value = factor x scale x table[code]
+        with a minimum:     value = factor x scale x code + minimum_factor x minimum
+        with a zero point:  value = factor x (code - zero)
+        with a table:       value = factor x scale x table[code]
+        with none:          value = factor x scale x (code - 2 ** (bits - 1))
 
-    `span` columns share the factors, and `group` columns share an 8-bit scale and minimum. The factors of a whole row
-    are float32. Those of a shorter span are float16 or powers of two, and a row is then whole spans.
+    `span` columns share the factors and the zero, and `group` columns share an 8-bit scale and minimum. The factors of
+    a whole row are float32. Those of a shorter span are float16 or powers of two, and a row is then whole spans,
+    unless they are `float32_factors`.
     """
 
     name: str
-    bits: Literal[4, 5, 6, 8]
-    group: int | None  # None: every scale is 1
+    bits: Literal[2, 3, 4, 5, 6, 8]
+    group: int | None  # None: every scale and minimum is 1
     minimum: bool = False
     span: int | None = None  # None: the whole row
     imported: bool = False  # no quantiser makes it, so its codes can only come from a file
     variant_of: str = ""  # the name that users know it by
-    table: tuple[float, ...] | None = None  # what each code stands for
+    table: tuple[float, ...] | None = field(default=None, hash=False, repr=False)  # what each code stands for
     powers_of_two: bool = False  # a span's factor is one, and takes a byte
+    float32_factors: bool = False  # a span's factor is one, and a row's last span may be short
+    zero_point: bool = False
+    e4m3_scales: bool = False  # a scale's byte is an 8-bit float, and not negative
+    permuted: bool = False  # the columns are held in an order of their own, in which a back end gathers the inputs
+
+    @property
+    def column_multiple(self) -> int:
+        """A row has a multiple of this many columns."""
+        return 1 if self.span is None or self.float32_factors else self.span
 
     @property
     def label(self) -> str:
@@ -69,6 +80,54 @@ Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, imported=True)
 Q6_K = Blocks("q6_k", 6, group=16, span=256, imported=True)
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))  # 4-bit floats
 MXFP4 = Blocks("mxfp4", 4, group=None, span=32, imported=True, table=E2M1, powers_of_two=True)
+Q4_1 = Blocks("q4_1", 4, group=None, minimum=True, span=32, imported=True)
+Q5_1 = Blocks("q5_1", 5, group=None, minimum=True, span=32, imported=True)
+Q2_K = Blocks("q2_k", 2, group=16, minimum=True, span=256, imported=True)
+Q3_K = Blocks("q3_k", 3, group=16, span=256, imported=True)
+IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_NL = Blocks("iq4_nl", 4, group=None, span=32, imported=True, table=IQ4)
+IQ4_XS = Blocks("iq4_xs", 4, group=32, span=256, imported=True, table=IQ4)
+
+# What quantised safetensors files hold.
+INT8_ROWS = Blocks("int8_rows", 8, group=None, imported=True)
+NVFP4 = Blocks("nvfp4", 4, group=16, imported=True, table=E2M1, e4m3_scales=True)
+# 8-bit floats. Codes 127 and 255, which are NaN in a file, are 480 and -480 here, so an importer must look for them.
+E4M3 = tuple(
+    sign * (code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for sign in (1, -1) for code in range(128)
+)
+NF4 = (  # quantiles of the normal distribution
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+SPANS = (32, 64, 128)  # of float32 factors. A file's longer groups repeat theirs
+
+
+def integers(bits: Literal[4, 8], span: int, zero_point: bool = False, permuted: bool = False) -> Blocks:
+    """Float32 holds a scale of any of the three float types exactly."""
+    name = f"{'u' if zero_point else ''}int{bits}_g{span}"
+    return Blocks(
+        name, bits, None, span=span, imported=True, float32_factors=True, zero_point=zero_point, permuted=permuted
+    )
+
+
+def fp8(span: int = 128) -> Blocks:
+    return Blocks(f"fp8_g{span}", 8, None, span=span, imported=True, table=E4M3, float32_factors=True)
+
+
+def nf4(span: int = 64) -> Blocks:
+    return Blocks(f"nf4_g{span}", 4, None, span=span, imported=True, table=NF4, float32_factors=True)
+
+
+# All that those three make, but for the permuted.
+FLOAT_SCALED = tuple(
+    encoding
+    for span in SPANS
+    for encoding in (
+        *(integers(4, span), integers(4, span, True), integers(8, span), integers(8, span, True)),
+        *(fp8(span), nf4(span)),
+    )
+)
 
 
 @frozen

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import Encoding, Precision, Role
+from unstall.ir.encodings import Blocks, Encoding, Precision, Role
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, WeightedNorm
 from unstall.ir.ops import Convolve, Linear, Op
 from unstall.ir.spec import GatedMlp, Mlp, Norm
@@ -50,18 +50,22 @@ class WeightMaker:
         bias: bool,
         norm: WeightedNorm | None,
     ) -> tuple[Buffer, list[Op]]:
-        """Parts side by side, each named by a letter. It is one matmul, unless some are kept in more bits."""
+        """Parts side by side, each named by a letter. It is one matmul, unless their encodings differ."""
 
         def encoding_of(part: str) -> Encoding:
             role: Role = "rates" if dimensions[part] == "value_heads" else self.role
             return self.precision.encoding_of(self.name(part), role)
+
+        def kind_of(part: str) -> tuple[Encoding, str]:
+            encoding = encoding_of(part)
+            return encoding, part if isinstance(encoding, Blocks) and encoding.permuted else ""  # each has its order
 
         def buffer_of(parts: str) -> Buffer:
             return Buffer(parts, sum(widths[part] for part in parts), split=tuple(dimensions[part] for part in parts))
 
         whole, first_column = buffer_of("".join(widths)), 0
         ops: list[Op] = []
-        for encoding, parts in groupby(widths, encoding_of):
+        for (encoding, _), parts in groupby(widths, kind_of):
             run = buffer_of("".join(parts))
             op = self.linear(run.name, run, source, bias, norm)
             ops.append(replace(op, out=whole, weight=replace(op.weight, encoding=encoding), first_column=first_column))

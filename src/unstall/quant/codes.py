@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import Blocks
+from unstall.ir.encodings import E4M3, Blocks
 from unstall.ir.weights import Array, CodedRows
 
-_ARRAYS = ("codes", "factors", "scales", "minimum_factors", "minimums")
+_ARRAYS = ("codes", "factors", "scales", "minimum_factors", "minimums", "zeros")
 
 
 @frozen
@@ -20,10 +20,13 @@ class Codes:
 
     encoding: Blocks
     codes: Array  # uint8 (rows, columns)
-    factors: Array  # (rows, spans): float32 for a whole row and for powers of two, and otherwise float16
-    scales: Array | None = None  # (rows, groups): uint8 with a minimum, and int8 without
+    factors: Array  # (rows, spans): float16 where `Blocks` says so, and otherwise float32
+    scales: Array | None = None  # (rows, groups): uint8 with a minimum or as E4M3, and otherwise int8
     minimum_factors: Array | None = None  # as `factors`
     minimums: Array | None = None  # int8 (rows, groups)
+    zeros: Array | None = None  # uint8 (rows, spans)
+    # If permuted, int32 (columns,): the input that each column here meets. It stays on the host.
+    order: np.ndarray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,6 +39,9 @@ class Codes:
         return self._changed(lambda name, values: values[rows])
 
     def cut(self, columns: range) -> "Codes":
+        if self.order is not None and len(columns) < self.shape[1]:
+            raise ValueError("Permuted columns cannot be cut.")
+
         def within(name: str, values: np.ndarray) -> np.ndarray:
             run = self._run(name)
             return values if run is None else values[:, columns.start // run : -(-columns.stop // run)]
@@ -44,6 +50,8 @@ class Codes:
 
     def followed_by(self, later: Sequence[CodedRows]) -> "Codes":
         parts = [self, *(rows.unpack() for rows in later)]
+        if self.order is not None and not all(np.array_equal(part.order, self.order) for part in parts):
+            raise ValueError("Rows whose columns are in different orders cannot be joined.")
         return self._changed(lambda name, values: np.concatenate([getattr(part, name) for part in parts]))
 
     def beside(self, later: Sequence[CodedRows]) -> "Codes":
@@ -63,15 +71,22 @@ class Codes:
         return replace(self, encoding=encoding, codes=self.codes + np.uint8(middles_apart))
 
     def decode(self) -> np.ndarray:
-        """The float32 values that these rows stand for."""
+        """The float32 values that these rows stand for, with the columns in the inputs' order."""
+        values = self._values()
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+    def _values(self) -> np.ndarray:
         step = self.spread("factors").astype(np.float32)
         if self.scales is not None:
-            step = step * self.spread("scales")
+            scales = self.spread("scales")
+            step = step * (np.array(E4M3, np.float32)[scales] if self.encoding.e4m3_scales else scales)
         if self.encoding.table:
             return step * np.array(self.encoding.table, np.float32)[self.codes]
         if not self.encoding.minimum:
-            return step * (self.codes.astype(np.float32) - 2 ** (self.encoding.bits - 1))
-        return step * self.codes + self.spread("minimum_factors").astype(np.float32) * self.spread("minimums")
+            zeros = 2 ** (self.encoding.bits - 1) if self.zeros is None else self.spread("zeros")
+            return step * (self.codes.astype(np.float32) - zeros)
+        minimums = 1 if self.minimums is None else self.spread("minimums")
+        return step * self.codes + self.spread("minimum_factors").astype(np.float32) * minimums
 
     def spread(self, name: str, every: int = 1) -> np.ndarray:
         """One of the arrays, repeated so that it has a value for each run of `every` columns."""

@@ -77,7 +77,7 @@ class NativeTraits:
         if isinstance(weight, Vector):
             return weight.nbytes
         encoding = weight.encoding
-        if isinstance(encoding, Blocks) and encoding.span and weight.columns % encoding.span:
+        if isinstance(encoding, Blocks) and weight.columns % encoding.column_multiple:
             raise CheckpointError(
                 f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
                 f"{encoding.span}. Use a file of another type."
