@@ -12,7 +12,8 @@ import pytest
 
 from tests.server.harness import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, gated, serving, wait_until
 from unstall.model import runtime_of
-from unstall.server import body, connection, create_app, job, routes, service
+from unstall.protocols import body, job
+from unstall.server import connection, create_app, routes, service
 
 pytestmark = pytest.mark.timeout(120)
 LARGE = json.dumps({"prompt": "a", "max_tokens": 1}).ljust(2 * service.LARGE_BODY_BYTES).encode()

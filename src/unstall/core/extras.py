@@ -40,7 +40,6 @@ SERVER = (
     Package("fastapi", "fastapi", "0.115"),
     Package("uvicorn", "uvicorn", "0.30"),
     Package("prometheus-client", "prometheus_client", "0.20"),
-    Package("pydantic", "pydantic", "2.8"),
 )
 
 

@@ -13,9 +13,11 @@ from starlette.routing import Route
 
 from unstall.core import checks
 from unstall.model import Model, runtime_of
-from unstall.server.errors import HttpError
+from unstall.protocols import messages, tokens
+from unstall.protocols.errors import HttpError
+from unstall.protocols.paths import GENERATING
+from unstall.server.errors import error_response
 from unstall.server.guard import Guard, check_key, check_origins
-from unstall.server.protocols import chat, completions, error_shape_at, messages, responses, tokens
 from unstall.server.routes import Generate, Inquire, Post
 from unstall.server.service import Service
 
@@ -75,10 +77,7 @@ def create_app(
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     posts: list[Post] = [
-        Generate(service, "/v1/chat/completions", chat.ChatBody),
-        Generate(service, "/v1/completions", completions.TextBody),
-        Generate(service, "/v1/responses", responses.ResponsesBody),
-        Generate(service, "/v1/messages", messages.MessagesBody),
+        *(Generate(service, path, kind) for path, kind in GENERATING.items()),
         Inquire(service, "/v1/messages/count_tokens", messages.CountBody),
         Inquire(service, "/tokenize", tokens.TokenizeBody),
         Inquire(service, "/detokenize", tokens.DetokenizeBody),
@@ -110,4 +109,4 @@ def create_app(
 
 
 async def _refuse(request: Request, error: HttpError) -> Response:
-    return error.response(error_shape_at(request.scope["path"]))
+    return error_response(error, request.scope["path"])

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from unstall.server.errors import HttpError
+from unstall.protocols.errors import HttpError
 
 MAX_BODY_BYTES = 8 * 2**20
 STALL_SECONDS = 60.0

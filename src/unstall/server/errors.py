@@ -1,38 +1,15 @@
-"""What a client is told when its request fails. Each protocol has its own shape for it."""
-
-import logging
-import traceback
-from collections.abc import Callable
-from typing import Any
+"""An error as an HTTP response, in the shape of the protocol that was asked."""
 
 from starlette.responses import Response
 
-from unstall.core.errors import ClosedError, UnstallError
-from unstall.server.json_parts import encode
+from unstall.protocols import messages, openai
+from unstall.protocols.errors import HttpError
+from unstall.protocols.json_parts import encode
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class HttpError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
-
-    @classmethod
-    def of(cls, error: Exception) -> "HttpError":
-        if isinstance(error, HttpError):
-            return error
-        if isinstance(error, ClosedError):
-            return cls(503, str(error))
-        if isinstance(error, UnstallError):
-            return cls(400 if isinstance(error, ValueError) else 500, str(error))
-        # Without the message, which may quote a prompt.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        logging.getLogger("unstall.server").error("A request failed with %s:\n%s", type(error).__name__, frames)
-        return cls(500, f"The server failed with {type(error).__name__}. Its log says where.")
-
-    def response(self, shape: "ErrorShape") -> Response:
-        return Response(encode(shape(self)), self.status, _HEADERS.get(self.status), "application/json")
-
-
-ErrorShape = Callable[[HttpError], dict[str, Any]]
+def error_response(error: HttpError, path: str) -> Response:
+    """The path may begin with wherever the app is mounted, and need not be a route."""
+    shape = messages.error_object if "/v1/messages" in path else openai.error_object
+    return Response(encode(shape(error)), error.status, _HEADERS.get(error.status), "application/json")

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.server.errors import HttpError
-from unstall.server.protocols import error_shape_at
+from unstall.protocols.errors import HttpError
+from unstall.server.errors import error_response
 
 
 def check_key(key: object) -> str | None:
@@ -46,7 +46,7 @@ class Guard:
             await self._app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            response = HttpError(401, message, code="invalid_api_key").response(error_shape_at(scope["path"]))
+            response = error_response(HttpError(401, message, code="invalid_api_key"), scope["path"])
             await response(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:

@@ -12,13 +12,13 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from unstall.api.reader import Reader
-from unstall.server.body import read_body
+from unstall.protocols.body import read_body
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Job, prepare
+from unstall.protocols.json_parts import json_parts
+from unstall.protocols.reply import GenerateBody, InquiryBody, Piece, Reply
 from unstall.server.connection import MAX_BODY_BYTES, Connection, Gone, Stalled
-from unstall.server.errors import ErrorShape, HttpError
-from unstall.server.job import Job, prepare
-from unstall.server.json_parts import json_parts
-from unstall.server.protocols import error_shape_at
-from unstall.server.reply import GenerateBody, InquiryBody, Piece, Reply
+from unstall.server.errors import error_response
 from unstall.server.service import LARGE_BODY_BYTES, Service
 
 # Each write costs the steps a tenth of a millisecond or more, and twenty a second still look continuous.
@@ -34,16 +34,16 @@ _CLIENT_LEFT = 499
 class Exchange:
     """One request, and how far its reply has come."""
 
-    def __init__(self, connection: Connection, error_shape: ErrorShape) -> None:
+    def __init__(self, connection: Connection, path: str) -> None:
         self.connection = connection
         self.status = _CLIENT_LEFT  # for the metrics
         self.stream: Reply | None = None
-        self._error_shape = error_shape
+        self._path = path
 
     async def fail(self, error: HttpError, seconds: float | None = None) -> None:
         self.status = error.status
         if self.connection.status is None:
-            response = error.response(self._error_shape)
+            response = error_response(error, self._path)
             await self.connection.begin(error.status, response.raw_headers)
             await self.connection.end(bytes(response.body), seconds)
         elif self.stream:
@@ -60,7 +60,7 @@ class Post(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, task = self._service, asyncio.current_task()
         assert task
-        exchange = Exchange(Connection(scope, receive, send), error_shape_at(self.path))
+        exchange = Exchange(Connection(scope, receive, send), self.path)
         service.replying.add(task)
         try:
             await self._serve(exchange)

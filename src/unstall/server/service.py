@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from unstall.core.errors import UnstallError, warn
 from unstall.model import Model, runtime_of
-from unstall.server.errors import HttpError
+from unstall.protocols.errors import HttpError
 from unstall.server.metrics import Metrics
 
 LARGE_BODY_BYTES = 256 * 2**10

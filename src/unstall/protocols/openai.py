@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PlainValidator, ValidationInfo, field_validator
 
 from unstall.core.results import Timings, TokenLogprobs
-from unstall.server.body import Fields, must_be, unsupported, wrong_value
-from unstall.server.errors import HttpError
-from unstall.server.job import MAX_CHOICES, Job
-from unstall.server.json_parts import encode
-from unstall.server.reply import GenerateBody, Piece, Reply, event, new_id
+from unstall.protocols.body import Fields, must_be, unsupported, wrong_value
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import MAX_CHOICES, Job
+from unstall.protocols.json_parts import encode
+from unstall.protocols.reply import GenerateBody, Piece, Reply, event, new_id
 from unstall.text import Tokenizer
 
 MAX_TOP_LOGPROBS = 20

@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from unstall.core import checks
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError
 from unstall.core.json_text import parse_json
-from unstall.server.errors import HttpError
+from unstall.protocols.errors import HttpError
 
 MAX_DEPTH = 100  # leaves room for the deepest schema
 # The JSON parser holds the GIL from start to end. These are what take its time and memory.

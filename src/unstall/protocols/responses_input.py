@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, model_validator
 
 from unstall.core.json_text import parse_json
-from unstall.server.body import MAX_DEPTH, Fields, Items, ProvidersTool, by_type, must_be, text_as_list, wrong
-from unstall.server.protocols.conversation import Conversation, function_tool
-from unstall.server.protocols.openai import role_of
+from unstall.protocols.body import MAX_DEPTH, Fields, Items, ProvidersTool, by_type, must_be, text_as_list, wrong
+from unstall.protocols.conversation import Conversation, function_tool
+from unstall.protocols.openai import role_of
 
 # A custom tool takes free text. The model sees a function with this one argument.
 CUSTOM_ARGUMENT = "input"

@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from unstall.server.errors import HttpError
+from unstall.protocols.errors import HttpError
 
 
 @dataclass

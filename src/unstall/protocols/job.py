@@ -8,7 +8,7 @@ from typing import Any
 from unstall.api.prompts import Generation, Prompter
 from unstall.core.errors import ArgumentError, UnsupportedError
 from unstall.core.frozen import frozen
-from unstall.server.errors import HttpError
+from unstall.protocols.errors import HttpError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS_BYTES = 512 * 2**20  # that one request may hold until they are sent

@@ -10,10 +10,10 @@ from unstall.api.prompts import Prompter
 from unstall.api.reader import Reader
 from unstall.core.results import Chunk
 from unstall.core.tool_call import ToolCall
-from unstall.server.body import Body
-from unstall.server.errors import HttpError
-from unstall.server.job import Ask, Job
-from unstall.server.json_parts import encode, json_parts
+from unstall.protocols.body import Body
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Ask, Job
+from unstall.protocols.json_parts import encode, json_parts
 from unstall.text import Tokenizer
 
 

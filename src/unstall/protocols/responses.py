@@ -9,13 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from unstall.core.tool_call import ToolCall
-from unstall.server.body import Fields, Items, by_type
-from unstall.server.errors import HttpError
-from unstall.server.job import Ask, Job, reasoning_options
-from unstall.server.protocols.blocks import Block, BlockReply
-from unstall.server.protocols.conversation import Conversation, check_allowed, named_choice
-from unstall.server.protocols.openai import Effort, Length, Sampling, error_object
-from unstall.server.protocols.responses_input import (
+from unstall.protocols.blocks import Block, BlockReply
+from unstall.protocols.body import Fields, Items, by_type
+from unstall.protocols.conversation import Conversation, check_allowed, named_choice
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Ask, Job, reasoning_options
+from unstall.protocols.openai import Effort, Length, Sampling, error_object
+from unstall.protocols.reply import GenerateBody, Reply, arguments_text, event, new_id, short_event
+from unstall.protocols.responses_input import (
     CUSTOM_ARGUMENT,
     AddedTools,
     AllowedTools,
@@ -30,7 +31,6 @@ from unstall.server.protocols.responses_input import (
     Tool,
     flat_name,
 )
-from unstall.server.reply import GenerateBody, Reply, arguments_text, event, new_id, short_event
 from unstall.text import Tokenizer
 
 

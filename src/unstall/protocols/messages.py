@@ -11,12 +11,12 @@ from pydantic import Field
 from unstall.api.prompts import Prompter
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED
 from unstall.core.tool_call import ToolCall
-from unstall.server.body import Body, Fields, Items, ProvidersTool, by_type, must_be, text_as_list
-from unstall.server.errors import HttpError
-from unstall.server.job import Ask, Job, prompt_ids, reasoning_options
-from unstall.server.protocols.blocks import Block, BlockReply
-from unstall.server.protocols.conversation import Conversation, function_tool, named_choice
-from unstall.server.reply import GenerateBody, InquiryBody, Reply, arguments_text, new_id, short_event
+from unstall.protocols.blocks import Block, BlockReply
+from unstall.protocols.body import Body, Fields, Items, ProvidersTool, by_type, must_be, text_as_list
+from unstall.protocols.conversation import Conversation, function_tool, named_choice
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Ask, Job, prompt_ids, reasoning_options
+from unstall.protocols.reply import GenerateBody, InquiryBody, Reply, arguments_text, new_id, short_event
 from unstall.text import Tokenizer
 
 _ERROR_TYPES = {

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from unstall.server.body import must_be, wrong_value
-from unstall.server.job import Ask, Job
-from unstall.server.protocols.logprobs import TextLogprobs
-from unstall.server.protocols.openai import CompletionBody, CompletionReply, TopCount
-from unstall.server.reply import Piece, Reply
+from unstall.protocols.body import must_be, wrong_value
+from unstall.protocols.job import Ask, Job
+from unstall.protocols.logprobs import TextLogprobs
+from unstall.protocols.openai import CompletionBody, CompletionReply, TopCount
+from unstall.protocols.reply import Piece, Reply
 from unstall.text import Tokenizer
 
 DEFAULT_TOKENS = 16  # OpenAI's

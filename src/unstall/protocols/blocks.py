@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unstall.core.tool_call import ToolCall
-from unstall.server.job import Job
-from unstall.server.reply import Piece, Reply, new_id
+from unstall.protocols.job import Job
+from unstall.protocols.reply import Piece, Reply, new_id
 
 BlockKind = Literal["reasoning", "text", "call"]
 

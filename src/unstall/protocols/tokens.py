@@ -7,12 +7,12 @@ from pydantic import Field
 from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError
-from unstall.server.body import Items
-from unstall.server.errors import HttpError
-from unstall.server.job import Ask, prompt_ids
-from unstall.server.protocols.chat import Messages
-from unstall.server.protocols.logprobs import token_label
-from unstall.server.reply import InquiryBody
+from unstall.protocols.body import Items
+from unstall.protocols.chat import Messages
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Ask, prompt_ids
+from unstall.protocols.logprobs import token_label
+from unstall.protocols.reply import InquiryBody
 from unstall.text import Tokenizer
 
 

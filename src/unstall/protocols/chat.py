@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from unstall.core.tool_call import ToolCall
-from unstall.server.body import Fields, Items, must_be, wrong
-from unstall.server.errors import HttpError
-from unstall.server.job import Ask, Job, reasoning_options
-from unstall.server.protocols.conversation import check_allowed
-from unstall.server.protocols.logprobs import chat_logprobs
-from unstall.server.protocols.openai import CompletionBody, CompletionReply, Effort, Length, TopCount, role_of
-from unstall.server.reply import Piece, Reply, arguments_text
+from unstall.protocols.body import Fields, Items, must_be, wrong
+from unstall.protocols.conversation import check_allowed
+from unstall.protocols.errors import HttpError
+from unstall.protocols.job import Ask, Job, reasoning_options
+from unstall.protocols.logprobs import chat_logprobs
+from unstall.protocols.openai import CompletionBody, CompletionReply, Effort, Length, TopCount, role_of
+from unstall.protocols.reply import Piece, Reply, arguments_text
 from unstall.text import Tokenizer
 
 
