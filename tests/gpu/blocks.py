@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from tests.support.specs import RMS, SPECS, random_weights, rotary
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from unstall.ir.encodings import IQ4_NL, IQ4_XS, MXFP4, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
 from unstall.ir.weights import ArraySource
 from unstall.quant.gguf_blocks import GgufBlocks
@@ -21,6 +21,12 @@ _FACTORS = {
     Q5_K: {0: 1 / 530, 2: 15.5 / 530},
     Q6_K: {208: 1 / 1400},
     MXFP4: {},
+    Q4_1: {0: 1 / 5, 2: -7.5 / 5},
+    Q5_1: {0: 1 / 9, 2: -15.5 / 9},
+    Q2_K: {80: 1 / 14, 82: 1.5 / 14},
+    Q3_K: {108: 1 / 43},
+    IQ4_NL: {0: 1 / 67},
+    IQ4_XS: {0: 1 / 1240},
 }
 
 

@@ -21,6 +21,7 @@ from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.views import Columns, Joined, Picked
 from unstall.ir.weights import ArraySource
 from unstall.placement.settings import BackendSettings
+from unstall.quant.gguf_blocks import GGUF_TYPES
 from unstall.quant.mxfp4 import Mxfp4Pairs
 
 # Found, and not listed, so that a new encoding is tested as soon as it has a name.
@@ -39,10 +40,12 @@ def on_torch(source, encoding, importance=None):
     return matrix.decode(slice(None), torch.float32).numpy()
 
 
-@each(GGUF)
+@each(GGUF_TYPES)
 def test_the_gguf_importer_agrees_with_the_gguf_package(encoding):
     file = RandomBlocks(encoding, (5, 768))
     np.testing.assert_array_equal(file.read_codes(encoding, 0, 5).unpack().decode(), file.read(0, 5))
+    by_torch = file.read_codes(encoding, 0, 5).unpack(torch.tensor, torch)
+    np.testing.assert_array_equal(by_torch.unpack().decode(), file.read(0, 5))
 
 
 def test_the_table_of_8_bit_floats_is_e4m3():

@@ -12,7 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.encodings import (
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Blocks,
+)
 from unstall.ir.weights import Array, CodedRows
 from unstall.quant.codes import Codes, powers_of_two
 
@@ -66,6 +81,43 @@ def _read_q8_0(blocks: Array, arrays: ModuleType) -> _Fields:
     return {"codes": blocks[:, 2:] ^ 128, "factors": blocks[:, :2].view(arrays.float16)}  # the file's are signed
 
 
+def _read_q4_1(blocks: Array, arrays: ModuleType) -> _Fields:
+    return {"codes": _bit_fields(blocks[:, 4:], 4, 16, arrays), **_read_factors(blocks, arrays)}
+
+
+def _read_q5_1(blocks: Array, arrays: ModuleType) -> _Fields:
+    low, fifth = _bit_fields(blocks[:, 8:], 4, 16, arrays), _bit_fields(blocks[:, 4:8], 1, 1, arrays)
+    return {"codes": low | fifth << 4, **_read_factors(blocks, arrays)}
+
+
+def _read_q2_k(blocks: Array, arrays: ModuleType) -> _Fields:
+    return {
+        "codes": _bit_fields(blocks[:, 16:80], 2, 32, arrays),
+        "scales": blocks[:, :16] & 15,
+        "minimums": -(blocks[:, :16] >> 4).view(arrays.int8),  # the file's are subtracted
+        **_read_factors(blocks[:, 80:], arrays),
+    }
+
+
+def _read_q3_k(blocks: Array, arrays: ModuleType) -> _Fields:
+    low, third = _bit_fields(blocks[:, 32:96], 2, 32, arrays), _bit_fields(blocks[:, :32], 1, 32, arrays)
+    scales = _bit_fields(blocks[:, 96:104], 4, 8, arrays) | _bit_fields(blocks[:, 104:108], 2, 4, arrays) << 4
+    return {
+        "codes": low | third << 2,
+        "scales": scales.view(arrays.int8) - 32,
+        "factors": blocks[:, 108:].view(arrays.float16),
+    }
+
+
+def _read_iq4_xs(blocks: Array, arrays: ModuleType) -> _Fields:
+    scales = _bit_fields(blocks[:, 4:8], 4, 1, arrays) | _bit_fields(blocks[:, 2:4], 2, 1, arrays) << 4
+    return {
+        "codes": _bit_fields(blocks[:, 8:], 4, 16, arrays),
+        "scales": scales.view(arrays.int8) - 32,
+        "factors": blocks[:, :2].view(arrays.float16),
+    }
+
+
 def _read_q4_k(blocks: Array, arrays: ModuleType) -> _Fields:
     return {"codes": _bit_fields(blocks[:, 16:], 4, 32, arrays), **_read_k_scales(blocks, arrays)}
 
@@ -88,6 +140,10 @@ def _read_mxfp4(blocks: Array, arrays: ModuleType) -> _Fields:
     return {"codes": _bit_fields(blocks[:, 1:], 4, 16, arrays), "factors": powers_of_two(blocks[:, :1], arrays)}
 
 
+def _read_factors(blocks: Array, arrays: ModuleType) -> _Fields:
+    return {"factors": blocks[:, 0:2].view(arrays.float16), "minimum_factors": blocks[:, 2:4].view(arrays.float16)}
+
+
 def _read_k_scales(blocks: Array, arrays: ModuleType) -> _Fields:
     """Two factors, then eight scales and eight minimums of six bits in 12 bytes.
 
@@ -98,8 +154,7 @@ def _read_k_scales(blocks: Array, arrays: ModuleType) -> _Fields:
     last_minimums = (nibbles >> 4) | (first_minimums >> 6) << 4
     minimums = arrays.concatenate([first_minimums & 63, last_minimums], 1)
     return {
-        "factors": blocks[:, 0:2].view(arrays.float16),
-        "minimum_factors": blocks[:, 2:4].view(arrays.float16),
+        **_read_factors(blocks, arrays),
         "scales": arrays.concatenate([first_scales & 63, last_scales], 1),
         "minimums": -minimums.view(arrays.int8),  # the file's are subtracted
     }
@@ -120,10 +175,16 @@ class GgufType(NamedTuple):
 
 GGUF_TYPES = {
     Q4_0: GgufType(2, 32, 18, _read_q4_0),
+    Q4_1: GgufType(3, 32, 20, _read_q4_1),
     Q5_0: GgufType(6, 32, 22, _read_q5_0),
+    Q5_1: GgufType(7, 32, 24, _read_q5_1),
     Q8_0: GgufType(8, 32, 34, _read_q8_0),
+    Q2_K: GgufType(10, 256, 84, _read_q2_k),
+    Q3_K: GgufType(11, 256, 110, _read_q3_k),
     Q4_K: GgufType(12, 256, 144, _read_q4_k),
     Q5_K: GgufType(13, 256, 176, _read_q5_k),
     Q6_K: GgufType(14, 256, 210, _read_q6_k),
+    IQ4_NL: GgufType(20, 32, 18, _read_q4_0),
+    IQ4_XS: GgufType(23, 256, 136, _read_iq4_xs),
     MXFP4: GgufType(39, 32, 17, _read_mxfp4),
 }

@@ -42,6 +42,7 @@ _COMMON = (
     *(
         Kind(known.number, encoding.name.upper(), known.block_columns, known.block_bytes, encoding)
         for encoding, known in GGUF_TYPES.items()
+        if known.number not in (3, 7, 10, 11, 20, 23)  # which the back ends lack
     ),
 )
 _BY_NUMBER = {kind.number: kind for kind in _COMMON}
