@@ -108,6 +108,8 @@ class ModelDrafter:
             keep_logits=False,
             keep_scores=False,
             score_prompt=False,
+            claim=None,
+            follows=None,
             steered=True,
         )
         return Sequence(request, lambda event: self._events.update({event.sequence: event}), tokens)

@@ -43,6 +43,8 @@ class Scheduler:
     def release(self, sequence: Sequence) -> None:
         sequence.ended = True
         self._hand_down(sequence)
+        if sequence.request.claim:
+            self.cache.keep_claimed(sequence)
         self.cache.release(sequence)
         self.sequences.pop(sequence, None)
         self._suspects.pop(sequence, None)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+from weakref import ref
 
 import numpy as np
 
@@ -24,6 +25,10 @@ class Rule(Protocol):
         """
 
 
+class Claim:
+    """A caller keeps one to go on later from where a sequence ended. See `state/claims.py`."""
+
+
 @frozen
 class Request:
     """What a sequence is asked to do, already checked against the model."""
@@ -41,6 +46,9 @@ class Request:
     keep_scores: bool = False
     score_prompt: bool = False  # first report the logits or logprobs that follow each prompt token but the last
     steered: bool = False  # pause after each draw, for the caller to say which token comes next
+    score_from: int = 0  # the first position that `score_prompt` reports
+    claim: ref[Claim] | None = None  # is given its text, when it ends. Weak, so that only the caller keeps it alive
+    follows: ref[Claim] | None = None  # whose text the prompt probably begins with
 
 
 class Event(NamedTuple):
@@ -62,7 +70,7 @@ class Sequence:
 
     prefixes: list[int] = field(default_factory=list)  # for each full page, a name for all tokens up to its end
     stored: int = 0  # positions whose state is in the stores, or on its way
-    scored: int = 0  # prompt rows reported so far
+    scored: int = 0  # prompt positions before this have been reported, or are not wanted
     last_draw: int = 0  # our index among the draws of the step in flight
     first_guess: int | None = None  # of a draft model's: its tokens from here on may be taken back
     paused: bool = False
@@ -72,6 +80,9 @@ class Sequence:
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.scored = self.request.score_from
 
     @property
     def new_tokens(self) -> int:

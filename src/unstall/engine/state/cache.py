@@ -4,6 +4,7 @@ from typing import Any
 
 from unstall.engine.sequence import Sequence
 from unstall.engine.state.boundaries import ControlTokens
+from unstall.engine.state.claims import Claims
 from unstall.engine.state.manager import Manager, PageManager
 from unstall.engine.state.pages import FullPages
 from unstall.engine.state.slots import SlotStates
@@ -15,6 +16,7 @@ from unstall.ir.step import Limits
 class Cache:
     def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens) -> None:
         self._page_size = limits.page_size
+        self._retains = retain_tokens > 0  # if not, only what is claimed is reused
         self._full = FullPages(limits.page_size, limits.pages, retain_tokens)
         windows = [WindowPages(window, limits, retain_tokens) for window in limits.windows]
         self._paged: list[PageManager] = [self._full, *windows]
@@ -24,8 +26,8 @@ class Cache:
         if limits.slots:
             self._slots = SlotStates(limits.slots, limits.snapshots if retain_tokens else 0)
             self.managers.append(self._slots)
-            if retain_tokens:
-                self._snapshots = Snapshots(limits, self._slots, self._full, windows, controls)
+            self._snapshots = Snapshots(limits, self._slots, self._full, windows, controls)
+        self._claims = Claims(limits.page_size, self._full, windows, self._slots)
         # The length up to which each sequence has room of its own, so that most decode steps ask no manager.
         self.reserved: dict[Sequence, int] = {}
 
@@ -49,6 +51,7 @@ class Cache:
 
     def reserve(self, sequence: Sequence, length: int, spare: int = 0) -> bool:
         """Take room to write up to `length`, if that leaves `spare` units of each kind. Otherwise take none."""
+        self._claims.update(sequence)
         for manager in self.managers:
             if manager.shortfall(sequence, length) + spare > 0:
                 return False
@@ -119,7 +122,7 @@ class Cache:
 
     def preempt(self, sequence: Sequence) -> None:
         """Release a sequence that will run again. It goes on from here if it comes back before its pages are taken."""
-        if self._snapshots and sequence.stored:
+        if self._snapshots and self._retains and sequence.stored:
             self.advance(sequence, sequence.stored)
             self._snapshots.take(sequence, sequence.stored)
         self.release(sequence)
@@ -129,20 +132,39 @@ class Cache:
 
         Without a snapshot, windows can start only at a page's end.
         """
+        if sequence.request.claim or not self._retains:
+            return
         if self._snapshots:
             self._snapshots.take(sequence, final)
         elif self.managers == [self._full] and sequence.stored >= final:
             self._full.remember_tail(sequence, final)
 
+    def keep_claimed(self, sequence: Sequence) -> None:
+        """For a sequence with a claim, just before it is released for good. The last token drawn is left out."""
+        drawn = sequence.new_tokens > 0 and not sequence.request.steered
+        if final := min(sequence.stored, len(sequence.tokens) - drawn):
+            self.advance(sequence, final)
+            self._claims.keep(sequence, final)
+
     def reuse_prefix(self, sequence: Sequence) -> int:
         """Skip what another sequence has computed. Returns how many positions that saved."""
-        if self._slots:
-            return self._snapshots.reuse(sequence) if self._snapshots else 0
-        saved = self._reuse_pages(sequence)
-        if tail := self._full.adopt_tail(sequence):
+        if not (self._retains or sequence.request.follows):
+            return 0
+        if self._snapshots:
+            saved = self._snapshots.reuse(sequence, takes_more=self._retains)
+        else:
+            saved = self._reuse_pages(sequence) + self._reuse_tail(sequence)
+        self._claims.warn_of_loss(sequence)
+        return saved
+
+    def _reuse_tail(self, sequence: Sequence) -> int:
+        tail = self._claims.go_into_page(sequence)
+        if not tail and len(self._paged) == 1:
+            tail = self._full.adopt_tail(sequence)
+        if tail:
             self.reserved.pop(sequence, None)
             sequence.stored += tail
-        return saved + tail
+        return tail
 
     def _reuse_pages(self, sequence: Sequence) -> int:
         prefixes = self._full.known_prefixes(sequence)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable, Iterable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from unstall.engine.state.pool import PagePool
 from unstall.ir.step import NO_PAGE
 
 EMPTY_PREFIX = 0
+
+
+class Place(NamedTuple):
+    """All the tokens before a position: the name of its full pages, and the rest."""
+
+    position: int
+    prefix: int
+    tail: tuple[int, ...]
 
 
 class Pages:
@@ -63,6 +71,9 @@ class Pages:
     def release(self, sequence: Sequence) -> None:
         self.pool.release(_present(self.tables.pop(sequence, [])))
 
+    def longest_prefix(self, sequence: Sequence, prefixes: list[int]) -> int:
+        raise NotImplementedError
+
     def adopt_prefix(self, sequence: Sequence, prefixes: list[int]) -> None:
         raise NotImplementedError
 
@@ -75,6 +86,9 @@ class Pages:
             copy = self._copy(source)
             self.pool.remember(key, copy)
             self.pool.release([copy])
+
+    def can_adopt_copy(self, sequence: Sequence, prefixes: list[int], key: Hashable) -> bool:
+        return self.pool.find(key) is not None and self.longest_prefix(sequence, prefixes) == len(prefixes)
 
     def adopt_copy(self, sequence: Sequence, prefixes: list[int], key: Hashable) -> None:
         """`adopt_prefix`, and then go on inside a copy of the page that is remembered under this key."""
@@ -131,7 +145,7 @@ class FullPages(Pages):
         """Extend `sequence.prefixes` to this many full pages, and offer those to later prompts."""
         prefixes, table = sequence.prefixes, self.tables[sequence]
         for index in range(len(prefixes), pages):
-            key = self.key(sequence, prefixes, index)
+            key = self.key(sequence.tokens, prefixes, index)
             twin = self.pool.find(key)
             name = next(self._new_names) if twin is None else self._names[twin]
             if self.pool.remember(key, table[index]):
@@ -142,7 +156,7 @@ class FullPages(Pages):
         """The sequence's own prefixes, then those of its later pages that another has computed."""
         prefixes = list(sequence.prefixes)
         for index in range(len(prefixes), sequence.reusable // self._page_size):
-            page = self.pool.find(self.key(sequence, prefixes, index))
+            page = self.pool.find(self.key(sequence.tokens, prefixes, index))
             if page is None:
                 break
             prefixes.append(self._names[page])
@@ -152,7 +166,7 @@ class FullPages(Pages):
         """Offer the part-filled page that the first `length` positions end in. The sequence must write no more."""
         index, filled = divmod(length, self._page_size)
         if index and filled:
-            self.pool.remember(self._tail_key(sequence, length), self.tables[sequence][index])
+            self.pool.remember(self.place(sequence.tokens, sequence.prefixes, length), self.tables[sequence][index])
 
     def adopt_tail(self, sequence: Sequence) -> int:
         """If it holds only full pages, share a tail that it goes on from. Returns how many positions that has."""
@@ -160,7 +174,7 @@ class FullPages(Pages):
         if not start or start != len(table) * self._page_size:
             return 0
         for length in range(min(start + self._page_size - 1, sequence.reusable), start, -1):
-            if (page := self.pool.find(self._tail_key(sequence, length))) is not None:
+            if (page := self.pool.find(self.place(sequence.tokens, sequence.prefixes, length))) is not None:
                 table.append(self.pool.share(page))
                 return length - start
         return 0
@@ -192,18 +206,20 @@ class FullPages(Pages):
 
     def adopt_prefix(self, sequence: Sequence, prefixes: list[int]) -> None:
         first, stop = len(sequence.prefixes), len(prefixes)
-        found = self._share_remembered(self.key(sequence, prefixes, index) for index in range(first, stop))
+        found = self._share_remembered(self.key(sequence.tokens, prefixes, index) for index in range(first, stop))
         table = self.tables.setdefault(sequence, [])
         replaced, table[first:stop] = table[first:stop], found
         self.pool.release(replaced)
 
-    def key(self, sequence: Sequence, prefixes: list[int], index: int) -> Hashable:
+    def key(self, tokens: list[int], prefixes: list[int], index: int) -> Hashable:
         before = prefixes[index - 1] if index else EMPTY_PREFIX
-        return before, tuple(sequence.tokens[index * self._page_size : (index + 1) * self._page_size])
+        return before, tuple(tokens[index * self._page_size : (index + 1) * self._page_size])
 
-    def _tail_key(self, sequence: Sequence, length: int) -> tuple[int, tuple[int, ...]]:
-        index = length // self._page_size
-        return sequence.prefixes[index - 1], tuple(sequence.tokens[index * self._page_size : length])
+    def place(self, tokens: list[int], prefixes: list[int], position: int) -> Place:
+        """The key of a part-filled page, and of a snapshot."""
+        index = position // self._page_size
+        tail = tuple(tokens[index * self._page_size : position])
+        return Place(position, prefixes[index - 1] if index else EMPTY_PREFIX, tail)
 
 
 def _present(table: list[int]) -> list[int]:

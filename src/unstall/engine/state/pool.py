@@ -1,6 +1,7 @@
 """Who holds each page of a pool, and which are remembered for later prompts. Slots are given out in the same way."""
 
 import heapq
+from collections import Counter
 from collections.abc import Hashable
 
 
@@ -15,6 +16,7 @@ class PagePool:
         self._idle: dict[int, None] = {}  # remembered and not held, least recently used first
         self._pages: dict[Hashable, int] = {}  # the remembered ones, by what they hold
         self._keys: dict[int, Hashable] = {}
+        self._claimed: Counter[Hashable] = Counter()
 
     @property
     def available(self) -> int:
@@ -34,7 +36,7 @@ class PagePool:
             self._free.append(self._untouched)
             self._untouched += 1
         if not self._free:
-            self.forget(next(iter(self._idle)))
+            self._forget_one()
         page = heapq.heappop(self._free)
         self._holders[page] = 1
         return page
@@ -62,7 +64,7 @@ class PagePool:
             else:
                 heapq.heappush(self._free, page)
         while len(self._idle) > self._retain:
-            self.forget(next(iter(self._idle)))
+            self._forget_one()
 
     def find(self, key: Hashable) -> int | None:
         return self._pages.get(key)
@@ -91,3 +93,23 @@ class PagePool:
         if page in self._idle:
             del self._idle[page]
             heapq.heappush(self._free, page)
+
+    def claim(self, keys: list[Hashable], room: int) -> None:
+        """Let `room` more pages outlive their holders, and drop those under these keys last."""
+        self._claimed.update(keys)
+        self._retain += room
+
+    def unclaim(self, keys: list[Hashable], room: int) -> None:
+        for key in keys:
+            self._claimed[key] -= 1
+            if not self._claimed[key]:
+                del self._claimed[key]
+        self._retain -= room
+
+    def forget_unclaimed(self, key: Hashable) -> None:
+        if key in self._pages and key not in self._claimed:
+            self.forget(self._pages[key])
+
+    def _forget_one(self) -> None:
+        unclaimed = (page for page in self._idle if self._keys[page] not in self._claimed)
+        self.forget(next(unclaimed, next(iter(self._idle))))

@@ -6,22 +6,14 @@ where the sequence ends. A snapshot inside a page comes with a copy of that page
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple, cast
+from typing import cast
 
 from unstall.engine.sequence import Sequence
 from unstall.engine.state.boundaries import ControlTokens
-from unstall.engine.state.pages import EMPTY_PREFIX, FullPages
+from unstall.engine.state.pages import EMPTY_PREFIX, FullPages, Place
 from unstall.engine.state.slots import SlotStates
 from unstall.engine.state.window import WindowPages
 from unstall.ir.step import Limits
-
-
-class _Place(NamedTuple):
-    """All the tokens before a position: the name of its full pages, and the rest."""
-
-    position: int
-    prefix: int
-    tail: tuple[int, ...]
 
 
 class Snapshots:
@@ -35,7 +27,7 @@ class Snapshots:
         self._paged: list[FullPages | WindowPages] = [full, *windows]
         self._boundaries: dict[Sequence, list[int]] = {}
 
-    def reuse(self, sequence: Sequence) -> int:
+    def reuse(self, sequence: Sequence, takes_more: bool) -> int:
         """Skip to the furthest snapshot on the sequence's way, and mark where to take more. Returns what that saved."""
         prefixes, before = self._full.known_prefixes(sequence), sequence.stored
         parted = len(prefixes) * self._page_size
@@ -52,7 +44,8 @@ class Snapshots:
         marks, holding = boundaries.copy(), self._slots.holdings[sequence]
         if parted - sequence.stored >= self._page_size or parted in holding.marks:
             marks.insert(1, parted)
-        holding.marks = [at for at in marks[: self._most_marks] if at > sequence.stored]
+        if takes_more:
+            holding.marks = [at for at in marks[: self._most_marks] if at > sequence.stored]
         return sequence.stored - before
 
     def take_marked(self, sequence: Sequence, final: int) -> None:
@@ -67,7 +60,7 @@ class Snapshots:
         slot = self._slots.holdings[sequence].states.get(position)
         if slot is None:
             return
-        place = self._place(sequence, sequence.prefixes, position)
+        place = self._full.place(sequence.tokens, sequence.prefixes, position)
         self._slots.pool.remember(place, slot)
         if place.tail:
             for pages in self._paged:
@@ -76,15 +69,17 @@ class Snapshots:
     def release(self, sequence: Sequence) -> None:
         self._boundaries.pop(sequence, None)
 
-    def _on_the_way(self, sequence: Sequence, prefixes: list[int]) -> list[_Place]:
+    def _on_the_way(self, sequence: Sequence, prefixes: list[int]) -> list[Place]:
         """Furthest first."""
         last = min(sequence.reusable, (len(prefixes) + 1) * self._page_size - 1)
         names = [EMPTY_PREFIX, *prefixes]
-        places = cast(list[_Place], self._slots.pool.remembered)
+        places = cast(list[Place], self._slots.pool.remembered)
         near = [one for one in places if one.position <= last and names[one.position // self._page_size] == one.prefix]
-        return sorted((one for one in near if one == self._place(sequence, prefixes, one.position)), reverse=True)
+        return sorted(
+            (one for one in near if one == self._full.place(sequence.tokens, prefixes, one.position)), reverse=True
+        )
 
-    def _has_pages(self, sequence: Sequence, place: _Place, prefixes: list[int]) -> bool:
+    def _has_pages(self, sequence: Sequence, place: Place, prefixes: list[int]) -> bool:
         whole = prefixes[: place.position // self._page_size]
         return all(
             pages.longest_prefix(sequence, whole) == len(whole)
@@ -92,7 +87,7 @@ class Snapshots:
             for pages in self._paged
         )
 
-    def _adopt(self, sequence: Sequence, place: _Place, prefixes: list[int]) -> None:
+    def _adopt(self, sequence: Sequence, place: Place, prefixes: list[int]) -> None:
         slot, whole = self._slots.pool.find(place), prefixes[: place.position // self._page_size]
         assert slot is not None
         self._slots.adopt(sequence, place.position, slot)
@@ -103,16 +98,11 @@ class Snapshots:
                 pages.adopt_prefix(sequence, whole)
         sequence.stored, sequence.prefixes = place.position, whole
 
-    def _place(self, sequence: Sequence, prefixes: list[int], position: int) -> _Place:
-        index = position // self._page_size
-        tail = tuple(sequence.tokens[index * self._page_size : position])
-        return _Place(position, prefixes[index - 1] if index else EMPTY_PREFIX, tail)
-
 
 def _tail_key(
-    pages: FullPages | WindowPages, sequence: Sequence, place: _Place, prefixes: list[int], index: int
+    pages: FullPages | WindowPages, sequence: Sequence, place: Place, prefixes: list[int], index: int
 ) -> Hashable:
     """When pages run short, copies are the first to go. A full page that begins alike serves as well."""
     if pages.pool.find(place) is None and index < len(prefixes):
-        return pages.key(sequence, prefixes, index)
+        return pages.key(sequence.tokens, prefixes, index)
     return place

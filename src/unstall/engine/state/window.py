@@ -104,8 +104,12 @@ class WindowPages(Pages):
         self.tables[sequence] = [NO_PAGE] * first + found
         self._started[sequence] = len(prefixes)
 
-    def key(self, sequence: Sequence, prefixes: list[int], index: int) -> Hashable:
+    def key(self, tokens: list[int], prefixes: list[int], index: int) -> Hashable:
         return prefixes[index]
+
+    def last_window(self, prefixes: list[int]) -> list[int]:
+        """The keys of the pages that a sequence needs, to start after these prefixes."""
+        return prefixes[self._first_read(len(prefixes) * self._page_size) :]
 
     def _proven(self, sequence: Sequence) -> Iterator[range]:
         """The windows before the places that this sequence has in common with an earlier one."""
