@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_backend import FakeBackend, next_token
+from tests.support.fake_backend import FakeBackend, hidden_state, next_token
 from unstall.core.errors import UnstallError
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
@@ -94,9 +94,17 @@ requests = st.builds(
     keep_logits=st.just(True),
     score_prompt=st.sampled_from([False, False, False, True]),
 )
+
+
+def tapping(request, first, generates):
+    request = replace(request, depths=(0, 2), hidden_from=first % len(request.prompt))
+    return request if generates else replace(request, max_new_tokens=0, score_prompt=False, rule=None)
+
+
 actions = st.one_of(
     st.tuples(st.just("arrive"), requests),
     st.tuples(st.just("arrive"), requests),
+    st.tuples(st.just("arrive"), st.builds(tapping, requests, st.sampled_from([0, -1, 5]), st.booleans())),
     st.tuples(st.sampled_from(["step", "step", "cancel", "fork", "restart"]), st.integers(0, 6)),
 )
 
@@ -163,11 +171,16 @@ def play(script, backend, small, mode, retain, controls=None):
         request = sequence.request
         scored = len(request.prompt) - 1 if request.score_prompt else 0
         expected = alone(request)
+        if sequence not in cancelled:
+            assert events[-1].finish_reason == ("stop" if request.end_tokens & {*expected[-1:]} else "length")
+            for index, depth in enumerate(request.depths):
+                lengths = range(request.hidden_from + 1, len(request.prompt) + 1)
+                states = [state for event in events if event.drawn.hidden for state in event.drawn.hidden[index]]
+                assert states == [hidden_state(request.prompt[:length], depth) for length in lengths]
+        events = [event for event in events if not event.drawn.hidden]
         assert drawn(events[scored:]) == (expected[: len(events[scored:])] if sequence in cancelled else expected)
         for length, event in enumerate(events[:scored], 1):
             assert event.drawn.logits == hash(tuple(request.prompt[:length])) % 1000
-        if sequence not in cancelled:
-            assert events[-1].finish_reason == ("stop" if expected[-1] in request.end_tokens else "length")
     assert_no_page_is_held(loop)
 
 

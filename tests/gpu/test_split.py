@@ -15,7 +15,7 @@ from unstall.backends.traits import stand_in
 from unstall.ir.operands import Matrix
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import Predictor
-from unstall.ir.step import NO_SLOT, Limits
+from unstall.ir.step import NO_SLOT, Limits, Tap
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
@@ -66,11 +66,15 @@ def steps(page_size):
 def assert_matches_unsplit(spec, backend):
     page_size = backend.limits.page_size
     reference = ReferenceBackend(spec, random_weights(spec), Limits(page_size, 8, 64, 64, slots=6))
-    for step in steps(page_size):
+    depths = tuple(range(len(spec.layers) + 1))
+    taps = {0: (Tap(range(20, 35), depths[-1:]),), 2: (Tap(range(1), depths[1:]), Tap(range(1, 2), depths))}
+    for index, step in enumerate(steps(page_size)):
+        step = step._replace(taps=taps.get(index, ()))
         ours, theirs = backend.submit(step).result(), reference.submit(step).result()
         assert [drawn.token for drawn in ours] == [drawn.token for drawn in theirs]
         for one, other in zip(ours, theirs, strict=True):
-            np.testing.assert_allclose(one.logits.tolist(), other.logits, atol=2e-4)
+            for actual, expected in zip(one.hidden or [one.logits], other.hidden or [other.logits], strict=True):
+                np.testing.assert_allclose(actual.tolist(), expected, atol=2e-4)
     backend.close()
 
 

@@ -13,6 +13,10 @@ def next_token(history, key=0):
     return digest // 8 % 12 if digest % 4 == 0 else (history[-1] * 5 + 1) % 12
 
 
+def hidden_state(history, depth):
+    return hash((depth, *history))
+
+
 class FakeBackend:
     """Each position holds a token and a digest of all before it, so a stale, shared, freed or miscopied page is caught.
 
@@ -78,7 +82,7 @@ class FakeBackend:
         if self.limits.slots:
             self._carry_states(step, histories)
         self.previous = [self._draw(draw, histories[draw.row]) for draw in step.draws]
-        return Done(self.previous)
+        return Done(self.previous + [self._tap(tap, histories) for tap in step.taps])
 
     def close(self):
         self.closed = True
@@ -109,6 +113,11 @@ class FakeBackend:
             assert len(tokens) == 1, "two pools hold different tokens"
             history += tokens
         return history
+
+    def _tap(self, tap, histories):
+        return Drawn(
+            -1, hidden=tuple([hidden_state(histories[row], depth) for row in tap.rows] for depth in tap.depths)
+        )
 
     def _draw(self, draw, history):
         token = self.choose(history, draw.key)

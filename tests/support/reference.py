@@ -23,6 +23,7 @@ from unstall.ir.ops import (
     SparseUp,
     stores_of,
 )
+from unstall.ir.program import stream_of
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.spec import Alibi, DeltaNet, Rotary
 from unstall.ir.step import NO_SLOT, Drawn, Limits, Logprobs
@@ -348,8 +349,10 @@ class ReferenceBackend:
                 store[target] = store[source]
         tokens = np.array([t if t >= 0 else max(self.previous[~t].token, 0) for t in step.tokens])
         self._store(self.history, step, tokens)
-        buffers = {}
+        buffers, hidden = {}, {}
         for op in self.program.ops:
+            if op.weights and op.weights[0].layer is not None:
+                hidden.setdefault(op.weights[0].layer, buffers[stream_of(self.program.spec)])
             result = self._run(op, buffers, step, tokens)
             buffers[op.out] = buffers[op.out] + result if op.accumulate else result
             if isinstance(op, Normalize) and op.scalar:
@@ -358,10 +361,20 @@ class ReferenceBackend:
             sample(row.astype(np.float32), draw, self._load(self.history, step, draw.sequence, draw.row))
             for row, draw in zip(buffers[self.program.logits], step.draws, strict=True)
         ]
-        return Done(self.previous)
+        hidden[len(hidden)] = self._last_hidden(buffers[stream_of(self.program.spec)])
+        tapped = [Drawn(NO_TOKEN, hidden=[hidden[depth][tap.rows] for depth in tap.depths]) for tap in step.taps]
+        return Done(self.previous + tapped)
 
     def close(self):
         self.kv = None
+
+    def _last_hidden(self, stream):
+        *_, before, head = self.program.ops
+        return (
+            normalize(stream, head.norm, self.values)
+            if isinstance(before, Pick)
+            else linear(stream, before, self.values)
+        )
 
     def _run(self, op, buffers, step, tokens):
         match op:

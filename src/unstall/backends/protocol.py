@@ -62,6 +62,12 @@ class PartitionBackend(Backend, Protocol):
 
     def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None: ...
 
+    def tap(self, rows: np.ndarray, last: bool) -> Callable[[], np.ndarray]:
+        """Start to copy these rows of the stream to the host. The function waits for them, whatever has run since.
+
+        With `last` the program has run to its end, and they go through all of its head but the head's own matrix.
+        """
+
     def finish(self) -> Handle: ...
 
 

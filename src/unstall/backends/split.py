@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from unstall.backends.protocol import Handle, PartitionBackend, StartAgain
+from unstall.backends.taps import Tapping
 from unstall.ir.step import NO_PAGE, Limits, Paging, Step, first_step
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.report import Placement, joined
@@ -62,15 +63,19 @@ class SplitBackend:
             own = _in_smaller_pages(step, self.limits.page_size // backend.limits.page_size)
             backend.begin(own if index == self._sampler else own._replace(draws=()))
         in_transit: deque[Callable[[], np.ndarray]] = deque()
+        tapping = Tapping(step) if step.taps else None
         for leg in self._layout.route_for(len(step.tokens)):
             backend = self._backends[leg.partition]
-            if isinstance(leg, Run):
+            if isinstance(leg, Run) and tapping:
+                tapping.advance(backend, self._layout.partitions[leg.partition].program, leg.first, leg.stop)
+            elif isinstance(leg, Run):
                 backend.advance(leg.first, leg.stop)
             elif isinstance(leg, Send):
                 in_transit.append(backend.send(leg.buffer))
             else:
                 backend.receive(leg.buffer, in_transit.popleft()(), leg.add)
-        return self._backends[self._sampler].finish()
+        sampler = self._backends[self._sampler]
+        return tapping.finish(sampler) if tapping else sampler.finish()
 
 
 def _in_smaller_pages(step: Step, pieces: int) -> Step:

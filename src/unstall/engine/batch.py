@@ -8,7 +8,7 @@ import numpy as np
 from unstall.engine.sequence import Request, Rule, Sequence
 from unstall.engine.state.cache import Cache
 from unstall.ir.sampling import Sampling, derive_key
-from unstall.ir.step import Bias, Draw, Step
+from unstall.ir.step import Bias, Draw, Step, Tap
 
 _GREEDY = Sampling()
 
@@ -31,6 +31,12 @@ class Segment:
         if not request.score_prompt:
             return range(0)
         return range(max(self.start, self.sequence.scored), min(self.stop, len(request.prompt) - 1))
+
+    @property
+    def tapped(self) -> range:
+        """The prompt positions whose hidden states are reported."""
+        wanted = self.sequence.untapped
+        return range(max(self.start, wanted.start), min(self.stop, wanted.stop))
 
     def apply_rule(self, rule: Rule, spare_rows: int) -> None:
         """Work out each draw's mask. Drop the guesses from the first that is forbidden, then add what is forced."""
@@ -79,6 +85,7 @@ class BatchEntry(NamedTuple):
 class Batch(NamedTuple):
     step: Step
     entries: list[BatchEntry]
+    tapped: list[Segment]  # for each of the step's taps
 
 
 def make_batch(segments: list[Segment], cache: Cache) -> Batch:
@@ -87,7 +94,8 @@ def make_batch(segments: list[Segment], cache: Cache) -> Batch:
     positions: list[int] = []
     starts = [0]
     draws: list[Draw] = []
-    entries = []
+    taps: list[Tap] = []
+    entries, tapped = [], []
     for index, segment in enumerate(segments):
         sequence = segment.sequence
         first_row, first_draw = len(tokens) - segment.start, len(draws)
@@ -98,7 +106,10 @@ def make_batch(segments: list[Segment], cache: Cache) -> Batch:
         starts.append(len(tokens))
         draws += [_score(sequence.request, first_row + position, index, position) for position in segment.scored]
         sequence.last_draw = len(draws)
-        if segment.stop >= len(sequence.tokens):
+        if sequence.request.depths and (wanted := segment.tapped):
+            taps.append(Tap(range(first_row + wanted.start, first_row + wanted.stop), sequence.request.depths))
+            tapped.append(segment)
+        if segment.stop >= len(sequence.tokens) and sequence.request.max_new_tokens:
             for offset, position in enumerate(range(segment.stop - 1, sequence.stored)):
                 mask = segment.masks[offset] if segment.masks else None
                 draws.append(_draw(sequence.request, first_row + position, index, position, mask))
@@ -107,7 +118,7 @@ def make_batch(segments: list[Segment], cache: Cache) -> Batch:
         )
     arrays = np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
     state = cache.describe([segment.sequence for segment in segments])
-    return Batch(Step(*arrays, draws=tuple(draws), **state), entries)
+    return Batch(Step(*arrays, draws=tuple(draws), taps=tuple(taps), **state), entries, tapped)
 
 
 def _draw(request: Request, row: int, sequence: int, position: int, mask: np.ndarray | None) -> Draw:

@@ -111,6 +111,7 @@ class ModelDrafter:
             claim=None,
             follows=None,
             steered=True,
+            depths=(),
         )
         return Sequence(request, lambda event: self._events.update({event.sequence: event}), tokens)
 

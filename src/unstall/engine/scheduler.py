@@ -94,6 +94,9 @@ class Scheduler:
 
     def commit(self, batch: Batch, drawn: list[Drawn]) -> None:
         now = time.perf_counter()
+        for segment, hidden in zip(batch.tapped, drawn[len(batch.step.draws) :], strict=True):
+            if not segment.sequence.ended:
+                self._report_hidden(segment, hidden, now)
         for segment, scored, draws in batch.entries:
             sequence = segment.sequence
             if sequence.ended:
@@ -255,6 +258,16 @@ class Scheduler:
         if not self.cache.reserve(segment.sequence, segment.stop + len(segment.drafts)):
             segment.drafts = []
         segment.guessed = min(segment.guessed, len(segment.drafts))
+
+    def _report_hidden(self, segment: Segment, hidden: Drawn, now: float) -> None:
+        sequence = self._changing = segment.sequence
+        sequence.tapped += len(segment.tapped)
+        ends = not (sequence.untapped or sequence.request.max_new_tokens)
+        sequence.listener(Event(sequence, hidden, now, "length" if ends else None))
+        if ends:
+            self.cache.advance(sequence, segment.stop)
+            self.release(sequence)
+        self._changing = None
 
     def _advance(self, segment: Segment, draws: list[Drawn], now: float) -> None:
         """Take the first draw, and one more for each draft that equals the draw before it."""

@@ -34,7 +34,7 @@ class Request:
     """What a sequence is asked to do, already checked against the model."""
 
     prompt: list[int]
-    max_new_tokens: int  # at least 1, and within the context
+    max_new_tokens: int  # within the context. 0 only with `depths`: it then ends with its prompt, and draws nothing
     sampling: Sampling = field(default_factory=Sampling)
     key: int = 0
     end_tokens: frozenset[int] = frozenset()
@@ -49,10 +49,12 @@ class Request:
     score_from: int = 0  # the first position that `score_prompt` reports
     claim: ref[Claim] | None = None  # is given its text, when it ends. Weak, so that only the caller keeps it alive
     follows: ref[Claim] | None = None  # whose text the prompt probably begins with
+    depths: tuple[int, ...] = ()  # report the prompt's hidden states at these, as a `Tap` gives them: once, in order
+    hidden_from: int = 0  # the first position for which they are wanted
 
 
 class Event(NamedTuple):
-    """News of a sequence: a draw, which may be its last, or the error that ended it."""
+    """News of a sequence: a draw or some hidden states, which may be its last, or the error that ended it."""
 
     sequence: "Sequence"
     drawn: Drawn | None
@@ -71,6 +73,7 @@ class Sequence:
     prefixes: list[int] = field(default_factory=list)  # for each full page, a name for all tokens up to its end
     stored: int = 0  # positions whose state is in the stores, or on its way
     scored: int = 0  # prompt positions before this have been reported, or are not wanted
+    tapped: int = 0  # prompt positions whose hidden states have been reported
     last_draw: int = 0  # our index among the draws of the step in flight
     first_guess: int | None = None  # of a draft model's: its tokens from here on may be taken back
     paused: bool = False
@@ -93,7 +96,14 @@ class Sequence:
         return self.request.max_new_tokens - self.new_tokens
 
     @property
+    def untapped(self) -> range:
+        """The positions whose hidden states have yet to be reported."""
+        request = self.request
+        return range(request.hidden_from + self.tapped, len(request.prompt) if request.depths else 0)
+
+    @property
     def reusable(self) -> int:
-        """How many positions may come from other sequences' pages: those whose logits we do not need."""
+        """How many positions may come from other sequences' pages: those that have nothing left to report."""
         scoring = self.request.score_prompt and self.scored < len(self.request.prompt) - 1
-        return self.scored if scoring else len(self.tokens) - 1
+        unscored = self.scored if scoring else len(self.tokens) - 1
+        return min([unscored, *self.untapped[:1]])

@@ -51,6 +51,7 @@ class Program:
     ops: tuple[Op, ...]
     whole: bool = True  # not so for one device's partition of a model, whose buffers are read and written between ops
     collectives: tuple[Collective, ...] = ()
+    layer_starts: tuple[tuple[int, int], ...] = ()  # each layer whose input it has, and the op before which it does
 
     @property
     def logits(self) -> Buffer:

@@ -81,6 +81,16 @@ class Draw(NamedTuple):
     keep_scores: bool = False  # return the row as it stood before the noise
 
 
+class Tap(NamedTuple):
+    """Which rows' hidden states are wanted.
+
+    Depth d is the residual stream after d layers. After the last layer it has been through all but the head.
+    """
+
+    rows: range  # of `Step.tokens`
+    depths: tuple[int, ...]
+
+
 class Paging(NamedTuple):
     """Where a step finds one pool's pages."""
 
@@ -111,6 +121,7 @@ class Step(NamedTuple):
     # The same for each of `Limits.windows`, with tables of the same shape. Pages that have left the window are missing.
     windows: Mapping[int, Paging] = {}
     slots: Slots | None = None  # only a program with slot stores needs them
+    taps: tuple[Tap, ...] = ()  # their results follow those of the draws
 
     def paging(self, pool: int | None) -> Paging:
         if pool is None:
@@ -140,9 +151,10 @@ class Logprobs(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """One draw's result. The rows are the caller's to keep: float32 NumPy arrays, or torch tensors on the device."""
+    """A draw's result, or a tap's. Its rows are the caller's to keep: float32, in NumPy or in torch on the device."""
 
     token: int
     logprobs: Logprobs | None = None
     logits: Any = None
     scores: Any = None
+    hidden: tuple[np.ndarray, ...] | None = None  # all that a tap gives: (rows, width) for each depth, in NumPy

@@ -77,8 +77,11 @@ _RECURRENT_DIMENSIONS: dict[str, Dimension] = {
 
 
 def lower(spec: ModelSpec, precision: Precision) -> Program:
-    layers = [op for layer in lower_layers(spec, precision) for op in layer]
-    return Program(spec, (*lower_embedding(spec, precision), *layers, *lower_head(spec, precision)))
+    ops, starts = lower_embedding(spec, precision), []
+    for layer in lower_layers(spec, precision):
+        starts.append(len(ops))
+        ops += layer
+    return Program(spec, (*ops, *lower_head(spec, precision)), layer_starts=tuple(enumerate(starts)))
 
 
 @lru_cache(maxsize=8)  # the planner asks many times

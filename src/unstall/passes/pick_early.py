@@ -10,15 +10,23 @@ from unstall.ir.operands import Buffer
 from unstall.ir.ops import Op, Pick
 
 
-def pick_early(ops: Sequence[Op]) -> list[Op]:
-    picks = [(index, op) for index, op in enumerate(ops) if isinstance(op, Pick)]
+def narrowed_ops(ops: Sequence[Op]) -> range:
+    """The indices of those that `pick_early` replaces. The last is the `Pick`."""
+    picks = [index for index, op in enumerate(ops) if isinstance(op, Pick)]
     if not picks:
-        return list(ops)
-    stop, pick = picks[0]
-    writers = [index for index, op in enumerate(ops[:stop]) if op.writes_stores]
-    tail = ops[writers[-1] + 1 : stop] if writers else ()
+        return range(0)
+    writers = [index for index, op in enumerate(ops[: picks[0]]) if op.writes_stores]
+    tail = ops[writers[-1] + 1 : picks[0]] if writers else ()
     if not tail or any(op.kind == "lookup" for op in tail):
+        return range(0)
+    return range(writers[-1] + 1, picks[0] + 1)
+
+
+def pick_early(ops: Sequence[Op]) -> list[Op]:
+    if not (replaced := narrowed_ops(ops)):
         return list(ops)
+    *tail, pick = ops[replaced.start : replaced.stop]
+    assert isinstance(pick, Pick)
 
     def narrowed(buffer: Buffer) -> Buffer:
         return pick.out if buffer == pick.source else replace(buffer, rows="outputs")
@@ -32,4 +40,4 @@ def pick_early(ops: Sequence[Op]) -> list[Op]:
                 filled.add(buffer)
         moved.append(op.with_buffers(narrowed))
         filled.add(op.out)
-    return [*ops[: stop - len(tail)], *moved, *ops[stop + 1 :]]
+    return [*ops[: replaced.start], *moved, *ops[replaced.stop :]]

@@ -59,7 +59,9 @@ class Shard:
         ops = lower_embedding(spec, precision) if self.rank == 0 else []
         embedded = (stream_of(spec), *(layer_inputs_of(spec.layers[0]) if spec.layers else ()))
         collectives = [Collective("broadcast", len(ops), buffer) for buffer in embedded]
+        starts = []
         for layer in lower_layers(spec, precision):
+            starts.append(len(ops))
             unsummed: Buffer | None = None  # of which each rank has a term so far
             for op in map(self._own_experts, layer):
                 if unsummed and not _can_wait(unsummed, op):
@@ -78,7 +80,9 @@ class Shard:
         bias = replace(head.bias, size=rows) if head.bias else None
         ops += [*picking, replace(head, out=own_logits, weight=weight, bias=bias)]
         collectives.append(Collective("gather", len(ops), head.out if self.rank == 0 else None, own_logits))
-        return Program(spec, tuple(ops), whole=False, collectives=tuple(collectives))
+        return Program(
+            spec, tuple(ops), whole=False, collectives=tuple(collectives), layer_starts=tuple(enumerate(starts))
+        )
 
     def cut(self, weights: Weights) -> Weights:
         """Views, so that a rank reads nothing but its shard."""

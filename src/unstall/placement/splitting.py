@@ -64,6 +64,7 @@ class _Holdings:
     """What one device has been given so far. See `Partition`."""
 
     ops: list[Op] = field(default_factory=list)
+    layer_starts: list[tuple[int, int]] = field(default_factory=list)
     picks: dict[str, _Rows] = field(default_factory=dict)  # by the name of the weight that they make
     active: dict[int | None, float] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)
@@ -99,6 +100,7 @@ def split(
     router.run(assignment.embedding, lower_embedding(spec, precisions[assignment.embedding]))
     for index, at in enumerate(assignment.layers):
         hot = assignment.hot.get(index)
+        router.holdings[at].layer_starts.append((index, len(router.holdings[at].ops)))
         router.holdings[at].active.update(ranking.active(index, 0, hot))
         if hot is None:
             router.enter(at, layer_inputs_of(spec.layers[index]))
@@ -130,7 +132,7 @@ def split(
     used, partitions = sorted(router.holdings), []
     for at in used:
         held, device = router.holdings[at], devices[at]
-        program = Program(spec, tuple(held.ops), whole=False)
+        program = Program(spec, tuple(held.ops), whole=False, layer_starts=tuple(held.layer_starts))
         device.backend.check(program)
         limits, cut = split_limits(device, devices[CPU], bool(streamed)), partial(_pick_rows, held.picks)
         cut_name = f"neurons {zlib.crc32(b''.join(pick.rows.tobytes() for pick in held.picks.values()))}"

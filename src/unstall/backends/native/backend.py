@@ -15,10 +15,11 @@ from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.on_demand import OnDemandTable
 from unstall.backends.native.serialize import OpLabel, SerializedProgram
-from unstall.backends.protocol import Finished, Group
+from unstall.backends.protocol import Finished, Group, Handle
+from unstall.backends.taps import run_step
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.operands import Buffer
-from unstall.ir.program import Program
+from unstall.ir.program import Program, stream_of
 from unstall.ir.step import Limits, Slots, Step
 from unstall.ir.weights import Weights
 from unstall.placement.report import Placement, parts_for
@@ -61,7 +62,10 @@ class NativeBackend:
         }
         fetched = {name: table.packed for name, table in self._tables.items()}
         serialized = SerializedProgram(program, {**packed, **fetched}, limits)
-        self._program, self._group, self._starts, self._indices = program, group, serialized.starts, serialized.indices
+        self._program, self._group, self._indices = program, group, serialized.indices
+        self._usual, self._places = serialized.usual, serialized.places
+        self._last_hidden = serialized.last_hidden, serialized.last_hidden_out
+        self._products_for_taps = sum(bool(op.calibrated) for op in serialized.for_taps)
         self._labels = [*serialized.labels, OpLabel("sample", None)]
         self._trace: list[TracedStep] | None = None
         sizes = {
@@ -94,19 +98,13 @@ class NativeBackend:
             "native", parts, limits.pages * limits.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
         )
 
-    def submit(self, step: Step) -> Finished:
-        start, first = time.perf_counter(), 0
-        self.begin(step)
-        for collective in self._program.collectives:
-            assert self._group is not None
-            self._run(self._starts[first], self._starts[collective.after], last=False)
-            first = collective.after
-            self._group.collect(collective, self._rows)
-        self._run(self._starts[first], self._starts[-1], last=True)
+    def submit(self, step: Step) -> Handle:
+        start = time.perf_counter()
+        handle = run_step(self, self._program, step)
         if self._trace is not None:
-            seconds = zip(self._labels, self._open_executor().time_ops(True), strict=True)
+            seconds = zip(self._labels, self._open_executor().time_ops(True)[self._usual.start :], strict=True)
             self._trace.append(TracedStep(start, time.perf_counter(), len(step.tokens), list(seconds)))
-        return self.finish()
+        return handle
 
     def holding(self, step: Step) -> AbstractContextManager[None]:
         return nullcontext()
@@ -119,7 +117,25 @@ class NativeBackend:
             table.fetch(self.pool.machine, step.tokens)
 
     def advance(self, first: int, stop: int) -> None:
-        self._run(self._starts[first], self._starts[stop], last=stop == len(self._program.ops))
+        done = first
+        for collective in self._program.collectives:
+            if first < collective.after <= stop or first == collective.after == 0:
+                assert self._group is not None
+                for ops in self._stretches(done, collective.after):
+                    self._run(ops)
+                done = collective.after
+                self._group.collect(collective, self._rows)
+        *earlier, last = self._stretches(done, stop) or [range(self._usual.stop, self._usual.stop)]
+        for ops in earlier:
+            self._run(ops)
+        self._run(last, samples=stop == len(self._program.ops))
+
+    def tap(self, rows: np.ndarray, last: bool) -> Callable[[], np.ndarray]:
+        ops, buffer = self._last_hidden if last else (range(0), stream_of(self._program.spec))
+        if ops:
+            self._run(ops)
+        copied = self._rows(buffer)[rows]
+        return lambda: copied
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         return partial(self._rows, buffer)
@@ -134,20 +150,30 @@ class NativeBackend:
     def finish(self) -> Finished:
         return Finished(self._drawn)
 
-    def _run(self, first: int, stop: int, last: bool) -> None:
+    def _stretches(self, first: int, stop: int) -> list[range]:
+        """The executor's ops for these of the program."""
+        if (first, stop) == (0, len(self._places)) and not self._step.taps:
+            return [self._usual]
+        stretches: list[range] = []
+        for place in self._places[first:stop]:
+            follows = stretches and stretches[-1].stop == place.start
+            stretches.append(range(stretches.pop().start, place.stop) if follows else place)
+        return stretches
+
+    def _run(self, ops: range, samples: bool = False) -> None:
         executor, step = self._open_executor(), self._step
         try:
             if step.page_tables.ndim != 2 or len(step.page_tables) != len(step.starts) - 1:
                 raise ValueError("it needs one page table for each sequence")
             draws = self._draws = self._draws or Draws(step.draws, self._program.spec.vocabulary)
             tables, copies = self._paging(step)
-            if last:
-                stop += 1  # the executor counts sampling as one more op
+            stop = ops.stop + samples  # the executor counts sampling as one more op
             arrays = (*step[:3], tables, copies, *(step.slots or _NO_SLOTS))
-            tokens = executor.run(*arrays, draws.records, draws.operands, draws.results, first, stop)
+            tokens = executor.run(*arrays, draws.records, draws.operands, draws.results, ops.start, stop)
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             raise ArgumentError(f"This step cannot run: {error}.") from None
-        self._drawn = draws.drawn(tokens)
+        if samples:
+            self._drawn = draws.drawn(tokens)
 
     def _paging(self, step: Step) -> tuple[np.ndarray, list[int]]:
         """Every pool's tables, and the copies that the step has yet to make, each as its pool, source and target."""
@@ -179,7 +205,7 @@ class NativeBackend:
         try:
             yield recorded
         finally:
-            recorded += map(np.frombuffer, executor.record_inputs(False))
+            recorded += map(np.frombuffer, executor.record_inputs(False)[self._products_for_taps :])
 
     def close(self) -> None:
         self._executor = self.pool = None

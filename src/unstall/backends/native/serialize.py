@@ -14,11 +14,12 @@ from unstall.backends.traits.native import packed_rows, row_stride, step_rows
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Embed, Experts, Kind, Modulate, Op
-from unstall.ir.program import Program
+from unstall.ir.program import Program, stream_of
 from unstall.ir.spec import Alibi, Attention, DeltaNet, LatentAttention, Mamba2, QueryGrowth, Recurrence, Rotary, Router
 from unstall.ir.step import Limits
 from unstall.ir.stores import BaseStore, SlotStore, Store
-from unstall.passes.pick_early import pick_early
+from unstall.passes.last_hidden import last_hidden_op
+from unstall.passes.pick_early import narrowed_ops, pick_early
 
 Fields = dict[str, float]
 
@@ -38,31 +39,49 @@ class SerializedProgram:
         self.weights: list[tuple[str, int, int, np.ndarray]] = []
         self.ops: list[tuple[str, Fields]] = []
         self.labels: list[OpLabel] = []
-        self.starts: list[int] = []  # where each op of a partition begins among `ops`, and where the last one ends
-        self._packed = packed
+        self._packed, self._program, self._limits = packed, program, limits
         self._indices: dict[Buffer | Rotary | Weight, int] = {}
         self._memories: dict[tuple[str, str], int] = {}  # the first buffer of each name; the rest share its memory
         self._layer: int | None = None
         self.pools = [self._all_fields({"pages": pages, "window": pool}) for pool, pages in limits.pools.items()]
         self.stores = [(type(store).__name__, self._store(store, limits)) for store in program.stores]
         self._store_indices: dict[BaseStore, int] = {store: index for index, store in enumerate(program.stores)}
-        for op in pick_early(program.ops) if program.whole else program.ops:
-            self.starts.append(len(self.ops))
-            if op.weights:
-                self._layer = self._layer if isinstance(op, Modulate) else op.weights[0].layer  # its norm is no layer's
-            fields = {}
-            if isinstance(op, Embed) and op.table.on_demand:
-                by_row: Any = {"table": step_rows(op.table, limits.step_tokens), "index": "row"}
-                op = replace(op, **by_row)
-            for name, value in op.arguments().items():
-                fields.update(self._fields(name, value))
-            if isinstance(op, Experts):
-                fields.update(count=op.up.count, width=op.up.expert_rows)
-            self.ops.append((type(op).__name__, fields))
-            self.labels.append(self._label(op, is_head=op.out == program.logits))
-        self.starts.append(len(self.ops))
-        shared = (program.logits,) if program.whole else program.buffers
+        places = [self._add(op) for op in (pick_early(program.ops) if program.whole else program.ops)]
+        count = len(self.ops)
+
+        # A step with taps needs every row of the ops that were narrowed, and of the last hidden states.
+        narrowed, last = narrowed_ops(program.ops) if program.whole else range(0), last_hidden_op(program)
+        self.for_taps = [*program.ops[narrowed.start : narrowed.stop], *([last] if last else ())]
+        added = [self._add(op) for op in self.for_taps]
+        # They go first, as the executor samples after its last op.
+        self.ops, self.labels = self.ops[count:] + self.ops[:count], self.labels[:count]
+        self.usual = range(len(self.ops) - count, len(self.ops))  # the others, which alone have labels
+        places, added = _shifted(places, self.usual.start), _shifted(added, -count)
+        self.last_hidden = added.pop() if last else range(0)
+        places[narrowed.start : len(places) - len(program.ops) + narrowed.stop] = added
+        self.places = places  # of each op of the program, as it stands there
+
+        self.last_hidden_out = last.out if last else stream_of(program.spec)
+        shared = (program.logits, stream_of(program.spec)) if program.whole else program.buffers
+        shared += (last.out,) if last else ()
         self.indices = {buffer: self._buffer(buffer) for buffer in shared}  # of those that are used from outside
+
+    def _add(self, op: Op) -> range:
+        """Returns its place among `ops`, with any that must come before it."""
+        start = len(self.ops)
+        if op.weights:
+            self._layer = self._layer if isinstance(op, Modulate) else op.weights[0].layer  # its norm is no layer's
+        fields = {}
+        if isinstance(op, Embed) and op.table.on_demand:
+            by_row: Any = {"table": step_rows(op.table, self._limits.step_tokens), "index": "row"}
+            op = replace(op, **by_row)
+        for name, value in op.arguments().items():
+            fields.update(self._fields(name, value))
+        if isinstance(op, Experts):
+            fields.update(count=op.up.count, width=op.up.expert_rows)
+        self.ops.append((type(op).__name__, fields))
+        self.labels.append(self._label(op, is_head=op.out == self._program.logits))
+        return range(start, len(self.ops))
 
     def _label(self, op: Op, is_head: bool) -> OpLabel:
         name = type(op).__name__.lower()
@@ -165,6 +184,10 @@ class SerializedProgram:
     def _constants(self, values: tuple[float, ...]) -> int:
         self.weights.append(("vector", 1, len(values), np.array(values, np.float32).view(np.uint8)))
         return len(self.weights) - 1
+
+
+def _shifted(places: list[range], by: int) -> list[range]:
+    return [range(place.start + by, place.stop + by) for place in places]
 
 
 def _growth(growth: QueryGrowth | None) -> dict[str, Any]:

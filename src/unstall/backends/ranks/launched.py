@@ -93,4 +93,4 @@ class _Shared:
 
 def _layout(step: Step) -> bytes:
     """Not the keys of the noise: unseeded ones differ between processes, and only the first rank's are used."""
-    return repr(([draw.row for draw in step.draws], step.copies)).encode()
+    return repr(([draw.row for draw in step.draws], step.copies, step.taps)).encode()

@@ -106,5 +106,5 @@ class Rank:
 
 def on_host(drawn: Drawn) -> Drawn:
     """So that it can be sent to another process."""
-    logits, scores = (row.cpu().numpy() if isinstance(row, torch.Tensor) else row for row in drawn[2:])
+    logits, scores = (row.cpu().numpy() if isinstance(row, torch.Tensor) else row for row in drawn[2:4])
     return drawn._replace(logits=logits, scores=scores)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from unstall.backends.protocol import Finished, Group, Handle, StartAgain
+from unstall.backends.taps import run_step
 from unstall.backends.torch import toolchain
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.device import LOADING_CURE, on_device
@@ -23,7 +24,9 @@ from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import warn
 from unstall.ir.operands import Buffer
+from unstall.ir.program import stream_of
 from unstall.ir.step import Limits, Step, first_step
+from unstall.passes.last_hidden import last_hidden_op
 from unstall.placement.report import Placement, parts_for
 
 
@@ -37,6 +40,7 @@ class TorchBackend:
         for collective in config.program.collectives:
             self._collectives[collective.after].append(collective)
         self._first_for_draws = first_for_draws(config.program)
+        self._last_hidden = last_hidden_op(config.program)
         self._notes: list[str] = []
         self._held = False
         on_gpu = config.device.type == "cuda"
@@ -84,14 +88,11 @@ class TorchBackend:
         return Placement("torch", parts, tokens, self.state.cache_bytes, threads, tuple(self._notes))
 
     def submit(self, step: Step) -> Handle:
-        with self._stepping(step):
-            self._begin(step)
+        with self.holding(step):
             try:
-                self._advance(0, len(self._config.program.ops))
+                return run_step(self, self._config.program, step)
             except StartAgain:
-                self._begin(step.without_copies())
-                self._advance(0, len(self._config.program.ops))
-            return self._finish()
+                return run_step(self, self._config.program, step.without_copies())
 
     @contextmanager
     def holding(self, step: Step) -> Iterator[None]:
@@ -118,14 +119,7 @@ class TorchBackend:
 
     def send(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         with self._stepping(self._step):
-            rows = to_host(self.state.buffers[buffer][: len(self._step.tokens)].float())
-            wait = mark(self._config.device)
-
-        def arrived() -> np.ndarray:
-            wait()
-            return rows.numpy()
-
-        return arrived
+            return self._on_its_way(self.state.buffers[buffer][: len(self._step.tokens)])
 
     def receive(self, buffer: Buffer, rows: np.ndarray, add: bool) -> None:
         with self._stepping(self._step):
@@ -138,6 +132,15 @@ class TorchBackend:
             padded[: len(rows)] = arrived
             if len(padded) > len(rows):
                 padded[len(rows) :] = 0  # nothing else would reset them, and they would grow from step to step
+
+    def tap(self, rows: np.ndarray, last: bool) -> Callable[[], np.ndarray]:
+        program = self._config.program
+        with self._stepping(self._step):
+            index = torch.from_numpy(rows).to(self._config.device, non_blocking=True)
+            states = self.state.buffers[stream_of(program.spec)][index]
+            if last and self._last_hidden:
+                states = self.ops.last_hidden(self._last_hidden, states)
+            return self._on_its_way(states)
 
     def finish(self) -> Handle:
         with self._stepping(self._step):
@@ -155,7 +158,7 @@ class TorchBackend:
             if on_gpu:
                 torch.cuda.empty_cache()
 
-    def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None) -> None:
+    def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None, every_row: bool = False) -> None:
         """All of a step that runs on the device. In a graph it neither reads nor depends on a host value."""
         program = self._config.program
         stop = len(program.ops) if stop is None else stop
@@ -164,7 +167,7 @@ class TorchBackend:
             self._collect(0, inputs)
         running = inputs
         for done, op in enumerate(program.ops[first:stop], first + 1):
-            if done - 1 == self._first_for_draws and inputs.shape.draws < inputs.shape.tokens:
+            if done - 1 == self._first_for_draws and inputs.shape.draws < inputs.shape.tokens and not every_row:
                 if not inputs.shape.draws:
                     break
                 running = narrow_to_draws(self.state, program.ops[done - 1 :], inputs)
@@ -189,11 +192,12 @@ class TorchBackend:
         inputs = self._inputs
         graphs = self._graphs if inputs.shape.tokens <= MOST_GRAPHED_TOKENS else None
         self.ops.in_graph = graphs is not None
+        stretch = first, stop, bool(self._step.taps) and self._first_for_draws is not None
         try:
             if graphs is None:
-                self.execute(inputs, first, stop)
+                self.execute(inputs, *stretch)
             else:
-                graphs.run(inputs.shape, partial(self.execute, inputs, first, stop), (first, stop))
+                graphs.run(inputs.shape, partial(self.execute, inputs, *stretch), stretch)
         except BaseException as error:
             # A rank cannot start again by itself, as the others are waiting further on.
             if type(self.ops) is PlainOps or not has_fallback(error) or self._group is not None:
@@ -202,6 +206,15 @@ class TorchBackend:
             # Kernels are built when first launched. The draws are written last, so the step can start again.
             self._kernels_failed(error)
             raise StartAgain from None
+
+    def _on_its_way(self, rows: torch.Tensor) -> Callable[[], np.ndarray]:
+        copied, wait = to_host(rows.float()), mark(self._config.device)
+
+        def arrived() -> np.ndarray:
+            wait()
+            return copied.numpy()
+
+        return arrived
 
     def _finish(self) -> Handle:
         return Pending(self.state, self._step.draws) if self._samples else Finished([])

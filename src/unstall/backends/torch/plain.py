@@ -92,6 +92,11 @@ class PlainOps:
         x = F.rms_norm(x.float(), x.shape[-1:], weight, weighted.norm.epsilon)
         return x if bias is None else x + bias
 
+    def last_hidden(self, op: Linear | Normalize, stream: torch.Tensor) -> torch.Tensor:
+        """`last_hidden_op` on some rows. It runs outside any graph, and needs no buffer."""
+        x = self.normalize(stream, op.norm)
+        return self._matmul(x.to(self.state.config.dtype), op.weight, op.bias) if isinstance(op, Linear) else x
+
     def _embed(self, op: Embed, inputs: Inputs) -> torch.Tensor:
         index = inputs.tokens if op.index == "token" else inputs.positions
         return self.state.matrices[op.table.name].decode(index, torch.float32) * op.scale
