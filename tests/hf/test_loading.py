@@ -142,7 +142,7 @@ def test_what_the_model_would_have_to_ignore_is_refused():
         "state_dict": model.state_dict,
         "load_state_dict": lambda: model.load_state_dict(oracle.state_dict(), strict=False),
         "token_type_ids": lambda: model(IDS, token_type_ids=IDS),
-        "output_hidden_states": lambda: load(output_hidden_states=True)(IDS),
+        "output_attentions": lambda: model(IDS, output_attentions=True),
         "labels": lambda: model(IDS, labels=IDS.tolist()),
     }.items():
         with pytest.raises(UnstallError, match=name):

@@ -36,6 +36,15 @@ class Batch:
         """The copies of a row are adjacent."""
         return Batch(self.ids.repeat(times, 0), self.real.repeat(times, 0), self.device)
 
+    def select(self, rows: np.ndarray) -> "Batch":
+        return Batch(self.ids[rows], self.real[rows], self.device)
+
+    def columns(self, which: slice) -> "Batch":
+        return Batch(self.ids[:, which], self.real[:, which], self.device)
+
+    def followed_by(self, other: "Batch") -> "Batch":
+        return Batch(np.hstack([self.ids, other.ids]), np.hstack([self.real, other.real]), other.device)
+
     def tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.copy()).to(self.device)
 
@@ -46,8 +55,10 @@ class Batch:
         return torch.stack(rows).to(self.device)
 
 
-def read_batch(input_ids: Any, attention_mask: Any, vocabulary: int, padding: int | None = None) -> Batch:
-    """With no mask, the id `padding` marks what to leave out."""
+def read_batch(
+    input_ids: Any, attention_mask: Any, vocabulary: int, padding: int | None = None, empty_rows: bool = False
+) -> Batch:
+    """With no mask, the id `padding` marks what to leave out. With `empty_rows`, a row may be all padding."""
     if not isinstance(input_ids, torch.Tensor):
         cure = "Unpack it with **." if hasattr(input_ids, "keys") else "Tokenize with return_tensors='pt'."
         raise rejection(AttributeError, f"input_ids must be a tensor, not a {type(input_ids).__name__}. {cure}")
@@ -67,7 +78,8 @@ def read_batch(input_ids: Any, attention_mask: Any, vocabulary: int, padding: in
         raise ArgumentError(f"attention_mask has the shape {tuple(attention_mask.shape)}, and input_ids {ids.shape}.")
     else:
         real = attention_mask.cpu().bool().numpy().copy()
-    real[:, -1] |= ~real.any(1)  # an empty text in a batch has nothing but its padding to start from
+    if not empty_rows:
+        real[:, -1] |= ~real.any(1)  # an empty text in a batch has nothing but its padding to start from
     try:
         checks.token_ids("input_ids", ids[real], vocabulary)
     except ArgumentError as error:

@@ -12,6 +12,7 @@ from unstall.api.submission import Submission
 from unstall.engine.sequence import Sequence
 from unstall.hf.criteria import Criteria, Scores
 from unstall.hf.job import GenerateCall
+from unstall.hf.past import Past
 from unstall.hf.processors import Processors
 from unstall.hf.requests import steered_requests
 from unstall.hf.rows import draw
@@ -49,7 +50,7 @@ class _Finished:
 
 def search_beams(
     runtime: Runtime, job: GenerateCall, processors: Processors, criteria: Criteria
-) -> GenerateBeamDecoderOnlyOutput:
+) -> tuple[GenerateBeamDecoderOnlyOutput, Past]:
     settings, batch, size = job.settings, job.batch, job.settings.num_beams
     penalty = 1.0 if settings.length_penalty is None else settings.length_penalty
     eager = settings.early_stopping is True
@@ -102,13 +103,14 @@ def search_beams(
         chosen += (prompt.best + spare)[: settings.num_return_sequences]
     # transformers takes a pad id of 0 for none, and fills with the end token.
     filler = job.pad or next(iter(job.end_tokens), job.pad or 0)
-    return GenerateBeamDecoderOnlyOutput(
+    output = GenerateBeamDecoderOnlyOutput(
         sequences=batch.tensor(_filled([one.ids for one in chosen], filler, np.int64)),
         sequences_scores=batch.tensor(np.array([one.score for one in chosen], np.float32)) if kept_scores else None,
         scores=scores_so_far(),
         logits=tuple(kept_logits) or None,
         beam_indices=batch.tensor(_filled([one.path for one in chosen], -1, np.int32)),
     )
+    return output, job.past_of(ids)  # the running beams, as in transformers
 
 
 def _candidates(totals: torch.Tensor, job: GenerateCall) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,12 +11,14 @@ from unstall.core.errors import ArgumentError, warn
 from unstall.hf.beams import search_beams
 from unstall.hf.criteria import Criteria
 from unstall.hf.job import make_job
+from unstall.hf.past import hide_cache_in, read_past, take_cache, write_past
 from unstall.hf.processors import Processors
 from unstall.hf.rejections import rejection
 from unstall.hf.requests import beyond_engine
 from unstall.hf.rows import generate_rows
 from unstall.hf.runner import Runner
 from unstall.hf.settings import resolve_settings
+from unstall.hf.versions import CACHE_FIELD
 
 
 def generate(
@@ -36,6 +38,7 @@ def generate(
     try:
         input_ids, mask = keywords.pop("input_ids", None), keywords.pop("attention_mask", None)
         tokenizer = keywords.pop("tokenizer", None)
+        cache = take_cache(keywords)
         if inputs is not None and input_ids is not None:
             raise ArgumentError("Both inputs and input_ids were given. Pass one of them.")
         settings = resolve_settings(model, generation_config, keywords)
@@ -53,8 +56,10 @@ def generate(
         custom_criteria = _callables("stopping_criteria", stopping_criteria)
         runner = find_runner()
         runtime = runner.runtime
+        ids = input_ids if inputs is None else inputs
+        keeps_cache = cache is not None or bool(keywords.get("use_cache") and settings.return_dict_in_generate)
         job = make_job(
-            settings, runtime.prompter, input_ids if inputs is None else inputs, mask, custom_criteria, runner.device
+            settings, runtime.prompter, ids, mask, custom_criteria, runner.device, read_past(cache), keeps_cache
         )
         processors = Processors(job, _callables("logits_processor", logits_processor), prefix_allowed_tokens_fn)
         criteria = Criteria(job, custom_criteria, tokenizer)
@@ -64,20 +69,24 @@ def generate(
             streamer.put(torch.from_numpy(job.batch.ids.copy()))
         with torch.no_grad(), runner.sparing_the_cores():
             if settings.num_beams > 1:
-                output = search_beams(runtime, job, processors, criteria)
+                output, past = search_beams(runtime, job, processors, criteria)
             else:
                 if slow := beyond_engine(job, processors.options):
                     warn(
                         f"Because of {' and '.join(slow)}, Python chooses each token and the model waits for it, with "
                         "no drafts. bad_words_ids, suppress_tokens and the usual sampling options cost no such wait."
                     )
-                output = generate_rows(runtime, job, processors if slow else None, criteria, streamer)
+                output, past = generate_rows(runtime, job, processors if slow else None, criteria, streamer)
     except BaseException:
         # Or a thread that is reading the streamer would wait for ever.
         with suppress(Exception):
             if streamer is not None:
                 streamer.end()
         raise
+    if keeps_cache:
+        output[CACHE_FIELD] = write_past(cache, past, len(runtime.checkpoint.spec.layers))
+    elif settings.return_dict_in_generate and settings.use_cache is not False:
+        hide_cache_in(output, write_past(None, past, len(runtime.checkpoint.spec.layers)))
     if streamer is not None:
         streamer.end()
     if output.sequences.shape[1] - job.batch.width == job.room < job.wanted_tokens:

@@ -10,7 +10,10 @@ from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
 from unstall.core.frozen import frozen
-from unstall.hf.batch import Batch, read_batch
+from unstall.engine.sequence import Claim
+from unstall.hf.batch import Batch
+from unstall.hf.continuing import read_prompts
+from unstall.hf.past import Past
 from unstall.hf.settings import DEFAULT_NEW_TOKENS
 
 MAX_ROWS = 65536
@@ -26,10 +29,17 @@ class GenerateCall:
     min_new_tokens: int
     wanted_tokens: int
     room: int  # what the context leaves after the longest prompt
+    whole: Past  # `batch` after any cached tokens that the input leaves out, and the claims that its rows follow
+    claims: tuple[Claim | None, ...]  # for each row, if the caller will keep a cache
 
     @property
     def new_tokens(self) -> int:
         return min(self.wanted_tokens, self.room)
+
+    def past_of(self, ids: np.ndarray) -> Past:
+        """What a cache holds once `batch` has grown to these ids. The model has not been fed their last column."""
+        new = ids[:, self.batch.width : -1]
+        return Past(self.whole.batch.followed_by(Batch(new, np.ones(new.shape, bool), self.batch.device)), self.claims)
 
     @property
     def keeps_scores(self) -> bool:
@@ -41,7 +51,14 @@ class GenerateCall:
 
 
 def make_job(
-    settings: GenerationConfig, prompter: Prompter, input_ids: Any, mask: Any, criteria: list[Any], device: torch.device
+    settings: GenerationConfig,
+    prompter: Prompter,
+    input_ids: Any,
+    mask: Any,
+    criteria: list[Any],
+    device: torch.device,
+    past: Past | None,
+    keeps_cache: bool,
 ) -> GenerateCall:
     """`device` is the model's. A length or end-token criterion takes the place of that setting."""
     given = {type(criterion): criterion for criterion in criteria}
@@ -54,18 +71,18 @@ def make_job(
         if settings.bos_token_id is None:
             raise ArgumentError("With no input_ids, generation starts from bos_token_id, and this model has none.")
         input_ids = torch.tensor([token_list("bos_token_id", settings.bos_token_id)], device=device)
-    batch = read_batch(input_ids, mask, prompter.vocabulary, None if pad in end_tokens else pad)
+    copies = max(settings.num_beams, settings.num_return_sequences)
+    batch, whole = read_prompts(past, input_ids, mask, prompter.vocabulary, None if pad in end_tokens else pad, copies)
     if mask is not None and not batch.real[:, -1].all():
         warn(
             "The batch is padded on the right. Each row continues from its last real token, but its new tokens come "
             "after the padding. Set padding_side='left' on the tokenizer."
         )
-    copies = max(settings.num_beams, settings.num_return_sequences)
     if batch.rows * copies > MAX_ROWS:
         raise ArgumentError(
             f"This call makes {batch.rows * copies:,} sequences, and {MAX_ROWS:,} is the most. Split it."
         )
-    room = prompter.room_after(max(batch.prompts(), key=len))
+    room = prompter.room_after(max(whole.batch.prompts(), key=len))
     wanted = _wanted_tokens(settings, batch.width, room)
     if MaxLengthCriteria in given:
         wanted = max(1, given[MaxLengthCriteria].max_length - batch.width)
@@ -73,8 +90,11 @@ def make_job(
         least = checks.whole_number("min_new_tokens", settings.min_new_tokens)
     else:
         least = checks.whole_number("min_length", settings.min_length or 0) - batch.width
+    batch, whole = batch.repeated(copies), whole.select(np.arange(batch.rows).repeat(copies))
+    # A beam's sequence changes rows as it goes.
+    claims = tuple(Claim() if keeps_cache and settings.num_beams == 1 else None for _ in range(batch.rows))
     return GenerateCall(
-        settings, batch.repeated(copies), prompter.vocabulary, end_tokens, pad, max(least, 0), wanted, room
+        settings, batch, prompter.vocabulary, end_tokens, pad, max(least, 0), wanted, room, whole, claims
     )
 
 

@@ -11,6 +11,7 @@ from unstall.api.options import COLDEST
 from unstall.engine.sequence import Request
 from unstall.hf.bans import Bans
 from unstall.hf.job import GenerateCall, token_list
+from unstall.hf.past import weakly
 from unstall.hf.processors import sequence_biases
 from unstall.ir.sampling import Sampling, derive_key
 from unstall.ir.step import Bias
@@ -34,7 +35,10 @@ _IN_ENGINE = {
 def beyond_engine(job: GenerateCall, options: list[str]) -> list[str]:
     """Those of the options in use that need transformers' processors between one step and the next."""
     plain_bias = all(len(tokens) == 1 or bias == -math.inf for tokens, bias in sequence_biases(job).items())
-    return [name for name in options if name not in _IN_ENGINE and not (name == "sequence_bias" and plain_bias)]
+    in_engine = _IN_ENGINE | {"sequence_bias"} if plain_bias else _IN_ENGINE
+    if job.whole.batch.width > job.batch.width:  # transformers does not penalise what is only in the cache
+        in_engine = in_engine - {"repetition_penalty"}
+    return [name for name in options if name not in in_engine]
 
 
 def make_requests(job: GenerateCall) -> list[Request]:
@@ -65,14 +69,19 @@ def make_requests(job: GenerateCall) -> list[Request]:
             else None,
             keep_logits=job.keeps_logits,
             keep_scores=job.keeps_scores,
+            claim=weakly(job.claims[row]),
+            follows=weakly(job.whole.claims[row]),
         )
-        for row, prompt in enumerate(job.batch.prompts())
+        for row, prompt in enumerate(job.whole.batch.prompts())
     ]
 
 
 def steered_requests(job: GenerateCall) -> list[Request]:
     """For rows whose tokens the caller chooses from their logits."""
-    return [Request(prompt, job.new_tokens, keep_logits=True, steered=True) for prompt in job.batch.prompts()]
+    return [
+        Request(prompt, job.new_tokens, keep_logits=True, steered=True, claim=weakly(claim), follows=weakly(followed))
+        for prompt, claim, followed in zip(job.whole.batch.prompts(), job.claims, job.whole.claims, strict=True)
+    ]
 
 
 def _biases(job: GenerateCall) -> dict[tuple[int, ...], float]:

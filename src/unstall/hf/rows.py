@@ -13,6 +13,7 @@ from unstall.api.submission import Submission
 from unstall.engine.sequence import Request
 from unstall.hf.criteria import Criteria, Scores
 from unstall.hf.job import GenerateCall
+from unstall.hf.past import Past
 from unstall.hf.processors import Processors
 from unstall.hf.rejections import rejection
 from unstall.hf.requests import make_requests, steered_requests
@@ -21,7 +22,7 @@ from unstall.ir.step import Drawn
 
 def generate_rows(
     runtime: Runtime, job: GenerateCall, processors: Processors | None, criteria: Criteria, streamer: Any
-) -> GenerateDecoderOnlyOutput:
+) -> tuple[GenerateDecoderOnlyOutput, Past]:
     """With `processors`, they choose each token here. Without, the engine does, and runs ahead of this loop."""
     batch, ends = job.batch, set(job.end_tokens)
     ids = np.empty((batch.rows, batch.width + job.new_tokens), np.int64)
@@ -62,7 +63,8 @@ def generate_rows(
                 else:
                     rows.drop(row)
     sequences = batch.tensor(ids[:, :length])
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores.tensors(), logits=logits.tensors())
+    output = GenerateDecoderOnlyOutput(sequences=sequences, scores=scores.tensors(), logits=logits.tensors())
+    return output, job.past_of(ids[:, :length])
 
 
 class RowDecoder:

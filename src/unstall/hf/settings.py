@@ -28,7 +28,7 @@ DEFAULTS = {
     "length_penalty": 1.0,
     "early_stopping": False,
 }
-INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # the engine keeps none of them
+_INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # `generate` gives none
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff")
 # Each with the values at which it is switched off.
@@ -92,7 +92,7 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
     for name, value in inputs.items():
         if value is None or name in _WITHOUT_EFFECT:
             continue
-        if name in INNER_OUTPUTS and not value:
+        if name in _INNER_OUTPUTS and not value:
             continue
         # Old tokenizers return zeros for models that never read them. Others are meant, and GPT-2 would embed them.
         if name in ("token_type_ids", "mm_token_type_ids") and not torch.as_tensor(value).any():
@@ -101,14 +101,11 @@ def check_inputs(inputs: dict[str, Any], known: Any = ()) -> None:
             raise unsupported(
                 name, "It runs only a multimodal model's text model. Use transformers for images and audio."
             )
-        if name in _UNSUPPORTED_INPUTS or name in INNER_OUTPUTS:
+        if name in _UNSUPPORTED_INPUTS or name in _INNER_OUTPUTS:
             raise unsupported(name)
-        if name not in ("cache", "past_key_values"):
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else "Check its spelling, or leave it out."
-            raise ArgumentError(f"The argument {name!r} is not used by the model. {hint}")
-        if not hasattr(value, "get_seq_length") or value.get_seq_length():
-            raise unsupported(f"a filled {name}", "Pass the whole text: what was computed before is reused by itself.")
+        near = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else "Check its spelling, or leave it out."
+        raise ArgumentError(f"The argument {name!r} is not used by the model. {hint}")
 
 
 def _refuse_unsupported(settings: GenerationConfig) -> None:
@@ -117,7 +114,9 @@ def _refuse_unsupported(settings: GenerationConfig) -> None:
         idle = name == "penalty_alpha" and (settings.do_sample or settings.num_beams > 1)
         if getattr(settings, name, None) not in (None, *off) and not idle:
             raise unsupported(name)
-    for name in INNER_OUTPUTS:
+    if settings.return_dict_in_generate and settings.output_hidden_states:
+        raise unsupported("output_hidden_states in generate", "Call the model on the sequences, with that argument.")
+    for name in _INNER_OUTPUTS:
         if settings.return_dict_in_generate and getattr(settings, name, None):
             raise unsupported(name)
 

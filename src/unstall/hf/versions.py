@@ -1,15 +1,21 @@
 """All that differs between transformers 4.57 and 5. The rest of the drop-in is written as if for 5."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import transformers
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 PreTrainedConfig: Any = transformers.PretrainedConfig if IS_VERSION_4 else transformers.PreTrainedConfig
+
+# These two changed in the course of version 5.
+CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+CROP_0_KEEPS_ALL = "tokens_to_remove" in inspect.signature(transformers.DynamicCache.crop).parameters
 
 _VERSION_4_MAX_LENGTH = 20  # its default, which it takes to mean that no length was given
 # Only Llama's tokenizer classes add a BOS on request there. These undo their other defaults.
