@@ -73,6 +73,7 @@ class CausalLM(AdapterMethods, torch.nn.Module):
                 "The config sets output_router_logits, but unstall gives no router logits and adds no auxiliary loss. "
                 "Set model.config.output_router_logits = False, or use transformers for this call."
             )
+        self._runner.dismiss_torch_workers()
         return forward(self._runner.runtime, *arguments, **{**asked, **keywords})
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:

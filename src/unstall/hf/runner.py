@@ -19,6 +19,8 @@ from unstall.hf.in_memory import checkpoint_of
 from unstall.load_options import LoadOptions
 from unstall.model import runtime_of
 
+_SOFT_PAUSE = 1  # OpenMP keeps its settings
+
 
 class Runner:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
@@ -54,7 +56,7 @@ class Runner:
 
         `torch.set_num_threads` would reach threads that start meanwhile; OpenMP's own setting is for the caller alone.
         """
-        set_threads = _openmp_setter() if self.model.placement.backend == "native" else None
+        set_threads = self._openmp("omp_set_num_threads")
         if set_threads is None:
             yield
             return
@@ -64,6 +66,16 @@ class Runner:
             yield
         finally:
             set_threads(before)
+
+    def dismiss_torch_workers(self) -> None:
+        """Those of this thread, which still spin after a script's own softmax. OpenMP brings them back when needed."""
+        pause, host = self._openmp("omp_pause_resource"), self._openmp("omp_get_initial_device")
+        if pause and host:
+            pause(_SOFT_PAUSE, host())
+
+    def _openmp(self, name: str) -> Any:
+        """One of its functions, if its workers compete with the model's."""
+        return _openmp_function(name) if self.model.placement.backend == "native" else None
 
     def _assistant(self, assistant: Any) -> Speculation:
         if not isinstance(assistant, torch.nn.Module) or assistant not in self._assistants:
@@ -75,6 +87,6 @@ class Runner:
 
 
 @cache
-def _openmp_setter() -> Any:
+def _openmp_function(name: str) -> Any:
     """Found through torch's own library, which links it. None where symbols are not looked up that way."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
