@@ -212,7 +212,13 @@ class Scheduler:
                 short.append(sequence)
                 spare -= unread
         segments = []
+        begun = set()
         for sequence in dict.fromkeys((*short, *reading)):
+            # Of prompts that go on alike, one computes the page, and the others find it in the cache a step later.
+            if len(reading) > 1 and (page := self.cache.next_page(sequence)) is not None:
+                if page in begun and not sequence.stored % limits.page_size:
+                    continue
+                begun.add(page)
             count = min(min(len(sequence.tokens), self.cache.reach(sequence)) - sequence.stored, tokens)
             if sequence.request.score_prompt:
                 count = min(count, draws)

@@ -1,5 +1,6 @@
 """`Cache`: all of a sequence's state, moved as one. It keeps `Sequence.stored` true of every kind of store."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from unstall.engine.sequence import Sequence
@@ -21,6 +22,7 @@ class Cache:
         windows = [WindowPages(window, limits, retain_tokens) for window in limits.windows]
         self._paged: list[PageManager] = [self._full, *windows]
         self.managers: list[Manager] = [*self._paged]
+        self._shares_pages = retain_tokens > 0 and not limits.slots  # recurrent state needs a snapshot too
         self._slots: SlotStates | None = None
         self._snapshots: Snapshots | None = None
         if limits.slots:
@@ -165,6 +167,14 @@ class Cache:
             self.reserved.pop(sequence, None)
             sequence.stored += tail
         return tail
+
+    def next_page(self, sequence: Sequence) -> Hashable | None:
+        """A name for the page that the sequence computes next, if it is new and the prefix cache could supply it."""
+        index = len(sequence.prefixes)
+        if not self._shares_pages or index >= sequence.reusable // self._page_size:
+            return None
+        key = self._full.key(sequence.tokens, sequence.prefixes, index)
+        return key if self._full.pool.find(key) is None else None
 
     def _reuse_pages(self, sequence: Sequence) -> int:
         prefixes = self._full.known_prefixes(sequence)
