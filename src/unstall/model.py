@@ -1,7 +1,7 @@
 """The public object."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from unstall.api.prompts import Generation, Prompt
 from unstall.api.runtime import Runtime
 from unstall.core import checks
-from unstall.core.errors import ArgumentError, UnsupportedError
+from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError
+from unstall.core.progress import JobBar
 from unstall.core.results import Chunk, Completion
 from unstall.placement.report import Placement
 
@@ -41,13 +42,35 @@ class Model:
         return self._runtime.prompter.context
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        return self._complete([prompt], options)[0]
+        return self._complete(self._prepare([prompt], options), JobBar(False, 1))[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
-        """One completion for each prompt, in order. With a `seed`, each equals its own call alone."""
-        if isinstance(prompts, str | bytes | Mapping) or not np.iterable(prompts):
-            raise ArgumentError("generate_batch takes a list of prompts. For a single prompt, use generate.")
-        return self._complete(prompts, options)
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, progress: bool | None = None, **options: Any
+    ) -> list[Completion]:
+        """One completion for each prompt, in order. With a `seed`, each equals its own call alone.
+
+        `progress` shows a bar. By default a long job on a terminal or in a notebook has one.
+        """
+        generations = self._prepare(_iterate("generate_batch", prompts), options)
+        return self._complete(generations, JobBar(progress, len(generations)))
+
+    def generate_each(
+        self,
+        prompts: Iterable[Prompt | tuple[Prompt, Mapping[str, Any]]],
+        *,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Generator[tuple[int, Completion | UnstallError], None, None]:
+        """Each item's index and completion, as they finish. A bad item gives its error instead, and the rest go on.
+
+        An item is a prompt, or a prompt and a dict of options that replace the shared ones. `prompts` may be endless.
+        It is read on this thread, only as many ahead as a step can run, and so must not wait for a result. If it
+        raises, the items that it has given are finished first. Closing the iterator cancels those in progress.
+        """
+        from unstall.api.each import generate_each
+
+        items = _iterate("generate_each", prompts)
+        return generate_each(self._runtime, items, options, JobBar(progress, _length(prompts)))
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
         """A chunk for each token. Bad input is refused here, not at the first chunk. Closing the iterator cancels."""
@@ -113,9 +136,12 @@ class Model:
     def __reduce__(self) -> Any:
         raise ArgumentError("A model cannot be pickled or copied. Share it among threads, or load it in each process.")
 
-    def _complete(self, prompts: Iterable[Prompt], given: dict[str, Any]) -> list[Completion]:
-        with closing(self._runtime.run(self._prepare(prompts, given), streamed=False)) as finished:
-            readers = dict(finished)
+    def _complete(self, generations: list[Generation], bar: JobBar) -> list[Completion]:
+        readers = {}
+        with bar, closing(self._runtime.run(generations, streamed=bar.is_on)) as news:
+            for index, reader in news:
+                readers[index] = reader
+                bar.advance(finished=bool(reader.finish_reason), new_tokens=1)
         return [readers[index].completion() for index in range(len(readers))]
 
     def _prepare(self, prompts: Iterable[Prompt], given: dict[str, Any]) -> list[Generation]:
@@ -141,3 +167,18 @@ class Model:
 def runtime_of(model: Model) -> Runtime:
     """For the layers above, which need more than users do."""
     return model._runtime
+
+
+def _iterate(method: str, prompts: Any) -> Iterator[Any]:
+    """Only once, as that may start a query or a data loader's workers."""
+    if not isinstance(prompts, str | bytes | Mapping):
+        with suppress(TypeError):
+            return iter(prompts)
+    raise ArgumentError(f"{method} takes a list of prompts. For a single prompt, use generate.")
+
+
+def _length(prompts: Any) -> int | None:
+    try:
+        return len(prompts)
+    except (TypeError, OverflowError):
+        return None

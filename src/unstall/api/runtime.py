@@ -46,9 +46,9 @@ class Runtime:
         return self.engine.loop.backend
 
     @contextmanager
-    def submission(self, every_token: bool, pace: float = 0.0) -> Iterator[Submission]:
+    def submission(self, every_token: bool, pace: float = 0.0, raises: bool = True) -> Iterator[Submission]:
         """The arguments are `Call`'s. Whatever is still running when the block ends is cancelled."""
-        with self.engine.call(every_token, pace) as call:
+        with self.engine.call(every_token, pace, raises) as call:
             yield Submission(self.engine, call)
 
     def run(self, generations: list[Generation], streamed: bool) -> Generator[News, None, None]:

@@ -43,6 +43,10 @@ class CapacityError(UnstallError):
     """The job does not fit in memory or on the disk."""
 
 
+class DrawError(UnstallError):
+    """A sequence had no token that it could draw."""
+
+
 class ClosedError(UnstallError):
     """The model has been closed."""
 

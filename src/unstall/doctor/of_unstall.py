@@ -214,7 +214,9 @@ def _own_call(model: Model, given: Any, settings: RunSettings) -> tuple[Generate
     prompts = [model.tokenize(prompt, chat_template_kwargs=template) for prompt in (given if is_batch else [given])]
 
     def generate(tokens: int) -> None:
-        model.generate_batch(prompts, **options, max_new_tokens=tokens, min_new_tokens=0, ignore_eos=True)
+        model.generate_batch(
+            prompts, progress=False, **options, max_new_tokens=tokens, min_new_tokens=0, ignore_eos=True
+        )
 
     return generate, [len(prompt) for prompt in prompts]
 

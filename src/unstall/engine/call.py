@@ -12,11 +12,13 @@ WakeQueue = SimpleQueue[None]
 
 
 class Call:
-    def __init__(self, every_token: bool, pace: float = 0.0) -> None:
+    def __init__(self, every_token: bool, pace: float = 0.0, raises: bool = True) -> None:
         """Waking a caller takes a core from the step, so unless `every_token` it sleeps until a sequence ends.
 
         With a `pace`, tokens after the first wake it once in each span of that many seconds. All calls share the
         spans, so that they wake together.
+
+        Unless it `raises`, the error that ends a sequence comes as its last event, and the others go on.
         """
         self.sequences: dict[Sequence, None] = {}
         self.has_news = False
@@ -24,6 +26,7 @@ class Call:
         self.notify: Callable[[], None] = partial(self.wake_queue.put, None)
         self._every_token = every_token
         self._pace = pace
+        self._raises = raises
         self._span = 0.0
         self._inbox: deque[Event] = deque()
 
@@ -51,12 +54,12 @@ class Call:
                 self._inbox.appendleft(event)
                 self.has_news = True
                 break
-            if event.error:
+            if event.error and self._raises:
                 try:
                     raise event.error
                 finally:
                     del event  # a cycle through the traceback would keep a dropped model's memory
-            if event.finish_reason:
+            if event.finish_reason or event.error:
                 del self.sequences[event.sequence]
             events.append(event)
         return events

@@ -50,10 +50,10 @@ class Engine:
         self._pid = os.getpid()
 
     @contextmanager
-    def call(self, every_token: bool, pace: float = 0.0) -> Iterator[Call]:
+    def call(self, every_token: bool, pace: float = 0.0, raises: bool = True) -> Iterator[Call]:
         """Whatever is still running when the block ends is cancelled."""
         self.check_usable()
-        call = Call(every_token, pace)
+        call = Call(every_token, pace, raises)
         try:
             yield call
         finally:

@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from unstall.core.errors import UnstallError, warn
+from unstall.core.errors import DrawError, UnstallError, warn
 from unstall.core.results import FinishReason
 from unstall.engine.batch import Batch, Segment, make_batch
 from unstall.engine.sequence import Event, Sequence
@@ -284,7 +284,7 @@ class Scheduler:
         reason = None
         for accepted, drawn in enumerate(draws):
             if drawn.token == NO_TOKEN:
-                self.fail(sequence, UnstallError(_NOTHING_TO_DRAW))
+                self.fail(sequence, DrawError(_NOTHING_TO_DRAW))
                 return
             if sequence.request.steered:
                 sequence.paused = True
