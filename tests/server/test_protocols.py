@@ -28,7 +28,8 @@ from tests.server.test_agents import CITY, SIZE, call
 from tests.server.tiny import ROWS, START
 from tests.support.scripts import saying
 from unstall.model import runtime_of
-from unstall.server import connection, create_app, service
+from unstall.protocols.body import MAX_BODY_BYTES
+from unstall.server import connection, create_app
 from unstall.text.tokenizer import Framing
 
 pytestmark = pytest.mark.timeout(120)
@@ -272,7 +273,7 @@ def test_a_coding_agents_message_is_taken_as_it_comes(agent, agent_server):
 
 
 def test_unknown_fields_are_ignored_with_one_warning_each_up_to_a_limit(model, monkeypatch):
-    monkeypatch.setattr(service, "MAX_WARNINGS", 3)
+    monkeypatch.setattr("unstall.protocols.body.MAX_WARNINGS", 3)
     with serving(create_app(model)) as server, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for path in (RESPONSES, MESSAGES):
@@ -296,7 +297,7 @@ def test_keys_limits_and_metrics_cover_each_route(agent_server, path):
     ):
         assert agent_server.ask(path, {}, headers)[0] == 400
     wait_until(lambda: agent_server.metric(counter) == before + 2)
-    limit = connection.MAX_BODY_BYTES if path in ASKING else 2**20
+    limit = MAX_BODY_BYTES if path in ASKING else 2**20
     for status, reply in (
         agent_server.ask(path, b"", {"x-api-key": "key", "Content-Length": str(limit + 1)}),
         agent_server.ask(path),

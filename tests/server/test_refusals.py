@@ -22,8 +22,8 @@ from tests.server.harness import (
     wait_until,
 )
 from tests.server.tiny import ROWS
+from unstall.protocols.body import MAX_BODY_BYTES
 from unstall.server import create_app
-from unstall.server.connection import MAX_BODY_BYTES
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 TOOL = {"type": "function", "function": {"name": "f"}}

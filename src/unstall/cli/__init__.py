@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import unstall
+from unstall.cli.batch import batch
 from unstall.cli.bench import bench
 from unstall.cli.cache import cache
 from unstall.cli.chat import chat
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, serve, plan, doctor, bench, cache):
+for command in (run, chat, batch, serve, plan, doctor, bench, cache):
     app.command()(with_completion(with_flag_groups(command)))
 
 

@@ -18,10 +18,12 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from unstall.core import checks
-from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError
+from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError, warn
 from unstall.core.json_text import parse_json
 from unstall.protocols.errors import HttpError
 
+MAX_BODY_BYTES = 8 * 2**20
+MAX_WARNINGS = 100
 MAX_DEPTH = 100  # leaves room for the deepest schema
 # The JSON parser holds the GIL from start to end. These are what take its time and memory.
 MAX_CONTAINERS_AND_KEYS = 400_000
@@ -93,9 +95,29 @@ class ProvidersTool(Fields):
         return given
 
 
+class Ignored:
+    """The parts of requests that have had no effect."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def warn(self, what: str) -> None:
+        """Once. Clients choose the words, so there is a limit."""
+        if what not in self._seen and len(self._seen) < MAX_WARNINGS:
+            self._seen.add(what)
+            warn(f"Ignoring {what} in requests.")
+
+
 def read_body(kind: type[SomeBody], data: bytes, context: int, ignore: Callable[[str], None]) -> SomeBody:
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"The body is not valid JSON: {error}.") from None
+    return check_body(kind, parse_object("The body", text), context, ignore)
+
+
+def check_body(kind: type[SomeBody], given: dict[str, Any], context: int, ignore: Callable[[str], None]) -> SomeBody:
     """`ignore` is told of each part of the request that has no effect here, though its sender may think so."""
-    given = _parse(data)
     if kind.history_field:
         _check_history(kind.history_field, given.get(kind.history_field), context)
     for name, value in given.items():
@@ -169,17 +191,13 @@ def wrong(predicate: str) -> PydanticCustomError:
     return PydanticCustomError("wrong", "{predicate}", {"predicate": predicate})
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    try:
-        text = data.decode(json.detect_encoding(data), "surrogatepass")
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"The body is not valid JSON: {error}.") from None
+def parse_object(name: str, text: str) -> dict[str, Any]:
     if _has_too_many_values(text):
         limit = f"{MAX_CONTAINERS_AND_KEYS:,} arrays, objects and keys"
-        raise HttpError(400, f"The body is past the limit of {limit}. Send less.", code="request_too_large")
-    given = parse_json("The body", text, MAX_DEPTH)
+        raise HttpError(400, f"{name} is past the limit of {limit}. Send less.", code="request_too_large")
+    given = parse_json(name, text, MAX_DEPTH)
     if not isinstance(given, dict):
-        raise checks.refuse("The body", given, "a JSON object")
+        raise checks.refuse(name, given, "a JSON object")
     return given
 
 

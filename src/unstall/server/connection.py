@@ -11,7 +11,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from unstall.protocols.errors import HttpError
 
-MAX_BODY_BYTES = 8 * 2**20
 STALL_SECONDS = 60.0
 SLOWEST_BYTES_PER_SECOND = 1024  # or a body could trickle in for ever
 KEEP_ALIVE_SECONDS = 10.0

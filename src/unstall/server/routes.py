@@ -12,12 +12,12 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from unstall.api.reader import Reader
-from unstall.protocols.body import read_body
+from unstall.protocols.body import MAX_BODY_BYTES, read_body
 from unstall.protocols.errors import HttpError
 from unstall.protocols.job import Job, prepare
 from unstall.protocols.json_parts import json_parts
 from unstall.protocols.reply import GenerateBody, InquiryBody, Piece, Reply
-from unstall.server.connection import MAX_BODY_BYTES, Connection, Gone, Stalled
+from unstall.server.connection import Connection, Gone, Stalled
 from unstall.server.errors import error_response
 from unstall.server.service import LARGE_BODY_BYTES, Service
 

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from unstall.core.errors import UnstallError, warn
+from unstall.core.errors import UnstallError
 from unstall.model import Model, runtime_of
+from unstall.protocols.body import Ignored
 from unstall.protocols.errors import HttpError
 from unstall.server.metrics import Metrics
 
 LARGE_BODY_BYTES = 256 * 2**10
 MAX_HELD_BODY_BYTES = 256 * 2**20  # of the large ones, while they arrive and wait to be read
-MAX_WARNINGS = 100
 
 Result = TypeVar("Result")
 
@@ -61,8 +61,8 @@ class Service:
         self.metrics = Metrics(self.runtime.loop, self.completions.used)
         self.replying: set[asyncio.Task[Any]] = set()
         self.is_stopping = False
+        self.ignore = Ignored().warn
         self._large_reader = ThreadPoolExecutor(1, "unstall-large-requests")
-        self._ignored: set[str] = set()
 
     def check_open(self) -> None:
         try:
@@ -74,12 +74,6 @@ class Service:
         """Off the event loop. Large bodies take turns, so that they never take every thread, nor much of the GIL."""
         executor = self._large_reader if len(body) > LARGE_BODY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(executor, reader, body)
-
-    def ignore(self, what: str) -> None:
-        """Warns once. Clients choose the words, so there is a limit."""
-        if what not in self._ignored and len(self._ignored) < MAX_WARNINGS:
-            self._ignored.add(what)
-            warn(f"Ignoring {what} in requests.")
 
     def cut_replies(self) -> None:
         """Ends every request in progress with an error that its client can read."""
