@@ -1,6 +1,6 @@
 """The public object."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import aclosing, closing, suppress
 from typing import Any
 
@@ -96,6 +96,41 @@ class Model:
         async with aclosing(self._runtime.run_async(generations, streamed=True)) as tokens:
             async for _, reader in tokens:
                 yield reader.chunk()
+
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        *,
+        dimensions: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """A float32 row for each text. A list of token ids stands for a text, and has nothing added to it.
+
+        Unset options follow the checkpoint's sentence-transformers files. Without any, vectors are the last token's
+        and normalised.
+
+        Args:
+            pooling: "last" for the last token's hidden state, or "mean" for that of all tokens.
+            normalize: scale each vector to length 1.
+            dimensions: keep only this many values of each, before normalising.
+            prompt: text to put before each, such as an instruction.
+            prompt_name: the same, from those that the checkpoint names, such as "query".
+            truncate: embed the start of a text that is too long, and do not refuse it.
+        """
+        from unstall.api.pooling import Vectors
+
+        self._runtime.engine.check_usable()
+        embedder = self._runtime.embedder
+        options = embedder.options(pooling, normalize, dimensions, prompt, prompt_name, truncate)
+        if isinstance(texts, bytes | Mapping | Set) or not np.iterable(texts):
+            raise checks.refuse("texts", texts, "a list of texts")
+        vectors = Vectors(embedder.prepare([texts] if isinstance(texts, str) else texts, options), options.dimensions)
+        vectors.compute(self._runtime)
+        return vectors.values
 
     def tokenize(
         self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None, tools: Any = None

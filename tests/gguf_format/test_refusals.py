@@ -101,7 +101,7 @@ def test_random_damage_to_the_header_is_refused_or_harmless(content, tmp_path):
     ("settings", "message"),
     [
         ({"llama.expert_group_count": 8}, "expert_group_count"),
-        ({"llama.pooling_type": 3}, r"llama\.pooling_type"),
+        ({"llama.pooling_type": 4}, r"llama\.pooling_type"),
         ({"llama.attention.causal": False}, r"llama\.attention\.causal"),
         ({"llama.attention.value_length": 4}, "value_length"),
         ({"llama.attention.rope_pattern": [True, False]}, "rope_pattern"),

@@ -160,7 +160,7 @@ def test_a_large_body_is_refused_whether_or_not_it_says_so(server):
 
 
 def test_wrong_routes_get_error_objects(server):
-    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    assert refusal(server.ask("/v1/moderations", {}))[0] == 404
     assert refusal(server.ask(CHAT))[0] == 405
 
 

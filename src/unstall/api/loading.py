@@ -1,17 +1,17 @@
 """`load`, in a straight line: options, checkpoint, layout, weights, back end, runtime."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_followed
-from unstall.api.prompts import Prompter
+from unstall.api.prompts import Prompter, no_head
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
 from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
-from unstall.core.errors import ArgumentError, UnsupportedError, warn
+from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
@@ -105,12 +105,17 @@ def load(
     )
     allowed = allowed_devices(options)  # first, so that a wrong device costs no download
     checkpoint = open_checkpoint(source, options)
-    model = start(checkpoint, options, allowed)
+    model = start(checkpoint, options, allowed, needs_head=False)
+    if checkpoint.is_for_embedding:  # so that a load downloads all that the model will need
+        with suppress(UnstallError):  # it may only be wanted for generating. `embed` raises the error again
+            _ = runtime_of(model).embedder
     warn_of_settings_not_followed(checkpoint.name, checkpoint.generation, model.context)
     return model
 
 
-def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices | None = None) -> Model:
+def start(
+    checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices | None = None, needs_head: bool = True
+) -> Model:
     """`load`, for a checkpoint that is already open."""
     allowed = allowed or allowed_devices(options)
     notes = _check_request(checkpoint, options, allowed)
@@ -119,6 +124,8 @@ def start(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices 
         _check_vocabularies(small, checkpoint)
 
     _download(checkpoint, backend_settings(checkpoint, options, allowed.device), allowed)
+    if needs_head and not checkpoint.has_head:
+        raise no_head(checkpoint.name)
     settings = backend_settings(checkpoint, options, allowed.device)
     layout = _plan(checkpoint, settings, allowed)
 
@@ -221,7 +228,8 @@ def _prompter(checkpoint: Checkpoint, options: LoadOptions, context: int, backen
             warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
         context, cure = capacity, ", or load with more cache_tokens, as the KV cache sets this limit"
     defaults = checkpoint_defaults(checkpoint.generation, spec.vocabulary)
-    return Prompter(checkpoint.tokenizer, spec.vocabulary, context, cure, frozenset(checkpoint.end_tokens), defaults)
+    ends = frozenset(checkpoint.end_tokens)
+    return Prompter(checkpoint.tokenizer, spec.vocabulary, context, cure, ends, defaults, checkpoint.has_head)
 
 
 def _check_vocabularies(small: Checkpoint, target: Checkpoint) -> None:
@@ -263,6 +271,8 @@ def _open_draft(
     """`like` are the target's settings."""
     allowed = replace(allowed, ranks=1)
     _download(small, _draft_settings(small, like, allowed), allowed)
+    if not small.has_head:
+        raise ArgumentError(f"The draft model {small.name!r} is an embedding model. Choose one that generates text.")
     settings = _draft_settings(small, like, allowed)
     layout = _plan(small, settings, allowed)
     notes = tuple(f"Of the draft model, which gets what its target leaves: {note}" for note in layout.notes)

@@ -14,7 +14,7 @@ from unstall.api.grammars import Grammars
 from unstall.api.options import Options, resolve_options
 from unstall.api.rules import BudgetRule, GrammarRule
 from unstall.core import checks
-from unstall.core.errors import ArgumentError, blaming
+from unstall.core.errors import ArgumentError, UnsupportedError, blaming
 from unstall.core.frozen import frozen
 from unstall.engine.sequence import Request, Rule
 from unstall.ir.sampling import derive_key
@@ -46,6 +46,7 @@ class Prompter:
         context_cure: str,
         end_tokens: frozenset[int],
         defaults: Mapping[str, Any],
+        has_head: bool,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
@@ -53,6 +54,7 @@ class Prompter:
         self.context_cure = context_cure  # how to get a longer one
         self.end_tokens = end_tokens
         self.defaults = defaults
+        self._has_head = has_head
         self._context = Context(context, context_cure)
         self.turn_format = TurnFormat(tokenizer, end_tokens) if tokenizer else None
         self._grammars = Grammars(tokenizer, vocabulary, end_tokens) if tokenizer else None
@@ -69,6 +71,7 @@ class Prompter:
 
     def prepare(self, prompt: Prompt, options: Options, count: int = 1) -> list[Generation]:
         """Several of one prompt, each with its own random numbers. The first is the same whatever the count."""
+        self._need_head()
         with blaming("prompt"):
             ids = self._ids(prompt, options, self._context)
             room = self.room_after(ids)
@@ -103,6 +106,7 @@ class Prompter:
 
     def fitting_ids(self, name: str, ids: Any) -> list[int]:
         """Ids to be scored, which may fill the whole context."""
+        self._need_head()
         ids = checks.token_ids(name, self._context.bounded_ids(ids), self.vocabulary)
         self.room_after(ids, least=0)
         return ids
@@ -114,6 +118,10 @@ class Prompter:
                 "tokenizer= set to a hub name or folder."
             )
         return self.tokenizer
+
+    def _need_head(self) -> None:
+        if not self._has_head:
+            raise no_head("This model")
 
     def _check_tools_fit(self, tools: Sequence[Tool]) -> None:
         tokenizer = self.need_tokenizer("tools")
@@ -188,6 +196,13 @@ class Prompter:
         # Forcing would change the tokens that json_schema has always given.
         forcing = None if name == "json_schema" else Forcing(turn.tokenizer, self.vocabulary, _banned(options))
         return GrammarRule(name, matcher, len(turn.prompt_ids), turn.end_tokens, forcing)
+
+
+def no_head(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is an embedding model, with no head for generating text. Use embed on a model from unstall.load, or "
+        "/v1/embeddings."
+    )
 
 
 def _is_chat(prompt: Any) -> bool:

@@ -4,7 +4,8 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from unstall.api.prompts import Generation, Prompter
 from unstall.api.reader import Reader
@@ -15,6 +16,9 @@ from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Request, Sequence
 from unstall.formats.checkpoint import Checkpoint
 from unstall.placement.report import Placement
+
+if TYPE_CHECKING:
+    from unstall.api.embedding import Embedder
 
 # Log-probabilities take several times the memory until a reader packs them, so they do not wait for the text's end.
 _LOGPROBS_PACE_SECONDS = 0.05
@@ -44,6 +48,12 @@ class Runtime:
     @property
     def backend(self) -> Backend:
         return self.engine.loop.backend
+
+    @cached_property
+    def embedder(self) -> "Embedder":
+        from unstall.api.embedding import Embedder
+
+        return Embedder(self.checkpoint, self.prompter)
 
     @contextmanager
     def submission(self, every_token: bool, pace: float = 0.0, raises: bool = True) -> Iterator[Submission]:

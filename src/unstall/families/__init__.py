@@ -78,6 +78,8 @@ _BY_ANY_TYPE = {kind: family for family in FAMILIES.values() for kind in (family
 _EXPERTS = (*COUNT_KEYS, "moe_num_experts")
 _ENCODER_DECODERS = re.compile(r"(m|u|um|long)?t5|m?bart|marian|pegasus|whisper")
 _ENCODERS = re.compile(r".*bert.*|electra|mpnet")
+_BIDIRECTIONAL_CLASSES = re.compile(r"\w+(Bidirectional|EncoderModel|BiModel|BiForMNTP)\w*")
+_BIDIRECTIONAL = "Its attention is bidirectional, like an encoder's. Run it with transformers or sentence-transformers."
 _OTHER_TASKS = re.compile(r"\w+For(SequenceClassification|TokenClassification|QuestionAnswering)")
 
 
@@ -134,7 +136,9 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
         )
     config.refuse_if_set("per_layer_config")
     if not config.flag("is_causal", True):
-        config.refuse("is_causal")
+        config.refuse("is_causal", _BIDIRECTIONAL)
+    if config.get("use_bidirectional_attention") is True:
+        config.refuse("use_bidirectional_attention", _BIDIRECTIONAL)
     architecture = FAMILIES[kind].read(config)
     for note in dict.fromkeys(config.notes):
         warn(note)
@@ -162,6 +166,8 @@ def _unsupported_sort(config: Config, kind: str) -> str | None:
     classes = str(config.get("architectures"))
     if _ENCODERS.fullmatch(kind) or "ForMaskedLM" in classes:
         return "an encoder-only model"
+    if found := _BIDIRECTIONAL_CLASSES.search(classes):
+        return f"a bidirectional model ({found[0]})"
     if task := _OTHER_TASKS.search(classes):
         return f"a {task[0]} model, with no head for generating text,"
     return None

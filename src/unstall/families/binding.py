@@ -11,6 +11,7 @@ from unstall.families.config import MAX_SIZE
 from unstall.families.weight_map import Architecture, Shape
 from unstall.files.lora import Lora, Update
 from unstall.ir.encodings import FloatName
+from unstall.ir.spec import Head
 from unstall.ir.views import Transposed, same_values
 from unstall.ir.weights import Source
 from unstall.passes.lower import weight_shapes
@@ -66,11 +67,19 @@ def fit(architecture: Architecture, tensors: Mapping[str, Source], lora: Lora | 
     return _adapt(architecture, lora) if lora else architecture
 
 
+def lacks_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
+    return not architecture.spec.head.tied and _ends(architecture)[1] not in _by_plain_name(architecture, tensors)
+
+
+def with_head_tied(architecture: Architecture) -> Architecture:
+    return replace(architecture, spec=replace(architecture.spec, head=Head(tied=True)))
+
+
 def _has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> bool:
     """Whether a head is stored that differs from the embedding. transformers uses it, whatever the config says."""
     embedding, head = map(_by_plain_name(architecture, tensors).get, _ends(architecture))
     spec = architecture.spec
-    shape = (spec.vocabulary, spec.embedding.width or spec.width)
+    shape = (spec.vocabulary, spec.output_width)
     if embedding is None or head is None or not embedding.shape == head.shape == shape:
         return False
     return not same_values(embedding, head)

@@ -99,12 +99,15 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(read_bytes(path), object_hook=_special_float)
+        return json.loads(read_bytes(path), object_hook=_special_float)
     except (ValueError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise CheckpointError(f"{path} should hold a JSON object, not {type(content).__name__}.")
     return content
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from unstall.ir.spec import ModelSpec
 from unstall.ir.weights import Weights
 from unstall.load_options import ModelName
 from unstall.text import Tokenizer
+
+if TYPE_CHECKING:
+    from unstall.formats.embedding import EmbeddingSettings
 
 
 class Checkpoint(Protocol):
@@ -26,13 +29,15 @@ class Checkpoint(Protocol):
     tokenizer: Tokenizer | None = None
     end_tokens: tuple[int, ...] = ()
     adapter: str | None = None  # the name of the LoRA that is merged in
+    has_head: bool = True  # if not, it can only embed. Its spec then has a tied head, which takes no memory
+    is_for_embedding: bool = False  # it says how to embed, as far as is known without asking the hub
 
     @property
     def is_downloaded(self) -> bool:
         return True
 
     def download(self) -> None:
-        """Fetch and open the weights' files. They can change `spec` and `stored_dtype`, where the config was silent."""
+        """Fetch and open the weights' files. They can change `spec`, `stored_dtype` and `has_head`."""
 
     def open_weights(self) -> Weights:
         """Downloads them if need be, and checks their shapes."""
@@ -44,6 +49,12 @@ class Checkpoint(Protocol):
     def neuron_counts(self) -> Sequence[np.ndarray] | None:
         """For each layer, how often each neuron of its MLP fired. None where there are no such statistics."""
         return None
+
+    def embedding_settings(self) -> "EmbeddingSettings":
+        """Downloads the files that say them, if need be."""
+        from unstall.formats.embedding import EmbeddingSettings
+
+        return EmbeddingSettings()
 
     def with_adapter(self, adapter: ModelName | None) -> "Checkpoint":
         """The same base model with this LoRA in place of any that it has, or with none."""

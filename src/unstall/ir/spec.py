@@ -380,3 +380,8 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     final_norm: Norm | None
     head: Head
+
+    @property
+    def output_width(self) -> int:
+        """Of the last hidden states, which the head reads."""
+        return self.embedding.width or self.width

@@ -17,6 +17,20 @@ DEFAULT_TOKENS = 16  # OpenAI's
 Length = Annotated[int | None, Field(ge=0), must_be("a whole number of at least 0")]
 
 
+def listed_prompts(given: Any) -> list[Any]:
+    """For a validator. There is at least one."""
+
+    def is_prompt(prompt: Any) -> bool:
+        # Not `all(map(...))`, which would hold the GIL for the whole of a huge list.
+        return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+
+    if is_prompt(given):
+        return [given]
+    if isinstance(given, list) and all(is_prompt(prompt) for prompt in given):
+        return given
+    raise wrong_value("a string, a list of token ids, or a list of either")
+
+
 class TextBody(CompletionBody):
     prompt: list[Any] = Field(default=None, validate_default=True)
     max_tokens: Length = None
@@ -27,15 +41,7 @@ class TextBody(CompletionBody):
     @field_validator("prompt", mode="plain")
     @classmethod
     def _list_prompts(cls, given: Any) -> list[Any]:
-        def is_prompt(prompt: Any) -> bool:
-            # Not `all(map(...))`, which would hold the GIL for the whole of a huge list.
-            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
-
-        if is_prompt(given):
-            return [given]
-        if isinstance(given, list) and all(is_prompt(prompt) for prompt in given):
-            return given
-        raise wrong_value("a string, a list of token ids, or a list of either")
+        return listed_prompts(given)
 
     @field_validator("logprobs", mode="before")
     @classmethod

@@ -13,12 +13,12 @@ from starlette.routing import Route
 
 from unstall.core import checks
 from unstall.model import Model, runtime_of
-from unstall.protocols import messages, tokens
+from unstall.protocols import embeddings, messages, tokens
 from unstall.protocols.errors import HttpError
 from unstall.protocols.paths import GENERATING
 from unstall.server.errors import error_response
 from unstall.server.guard import Guard, check_key, check_origins
-from unstall.server.routes import Generate, Inquire, Post
+from unstall.server.routes import Embed, Generate, Inquire, Post
 from unstall.server.service import Service
 
 MAX_QUEUE = 1024
@@ -78,6 +78,7 @@ def create_app(
 
     posts: list[Post] = [
         *(Generate(service, path, kind) for path, kind in GENERATING.items()),
+        Embed(service, embeddings.PATH),
         Inquire(service, "/v1/messages/count_tokens", messages.CountBody),
         Inquire(service, "/tokenize", tokens.TokenizeBody),
         Inquire(service, "/detokenize", tokens.DetokenizeBody),

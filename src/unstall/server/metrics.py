@@ -41,10 +41,13 @@ class Metrics:
         )
         gauge("kv_cache_tokens", "The KV cache's size.", lambda: limits.pages * limits.page_size)
 
+    def count_prompts(self, tokens: int, cached_tokens: int) -> None:
+        self._prompt.inc(tokens)
+        self._cached.inc(cached_tokens)
+
     def finished(self, timings: Timings, first_of_prompt: bool) -> None:
         if first_of_prompt:
-            self._prompt.inc(timings.prompt_tokens)
-            self._cached.inc(timings.cached_tokens)
+            self.count_prompts(timings.prompt_tokens, timings.cached_tokens)
         self._generated.inc(timings.new_tokens)
         self._drafted.inc(timings.drafted_tokens)
         self._accepted.inc(timings.accepted_tokens)

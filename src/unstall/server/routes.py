@@ -11,8 +11,12 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from unstall.api.embedding import Embedding
+from unstall.api.pooling import Vectors
 from unstall.api.reader import Reader
+from unstall.core.sizes import divide_up
 from unstall.protocols.body import MAX_BODY_BYTES, read_body
+from unstall.protocols.embeddings import EmbeddingsBody
 from unstall.protocols.errors import HttpError
 from unstall.protocols.job import Job, prepare
 from unstall.protocols.json_parts import json_parts
@@ -28,6 +32,7 @@ WHOLE_PACE_SECONDS = 0.25
 _LAST_WORD_SECONDS = 1.0
 _INQUIRY_BYTES = 2**20
 _INQUIRY_BYTES_PER_TOKEN = 16
+_TEXTS_PER_COMPLETION = 16  # in the queue, where the longest list then counts as the most choices do
 _CLIENT_LEFT = 499
 
 
@@ -159,6 +164,22 @@ class Generate(Post):
                 if chunk.timings:
                     self._service.metrics.finished(chunk.timings, first_of_prompt=index % job.n == 0)
                 yield Piece(index, chunk, reader)
+
+
+class Embed(Post):
+    def _read(self, body: bytes) -> tuple[EmbeddingsBody, list[Embedding]]:
+        runtime = self._service.runtime
+        fields = read_body(EmbeddingsBody, body, runtime.prompter.context, self._service.ignore)
+        return fields, fields.prepare(runtime.embedder)
+
+    async def _reply(self, request: Any, exchange: Exchange, hold_completions: Callable[[int], None]) -> bytes:
+        service, (fields, embeddings) = self._service, request
+        hold_completions(min(divide_up(len(embeddings), _TEXTS_PER_COMPLETION), service.completions.limit))
+        vectors = Vectors(embeddings, embeddings[0].options.dimensions)
+        await vectors.compute_async(service.runtime)
+        tokens = sum(len(embedding.request.prompt) for embedding in embeddings)
+        service.metrics.count_prompts(tokens, vectors.cached_tokens)
+        return await exchange.connection.send_json(json_parts(fields.reply(service.name, vectors.values, tokens)))
 
 
 class Inquire(Post):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from unstall.files.folder import Files
 from unstall.files.recognise import USE_ORIGINAL
 from unstall.formats.checkpoint import Checkpoint, identity_of
 from unstall.formats.gguf import layout, statistics
-from unstall.formats.gguf.config import config_of, family_of, warn_if_relu, with_activation
+from unstall.formats.gguf.config import config_of, family_of, pooling_of, warn_if_relu, with_activation
 from unstall.formats.gguf.parts import Gguf
 from unstall.formats.gguf.vocabulary import sampling_settings, token_settings
 from unstall.formats.gguf.weights import GgufWeights
@@ -21,6 +21,9 @@ from unstall.formats.tokenizer_files import checkpoint_tokenizer
 from unstall.ir.weights import ArraySource, Weights
 from unstall.load_options import LoadOptions, ModelName
 from unstall.passes.lower import weight_shapes
+
+if TYPE_CHECKING:
+    from unstall.formats.embedding import EmbeddingSettings
 
 _NO_ADAPTER = f"adapter= cannot be merged into a GGUF file, whose weights are already rounded. {USE_ORIGINAL}"
 
@@ -39,6 +42,8 @@ class GgufCheckpoint(Checkpoint):
         self.spec, self.longest_context = layout.fit(model, architecture.spec), architecture.longest_context
         self._weights = GgufWeights(model, self.spec, layout.lay_out(model, self.spec))
         self.stored_dtype, self.stored = self._weights.float_name(), self._weights.stored
+        self.is_for_embedding = pooling_of(model) is not None
+        self.has_head = not (self.is_for_embedding and self.spec.head.tied)
         if options.activation is None:
             warn_if_relu(model, self.spec)
 
@@ -66,6 +71,11 @@ class GgufCheckpoint(Checkpoint):
 
     def neuron_counts(self) -> Sequence[np.ndarray] | None:
         return self._neuron_counts
+
+    def embedding_settings(self) -> "EmbeddingSettings":
+        from unstall.formats.embedding import EmbeddingSettings
+
+        return EmbeddingSettings(pooling_of(self._model) or "last")
 
     def with_adapter(self, adapter: ModelName | None) -> Checkpoint:
         if adapter is not None:

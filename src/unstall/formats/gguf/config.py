@@ -15,6 +15,7 @@ _RELU = re.compile(r"(?<![a-z])(?i:relu(?!ct)|prosparse)|ReLU")
 
 # For a family that does not follow one of these, 0 and 1 both mean that it is unset.
 _OF_EXPERTS = {"expert_count", "expert_group_count", "expert_group_used_count", "expert_weights_scale"}
+_POOLINGS = {1: "mean", 3: "last"}  # 2 takes an encoder's first token, and 4 gives a reranker's score
 
 
 def family_of(model: Gguf) -> tuple[Family, GgufForm]:
@@ -43,7 +44,7 @@ def config_of(model: Gguf) -> Values:
     settings = GgufSettings(model, form.name)
     if "prism.hadamard.version" in model.settings:
         raise UnsupportedError(f"{model.name} has rotated weights (prism.hadamard). Run this file with llama.cpp.")
-    settings.insist("pooling_type", 0)
+    settings.insist("pooling_type", 0, *_POOLINGS)
     settings.insist("attention.causal", True)
     if form.relu_up and not is_sparse(model):
         raise UnsupportedError(
@@ -74,6 +75,12 @@ def config_of(model: Gguf) -> Values:
         keys = ", ".join(f"{form.name}.{key:.80}" for key in sorted(settings.unread)[:5])
         warn(f"{model.name} sets {keys}, which unstall does not act on. If its text is poor: {USE_ORIGINAL}")
     return with_activation(model, values, "relu") if is_sparse(model) else values
+
+
+def pooling_of(model: Gguf) -> str | None:
+    """Only a model that was made to embed has one."""
+    given = model.settings.get(f"{family_of(model)[1].name}.pooling_type")
+    return _POOLINGS.get(given) if isinstance(given, int) else None
 
 
 def with_activation(model: Gguf, values: Values, activation: str) -> Values:

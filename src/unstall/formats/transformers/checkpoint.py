@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from unstall.core.errors import ArgumentError, CheckpointError, warn
 from unstall.families import architecture_of, modernise
-from unstall.families.binding import bind, fit, is_in_tower, stored_dtype
+from unstall.families.binding import bind, fit, is_in_tower, lacks_head, stored_dtype, with_head_tied
 from unstall.families.generation import resolve_generation
 from unstall.files.folder import Files
 from unstall.files.lora import Lora
@@ -14,12 +15,15 @@ from unstall.files.tensor_file import FileChanged, StoredTensor
 from unstall.formats.checkpoint import Checkpoint, identity_of
 from unstall.formats.tokenizer_files import checkpoint_tokenizer
 from unstall.formats.transformers.adapters import find_adapter, read_adapter
-from unstall.formats.transformers.config import CONFIG, saved_config
+from unstall.formats.transformers.config import CONFIG, MODULES, saved_config
 from unstall.formats.transformers.mxfp4 import stored_encodings, with_halves_joined
 from unstall.formats.transformers.quantised import refuse_quantised
 from unstall.ir.weights import Weights
 from unstall.load_options import LoadOptions, ModelName
 from unstall.text.reading import VOCABULARY_FILES
+
+if TYPE_CHECKING:
+    from unstall.formats.embedding import EmbeddingSettings
 
 
 class TransformersCheckpoint(Checkpoint):
@@ -51,6 +55,7 @@ class TransformersCheckpoint(Checkpoint):
         self.config, self.generation, self.end_tokens = resolve_generation(
             base.name, self._values, base.json("generation_config.json"), self.tokenizer, self.spec.vocabulary
         )
+        self.is_for_embedding = any(MODULES in files.names() for files in (named, base))
         self._open_local_weights()
 
     @property
@@ -61,6 +66,8 @@ class TransformersCheckpoint(Checkpoint):
         if self._tensors is None:
             tensors = open_shards(self._base.fetch(self._shard_names()))
             refuse_quantised(self._base.name, {}, tensors)
+            if lacks_head(self._configured, tensors) and self._was_saved_without_head():
+                self._configured, self.has_head = with_head_tied(self._configured), False
             self._fit_to(tensors)
             self._tensors = tensors
 
@@ -75,12 +82,31 @@ class TransformersCheckpoint(Checkpoint):
             return None
         return identity_of([*versions(self._tensors), *self._lora_versions], self._values)
 
+    def embedding_settings(self) -> "EmbeddingSettings":
+        from unstall.formats.transformers.sentence_files import read_settings
+
+        config = self._base.json(CONFIG) or {}
+        return read_settings(self._with_modules() or self._base, config, self.spec.output_width, self.has_head)
+
     def with_adapter(self, adapter: ModelName | None) -> Checkpoint:
         files = None if adapter is None else find_adapter(adapter, self._options)
         return TransformersCheckpoint(self._named, self._base, files, self._options)
 
     def reopener(self) -> Callable[[], Checkpoint]:
         return partial(TransformersCheckpoint, self._named, self._base, self._adapter_files, self._options)
+
+    def _with_modules(self) -> Files | None:
+        for files in (self._named, self._base):
+            files.complete()  # transformers fills the cache without sentence-transformers' files
+            if MODULES in files.names():
+                return files
+        return None
+
+    def _was_saved_without_head(self) -> bool:
+        """If not, a missing head is damage. Qwen3-Embedding names a class that has one, and says so by its modules."""
+        classes = self._values.get("architectures")
+        name = str(classes[0]) if isinstance(classes, list) and classes else ""
+        return (name.endswith("Model") and not name.endswith("HeadModel")) or self._with_modules() is not None
 
     def _shard_names(self) -> list[str]:
         return shard_names(self._base, partial(is_in_tower, self._configured))

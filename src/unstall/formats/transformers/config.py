@@ -7,6 +7,7 @@ from unstall.files.folder import Files
 from unstall.files.recognise import refuse_foreign_file
 
 CONFIG = "config.json"
+MODULES = "modules.json"  # sentence-transformers' list of what makes an embedding
 
 
 def saved_config(files: Files) -> dict[str, Any]:
