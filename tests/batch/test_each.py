@@ -98,6 +98,7 @@ def test_it_takes_no_more_steps_than_generate_batch(model):
 def test_a_slow_iterable_holds_back_no_result(model, monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(feeding, "time", clock)
+    monkeypatch.setattr(feeding, "_PATIENCE_SECONDS", 0.1)
 
     def slow():
         while True:
