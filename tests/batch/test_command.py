@@ -86,6 +86,8 @@ def test_each_reply_is_the_servers(job, model):
         ("/v1/completions", {"prompt": ["a", "the hill"], "echo": True, "logprobs": 2}),
         ("/v1/completions", {"prompt": "a hill", "echo": True, "logprobs": 0, "max_tokens": 0}),
         ("/v1/responses", {"input": "the llama", "max_output_tokens": 9}),
+        ("/v1/embeddings", {"input": ["the llama", "a hill", "the llama"], "dimensions": 8}),
+        ("/v1/embeddings", {"input": [5, 6], "encoding_format": "base64", "pooling": "mean"}),
         ("/v1/messages", {"messages": CHAT, "max_tokens": 9}),
     ]
     job.write(enveloped(index, url, body) for index, (url, body) in enumerate(requests))
@@ -118,7 +120,7 @@ def test_plain_lines_take_the_librarys_options_over_the_flags(job, model):
 def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
     monkeypatch.setattr(lines, "MAX_BODY_BYTES", 9000)
     bad = {
-        "not valid JSON": '{"prompt": "a"',
+        "JSON: Expecting ',' delimiter: column 15": '{"prompt": "a"',
         "must be a JSON object": "[1]",
         "levels deep": "[" * 5000,
         "past the limit": json.dumps({"prompt": "a" * 20_000}),
@@ -127,6 +129,7 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
         "custom_id is missing": {"url": "/v1/completions", "body": {"prompt": "a"}},
         "custom_id must be": {"custom_id": [1], "prompt": "a"},
         "url must be one of": enveloped("u", "/v1/images", {}),
+        "is empty": enveloped("e", "/v1/embeddings", {"input": ["a", ""]}),
         "method must be": enveloped("m", "/v1/completions", {"prompt": "a"}) | {"method": "GET"},
         "body must be": {"custom_id": "b", "url": "/v1/completions", "body": "a"},
         "Did you mean 'temperature'": {"prompt": "a", "temprature": 1},

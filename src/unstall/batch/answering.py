@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unstall.api.answers import ANSWER_OPTIONS
+from unstall.api.embedding import Embedding
 from unstall.api.feeding import Task
+from unstall.api.pooling import Pool
 from unstall.api.reader import Reader
 from unstall.api.runtime import Runtime
 from unstall.batch.lines import Line
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, UnstallError
+from unstall.protocols import embeddings
 from unstall.protocols.body import Ignored, check_body
 from unstall.protocols.completions import TextBody
 from unstall.protocols.errors import HttpError
@@ -29,8 +32,8 @@ class Answer(NamedTuple):
     body: dict[str, Any]
     prompt_tokens: int
     cached_tokens: int
-    new_tokens: int
-    is_cut_short: bool
+    new_tokens: int = 0
+    is_cut_short: bool = False
 
 
 # Makes a line's answer from the readers of its tasks.
@@ -50,8 +53,8 @@ class Answerer:
         if line.fault:
             raise ArgumentError(line.fault)
         try:
-            path = checks.choice("url", line.path, GENERATING)
-            return self._prepare_generating(path, line)
+            path = checks.choice("url", line.path, [*GENERATING, embeddings.PATH])
+            return self._prepare_generating(path, line) if path in GENERATING else self._prepare_embedding(line)
         except HttpError as error:
             raise UnstallError(str(error), parameter=error.param, code=error.code) from None
 
@@ -69,6 +72,11 @@ class Answerer:
         job = prepare(ask, prompter)
         reply = fields.reply(job, self._name, self._tokenizer)
         return [Task.of(generation) for generation in job.generations], partial(_generated, reply)
+
+    def _prepare_embedding(self, line: Line) -> tuple[list[Task], Respond]:
+        fields = check_body(embeddings.EmbeddingsBody, line.body, self._runtime.prompter.context, self._ignored.warn)
+        tasks = [_pooling(embedding) for embedding in fields.prepare(self._runtime.embedder)]
+        return tasks, partial(_embedded, fields, self._name)
 
     def _over_defaults(self, options: dict[str, Any], line: Line) -> dict[str, Any]:
         own = {name: value for name, value in options.items() if value is not None}
@@ -96,3 +104,13 @@ def _generated(reply: Reply, readers: list[Reader]) -> Answer:
         sum(each.new_tokens for each in timings) if has_text else 0,
         has_text and any(reader.finish_reason == "length" for reader in readers),
     )
+
+
+def _pooling(embedding: Embedding) -> Task:
+    return Task(embedding.request, lambda sequence: Pool(embedding))
+
+
+def _embedded(fields: embeddings.EmbeddingsBody, name: str, pools: list[Pool]) -> Answer:
+    tokens = sum(pool.prompt_tokens for pool in pools)
+    body = fields.reply(name, [pool.vector() for pool in pools], tokens)
+    return Answer(body, tokens, sum(pool.cached_tokens for pool in pools))

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from unstall.api.feeding import Task, feed
-from unstall.batch.answering import Answerer, Respond
+from unstall.batch.answering import Answer, Answerer, Respond
 from unstall.batch.ledger import Ledger, open_ledger
 from unstall.batch.lines import Input, Line, open_input
 from unstall.batch.order import by_prefix
@@ -37,15 +37,17 @@ class Job:
             with JobBar(progress, summary.lines, summary.earlier) as bar, closing(feed(runtime, items)) as rounds:
                 for finished, new_tokens in rounds:
                     for (line, respond), outcome in finished:
-                        if isinstance(outcome, UnstallError):
-                            summary.count_error(self._output.write_error(line, outcome))
-                        else:
-                            answer = respond(outcome)
-                            self._output.write_reply(line, answer.body)
-                            summary.count(answer)
+                        self._write(line, _answer(respond, outcome))
                     bar.advance(len(finished), new_tokens)
         finally:
             summary.seconds = time.perf_counter() - start
+
+    def _write(self, line: Line, answer: Answer | UnstallError) -> None:
+        if isinstance(answer, UnstallError):
+            self.summary.count_error(self._output.write_error(line, answer))
+        else:
+            self._output.write_reply(line, answer.body)
+            self.summary.count(answer)
 
     def _missing(self) -> Iterator[Line]:
         """Lines that have been added since the ids were checked wait for the next run."""
@@ -79,3 +81,10 @@ def _prepare(answerer: Answerer, line: Line) -> Prepared:
     except UnstallError as error:
         return (line, None), error
     return (line, respond), tasks
+
+
+def _answer(respond: Respond, outcome: list[Any] | UnstallError) -> Answer | UnstallError:
+    try:
+        return outcome if isinstance(outcome, UnstallError) else respond(outcome)
+    except UnstallError as error:  # an embedding overflowed
+        return error

@@ -96,7 +96,7 @@ def _read(text: str, is_whole: bool, number: int, row: int) -> Line:
         custom_id = _custom_id(fields, f"row-{row}" if is_plain else None)
         path, body = _plain_request(fields) if is_plain else _enveloped_request(fields)
     except (ArgumentError, HttpError) as error:
-        fault = str(error)
+        fault = str(error).replace(": line 1 column", ": column")  # the JSON parser saw only this line
     identity = json.dumps([custom_id, row if custom_id is None else None, content])
     key = hashlib.sha256(identity.encode()).hexdigest()[:KEY_DIGITS]
     return Line(number, key, custom_id, len(text), path, body, is_plain, fault)

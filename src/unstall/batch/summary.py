@@ -38,9 +38,10 @@ class Summary:
         earlier = f", {self.earlier:,} by earlier runs" if self.earlier else ""
         lines = [f"{self.earlier + self.written:,} of {self.lines:,} lines are done{earlier}. Errors: {self.errors:,}."]
         if self.prompt_tokens:
+            kind, tokens = ("new", self.new_tokens) if self.new_tokens else ("prompt", self.prompt_tokens)
             lines.append(
                 f"{self.prompt_tokens:,} prompt tokens ({self.cached_tokens:,} cached) and {self.new_tokens:,} new in "
-                f"{self.seconds:,.1f} s: {self.new_tokens / self.seconds:,.1f} new tokens/s."
+                f"{self.seconds:,.1f} s: {tokens / self.seconds:,.1f} {kind} tokens/s."
             )
         if self.cut_short:
             lines.append(f"Cut short by max_tokens or the context: {self.cut_short:,}.")

@@ -59,8 +59,9 @@ class JobBar:
     def advance(self, finished: int, new_tokens: int) -> None:
         if self._bar is not None:
             self._new_tokens += new_tokens
-            rate = self._new_tokens / (time.perf_counter() - self._start)
-            self._bar.set_postfix_str(f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s", refresh=False)
+            if new_tokens:
+                rate = self._new_tokens / (time.perf_counter() - self._start)
+                self._bar.set_postfix_str(f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s", refresh=False)
             self._bar.update(finished)
 
     @contextmanager
