@@ -33,11 +33,11 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
         switch (op.kind) {
             case Op::matmul:
             case Op::route:
-                input_bytes = std::max(input_bytes, prepared_bytes(op.linear.weight));
+                input_bytes = std::max(input_bytes, prepared_bytes(op.linear));
                 width = std::max(width, op.source->width);
                 break;
             case Op::mix:
-                input_bytes = std::max(input_bytes, prepared_bytes(op.experts.up.weight));
+                input_bytes = std::max(input_bytes, prepared_bytes(op.experts.up));
                 width = std::max({width, op.source->width, op.experts.up.weight.rows});
                 break;
             case Op::by_head: head_bytes = std::max(head_bytes, by_head_bytes(op)); break;
@@ -70,18 +70,50 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
     inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)));
     segment_sums_ = os::Memory(sums_bytes);
     rates_ = os::Memory(rates_bytes * size_t(program_.step_tokens));
+    const size_t row_bytes = size_t(round_up(width, kBlock)) * sizeof(float);
     for (int thread = 0; thread < machine_->pool.size(); ++thread) {
         workspaces_.push_back({os::Memory(kKernelScratch), os::Memory(sparse_bytes),
-                               os::Memory(size_t(round_up(width, kBlock)) * sizeof(float)),
+                               os::Memory(row_bytes), os::Memory(row_bytes),
                                os::Memory(input_bytes * kPrivateRows), os::Memory(head_bytes),
                                Sampler(kernels_.scores, program_.vocabulary)});
     }
     reserve_for_mixtures();
 }
 
-size_t Executor::prepared_bytes(const Matrix& matrix) const {
-    const EncodingKernels& format = kernels_.encodings[int(matrix.encoding)];
-    return size_t(divide_up(matrix.columns, format.chunk_columns)) * format.chunk_bytes;
+size_t Executor::prepared_bytes(const Linear& linear) const {
+    const EncodingKernels& format = kernels_.encodings[int(linear.weight.encoding)];
+    const size_t chunks = size_t(divide_up(linear.weight.columns, format.chunk_columns));
+    return chunks * format.chunk_bytes * (linear.gate_apart ? 2 : 1);
+}
+
+// With `gate_apart`, all rows' inputs for the gate follow all those for the weight.
+void Executor::prepare_row(Team& team, const Linear& linear, const float* source, const Norm& norm, int row, int rows,
+                           uint8_t* inputs) const {
+    const EncodingKernels& format = kernels_.encodings[int(linear.weight.encoding)];
+    const Workspace& mine = workspaces_[size_t(team.index)];
+    const int columns = linear.weight.columns;
+    float *values = mine.row.data<float>(), *gathered = mine.gathered.data<float>();
+    kernels_.normalize(source, columns, norm, values);
+    if (!linear.weight.order) return format.prepare(values, columns, row, rows, inputs);
+    const auto gather = [&](const int32_t* order, uint8_t* out) {
+        for (int k = 0; k < columns; ++k) gathered[k] = values[order[k]];
+        std::fill(gathered + columns, gathered + round_up(columns, kBlock), 0.f);
+        format.prepare(gathered, columns, row, rows, out);
+    };
+    gather(linear.weight.order, inputs);
+    if (linear.gate_apart) gather(linear.gate.order, inputs + size_t(rows) * prepared_bytes(linear) / 2);
+}
+
+void Executor::run_task(MatmulTask task) const {
+    const EncodingKernels& format = kernels_.encodings[int(task.linear->weight.encoding)];
+    if (task.linear->gate_apart) {
+        MatmulTask of_gate = task;
+        of_gate.inputs += size_t(task.input_rows) * prepared_bytes(*task.linear) / 2;
+        of_gate.pass = Pass::gate;
+        format.multiply(of_gate);
+        task.pass = Pass::weight;
+    }
+    format.multiply(task);
 }
 
 std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_t stop) {
@@ -227,12 +259,9 @@ void Executor::write_angles(const Op& op, int row) const {
 void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
     const EncodingKernels& format = kernels_.encodings[int(op.linear.weight.encoding)];
     const Workspace& mine = workspaces_[size_t(team.index)];
-    const int columns = op.source->width, outputs = op.linear.weight.rows;
+    const int outputs = op.linear.weight.rows;
     uint8_t* inputs = rows <= kPrivateRows ? mine.inputs.data() : inputs_.data();
-    const auto prepare = [&](int row) {
-        kernels_.normalize(op.source->row(row), columns, op.norm, mine.row.data<float>());
-        format.prepare(mine.row.data<float>(), columns, row, rows, inputs);
-    };
+    const auto prepare = [&](int row) { prepare_row(team, op.linear, op.source->row(row), op.norm, row, rows, inputs); };
 
     // A narrow matrix is read in fewer streams, which makes more tasks, if the threads would otherwise lack them.
     const int streams = rows == 1 && outputs < 16 * kLanes * team.size ? 2 : kernels_.streams_for(rows);
@@ -262,7 +291,7 @@ void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
     team.each(groups * blocks, [&](int task) {
         for (int row = 0; !prepared && row < rows; ++row) prepare(row);
         prepared = true;
-        format.multiply(task_for(task));
+        run_task(task_for(task));
     });
 }
 

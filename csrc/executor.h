@@ -38,7 +38,7 @@ private:
     static constexpr int kHeadRows = kRowBlock / 2;
 
     struct Workspace {
-        os::Memory scratch, sparse_scratch, row, inputs, by_head;
+        os::Memory scratch, sparse_scratch, row, gathered, inputs, by_head;
         Sampler sampler;
         os::Memory batch{};  // the prepared rows of one expert
     };
@@ -47,7 +47,9 @@ private:
     void copy_pages(Team&, size_t pool);
     void replay(Team&, size_t first, size_t stop);
     void run_op(Team&, const Op&);
-    size_t prepared_bytes(const Matrix&) const;  // of one row of its inputs
+    size_t prepared_bytes(const Linear&) const;  // of one row of its inputs
+    void prepare_row(Team&, const Linear&, const float* source, const Norm&, int row, int rows, uint8_t* inputs) const;
+    void run_task(MatmulTask) const;
     void multiply(Team&, const Op&, const Buffer& out, int rows);
     void reserve_for_mixtures();
     void route(Team&, const Op&, int rows);

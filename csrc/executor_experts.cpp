@@ -31,7 +31,7 @@ void Executor::reserve_for_mixtures() {
         visits_.reserve(experts, tokens);
         hidden = std::max(hidden, bytes(experts.chosen, experts.up.weight.rows));
         results = std::max(results, bytes(experts.chosen, op.out->width));
-        batch = std::max({batch, prepared_bytes(experts.up.weight), prepared_bytes(experts.down.weight)});
+        batch = std::max({batch, prepared_bytes(experts.up), prepared_bytes(experts.down)});
     }
     router_logits_ = os::Memory(logits);
     hidden_ = os::Memory(hidden);
@@ -73,9 +73,9 @@ void Executor::multiply_batches(Team& team, const Linear& first, const Buffer& o
                                        out.row(batch->first), out.stride, mine.scratch.data()};
                 if (filled != &*batch) {
                     format.warm_up(piece);
-                    fill(*(filled = &*batch), mine.batch.data());
+                    fill(*(filled = &*batch), linear, mine.batch.data());
                 }
-                format.multiply(piece);
+                run_task(piece);
             }
         }
     });
@@ -106,29 +106,32 @@ void Executor::mix(Team& team, const Op& op, int rows) {
     const Experts& experts = op.experts;
     const Buffer hidden = rows_in(hidden_, experts.up.weight.rows), results = rows_in(results_, op.out->width);
     float* values = workspaces_[size_t(team.index)].row.data<float>();
-    const auto prepare = [&](const Matrix& matrix, const float* source, int row, int count, uint8_t* inputs) {
-        kernels_.normalize(source, matrix.columns, Norm{}, values);
-        kernels_.encodings[int(matrix.encoding)].prepare(values, matrix.columns, row, count, inputs);
-    };
 
-    // A token is rounded once, and each of its experts gets a copy.
-    const size_t token_bytes = prepared_bytes(experts.up.weight);
+    // A token is rounded once, and each of its experts gets a copy, unless each wants its columns in an order of its own.
+    const bool permuted = experts.up.weight.order != nullptr;
+    const size_t token_bytes = prepared_bytes(experts.up);
     const size_t chunk_bytes = kernels_.encodings[int(experts.up.weight.encoding)].chunk_bytes;
-    team.each(rows + 1, [&](int task) {
+    team.each(permuted ? 1 : rows + 1, [&](int task) {
         if (task == 0) return visits_.sort(experts, op.routes->row(0), op.routes->stride, rows);
-        prepare(experts.up.weight, op.source->row(task - 1), 0, 1, inputs_.data() + size_t(task - 1) * token_bytes);
+        uint8_t* token = inputs_.data() + size_t(task - 1) * token_bytes;
+        prepare_row(team, experts.up, op.source->row(task - 1), Norm{}, 0, 1, token);
     });
-    multiply_batches(team, experts.up, hidden, [&](const Visits::Batch& batch, uint8_t* inputs) {
+    multiply_batches(team, experts.up, hidden, [&](const Visits::Batch& batch, const Linear& up, uint8_t* inputs) {
         for (int row = 0; row < batch.rows; ++row) {
-            const uint8_t* token = inputs_.data() + size_t(visits_.token_of(batch.first + row)) * token_bytes;
+            const int index = visits_.token_of(batch.first + row);
+            if (permuted) {
+                prepare_row(team, up, op.source->row(index), Norm{}, row, batch.rows, inputs);
+                continue;
+            }
+            const uint8_t* token = inputs_.data() + size_t(index) * token_bytes;
             for (size_t at = 0; at < token_bytes; at += chunk_bytes)
                 std::memcpy(inputs + at * size_t(batch.rows) + size_t(row) * chunk_bytes, token + at, chunk_bytes);
         }
     });
     if (!squares_.empty()) add_expert_squares(team, op, hidden);
-    multiply_batches(team, experts.down, results, [&](const Visits::Batch& batch, uint8_t* inputs) {
+    multiply_batches(team, experts.down, results, [&](const Visits::Batch& batch, const Linear& down, uint8_t* inputs) {
         for (int row = 0; row < batch.rows; ++row)
-            prepare(experts.down.weight, hidden.row(batch.first + row), row, batch.rows, inputs);
+            prepare_row(team, down, hidden.row(batch.first + row), Norm{}, row, batch.rows, inputs);
     });
 
     const int strips = divide_up(op.out->width, kSummedColumns);

@@ -91,16 +91,23 @@ struct Matrix {
     size_t panel_bytes;
     int rows, columns;
     Encoding encoding;
+    int shift;             // as in EncodingKernels
+    const int32_t* order;  // the input that each column meets; null: its own
 };
 
 struct Linear {
     Matrix weight, gate;
+    bool gate_apart;                // the gate's columns are in another order, so it has inputs of its own
     const float *bias, *gate_bias;  // or null
     Activation activation;
     float scale;
     float soft_cap;  // 0: none
     bool accumulate;
 };
+
+// Which sums a task takes. With `gate_apart` it is run twice: for the gate's, which wait in its scratch memory, and then
+// for the weight's. That doubles the arithmetic, but quantisers order by the inputs, so the two rarely differ.
+enum class Pass { both, gate, weight };
 
 struct MatmulTask {
     const Linear* linear;
@@ -111,6 +118,7 @@ struct MatmulTask {
     float* out;                     // row 0
     size_t out_stride;
     uint8_t* scratch;
+    Pass pass = Pass::both;
 };
 
 // What the rows that are to be packed consist of.
@@ -122,8 +130,9 @@ struct CodeBlock {
     uint8_t codes[kBlock];
     float factor, minimum_factor;
     uint8_t scales[2];  // of each half of the block
-    int8_t minimum;
-    uint8_t unused;
+    int8_t minimums[2];
+    uint8_t zero;
+    uint8_t unused[3];
 };
 
 struct PackTask {
@@ -133,6 +142,7 @@ struct PackTask {
     const float* importance;  // of each column; null: all alike
     uint8_t* panel;
     float* scratch;  // 2 x kLanes x the padded columns
+    int shift;       // as in EncodingKernels
 };
 
 using Packer = void (*)(const PackTask&);
@@ -142,6 +152,8 @@ struct NeuronKernels;  // sparse_kernels.h
 struct EncodingKernels {
     const char* name;                  // as in ir/encodings.py
     size_t header_bytes, block_bytes;  // of a panel. A block's include its share of the span's factors
+    size_t shared_bytes;               // come before each run of blocks that share float32 factors,
+    int shift;                         // and a run is 1 << shift blocks
     int column_multiple;               // a row has a multiple of this many columns,
     size_t gguf_bytes;                 // which take this much in a GGUF file
     size_t chunk_bytes;                // a prepared row of activations takes this much

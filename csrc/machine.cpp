@@ -126,9 +126,12 @@ size_t packed_bytes(Encoding encoding, int rows, int columns) {
     require(rows >= 1 && rows <= kMaxSize && columns >= 1 && columns <= kMaxSize, "a matrix's shape is out of range");
     const EncodingKernels& format = any_kernels().encodings[int(encoding)];
     require(columns % format.column_multiple == 0, "a matrix's rows are not whole blocks of its encoding");
+    const size_t blocks = size_t(divide_up(columns, kBlock)), runs = size_t(divide_up(columns, kBlock << format.shift));
     return size_t(divide_up(rows, kLanes)) *
-           (format.header_bytes + size_t(divide_up(columns, kBlock)) * format.block_bytes);
+           (format.header_bytes + blocks * format.block_bytes + runs * format.shared_bytes);
 }
+
+int shift_of(Encoding encoding) { return any_kernels().encodings[int(encoding)].shift; }
 
 Machine::Machine(const std::string& instruction_set, int threads)
     : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
@@ -156,7 +159,8 @@ void Machine::pack(Span<const uint8_t> source, SourceKind source_kind, int colum
             packing.packer(
                 {source.data + size_t(panel) * kLanes * row_bytes, source_kind,
                  std::min(kLanes, rows - panel * kLanes), columns, importance.size ? importance.data : nullptr,
-                 out.data + size_t(panel) * panel_bytes, scratch.data<float>() + size_t(team.index) * scratch_floats});
+                 out.data + size_t(panel) * panel_bytes, scratch.data<float>() + size_t(team.index) * scratch_floats,
+                 format.shift});
         });
     });
 }

@@ -34,6 +34,7 @@ SourceKind source_named(const std::string& name);
 
 // The same on every instruction set.
 size_t packed_bytes(Encoding, int rows, int columns);
+int shift_of(Encoding);  // as in EncodingKernels
 size_t neuron_bytes(Encoding, int rows, int columns);  // with a row for each neuron
 
 class Machine {

@@ -1,5 +1,7 @@
 #include "op_reader.h"
 
+#include <algorithm>
+
 namespace unstall {
 namespace {
 
@@ -38,7 +40,28 @@ struct OpReader {
         require(weight.bytes.size == packed_bytes(encoding, weight.rows, columns),
                 "a packed matrix has the wrong size");
         require(uintptr_t(weight.bytes.data) % 4 == 0, "a packed matrix is not aligned");
-        return {weight.bytes.data, packed_bytes(encoding, 1, columns), weight.rows, columns, encoding};
+        return {weight.bytes.data, packed_bytes(encoding, 1, columns), weight.rows, columns, encoding,
+                shift_of(encoding), nullptr};
+    }
+
+    // The order of a matrix's columns, for each of its `count` experts, if it has one.
+    void read_order(const std::string& name, Matrix& matrix, int count) {
+        if (!fields.has(name + ".order")) return;
+        const Span<const uint8_t> bytes = weights[fields.index(name + ".order", weights.size())].bytes;
+        const size_t size = size_t(count) * size_t(matrix.columns);
+        require(bytes.size == size * sizeof(int32_t) && uintptr_t(bytes.data) % 4 == 0, "an order has the wrong size");
+        matrix.order = (const int32_t*)bytes.data;
+        const auto is_column = [&](int32_t input) { return input >= 0 && input < matrix.columns; };
+        require(std::all_of(matrix.order, matrix.order + size, is_column), "an order has a column that is out of range");
+    }
+
+    void read_orders(const char* name, Linear& linear, int count) {
+        read_order(name, linear.weight, count);
+        if (!linear.gate.bytes) return;
+        read_order("gate", linear.gate, count);
+        const int32_t *own = linear.weight.order, *gates = linear.gate.order;
+        require(!own == !gates, "a gate differs from its weight");
+        linear.gate_apart = own && !std::equal(own, own + size_t(count) * size_t(linear.weight.columns), gates);
     }
 
     NeuronMatrix neuron_matrix(const Buffer& neurons, const Buffer& across) {
@@ -141,6 +164,7 @@ struct OpReader {
             require(linear.gate.rows == rows && linear.gate.encoding == linear.weight.encoding,
                     "a gate differs from its weight");
         }
+        read_orders("weight", linear, 1);
         linear.bias = optional_vector("bias", rows);
         linear.gate_bias = optional_vector("gate_bias", rows);
         linear.activation = activation(linear);
@@ -200,6 +224,8 @@ struct OpReader {
             up.gate = first_expert("gate", count, width, op.source->width);
             require(up.gate.encoding == up.weight.encoding, "a gate differs from its weight");
         }
+        read_orders("up", up, count);
+        read_order("down", down.weight, count);
         up.bias = optional_vector("up_bias", count * width);
         up.gate_bias = optional_vector("gate_bias", count * width);
         down.bias = optional_vector("down_bias", count * op.out->width);

@@ -83,6 +83,9 @@ Linear expert_of(const Linear& first, int expert) {
     const size_t rows = size_t(first.weight.rows), panels = size_t(expert) * divide_up<size_t>(rows, kLanes);
     linear.weight.bytes += panels * first.weight.panel_bytes;
     if (first.gate.bytes) linear.gate.bytes += panels * first.gate.panel_bytes;
+    const size_t columns = size_t(expert) * size_t(first.weight.columns);
+    if (first.weight.order) linear.weight.order += columns;
+    if (first.gate.order) linear.gate.order += columns;
     if (first.bias) linear.bias += size_t(expert) * rows;
     if (first.gate_bias) linear.gate_bias += size_t(expert) * rows;
     return linear;

@@ -14,6 +14,7 @@ struct ByteDot {
     using Chunk = ByteChunk;
     static constexpr int kSteps = kQuads;
     static constexpr bool kSpanWide = false;
+    static constexpr int kSums = 1;  // of a block's activations, for as many minimums
 #ifdef UNSTALL_BYTE_DOT
     static constexpr bool kNarrow = false;
     INLINE static I first(I codes, I inputs) { return dot_bytes(splat_int(0), codes, inputs); }
@@ -60,12 +61,17 @@ struct SpanDot : ByteDot {
 #endif
 };
 
+struct FineSpanDot : SpanDot {
+    using Chunk = FineSpanChunk;
+    static constexpr int kSums = 2;
+};
+
 #ifdef UNSTALL_WORD_DOT
 // For activations of 16 bits. A quad takes two steps: its low bytes, then its high ones.
 template <int kGroup>
 struct WordDot {
     using Chunk = WordChunk<kGroup>;
-    static constexpr int kSteps = 2 * kQuads;
+    static constexpr int kSteps = 2 * kQuads, kSums = 1;
     static constexpr bool kNarrow = false, kSpanWide = false;
     INLINE static void add(I& sum, I codes, I inputs) { add_word_pairs(sum, codes, inputs); }
 
@@ -77,6 +83,13 @@ struct WordDot {
 };
 #endif
 
+// For 8-bit codes with a scale for each block.
+#ifdef UNSTALL_BYTE_DOT
+using EightBitDot = ByteDot;
+#else
+using EightBitDot = WordDot<kBlock>;
+#endif
+
 // What a tile does with a block. It is cut into runs, each of which is summed as integers and then scaled. Formats that
 // agree in this share their tiles for many rows.
 template <class DotProduct, int kRunCount, bool kIsCentred, bool kHasWholeScales, bool kHasMinimum>
@@ -85,6 +98,7 @@ struct Arithmetic {
     static constexpr int kRuns = kRunCount;
     static constexpr bool kCentred = kIsCentred;  // a sum starts at what takes the middle code from every code
     static constexpr bool kWholeScales = kHasWholeScales, kMinimum = kHasMinimum;
+    static constexpr int kMinimums = kMinimum ? Dot::kSums : 0;  // in a block
 
     // A multiplier is a scale in the form that `scaled` wants. Whole ones come free with widening a narrow sum.
     INLINE static I multiplier(F scale) { return as_int(scale); }
@@ -104,7 +118,8 @@ struct Arithmetic {
 // processor's own prefetcher.
 template <class Format, int kStreams>
 INLINE void prefetch_share(const uint8_t* block, int step) {
-    constexpr int kLines = divide_up(Format::kBlockBytes, kCacheLine), kSteps = Format::Math::Dot::kSteps;
+    constexpr int kLines = divide_up(Format::kBlockBytes + Format::kSharedBytes, kCacheLine);
+    constexpr int kSteps = Format::Math::Dot::kSteps;
     UNROLL
     for (int line = step * kLines / kSteps; line < (step + 1) * kLines / kSteps; ++line)
         prefetch_stream(block, size_t(lead_for(kStreams) + line * kCacheLine));
@@ -160,7 +175,7 @@ INLINE void add_run(const Slice* block, const typename Format::Chunk* inputs, pt
     if (P * R > 2) forget_memory();
     UNROLL
     for (int p = 0; p < P; ++p) {
-        const F minimum = Format::minimum(block[p].header, block[p].blocks);
+        const F minimum = Format::minimum(block[p].header, block[p].blocks, 0);
         UNROLL
         for (int r = 0; r < R; ++r) {
             float* place = sums + p * kPanelSums + r * kLanes;
@@ -186,8 +201,9 @@ INLINE void gather_run(const Slice* block, int run, const I (&totals)[P][R], flo
 
 // Ends one panel's span: its subtotals, then its blocks' minimums.
 template <class Format, int R>
-INLINE void add_span(Slice span, const SpanChunk* inputs, const float (&subtotals)[R][kLanes], float* sums) {
-    static_assert(Format::Math::kMinimum);
+INLINE void add_span(Slice span, const typename Format::Chunk* inputs, const float (&subtotals)[R][kLanes],
+                     float* sums) {
+    constexpr int kMinimums = Format::Math::kMinimums;
     const F factor = SpanDot::factor(span.header);
     F sum[R];
     UNROLL
@@ -195,10 +211,13 @@ INLINE void add_span(Slice span, const SpanChunk* inputs, const float (&subtotal
         const F scaled = SpanDot::value(load(subtotals[r])) * factor;
         sum[r] = fma(scaled, splat(inputs[r].scales[0]), load(sums + r * kLanes));
     }
-    for (int b = 0; b < SpanChunk::kGroups; ++b) {
-        const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes);
+    for (int b = 0; b < kSpan / kBlock; ++b) {
         UNROLL
-        for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b]), sum[r]);
+        for (int piece = 0; piece < kMinimums; ++piece) {
+            const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes, piece);
+            UNROLL
+            for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b * kMinimums + piece]), sum[r]);
+        }
     }
     UNROLL
     for (int r = 0; r < R; ++r) store(sums + r * kLanes, sum[r]);
@@ -216,15 +235,14 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Forma
     Slice own[P];  // in registers, where there are no turns
     UNROLL
     for (int p = 0; p < P; ++p) own[p] = slices[p];
+    const int shift = slices->shift;
     for (ptrdiff_t b = 0; b < blocks; ++b) {
         NO_UNROLL
         for (int first = 0; first < kPanels; first += P) {
             Slice block[P];
             UNROLL
-            for (int p = 0; p < P; ++p) {
-                block[p] = kPanels == P ? own[p] : slices[first + p];
-                block[p].blocks += b * Format::kBlockBytes;
-            }
+            for (int p = 0; p < P; ++p)
+                block[p] = blocks_after<Format>(kPanels == P ? own[p] : slices[first + p], b, shift);
             UNROLL
             for (int run = 0; run < Format::Math::kRuns; ++run) {
                 I totals[P][R];
@@ -240,17 +258,17 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Forma
     }
 }
 
-// A vector for each step, then a multiplier for each run, then the minimum.
+// A vector for each step, then a multiplier for each run, then the minimums.
 template <class Arithmetic>
 struct UnpackedGroups {
     using Math = Arithmetic;
     using Chunk = typename Math::Dot::Chunk;
     static constexpr int kSteps = Math::Dot::kSteps;
-    static constexpr int kBlockBytes = (kSteps + Math::kRuns + Math::kMinimum) * kVectorBytes;
+    static constexpr int kBlockBytes = (kSteps + Math::kRuns + Math::kMinimums) * kVectorBytes, kSharedBytes = 0;
     INLINE static I codes(const uint8_t* block, int step) { return load_int(block + step * kVectorBytes); }
     INLINE static I multiplier(const uint8_t*, const uint8_t* block, int run) { return codes(block, kSteps + run); }
-    INLINE static F minimum(const uint8_t*, const uint8_t* block) {
-        return Math::kMinimum ? as_float(codes(block, kSteps + Math::kRuns)) : zero();
+    INLINE static F minimum(const uint8_t*, const uint8_t* block, int piece) {
+        return Math::kMinimum ? as_float(codes(block, kSteps + Math::kRuns + piece)) : zero();
     }
 
     template <int P, int R, bool kStream>
@@ -269,7 +287,12 @@ struct ScalesDefaults : FormatDefaults {
     static constexpr bool kWhole = false;    // they are whole numbers
     static constexpr bool kMinimum = false;  // a block has a minimum too
     static constexpr bool kTakesCodes = true;
-    INLINE static F minimum(const uint8_t*, const uint8_t*) { return zero(); }
+    INLINE static F minimum(const uint8_t*, const uint8_t*, int) { return zero(); }
+};
+
+// For the less common encodings. Tiles of every height for them all would double the build's time.
+struct RareScales : ScalesDefaults {
+    static constexpr int kStreamRows = 4;
 };
 
 // Bytes under a factor for each row, which the panel's header starts with.
@@ -282,7 +305,7 @@ struct ScaleAndMinimum : RowFactor {
     static constexpr int kHeaderBytes = 2 * kVectorBytes, kBytes = 2 * kLanes;  // the minimums' factor is relative
     static constexpr bool kMinimum = true;
     INLINE static I scale(const uint8_t*, const uint8_t* block, int) { return load_unsigned_bytes(block); }
-    INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
+    INLINE static F minimum(const uint8_t* header, const uint8_t* block, int) {
         return to_float(load_signed_bytes(block + kLanes)) * load((const float*)header + kLanes);
     }
     static void put(const CodeBlocks& source, uint8_t* header, uint8_t* block) {
@@ -290,7 +313,7 @@ struct ScaleAndMinimum : RowFactor {
         store((float*)header, factor);
         store((float*)header + kLanes, if_less(zero(), abs(factor), source.minimum_factor() / factor, zero()));
         source.copy_scales(0, block);
-        source.copy_minimums(block + kLanes);
+        source.copy_minimums(0, block + kLanes);
     }
 };
 
@@ -317,7 +340,7 @@ struct Groups : Scales {
     static constexpr int kBits = kCodeBits;
     // A narrow sum holds a block's products with codes of up to 16, or half a block's with codes of up to 32. Counting
     // codes from their middle halves them, and the sum may wrap round on its way. Wider codes need rotated.h.
-    static constexpr bool kCentred = !Scales::kMinimum || (Dot::kNarrow && kBits > 4);
+    static constexpr bool kCentred = !Scales::kMinimum || (Dot::kNarrow && kBits > 4) || kBits == 8;
     static constexpr int kRuns = Dot::kNarrow && kBits == 6 ? 2 : Scales::kPieces;
     using Math = Arithmetic<Dot, kRuns, kCentred, Dot::kNarrow && Scales::kWhole, Scales::kMinimum>;
     using Chunk = typename Dot::Chunk;
@@ -336,8 +359,8 @@ struct Groups : Scales {
         if constexpr (Dot::kSpanWide) return Math::multiplier(Scales::whole_scale(block, piece));
         else return Math::multiplier(Scales::scale(header, block, piece));
     }
-    INLINE static F minimum(const uint8_t* header, const uint8_t* block) {
-        const F stored = Scales::minimum(header, block);
+    INLINE static F minimum(const uint8_t* header, const uint8_t* block, int piece) {
+        const F stored = Scales::minimum(header, block, piece);
         if (!Scales::kMinimum || !kCentred) return stored;
         return fma(to_float(Scales::scale(header, block, 0)), splat(kMiddle), stored);
     }
@@ -350,8 +373,9 @@ struct Groups : Scales {
     INLINE static F value(const uint8_t* header, const uint8_t* block, int k) {
         const I quad = Bytes::of(Codes<kBits>::quad(block + Scales::kBytes, k / 4));
         const F code = to_float(quad >> k % 4 * 8 & 255) - splat(Scales::kMinimum ? 0 : kMiddle);
-        const F scale = to_float(Scales::scale(header, block, k * Scales::kPieces / kBlock));
-        return Scales::finish(header, fma(code, scale, Scales::minimum(header, block)));
+        const int piece = k * Scales::kPieces / kBlock;
+        const F scale = to_float(Scales::scale(header, block, piece));
+        return Scales::finish(header, fma(code, scale, Scales::minimum(header, block, piece)));
     }
 
     INLINE static void unpack(const uint8_t* header, const uint8_t* block, uint8_t* out) {
@@ -359,7 +383,9 @@ struct Groups : Scales {
         for (int step = 0; step < Dot::kSteps; ++step, out += kVectorBytes) store_int(out, codes(block, step));
         UNROLL
         for (int run = 0; run < kRuns; ++run, out += kVectorBytes) store_int(out, multiplier(header, block, run));
-        if (Scales::kMinimum) store((float*)out, minimum(header, block));
+        UNROLL
+        for (int piece = 0; piece < Math::kMinimums; ++piece)
+            store((float*)out + piece * kLanes, minimum(header, block, piece));
     }
 };
 

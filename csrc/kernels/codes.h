@@ -10,6 +10,41 @@ constexpr uint32_t kEachByte = 0x01010101;  // times a byte, gives it in all fou
 template <int kBits>
 struct Codes;
 
+// A vector holds four quads.
+template <>
+struct Codes<2> {
+    static constexpr int kBytes = 2 * kVectorBytes;
+    INLINE static I quad(const uint8_t* codes, int q) {
+        const I all = load_int(codes + q / 4 * kVectorBytes);
+        return (q % 4 ? all >> q % 4 * 2 : all) & 3 * kEachByte;
+    }
+    static void put(uint8_t* codes, const I* quads) {
+        for (int q = 0; q < kQuads; q += 4)
+            store_int(codes + q / 4 * kVectorBytes, quads[q] | quads[q + 1] << 2 | quads[q + 2] << 4 | quads[q + 3] << 6);
+    }
+};
+
+// Three vectors hold two quads each in their low six bits. Above those, the first two have the high bits of one more
+// quad each, and the third has the lowest bit of both.
+template <>
+struct Codes<3> {
+    static constexpr int kBytes = 3 * kVectorBytes;
+    INLINE static I quad(const uint8_t* codes, int q) {
+        const auto bits = [&](int v, int shift, uint32_t mask) {
+            const I all = load_int(reread(codes) + v * kVectorBytes);
+            return (shift ? all >> shift : all) & mask * kEachByte;
+        };
+        return q < 6 ? bits(q / 2, q % 2 * 3, 7) : bits(q - 6, 5, 6) | bits(2, q, 1);
+    }
+    static void put(uint8_t* codes, const I* quads) {
+        for (int v = 0; v < 3; ++v) {
+            const I top = v < 2 ? (quads[6 + v] & 6 * kEachByte) << 5
+                                : (quads[6] & kEachByte) << 6 | (quads[7] & kEachByte) << 7;
+            store_int(codes + v * kVectorBytes, quads[2 * v] | quads[2 * v + 1] << 3 | top);
+        }
+    }
+};
+
 // A vector holds two quads.
 template <>
 struct Codes<4> {
@@ -105,7 +140,8 @@ struct CodeBlocks : RowRecords {
     F factor() const { return as_float(word(offsetof(CodeBlock, factor))); }
     F minimum_factor() const { return as_float(word(offsetof(CodeBlock, minimum_factor))); }
     void copy_scales(int half, uint8_t* out) const { copy<1>(int(offsetof(CodeBlock, scales)) + half, out); }
-    void copy_minimums(uint8_t* out) const { copy<1>(offsetof(CodeBlock, minimum), out); }
+    void copy_minimums(int half, uint8_t* out) const { copy<1>(int(offsetof(CodeBlock, minimums)) + half, out); }
+    void copy_zeros(uint8_t* out) const { copy<1>(offsetof(CodeBlock, zero), out); }
 
     template <int kBits>
     void put_codes(uint8_t* out) const {

@@ -18,6 +18,7 @@ constexpr int kCacheLine = 64;
 struct FormatDefaults {
     static constexpr int kHeaderBytes = 0;        // before a panel's blocks
     static constexpr int kSpanBytes = 0;          // before each span's; they then take the header's place
+    static constexpr int kSharedBytes = 0;        // before each run of 1 << shift blocks; so do these
     static constexpr int kStreamRows = kFewRows;  // the most in a tile that decodes weights as they arrive
     static constexpr bool kGrouped = false;       // it streams through `grouped_tile`, and has no `tile`
     static constexpr bool kTakesCodes = false;    // it has a `put`, with which `pack_codes` fills a panel
@@ -32,7 +33,17 @@ struct FormatDefaults {
 // A panel from one of its blocks on, and the factors that those blocks are under.
 struct Slice {
     const uint8_t *header, *blocks;
+    int shift = 0;  // as in EncodingKernels
 };
+
+// Block `b` of a slice that starts a chunk. The shift is passed by itself so that a tile's panels share the arithmetic.
+template <class Format>
+INLINE Slice blocks_after(const Slice& start, ptrdiff_t b, int shift) {
+    if constexpr (Format::kSharedBytes == 0) return {start.header, start.blocks + b * Format::kBlockBytes};
+    const ptrdiff_t runs = b >> shift, shared = runs * Format::kSharedBytes;
+    return {start.header + shared + (runs << shift) * Format::kBlockBytes,
+            start.blocks + shared + b * Format::kBlockBytes, shift};
+}
 
 template <class Format>
 constexpr size_t span_bytes() {
@@ -40,7 +51,8 @@ constexpr size_t span_bytes() {
 }
 
 template <class Format>
-INLINE Slice slice_of(const uint8_t* panel, int block) {
+INLINE Slice slice_of(const uint8_t* panel, int block, int shift = 0) {
+    if (Format::kSharedBytes) return blocks_after<Format>({panel, panel + Format::kSharedBytes}, block, shift);
     const uint8_t* span = panel + Format::kHeaderBytes + size_t(block / (kSpan / kBlock)) * span_bytes<Format>();
     return {Format::kSpanBytes ? span : panel,
             span + Format::kSpanBytes + block % (kSpan / kBlock) * Format::kBlockBytes};

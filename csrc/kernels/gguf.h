@@ -17,30 +17,31 @@ struct HalfScale : GgufScales {
     static void put(const CodeBlocks& source, uint8_t*, uint8_t* block) { store((Half*)block, source.factor()); }
 };
 
-// 16 bytes, whose low nibbles are the first 16 codes. Q5_0 has their fifth bits before them, in order.
+// 16 bytes, whose low nibbles are the first 16 codes. Any fifth bits come before them, in order.
+template <int kBits>
+void repack_nibbles(const RowRecords& file, int offset, uint8_t* out) {
+    I words[kQuads / 2], quads[kQuads];
+    file.words(kBits == 5 ? offset + 4 : offset, kQuads / 2, words);
+    const I fifths = kBits == 5 ? file.word(offset) : splat_int(0);
+    for (int q = 0; q < kQuads; ++q) {
+        quads[q] = nibbles(words[q % 4], q / 4);
+        // The multiplication puts a copy of each of four bits at the bottom of a byte of its own.
+        if (kBits == 5) quads[q] = quads[q] | ((fifths >> 4 * q & 15) * splat_int(0x204081) & kEachByte) << 4;
+    }
+    Codes<kBits>::put(out, quads);
+}
+
 template <int kBits>
 struct Q_0 : Groups<kBits, HalfScale> {
     static constexpr int kGgufBytes = 2 + kBlock * kBits / 8;
 
     static void repack(const RowRecords& file, uint8_t* out) {
-        I words[kQuads / 2], quads[kQuads];
         file.copy<2>(0, out);
-        file.words(kGgufBytes - 16, kQuads / 2, words);
-        const I fifths = kBits == 5 ? file.word(2) : splat_int(0);
-        for (int q = 0; q < kQuads; ++q) {
-            quads[q] = nibbles(words[q % 4], q / 4);
-            // The multiplication puts a copy of each of four bits at the bottom of a byte of its own.
-            if (kBits == 5) quads[q] = quads[q] | ((fifths >> 4 * q & 15) * splat_int(0x204081) & kEachByte) << 4;
-        }
-        Codes<kBits>::put(out + HalfScale::kBytes, quads);
+        repack_nibbles<kBits>(file, 2, out + HalfScale::kBytes);
     }
 };
 
-#ifdef UNSTALL_BYTE_DOT
-struct Q8_0 : Groups<8, HalfScale> {
-#else
-struct Q8_0 : Groups<8, HalfScale, WordDot<kBlock>> {
-#endif
+struct Q8_0 : Groups<8, HalfScale, EightBitDot> {
     static constexpr int kGgufBytes = 2 + kBlock;
 
     static void repack(const RowRecords& file, uint8_t* out) {
@@ -60,14 +61,14 @@ struct SpanScaleAndMinimum : GgufScales {
     INLINE static F scale(const uint8_t* factors, const uint8_t* block, int piece) {
         return SpanDot::factor(factors) * to_float(whole_scale(block, piece));
     }
-    INLINE static F minimum(const uint8_t* factors, const uint8_t* block) {
+    INLINE static F minimum(const uint8_t* factors, const uint8_t* block, int) {
         return load((const Half*)factors + kLanes) * to_float(load_signed_bytes(block + kLanes));
     }
     static void put(const CodeBlocks& source, uint8_t* factors, uint8_t* block) {
         store((Half*)factors, source.factor());
         store((Half*)factors + kLanes, source.minimum_factor());
         source.copy_scales(0, block);
-        source.copy_minimums(block + kLanes);
+        source.copy_minimums(0, block + kLanes);
     }
 };
 

@@ -106,22 +106,56 @@ struct alignas(32) ByteChunk {
     }
 };
 
+// Rounds a span under one scale, which it returns, and gives the sum of each kGroup rounded values.
+template <int kGroup>
+INLINE float round_span(const float* source, uint8_t* codes, float* sums) {
+    const float top = largest_of(source, kSpan), scale = top * (1 / 127.f);
+    float total = 0;
+    for (int group = 0; group < kSpan / kGroup; ++group) {
+        const float sum = round_under(top, source + group * kGroup, kGroup, 127,
+                                      [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
+        sums[group] = sum * scale;
+        total += sum;
+    }
+    return scale + total * 0;  // keeps a NaN
+}
+
 // A whole span under `scales[0]`, which is how llama.cpp rounds for Q4_K and Q5_K. It is coarser, and enough so that
 // a file's distribution would otherwise not be the one that its users know.
 struct SpanChunk : ByteChunk {
     INLINE void fill(const float* source, int, Runs runs) {
-        const float top = largest_of(source, kSpan), scale = top * (1 / 127.f);
-        float total = 0;
-        for (int group = 0; group < kGroups; ++group) {
-            const float sum = round_under(top, source + group * kGroup, kGroup, 127,
-                                          [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
-            sums[group] = sum * scale;
-            total += sum;
-        }
-        scales[0] = scale + total * 0;  // keeps a NaN
+        scales[0] = round_span<kGroup>(source, codes, sums);
         fill_starts(kSpan, runs);
     }
 };
+
+// The same with a sum for each half of a block, for weights that have a minimum for each.
+struct alignas(32) FineSpanChunk {
+    static constexpr int kColumns = kSpan, kGroup = kBlock / 2;
+    uint8_t codes[kColumns];
+    float sums[kColumns / kGroup];
+    float scales[1];
+
+    INLINE void fill(const float* source, int, Runs) { scales[0] = round_span<kGroup>(source, codes, sums); }
+};
+
+#ifndef UNSTALL_BYTE_DOT
+// For codes of up to 254. Two neighbours' products saturate their sum unless those two add up to at most 129, so the
+// scale allows for that. Its step is about a quarter longer than ByteChunk's, and no longer beside an outlier.
+struct PairChunk : ByteChunk {
+    INLINE void fill(const float* source, int columns, Runs runs) {
+        for (int group = 0; group < columns / kGroup; ++group, source += kGroup) {
+            const F low = load(source), high = load(source + kLanes);
+            const F pairs = max(abs(low + swap_lanes<1>(low)), abs(high + swap_lanes<1>(high)));
+            const float top = max_lanes(max(max(abs(low), abs(high)), pairs * splat(127.f / 128)));
+            const float sum = round_under(top, source, kGroup, 127,
+                                          [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
+            scales[group] = top * (1 / 127.f) + sum * 0;
+            starts[group] = sum == sum ? uint32_t(int32_t(sum) * -runs.centre) : 0;
+        }
+    }
+};
+#endif
 
 #ifdef UNSTALL_WORD_DOT
 // For 8-bit codes, whose own error is so small that rounding the activations to bytes would nearly double it. Without
@@ -132,6 +166,7 @@ struct alignas(32) WordChunk {
     uint8_t codes[2 * kColumns];
     float scales[kGroups];
     uint32_t starts[kGroups];  // take away what the codes add by being stored 128 too high
+    float sums[kGroups];
 
     void fill(const float* source, int columns, Runs) {
         for (int group = 0, first = 0; first < columns; ++group, first += kGroup) {
@@ -139,6 +174,7 @@ struct alignas(32) WordChunk {
             round_group(source + first, least(kGroup, columns - first), 32767, scales[group], sum,
                         [&](int i, I code) { store_words(codes + 2 * (first + i), code); });
             starts[group] = sum == sum ? uint32_t(int32_t(sum) * -128) : 0;
+            sums[group] = sum * scales[group];
         }
     }
 };

@@ -16,6 +16,9 @@ constexpr int kStreamsForOneRow = 4, kMostGroupedPanels = 1;
 constexpr int kStreamsForOneRow = 2, kMostGroupedPanels = 2;
 #endif
 
+// Where in a task's scratch memory the sums of Pass::gate wait.
+constexpr size_t kWaitingGates = kKernelScratch - kMaxStreams / 2 * kPanelSums * sizeof(float);
+
 constexpr int streams_for(int rows) {
     if (rows == 1) return kStreamsForOneRow;
     return rows <= kFewRows ? 2 : kMaxStreams;
@@ -65,7 +68,7 @@ struct Matmul {
     int outputs;  // the streams that are not the gate's
     float* sums;
 
-    Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block); }
+    Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block, task.linear->weight.shift); }
 
     // Another core usually read these lines last, and they take long to come.
     void fetch_outputs(int stream, int first, int stop) const {
@@ -113,9 +116,9 @@ struct Matmul {
     void multiply_many() const {
         static constexpr int P = Format::kTilePanels;
         static constexpr int kRows = kAccumulators / P;  // the tallest tile's
-        static constexpr int kPackedBytes = kChunkBlocks * Format::kBlockBytes;  // of one panel's chunk
+        static constexpr int kPackedBytes = kChunkBlocks * (Format::kBlockBytes + Format::kSharedBytes);  // at most
         static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes;
-        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kKernelScratch);
+        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kWaitingGates);
         uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
         const int tiles = divide_up(task.rows, kRows);
         const int share = round_up(divide_up(kPackedBytes, tiles), kCacheLine);
@@ -127,8 +130,8 @@ struct Matmul {
                     const Slice packed = slice(stream + p, block);
                     uint8_t* out = unpacked + p * kUnpackedBytes;
                     for (int b = 0; b < count; ++b) {
-                        Format::unpack(packed.header, packed.blocks + b * Format::kBlockBytes,
-                                       out + b * Unpacked::kBlockBytes);
+                        const Slice each = blocks_after<Format>(packed, b, packed.shift);
+                        Format::unpack(each.header, each.blocks, out + b * Unpacked::kBlockBytes);
                     }
                     slices[p] = {packed.header, out};
                 }
@@ -168,11 +171,21 @@ NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, 
     }
 }
 
+NOINLINE void write_panels(const MatmulTask& task, const float* sums, int outputs) {
+    const int panels = divide_up(task.linear->weight.rows, kLanes);
+    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels;
+         ++stream, panel += task.panel_stride) {
+        const float* gates = task.linear->gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr;
+        float* waiting = (float*)(task.scratch + kWaitingGates) + stream * kPanelSums;
+        if (gates && task.pass == Pass::gate) memcpy(waiting, gates, size_t(task.rows) * kVectorBytes);
+        else write_panel(task, panel, sums + stream * kPanelSums, task.pass == Pass::weight ? waiting : gates);
+    }
+}
+
 template <class Format>
 void multiply(const MatmulTask& task) {
     const Linear& linear = *task.linear;
     const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
-    const int panels = divide_up(linear.weight.rows, kLanes);
     Matmul<Format> matmul{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
     float* sums = matmul.sums;
     for (int stream = 0; stream < streams; ++stream) {
@@ -189,19 +202,16 @@ void multiply(const MatmulTask& task) {
                 store(sum, Format::finish(matmul.panels[stream], load(sum)));
         }
     }
-    for (int stream = 0, panel = task.first_panel; stream < outputs && panel < panels;
-         ++stream, panel += task.panel_stride) {
-        write_panel(task, panel, sums + stream * kPanelSums,
-                    linear.gate.bytes ? sums + (outputs + stream) * kPanelSums : nullptr);
-    }
+    write_panels(task, sums, outputs);
 }
 
 template <class Format>
 void decode_row(const Matrix& matrix, int row, float* values) {
     const uint8_t* panel = matrix.bytes + size_t(row / kLanes) * matrix.panel_bytes;
     for (int first = 0; first < matrix.columns; first += kBlock) {
-        const auto [header, block] = slice_of<Format>(panel, first / kBlock);
-        for (int k = 0; k < kBlock; ++k) values[first + k] = lane(Format::value(header, block, k), row % kLanes);
+        const Slice block = slice_of<Format>(panel, first / kBlock, matrix.shift);
+        for (int k = 0; k < kBlock; ++k)
+            values[first + k] = lane(Format::value(block.header, block.blocks, k), row % kLanes);
     }
 }
 

@@ -62,7 +62,7 @@ void pack_codes(const PackTask& task) {
             const size_t index = size_t(row) * size_t(blocks) + size_t(b);
             source.rows[row] = row < task.rows ? task.source + index * sizeof(CodeBlock) : kZeros;
         }
-        const Slice place = slice_of<Format>(task.panel, b);
+        const Slice place = slice_of<Format>(task.panel, b, task.shift);
         Format::put(source, const_cast<uint8_t*>(place.header), const_cast<uint8_t*>(place.blocks));
     }
 }

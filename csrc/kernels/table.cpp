@@ -37,6 +37,9 @@ namespace {
 #include "pack.h"
 #include "rotated.h"
 #include "mxfp4.h"
+#include "tables.h"
+#include "gguf_rare.h"
+#include "float_scales.h"
 #include "attention.h"
 #include "latent.h"
 #include "recurrent.h"
@@ -52,6 +55,7 @@ constexpr EncodingKernels encoding(const char* name, Packer from_floats, const N
     row.name = name;
     row.header_bytes = Format::kHeaderBytes;
     row.block_bytes = span_bytes<Format>() / (kSpan / kBlock);
+    row.shared_bytes = Format::kSharedBytes;
     row.column_multiple = Format::kColumnMultiple;
     row.gguf_bytes = Format::kGgufBytes;
     row.chunk_bytes = sizeof(Chunk);
@@ -77,6 +81,18 @@ constexpr EncodingKernels with_pairs(EncodingKernels row, Packer from_pairs) {
     return row;
 }
 
+// For a format with a float32 factor for each 32, 64 or 128 `columns`.
+template <class Format>
+constexpr EncodingKernels with_factors(const char* name, int columns) {
+    EncodingKernels row = encoding<Format>(name, nullptr, nullptr);
+    while (kBlock << row.shift < columns) ++row.shift;
+    return row;
+}
+
+#define EACH_SPAN(Format, name)                                                    \
+    with_factors<Format>(name "_g32", 32), with_factors<Format>(name "_g64", 64), \
+        with_factors<Format>(name "_g128", 128)
+
 // Every encoding, in any order: its format, its name, how floats become it, and the sparse ops' kernels for it.
 constexpr EncodingKernels kEncodings[] = {
     encoding<Float32>("float32", pack_floats<Float32, SourceKind::float32>, &kFloatNeurons<Float32Pairs>),
@@ -93,6 +109,20 @@ constexpr EncodingKernels kEncodings[] = {
     encoding<Q6_K>("q6_k", nullptr, &kCodeNeurons<CodeRows<6, Q6_KScales>, Q6_K>),
     with_pairs(encoding<Mxfp4>("mxfp4", nullptr, nullptr), Mxfp4::repack_pairs),
     encoding<RotatedInt8>("rotated8", pack_rotated, &kCodeNeurons<RotatedRows, RotatedInt8>),
+    encoding<Q_1<4>>("q4_1", nullptr, nullptr),
+    encoding<Q_1<5>>("q5_1", nullptr, nullptr),
+    encoding<Q2_K>("q2_k", nullptr, nullptr),
+    encoding<Q3_K>("q3_k", nullptr, nullptr),
+    encoding<Iq4Nl>("iq4_nl", nullptr, nullptr),
+    encoding<Iq4Xs>("iq4_xs", nullptr, nullptr),
+    encoding<Int8>("int8_rows", nullptr, nullptr),
+    encoding<Nvfp4>("nvfp4", nullptr, nullptr),
+    EACH_SPAN(Int4Groups, "int4"),
+    EACH_SPAN(Uint4Groups, "uint4"),
+    EACH_SPAN(Uint8Groups, "int8"),
+    EACH_SPAN(Uint8Groups, "uint8"),
+    EACH_SPAN(Nf4, "nf4"),
+    EACH_SPAN(Fp8, "fp8"),
 };
 
 template <class T>

@@ -20,6 +20,10 @@ INLINE I load_unsigned_bytes(const uint8_t* p) {
 INLINE I load_signed_bytes(const uint8_t* p) {
     return vreinterpretq_u32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))));
 }
+INLINE F load_e4m3(const uint8_t* p, int k) {
+    const int16x4_t pairs = vreinterpret_s16_u8(vld1_u8(p)), high = k ? pairs : vshl_n_s16(pairs, 8);
+    return vcvt_f32_f16(vreinterpret_f16_s16(vand_s16(vshr_n_s16(high, 1), vdup_n_s16(int16_t(0xBF80)))));
+}
 INLINE void store(float* p, F x) { vst1q_f32(p, x); }
 INLINE void store(Half* p, F x) { vst1_u8((uint8_t*)p, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 INLINE void store_bytes(uint8_t* p, I x) {

@@ -64,6 +64,12 @@ INLINE F load(const Half* p) {
     return as_float((magnitude < 0x400 ? as_int(to_float(magnitude) * 0x1p-24f) : normal) | (bits & 0x8000) << 16);
 }
 
+// A lane has two bytes, and this is byte `k` as an E4M3 float, over 256. Moved down a bit, it is that float16.
+INLINE F load_e4m3(const uint8_t* p, int k) {
+    const Half half = Half((p[k] & 0x80) << 8 | (p[k] & 0x7F) << 7);
+    return load(&half);
+}
+
 INLINE void store(Half* p, F x) {
     const I magnitude = as_int(x) & 0x7FFFFFFF;
     I bits = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;

@@ -124,6 +124,30 @@ INLINE void add_byte_pairs(I& sum, I codes, I inputs) {
         raw::pin(sum.part[i]);
     }
 }
+
+// The same into sums of 32 bits.
+INLINE void add_widened_pairs(I& sum, I codes, I inputs) {
+    EACH_PART {
+        sum.part[i] = raw::dot_words(sum.part[i], raw::pair_bytes(codes.part[i], inputs.part[i]), raw::splat_int(0x10001));
+        raw::pin(sum.part[i]);
+    }
+}
+#endif
+
+#if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512)
+// As portable.h says. All 16 lanes' bytes fit in 256 bits, so they are made float16s together.
+INLINE F load_e4m3(const uint8_t* p, int k) {
+    const __m256i pairs = _mm256_loadu_si256((const __m256i*)p);
+    const __m256i moved = k ? _mm256_srai_epi16(pairs, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs);
+    const __m256i halves = _mm256_and_si256(moved, _mm256_set1_epi16(int16_t(0x3F80 - 0x8000)));
+#ifdef UNSTALL_AVX512
+    return {{_mm512_cvtph_ps(halves)}};
+#else
+    return {{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))}};
+#endif
+}
+#else
+PARTWISE(F, load_e4m3(const uint8_t* p, int k), load_e4m3(p + 2 * i * kWidth, k))
 #endif
 
 #ifdef UNSTALL_WORD_DOT

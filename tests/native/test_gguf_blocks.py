@@ -15,14 +15,31 @@ from unstall.backends.native.machine import start_machine
 from unstall.backends.native.packing import pack_matrix
 from unstall.backends.traits import NATIVE
 from unstall.core.errors import CheckpointError
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.ir.encodings import (
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Blocks,
+)
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.ops import Linear, LinearByHead
 from unstall.quant.gguf_blocks import GgufBlocks
 
 FACTORS = {Q8_0: [0], Q4_0: [0], Q5_0: [0], Q4_K: [0, 1], Q5_K: [0, 1], Q6_K: [104]}  # among a block's 16-bit words
+FACTORS |= {Q4_1: [0, 1], Q5_1: [0, 1], Q2_K: [40, 41], Q3_K: [54], IQ4_NL: [0], IQ4_XS: [0]}
 FACTORS[MXFP4] = [0]  # a byte, which is the exponent of a float32
-INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | {Q4_K: 256, Q5_K: 256}  # the inputs that are rounded under one scale
+# The inputs that are rounded under one scale.
+INPUT_GROUPS = dict.fromkeys(FACTORS, 32) | dict.fromkeys((Q2_K, Q3_K, Q4_K, Q5_K), 256)
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
     pytest.mark.parametrize("encoding", FACTORS, ids=lambda encoding: encoding.name),
@@ -64,6 +81,13 @@ class FileMatrix:
         pass
 
 
+def survives_pairing(rows, columns):
+    """As `survives_rounding`, with neighbours of opposite signs. A table of whole bytes also bounds each pair's sum."""
+    inputs = np.abs(survives_rounding(rows, columns))
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (rows, columns // 2, 1)) * np.float32([1, -1])
+    return inputs * signs.reshape(rows, columns)
+
+
 def product(inputs, weight, chunks, gate=None):
     source, out = Buffer("source", weight.shape[1]), Buffer("out", weight.shape[0])
     matrix, gated = (Matrix(name, *weight.shape, weight.encoding) for name in ("weight", "gate"))
@@ -94,20 +118,22 @@ def test_the_short_cut_packs_what_the_importers_codes_do(encoding):
 
 def test_takes_hardly_more_memory_than_the_file(encoding):
     size = FileMatrix.random(encoding, 32, 512).blocks.size
-    assert size <= NATIVE.weight_bytes(Matrix("weight", 32, 512, encoding)) < 1.03 * size
+    assert size <= NATIVE.weight_bytes(Matrix("weight", 32, 512, encoding)) < 1.04 * size
 
 
 @pytest.mark.parametrize(("rows", "columns", "chunks"), [(1, 32, [1, 13]), (83, 288, [1, 2, 3, 4, 5, 11, 14, 17])])
 def test_product(encoding, rows, columns, chunks):
     weight = FileMatrix.random(encoding, rows, columns + -columns % encoding.span)
     inputs = survives_rounding(sum(chunks), weight.shape[1], INPUT_GROUPS[encoding])
+    if encoding in (IQ4_NL, IQ4_XS):
+        inputs = survives_pairing(*inputs.shape)
     wanted = inputs.astype(float) @ weight.values().T
     assert error(product(inputs, weight, chunks), wanted) < (1e-4 if encoding == Q8_0 else 3e-6)
 
 
 def test_an_outlier_coarsens_its_own_group_of_inputs_and_no_other(encoding):
     weight, inputs = FileMatrix.random(encoding, 20, 512), np.ones((17, 512), np.float32)
-    inputs[:, 0] = 1e5
+    inputs[:, 0], inputs[:, 1::2] = 1e5, -1
     kept = inputs.astype(float)
     kept[:, 1 : INPUT_GROUPS[encoding]] = 0
     got = product(inputs, weight, [1, 3, 13])
@@ -129,7 +155,7 @@ def test_extreme_codes_do_not_saturate(encoding):
     weight.blocks[:] = np.uint8([0, 0xFF, 0x80, 0x7F, 0, 0xFF])[:, None, None]
     if encoding == Q6_K:
         weight.blocks[:2, :, 192:208], weight.blocks[4:, :, 192:208] = 0x80, 0x7F
-    elif encoding.minimum:
+    elif encoding in (Q4_K, Q5_K):
         weight.blocks[4, :, 4:16] = 0xFF
     elif encoding == MXFP4:
         weight.blocks[4] = 0x77

@@ -27,7 +27,6 @@ from unstall.quant.mxfp4 import Mxfp4Pairs
 # Found, and not listed, so that a new encoding is tested as soon as it has a name.
 CODED = [known for known in vars(encodings).values() if isinstance(known, Blocks) and known != ROTATED8]
 CODED += encodings.FLOAT_SCALED
-ON_NATIVE = [INT8, encodings.INT6, INT4, *GGUF]
 CPU = torch.device("cpu")
 
 
@@ -54,7 +53,7 @@ def test_the_table_of_8_bit_floats_is_e4m3():
     np.testing.assert_array_equal(encodings.E4M3, expected)
 
 
-@each(ON_NATIVE)
+@each(CODED)
 def test_the_native_back_end_packs_codes_as_they_are(encoding):
     codes = random_codes(encoding, 37, 3 * (encoding.span or 25))
     table = feed(Buffer("rows", codes.shape[1]), range(37), encoding)

@@ -9,7 +9,7 @@ class CodesSource:
     """A matrix as an importer supplies it."""
 
     def __init__(self, codes):
-        self.codes, self.shape = codes, codes.shape
+        self.codes, self.shape, self.encoding = codes, codes.shape, codes.encoding
 
     def read_codes(self, encoding, start, stop):
         return self.codes.pick(np.arange(start, stop)) if encoding == self.codes.encoding else None

@@ -80,6 +80,7 @@ Q5_K = Blocks("q5_k", 5, group=32, minimum=True, span=256, imported=True)
 Q6_K = Blocks("q6_k", 6, group=16, span=256, imported=True)
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))  # 4-bit floats
 MXFP4 = Blocks("mxfp4", 4, group=None, span=32, imported=True, table=E2M1, powers_of_two=True)
+BY_NEURON = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)  # the imported encodings whose rows every back end can read singly
 Q4_1 = Blocks("q4_1", 4, group=None, minimum=True, span=32, imported=True)
 Q5_1 = Blocks("q5_1", 5, group=None, minimum=True, span=32, imported=True)
 Q2_K = Blocks("q2_k", 2, group=16, minimum=True, span=256, imported=True)
@@ -128,6 +129,10 @@ FLOAT_SCALED = tuple(
         *(fp8(span), nf4(span)),
     )
 )
+
+
+def lacks_sparse_kernels(encoding: Encoding | None) -> bool:
+    return isinstance(encoding, Blocks) and encoding.imported and encoding not in BY_NEURON
 
 
 @frozen

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Literal, NamedTuple
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import Encoding, Role
+from unstall.ir.encodings import Blocks, Encoding, Role
 from unstall.ir.spec import Norm
 
 # The things of which devices can each hold some: ranks divide all, and a GPU and the CPU divide neurons.
@@ -85,6 +85,10 @@ class Matrix(_Weight):
     @property
     def expert_rows(self) -> int:
         return self.rows // self.count
+
+    @property
+    def permuted(self) -> bool:
+        return isinstance(self.encoding, Blocks) and self.encoding.permuted
 
 
 @frozen

@@ -32,7 +32,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import FLOAT32, Blocks, Precision
+from unstall.ir.encodings import FLOAT32, Blocks, Precision, lacks_sparse_kernels
 from unstall.ir.operands import Buffer, Dimension, Matrix, Split, Vector, Weight, WeightedNorm
 from unstall.ir.ops import Attend, Embed, Linear, Modulate, Normalize, Op, Pick, Recur, SparseDown, SparseUp
 from unstall.ir.program import Program, layer_inputs_of, logits_of, stream_of
@@ -297,9 +297,11 @@ def _recurrence(
 
 
 def _mlp(mlp: Mlp, weights: WeightMaker, stream: Buffer, norm: WeightedNorm | None) -> _Unwired:
-    if mlp.predictor or (weights.precision.skips_zeros and mlp.activation == "relu"):
-        return _sparse_mlp(mlp, weights, stream, norm)
     up, down = weights.mlp(mlp, stream, stream, norm)
+    # Reading all of a file's own codes costs less than reading some of its rows as floats.
+    can_skip = not (up.gate and lacks_sparse_kernels(up.weight.encoding))
+    if mlp.predictor or (weights.precision.skips_zeros and mlp.activation == "relu" and can_skip):
+        return _sparse_mlp(mlp, weights, stream, norm)
     return [up], down
 
 

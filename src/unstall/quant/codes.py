@@ -91,7 +91,7 @@ class Codes:
     def spread(self, name: str, every: int = 1) -> np.ndarray:
         """One of the arrays, repeated so that it has a value for each run of `every` columns."""
         starts = np.arange(0, self.shape[1], every)
-        return getattr(self, name)[:, starts // (self._run(name) or self.shape[1])]
+        return getattr(self, name).take(starts // (self._run(name) or self.shape[1]), axis=1)
 
     def _run(self, name: str) -> int | None:
         """The columns that share one of an array's values. None for all of them."""

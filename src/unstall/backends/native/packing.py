@@ -15,8 +15,10 @@ import numpy as np
 import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
+from unstall.backends.traits.native import order_bytes
 from unstall.core.progress import progress
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Blocks
+from unstall.core.sizes import divide_up
+from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.program import Program
 from unstall.ir.weights import Source, Weights
@@ -32,10 +34,16 @@ _CHUNK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
 _UNIFORM = np.empty(0, np.float32)
 # `CodeBlock`, of csrc/kernels.h.
 _CODE_BLOCK = np.dtype(
-    [("codes", "u1", 32), ("factor", "f4"), ("minimum_factor", "f4"), ("scales", "u1", 2), ("minimum", "i1")],
+    [
+        ("codes", "V32"),
+        ("factor", "f4"),
+        ("minimum_factor", "f4"),
+        ("scales", "u2"),
+        ("minimums", "u2"),
+        ("zero", "u1"),
+    ],
     align=True,
 )
-_REPACKED = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4)  # the kernels take their bytes as they are, which is quicker
 
 
 def _code_digest() -> int:
@@ -93,8 +101,11 @@ def pack_matrix(
     advance: Callable[[float], None] = lambda amount: None,
 ) -> None:
     name, columns = matrix.encoding.name, matrix.columns
-    for start, stop, block in _chunks(matrix, out):
-        rows, kind = _read_rows(source, matrix, start, stop)
+    panels, orders = panels_and_orders(matrix, out)
+    for start, stop, block in _chunks(matrix, panels):
+        rows, kind, order = _read_rows(source, matrix, start, stop)
+        if orders.size:
+            orders.view(np.int32).reshape(matrix.count, columns)[start // matrix.expert_rows] = order
         costs = importance[start // matrix.expert_rows] if importance.ndim == 2 else importance
         if not matrix.by_neuron:
             machine.pack(rows.view(np.uint8), kind, columns, costs, name, block)
@@ -110,9 +121,16 @@ def pack_matrix(
         advance(block.size)
 
 
+def panels_and_orders(matrix: Matrix, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A permuted matrix's bytes end with the order of each expert's columns."""
+    end = packed.size - order_bytes(matrix)
+    return packed[:end], packed[end:]
+
+
 def _chunks(matrix: Matrix, out: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
     """Runs of rows, each within one expert, and the bytes that they are packed into."""
-    panel_bytes = NATIVE.weight_bytes(replace(matrix, rows=_PANEL_ROWS, count=1))
+    panel = replace(matrix, rows=_PANEL_ROWS, count=1)
+    panel_bytes = NATIVE.weight_bytes(panel) - order_bytes(panel)
     panels = max(1, _CHUNK_VALUES // (_PANEL_ROWS * matrix.columns))
     for expert, packed in enumerate(np.split(out, matrix.count)):
         first = expert * matrix.expert_rows
@@ -125,29 +143,36 @@ def _starts(program: Program) -> list[int]:
     return [0, *accumulate(size + -size % _ALIGNMENT for size in map(NATIVE.weight_bytes, program.weights))]
 
 
-def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str]:
-    """The rows that the matrix is packed from, and the kernels' name for what they consist of."""
+def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str, np.ndarray | None]:
+    """The rows that the matrix is packed from, the kernels' name for what they consist of, and their columns' order."""
     coded = read_codes_for(matrix, source, start, stop)
     if coded is None:
         floats = read_floats(matrix, source, start, stop)
-        return floats, floats.dtype.name
-    if isinstance(coded, GgufBlocks) and coded.encoding in _REPACKED:
-        return coded.data, "gguf_blocks"
+        return floats, floats.dtype.name, None
+    if isinstance(coded, GgufBlocks):
+        return coded.data, "gguf_blocks", None
     if isinstance(coded, Mxfp4Pairs):
-        return np.hstack([coded.pairs, coded.exponents]), "mxfp4_pairs"
-    return _code_blocks(coded.unpack()), "code_blocks"
+        return np.hstack([coded.pairs, coded.exponents]), "mxfp4_pairs", None
+    codes = coded.unpack()
+    return _code_blocks(codes), "code_blocks", codes.order
 
 
 def _code_blocks(rows: Codes) -> np.ndarray:
     count, columns = rows.shape
-    codes = np.pad(rows.codes, ((0, 0), (0, -columns % _BLOCK_COLUMNS))).reshape(count, -1, _BLOCK_COLUMNS)
-    blocks = np.zeros(codes.shape[:2], _CODE_BLOCK)
-    blocks["codes"] = codes
+    blocks = np.zeros((count, divide_up(columns, _BLOCK_COLUMNS)), _CODE_BLOCK)
+
+    def by_block(values: np.ndarray, each: int, field: str) -> np.ndarray:
+        """A block's bytes as one item, which NumPy copies many times faster."""
+        missing = -values.shape[1] % each
+        whole = np.pad(values, ((0, 0), (0, missing))) if missing else values
+        return np.ascontiguousarray(whole).view(_CODE_BLOCK[field])
+
+    blocks["codes"] = by_block(rows.codes, _BLOCK_COLUMNS, "codes")
     blocks["factor"] = rows.spread("factors", _BLOCK_COLUMNS)
-    if rows.scales is not None:
-        halves = rows.spread("scales", _BLOCK_COLUMNS // 2).view(np.uint8)
-        blocks["scales"] = np.pad(halves, ((0, 0), (0, halves.shape[1] % 2))).reshape(count, -1, 2)
-    if rows.minimums is not None:
+    blocks["zero"] = 2 ** (rows.encoding.bits - 1) if rows.zeros is None else rows.spread("zeros", _BLOCK_COLUMNS)
+    if rows.minimum_factors is not None:
         blocks["minimum_factor"] = rows.spread("minimum_factors", _BLOCK_COLUMNS)
-        blocks["minimum"] = rows.spread("minimums", _BLOCK_COLUMNS)
+    for name in ("scales", "minimums"):
+        if getattr(rows, name) is not None:
+            blocks[name] = by_block(rows.spread(name, _BLOCK_COLUMNS // 2), 2, name)
     return blocks

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unstall.backends.native.packing import panels_and_orders
 from unstall.backends.traits.native import packed_rows, row_stride, step_rows
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
@@ -101,6 +102,9 @@ class SerializedProgram:
                 return {f"{name}={value}": 1}
             case Buffer():
                 return {name: self._buffer(value)}
+            case Matrix(permuted=True):
+                index = self._weight(value)
+                return {name: index, f"{name}.order": index + 1}
             case Matrix() | Vector():
                 return {name: self._weight(value)}
             case BaseStore():
@@ -175,10 +179,13 @@ class SerializedProgram:
     def _weight(self, weight: Weight) -> int:
         if weight not in self._indices:
             self._indices[weight] = len(self.weights)
-            encoding, rows = (
-                (weight.encoding.name, packed_rows(weight)) if isinstance(weight, Matrix) else ("vector", 1)
-            )
-            self.weights.append((encoding, rows, weight.shape[-1], self._packed[weight.name]))
+            if isinstance(weight, Vector):
+                self.weights.append(("vector", 1, weight.size, self._packed[weight.name]))
+            else:
+                panels, orders = panels_and_orders(weight, self._packed[weight.name])
+                self.weights.append((weight.encoding.name, packed_rows(weight), weight.columns, panels))
+                if weight.permuted:
+                    self.weights.append(("order", weight.count, weight.columns, orders))
         return self._indices[weight]
 
     def _constants(self, values: tuple[float, ...]) -> int:

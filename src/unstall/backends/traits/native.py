@@ -11,7 +11,7 @@ from unstall.core.frozen import frozen
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight
-from unstall.ir.ops import Attend, Experts, Op
+from unstall.ir.ops import Attend, Experts, Linear, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
@@ -72,6 +72,13 @@ class NativeTraits:
             )
         for weight in program.weights:
             _check_size(max(weight.shape))
+        for op in program.ops:
+            permuted = [matrix.name for matrix in op.matrices if matrix.permuted]
+            if permuted and not isinstance(op, Linear | Experts):
+                raise UnsupportedError(
+                    f"{permuted[0]} has its columns in another order (desc_act), which the CPU kernels take only in "
+                    "plain projections and experts. Pass dtype='float32', or use a file made without desc_act."
+                )
 
     def weight_bytes(self, weight: Weight) -> int:
         if isinstance(weight, Vector):
@@ -84,7 +91,7 @@ class NativeTraits:
             )
         if weight.on_demand:
             return 0
-        return _matrix_bytes(encoding.name, packed_rows(weight), weight.columns, weight.by_neuron)
+        return _matrix_bytes(encoding.name, packed_rows(weight), weight.columns, weight.by_neuron) + order_bytes(weight)
 
     def staging_bytes(self, ops: Sequence[Op]) -> int:
         return 0
@@ -145,6 +152,11 @@ def row_stride(buffer: Buffer) -> int:
 def packed_rows(matrix: Matrix) -> int:
     """Each expert of a stack starts a panel."""
     return matrix.rows if matrix.count == 1 else matrix.count * round_up(matrix.expert_rows, _LANES)
+
+
+def order_bytes(matrix: Matrix) -> int:
+    """Each expert of a permuted matrix has an int32 for each column."""
+    return 4 * matrix.count * matrix.columns if matrix.permuted else 0
 
 
 def _visit_bytes(ops: Sequence[Op], limits: Limits) -> int:
