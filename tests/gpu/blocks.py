@@ -1,17 +1,39 @@
-"""Random matrices in GGUF's encodings. The gguf package says what their bytes mean."""
+"""Random matrices in imported encodings. The gguf package says what the bytes of GGUF's mean."""
 
 from dataclasses import replace
 
 import gguf
 import numpy as np
 
+from tests.support.quantised import random_codes
 from tests.support.specs import RMS, SPECS, random_weights, rotary
-from unstall.ir.encodings import IQ4_NL, IQ4_XS, MXFP4, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
+from unstall.ir.encodings import (
+    INT8_ROWS,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    NVFP4,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    fp8,
+    integers,
+    nf4,
+)
 from unstall.ir.spec import Attention, GatedMlp, LayerSpec, Predictor, Wiring
 from unstall.ir.weights import ArraySource
 from unstall.quant.gguf_blocks import GgufBlocks
 
-GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4)
+GGUF = (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4, Q4_1, Q5_1, Q2_K, Q3_K, IQ4_NL, IQ4_XS)
+# Each kind of code and of scale that safetensors files have, and each span.
+SAFETENSORS = (INT8_ROWS, NVFP4, fp8(128), nf4(64), integers(4, 32), integers(4, 128, True), integers(8, 64, True))
 # Where a block's float16 factors lie, and how large each must be for values of about 1.
 _FACTORS = {
     Q4_0: {0: 1 / 5},
@@ -52,6 +74,36 @@ class RandomBlocks:
 
     def release(self):
         pass
+
+
+class RandomCodes:
+    """With scales that float16 could hold if it had the range, and an order of columns for each of `count` experts."""
+
+    def __init__(self, encoding, shape, size=None, seed=0, count=1):
+        self.shape, self.experts = shape, []
+        for expert in range(count):
+            codes = random_codes(encoding, shape[0] // count, shape[1], count * seed + expert)
+            fractions, exponents = np.frexp(codes.factors * ((size or shape[1] ** -0.5) / codes.decode().std()))
+            factors = np.ldexp(fractions.astype(np.float16).astype(np.float32), exponents)
+            self.experts.append(replace(codes, factors=factors))
+
+    def read_codes(self, encoding, start, stop):
+        each = self.shape[0] // len(self.experts)
+        owners, rows = np.divmod(np.arange(start, stop), each)
+        first, *later = (self.experts[expert].pick(rows[owners == expert]) for expert in np.unique(owners))
+        return first.followed_by(later)
+
+    def read(self, start, stop):
+        return np.concatenate([codes.decode() for codes in self.experts])[start:stop]
+
+    def release(self):
+        pass
+
+
+def random_source(matrix, size=None, seed=0):
+    if matrix.encoding in GGUF:
+        return RandomBlocks(matrix.encoding, matrix.shape, size, seed)
+    return RandomCodes(matrix.encoding, matrix.shape, size, seed, matrix.count)
 
 
 class Stacked:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tests.gpu.blocks import RandomBlocks
+from tests.gpu.blocks import random_source
 from tests.gpu.harness import DEVICE, INTERPRETED, open_tiny
 from tests.gpu.ptx import run_as_on_a_gpu
 from tests.gpu.replays import SPEC
@@ -18,7 +18,7 @@ from unstall.ir.program import Program
 from unstall.ir.weights import ArraySource
 
 
-def open_op(op, dtype, monkeypatch, size=None):
+def open_op(op, dtype, monkeypatch, size=None, **switches):
     """Its `ops`, and its weights' `values` in float64. Matrices have random values of about `size`."""
     from unstall.backends.torch.kernels import TritonOps
 
@@ -29,14 +29,14 @@ def open_op(op, dtype, monkeypatch, size=None):
             stored = weights.vectors[weight.name] = torch.from_numpy(rng.standard_normal(weight.size, "f")).to(device)
             values[weight.name] = stored.cpu().double().numpy()
         elif isinstance(weight.encoding, Blocks) and weight.encoding.imported:
-            source = RandomBlocks(weight.encoding, weight.shape, size, seed)
+            source = random_source(weight, size, seed)
             weights.matrices[weight.name] = upload_matrix(weight, source, device)
             values[weight.name] = source.read(0, weight.rows).astype(float)
         else:
             source = ArraySource(rng.standard_normal(weight.shape, "f") * (size or weight.columns**-0.5))
             stored = weights.matrices[weight.name] = upload_matrix(weight, source, device)
             values[weight.name] = stored.decode(slice(None), torch.float32).cpu().double().numpy()
-    config = replace(open_tiny(SPEC, dtype).state.config, program=Program(SPEC, (op,)))
+    config = replace(open_tiny(SPEC, dtype).state.config, program=Program(SPEC, (op,)), **switches)
     opened = SimpleNamespace(ops=TritonOps(State(config, weights)), values=values)
     if INTERPRETED and dtype != "float32":
         run_as_on_a_gpu(opened, monkeypatch)

@@ -31,7 +31,8 @@ def _run(name, *values):
             rows = [row for row in range(8) if table[0] >> row & 1]
             return sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
         case ["prmt", "b32"], [a, b, choice]:
-            picked = np.stack([a, b], 1).view(np.uint8)[:, [choice[0] >> shift & 15 for shift in (0, 4, 8, 12)]]
+            picks = np.stack([choice >> shift & 15 for shift in (0, 4, 8, 12)], 1)  # past 7 they would copy a sign
+            picked = np.take_along_axis(np.stack([a, b], 1).view(np.uint8), picks, 1)
             return picked.ravel().view(np.uint32)
         case ["cvt", "rn", kind, "f32"], [upper, lower]:
             return np.stack([lower, upper], 1).view(np.float32).astype(_PAIRS[kind]).ravel().view(np.uint32)

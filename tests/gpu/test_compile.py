@@ -213,7 +213,7 @@ def gguf_matmuls(kernels):
     return [
         kernel
         for kernel in dict.fromkeys(kernels)
-        if kernel.name == "matmul" and kernel.constants["LAYOUT"] == "planes"
+        if kernel.name == "matmul" and kernel.constants["LAYOUT"].startswith("planes")
     ]
 
 
@@ -235,7 +235,8 @@ def check_unpacking(kernel):
 def test_decode_with_ggufs_encodings(capability):
     kernels = launches(capability, LLAMA, None, dtype="float16" if capability == 80 else None, stored=EVERY_ENCODING)
     assert len(gguf_matmuls(kernels)) == 6 and not spills(kernels)
-    assert [kernel.name for kernel in kernels].count("normalize") == 4  # Q, K and V share one
+    norms = 3 if capability > 80 else 4  # Q, K and V share one, and in bfloat16 the MLP's is folded
+    assert [kernel.name for kernel in kernels].count("normalize") == norms
     for kernel in gguf_matmuls(kernels) if capability >= 80 else ():
         check_unpacking(kernel)
 
@@ -245,7 +246,7 @@ def test_decode_with_ggufs_encodings(capability):
 def test_mxfp4_at_a_width_that_is_not_whole_spans(capability, new):
     stored = dict.fromkeys(("layers.0.gate", "layers.0.up"), MXFP4)
     kernels = launches(capability, replace(LLAMA, width=2880), None, new=new, stored=stored, only=Linear)
-    (kernel,) = [kernel for kernel in kernels if kernel.name == "matmul" and kernel.constants["LAYOUT"] == "e2m1"]
+    (kernel,) = [kernel for kernel in kernels if kernel.name == "matmul" and "e2m1" in kernel.constants["LAYOUT"]]
     assert new > 1 or not kernel.spilled_bytes
     if capability >= 80:
         check_matmuls([kernel], 1)

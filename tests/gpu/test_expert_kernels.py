@@ -23,7 +23,7 @@ from tests.support import reference
 from tests.support.matrix import FULL_MATRIX
 from tests.support.specs import MIXTURE_SPECS
 from unstall.backends.traits.torch_matrices import LAYOUTS
-from unstall.ir.encodings import FLOAT32, INT4, Q4_K, Blocks, Floats
+from unstall.ir.encodings import FLOAT32, INT4, Q4_K, Blocks, Floats, integers
 from unstall.ir.operands import Buffer, Matrix, Vector
 from unstall.ir.ops import Experts, Linear, Route
 from unstall.ir.spec import Router
@@ -125,6 +125,13 @@ def test_every_encoding(encoding, dtype, monkeypatch):
     opened = open_op(op, dtype, monkeypatch)
     for tokens in (1, 5, 70) if THOROUGH else (1, 5):
         check_experts(opened, op, np.tile([[1, 0.7], [0, 0.4]], (35, 1))[:tokens], dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_each_expert_and_its_gate_have_their_own_order_of_columns(tokens, monkeypatch):
+    op = mixture(integers(4, 32, True, permuted=True), 2, 2, 64, 16, first_expert=1, total=4)
+    routes = np.float64([[2, 1, 0.7, 0.3], [0, 2, 0.4, 0.6], [1, 3, 0.5, 0.5]] * 2)[:tokens]
+    check_experts(open_op(op, "float16", monkeypatch), op, routes, "float16")
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 40])

@@ -5,19 +5,22 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.blocks import GGUF, RandomBlocks
+from tests.gpu.blocks import GGUF, SAFETENSORS, random_source
 from tests.support.opening import open_whole
-from tests.support.quantised import relative_error, with_large_inputs
+from tests.support.quantised import CodesSource, random_codes, relative_error, with_large_inputs
 from tests.support.specs import SPECS, make_step, random_weights
 from unstall.backends.torch import matrices
 from unstall.backends.torch.quantize import quantize
 from unstall.backends.traits import TORCH
-from unstall.ir.encodings import BFLOAT16, INT4, INT8
+from unstall.core.errors import UnsupportedError
+from unstall.ir.encodings import BFLOAT16, INT4, INT8, INT8_ROWS, NVFP4, fp8, integers, nf4
 from unstall.ir.operands import Matrix
 from unstall.ir.weights import ArraySource
 from unstall.placement.settings import BackendSettings
+from unstall.quant.gguf_blocks import GGUF_TYPES
 
 VALUES = np.random.default_rng(0).standard_normal((40, 512), np.float32)
+PERMUTED = integers(4, 64, True, permuted=True)
 
 
 def round_trip(values, encoding, importance=None):
@@ -41,17 +44,51 @@ def test_int4_is_of_the_shared_family_and_takes_four_and_a_half_bits():
     assert stored.nbytes == VALUES.size * 4.5 / 8 + 4 * len(VALUES)
 
 
-@pytest.mark.parametrize("size", [1e-5, 0.02, 3e4])  # factors that are subnormal, usual, and too large to lift
-@pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("size", [1e-5, 0.02, 1e4])  # factors that are subnormal, usual, and too large to lift
+@pytest.mark.parametrize("encoding", [*GGUF, *SAFETENSORS, PERMUTED], ids=lambda encoding: encoding.name)
 def test_repacking_changes_no_value(encoding, size, monkeypatch):
     monkeypatch.setattr(matrices, "_CPU_CHUNK_VALUES", 3000)
-    source = RandomBlocks(encoding, (13, 3 * encoding.span), size)
-    stored = matrices.upload_matrix(Matrix("w", *source.shape, encoding), source, torch.device("cpu"))
-    np.testing.assert_array_equal(stored.decode(slice(None), torch.float32), source.read(0, 13))
-    np.testing.assert_array_equal(stored.decode(torch.tensor([7, 2]), torch.float32), source.read(0, 13)[[7, 2]])
+    matrix = Matrix("w", 14, 3 * encoding.span if encoding in GGUF else 208, encoding, count=2)
+    source = random_source(matrix, size)
+    stored = matrices.upload_matrix(matrix, source, torch.device("cpu"))
+    np.testing.assert_array_equal(stored.decode(slice(None), torch.float32), source.read(0, 14))
+    np.testing.assert_array_equal(stored.decode(torch.tensor([7, 2]), torch.float32), source.read(0, 14)[[7, 2]])
 
 
-@pytest.mark.parametrize("encoding", GGUF, ids=lambda encoding: encoding.name)
+def test_a_float32_scale_gives_its_lowest_byte_to_the_zero_point():
+    codes = random_codes(integers(8, 32, True), 9, 256)
+    stored = matrices.upload_matrix(Matrix("w", 9, 256, codes.encoding), CodesSource(codes), torch.device("cpu"))
+    np.testing.assert_allclose(stored.decode(slice(None), torch.float32), codes.decode(), rtol=2**-16 + 2**-22)
+
+
+# For a weight, with scales of 16 bits or, for nf4, nested ones of 8.
+FILE_BITS = {
+    **{encoding: 8 * kind.block_bytes / kind.block_columns for encoding, kind in GGUF_TYPES.items()},
+    **{integers(bits, span): bits + 16 / span for bits in (4, 8) for span in (32, 64, 128)},
+    **{integers(bits, span, True): bits + (16 + bits) / span for bits in (4, 8) for span in (32, 64, 128)},
+    INT8_ROWS: 8,
+    fp8(128): 8,
+    NVFP4: 4.5,
+    nf4(64): 4.125,
+}
+
+
+@pytest.mark.parametrize("encoding", FILE_BITS, ids=lambda encoding: encoding.name)
+def test_a_matrix_takes_little_more_than_in_its_file(encoding):
+    for columns in (576, 768, 896, 2880, 4096):
+        if columns % encoding.column_multiple == 0:
+            held = TORCH.weight_bytes(Matrix("w", 256, columns, encoding))
+            assert 8 * held / (256 * columns) <= 1.15 * FILE_BITS[encoding]
+
+
+def test_an_op_that_cannot_gather_its_inputs_refuses_permuted_columns():
+    spec = SPECS["grouped-rotary"]
+    settings = BackendSettings("float32", 64, cache_tokens=64, stored={"embedding": PERMUTED})
+    with pytest.raises(UnsupportedError, match="cannot run embedding with its columns reordered"):
+        open_whole("torch", spec, random_weights(spec), settings)
+
+
+@pytest.mark.parametrize("encoding", [*GGUF, *SAFETENSORS, PERMUTED], ids=lambda encoding: encoding.name)
 def test_repacked_sizes_are_those_that_the_planner_counts(encoding):
     for columns in (768, 4096, 11008):
         matrix = Matrix("w", 64, columns, encoding)

@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.gpu.ptx import evaluate
-from unstall.backends.torch.kernels.blocks import CHOICES, centring_code
+from unstall.backends.torch.kernels.codes import CHOICES, centring_code
 from unstall.backends.torch.kernels.unpack import field_code
 
 WORDS = np.arange(2**16, dtype=np.uint16)

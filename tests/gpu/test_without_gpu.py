@@ -12,7 +12,8 @@ from tests.support.matrix import cases
 pytest.importorskip("triton")
 
 MODULES = cases(
-    ["kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "expert_kernels", "replay"], ["family_kernels"]
+    ["kernels", "gguf_kernels", "sparse_kernels", "recurrent_kernels", "expert_kernels", "fused_kernels", "replay"],
+    ["family_kernels"],
 )
 
 

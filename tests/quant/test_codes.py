@@ -69,6 +69,8 @@ def test_the_torch_back_end_packs_codes_as_they_are(encoding):
             on_torch(CodesSource(codes), encoding)
         narrow = {"scales": codes.scales & 127, "minimums": codes.minimums & 127, "minimum_factors": -8 * codes.factors}
         codes = replace(codes, **narrow)
+    if encoding.zero_point:  # which takes the lowest byte of its scale, as tests/gpu/test_matrices.py shows
+        codes = replace(codes, factors=codes.factors.astype(np.float16).astype(np.float32))
     found = on_torch(CodesSource(codes), encoding)
     np.testing.assert_allclose(found, codes.decode(), atol=1e-6 * np.abs(found).max())
 

@@ -1,9 +1,11 @@
 """A partition in torch's own terms."""
 
+import os
+
 import torch
 
 from unstall.backends.traits.torch import arithmetic, longest_sequence
-from unstall.core.errors import warn
+from unstall.core.errors import ArgumentError, warn
 from unstall.core.frozen import frozen
 from unstall.ir.encodings import FloatName
 from unstall.ir.program import Program
@@ -23,6 +25,8 @@ class TorchConfig:
     context: int
     limits: Limits
     threads: int | None = None  # None: as many as torch has been given
+    fold_norms: bool = True  # kernels/operands.py. It rounds as often and as finely as a norm of its own does
+    int8_prefill: bool = False  # int8_prefill.py. It rounds more coarsely, and only in long steps, so it is asked for
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +44,25 @@ def config_for(partition: Partition) -> TorchConfig:
     if settings.dtype == "bfloat16" and name != "bfloat16":
         warn(f"{device.name} has no bfloat16 arithmetic, so the model runs in float16.")
     context = longest_sequence(settings)
-    return TorchConfig(partition.program, torch.device(device.name), name, context, partition.limits, device.threads)
+    int8_prefill = _switch("UNSTALL_INT8_PREFILL", TorchConfig.int8_prefill)
+    if int8_prefill and (name == "float32" or device.best_effort):
+        int8_prefill = False
+        warn("UNSTALL_INT8_PREFILL is ignored: it needs a 16-bit dtype, and compute capability 8.0 or more.")
+    return TorchConfig(
+        partition.program, torch.device(device.name), name, context, partition.limits, device.threads,
+        _switch("UNSTALL_FOLD_NORMS", TorchConfig.fold_norms), int8_prefill,
+    )  # fmt: skip
+
+
+def _switch(variable: str, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("0", "false", "no", "off"):
+        return False
+    if value:
+        raise ArgumentError(f"{variable} is {value!r}. Set it to 1 or 0.")
+    return default
 
 
 def free_bytes(device: str) -> int:

@@ -1,6 +1,6 @@
 """Moving one weight to the device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from unstall.backends.torch.layouts import DeviceMatrix, allocate
 from unstall.backends.torch.quantize import quantize
 from unstall.backends.torch.streaming import Streamed
+from unstall.backends.traits.torch_tensors import is_permuted
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.weights import Source
@@ -39,9 +40,7 @@ def upload_matrix(
         return stored
     move = partial(_to_device, device=device)
     costs = None if importance is None else move(importance)
-    chunk = max(1, (_CPU_CHUNK_VALUES if device.type == "cpu" else _CHUNK_VALUES) // matrix.columns)
-    for start in range(0, matrix.rows, chunk):
-        stop = min(start + chunk, matrix.rows)
+    for start, stop in _chunks(matrix, _CPU_CHUNK_VALUES if device.type == "cpu" else _CHUNK_VALUES):
         if (coded := read_codes_for(matrix, source, start, stop)) is not None:
             rows = coded.unpack(move, torch)
         elif isinstance(matrix.encoding, Blocks):
@@ -53,6 +52,14 @@ def upload_matrix(
         advance((stop - start) * matrix.columns)
     source.release()
     return stored
+
+
+def _chunks(matrix: Matrix, values: int) -> Iterator[tuple[int, int]]:
+    """None crosses from one order of columns to another."""
+    chunk, run = max(1, values // matrix.columns), matrix.expert_rows if is_permuted(matrix) else matrix.rows
+    for first in range(0, matrix.rows, run):
+        for start in range(first, first + run, chunk):
+            yield start, min(start + chunk, first + run)
 
 
 def _costs_of_rows(costs: torch.Tensor | None, matrix: Matrix, start: int, stop: int) -> torch.Tensor | None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from unstall.backends.torch import plain_experts, plain_recurrent, plain_sampler
 from unstall.backends.torch.activations import activate
 from unstall.backends.torch.inputs import Inputs
+from unstall.backends.torch.int8_prefill import int8_product, rounds_to_int8
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.errors import UnsupportedError
@@ -113,8 +114,9 @@ class PlainOps:
 
     def _linear(self, op: Linear, inputs: Inputs) -> torch.Tensor:
         x = self.normalize(self.rows(op.source, inputs), op.norm).to(self.state.config.dtype)
-        gate = self._matmul(x, op.gate, op.gate_bias) if op.gate else None
-        y = activate(op.activation, self._matmul(x, op.weight, op.bias), gate)
+        product = int8_product if rounds_to_int8(self.state.config, op, len(x)) else F.linear
+        gate = self._matmul(x, op.gate, op.gate_bias, product) if op.gate else None
+        y = activate(op.activation, self._matmul(x, op.weight, op.bias, product), gate)
         return _soft_cap(y if op.scale == 1 else y * op.scale, op.soft_cap)
 
     def _linear_by_head(self, op: LinearByHead, inputs: Inputs) -> torch.Tensor:
@@ -143,8 +145,10 @@ class PlainOps:
         x, routes = self.rows(op.source, inputs), self.rows(op.routes, inputs)
         return plain_experts.experts(self.state, op, x, routes, self.in_graph)
 
-    def _matmul(self, x: torch.Tensor, matrix: Matrix, bias: Vector | None) -> torch.Tensor:
-        parts = [F.linear(x, floats) for _, floats in self._decoded_runs(matrix, x.dtype)]
+    def _matmul(
+        self, x: torch.Tensor, matrix: Matrix, bias: Vector | None, product: Callable[..., torch.Tensor] = F.linear
+    ) -> torch.Tensor:
+        parts = [product(x, floats) for _, floats in self._decoded_runs(matrix, x.dtype)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return y.float() if bias is None else y + self.state.vectors[bias.name]
 

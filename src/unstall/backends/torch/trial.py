@@ -75,7 +75,8 @@ class _TextStep:
         # There is no second step, so layers of one kind can use the same KV cache, unless a later one reads it.
         self._read_later = set(stores_of(op for op in config.program.ops if not op.writes_stores))
         program = replace(config.program, ops=tuple(map(self._sharing_cache, config.program.ops)))
-        self._ops = PlainOps(State(replace(config, program=program, context=max(lengths), limits=limits), placed))
+        config = replace(config, program=program, context=max(lengths), limits=limits, int8_prefill=False)
+        self._ops = PlainOps(State(config, placed))
         step = Step(
             np.concatenate(sequences).astype(np.int32),
             np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),

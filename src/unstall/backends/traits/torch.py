@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import prod
 
 from unstall.backends.traits.torch_matrices import matrix_tensors, staging_bytes
-from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
+from unstall.backends.traits.torch_tensors import PAGE_SIZE, is_permuted, kernel_tensors, working_tensors
 from unstall.core.errors import UnsupportedError
 from unstall.core.frozen import frozen
 from unstall.core.sizes import round_up
 from unstall.ir.encodings import INT4, INT8, Encoding, FloatName, Floats, Precision
 from unstall.ir.operands import Vector, Weight
-from unstall.ir.ops import Op
+from unstall.ir.ops import Experts, Linear, Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
 from unstall.ir.stores import History, KeyValues, Latents, SlotStore, Store
@@ -59,7 +59,13 @@ class TorchTraits:
         )
 
     def check(self, program: Program) -> None:
-        """The plain ops take any size."""
+        """The plain ops take any size. Only two ops gather their inputs."""
+        for op in program.ops:
+            for matrix in () if isinstance(op, Linear | Experts) else filter(is_permuted, op.matrices):
+                raise UnsupportedError(
+                    f"The torch back end cannot run {matrix.name} with its columns reordered (desc_act). "
+                    "Use a file that was quantised without that."
+                )
 
     def weight_bytes(self, weight: Weight) -> int:
         if isinstance(weight, Vector):

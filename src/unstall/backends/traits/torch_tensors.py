@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import Blocks, FloatName
-from unstall.ir.ops import Attend, AttendLatent, Experts, Linear, Matmul, Recur, Route, SparseUp
+from unstall.ir.operands import Matrix
+from unstall.ir.ops import Attend, AttendLatent, Experts, Linear, Matmul, Op, Recur, Route, SparseUp
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
 from unstall.ir.step import Limits
@@ -18,6 +19,9 @@ SAMPLER_CHUNK = 1024  # of the vocabulary, for each of the sampler's programs
 SAMPLER_WAYS, SAMPLER_LEVELS = 16, 8  # a threshold is searched for in this many pieces, this many times
 LISTED_ROWS = 8  # a sparse op lists the active neurons of up to this many tokens. With more, few are needed by none
 LEAST_GROUPED_ROWS = 16  # of a tile of one expert's tokens
+FOLDED_ROWS = 16  # the most for which norms are folded into matmuls. Each program reads every row's sums of squares
+SQUARES_RUN = 16  # the columns in each of those sums. No tile has fewer outputs
+ROTATED_COLUMNS = 128  # mixed with each other before they are rounded to int8
 DECODED_VALUES = 2**25  # of a matrix, decoded at a time for cuBLAS
 _PARTIAL_VALUES = 2**23  # what the programs of one launch may leave for each other
 _COUNTERS = 2**14
@@ -65,7 +69,11 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
     operand_width = max((op.source.width for op in multiplying if needs_operand(op, operands)), default=0)
     result_widths = [op.out.width * len(op.matrices) for op in in_layers]
     result_widths += [op.out.width * op.chosen for op in program.ops if isinstance(op, Experts)]
-    coded = [op.weight.rows * op.weight.columns for op in in_layers if isinstance(op.weight.encoding, Blocks)]
+    coded = [op.weight for op in in_layers if isinstance(op.weight.encoding, Blocks)]
+    result_widths += [
+        round_up(matrix.columns, ROTATED_COLUMNS) // (1 if is_permuted(matrix) else 2) for matrix in coded
+    ]
+    coded_values = max((matrix.rows * round_up(matrix.columns, ROTATED_COLUMNS) for matrix in coded), default=0)
     neurons = max((op.weight.rows for op in matmuls if op.weight.by_neuron), default=0)
     recurred_width = max((op.out.width for op in program.ops if isinstance(op, Recur)), default=0)
     draws, vocabulary = _scores_shape(program, limits)
@@ -74,10 +82,13 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
         "partials": Tensor((_PARTIAL_VALUES,)),
         "counters": Tensor((_COUNTERS,), "int32"),
         "operand": Tensor((max(limits.step_tokens, limits.step_draws) * operand_width,), operands),
-        # cuBLAS's before their epilogue, and the experts' before their sum.
+        # cuBLAS's before their epilogue, the experts' before their sum, and inputs rounded to int8.
         "results": Tensor((limits.step_tokens * max(result_widths, default=0),), operands),
         **_expert_tensors(program, limits.step_tokens, operands),
-        "decoded": Tensor((min(DECODED_VALUES, max(coded, default=0)),), operands),
+        "decoded": Tensor((min(DECODED_VALUES, coded_values),), operands),
+        "rotation": Tensor((ROTATED_COLUMNS, ROTATED_COLUMNS), operands),
+        "squares": Tensor((FOLDED_ROWS * divide_up(operand_width, SQUARES_RUN),)),
+        "permuted": Tensor((limits.step_tokens * max(map(_permuted_width, program.ops)),), operands),
         "listed": Tensor((1 + neurons,), "int32"),
         "gathered": Tensor((LISTED_ROWS, round_up(neurons, 16)), operands),
         "recurred": Tensor((limits.step_tokens * recurred_width,)),  # before the gated norm
@@ -104,6 +115,16 @@ def _expert_tensors(program: Program, tokens: int, operands: FloatName) -> dict[
         "runs": Tensor((held, 2), "int32"),
         "tiles": Tensor((1 + 3 * most_tiles(choices, held, LEAST_GROUPED_ROWS),), "int32"),
     }
+
+
+def is_permuted(matrix: Matrix) -> bool:
+    return isinstance(matrix.encoding, Blocks) and matrix.encoding.permuted
+
+
+def _permuted_width(op: Op) -> int:
+    """For a token: its inputs in the order of a matrix and of its gate, and for each of its experts."""
+    columns = max((matrix.columns for matrix in op.matrices if is_permuted(matrix)), default=0)
+    return 2 * round_up(columns, 8) * (op.chosen if isinstance(op, Experts) else 1)
 
 
 def most_tiles(choices: int, experts: int, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""The ops as Triton kernels: seven launches for a pre-norm layer of a decode step."""
+"""The ops as Triton kernels: five to seven launches for a pre-norm layer of a decode step."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar

@@ -69,7 +69,9 @@ class ExpertOps(MatmulOps):
         hidden = self._hidden[: choices * op.up.expert_rows].view(choices, -1)
         gate = None if op.gate is None else self.state.matrices[op.gate.name].parts
         gating = {"gate": gate, "gate_bias": self.state.vector(op.gate_bias), "ACTIVATION": op.activation}
-        self._multiply_experts(hidden, x, op.up, op.up_bias, rows, shared | gating)
+        x, gate_x = self._in_order(x, op.up, op.gate, choices, shared)
+        self._multiply_experts(hidden, x, op.up, op.up_bias, rows, shared | gating | {"gate_x": gate_x})
+        hidden, _ = self._in_order(hidden, op.down, None, choices, shared)
         results = (self._partials if rows == 1 else self._results)[: choices * width].view(choices, width)
         self._multiply_experts(results, hidden, op.down, op.down_bias, rows, shared | summing if rows == 1 else shared)
         if rows > 1:
@@ -88,7 +90,8 @@ class ExpertOps(MatmulOps):
         )  # fmt: skip
         self._launch(
             experts.multiply_experts, (most_tiles(choices, matrix.count, rows) * cdiv(outputs, tiling.outputs),),
-            out, x, outputs, matrix.columns, stored.parts, self.state.vector(bias), stride=stored.values.shape[1],
+            out, x, outputs=outputs, columns=matrix.columns, weight=stored.parts, bias=self.state.vector(bias),
+            stride=stored.values.shape[1],
             order=self._order if rows > 1 else None, tiles=self._tiles if rows > 1 else None, counters=self._counters,
             **arguments, SHARE=choices // len(x), LAYOUT=stored.layout, BITS=bits, PACKED=self._packs(stored),
             BLOCK_M=rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns, SLICES=tiling.slices, BANDS=tiling.bands,
@@ -96,4 +99,4 @@ class ExpertOps(MatmulOps):
         )  # fmt: skip
 
 
-_BARE_PRODUCT = {"gate": None, "gate_bias": None, "ACTIVATION": None, "total": None, "scale": None, "ACCUMULATE": False}
+_BARE_PRODUCT = dict.fromkeys(("gate", "gate_x", "gate_bias", "ACTIVATION", "total", "scale")) | {"ACCUMULATE": False}

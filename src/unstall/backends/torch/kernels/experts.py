@@ -19,7 +19,7 @@ NEIGHBOURS = tl.constexpr(8)  # tiles that go through their weights together, so
 
 @triton.jit(do_not_specialize=["first_expert", "count"])
 def multiply_experts(
-    out, x, outputs, columns, weight, bias, gate, gate_bias, stride,
+    out, x, gate_x, outputs, columns, weight, bias, gate, gate_bias, stride,
     routes, first_expert, count, order, tiles, total, scale, counters,
     CHOSEN: tl.constexpr, SHARE: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
@@ -28,6 +28,7 @@ def multiply_experts(
 ):  # fmt: skip
     """out (choices, outputs) from x (choices / SHARE, columns). A program makes BLOCK_N outputs for one tile.
 
+    gate_x         as for `matmul`
     weight, gate   as for `matmul`, with `outputs` rows for each of `count` experts
     order, tiles   from `group_choices`. With None, each choice is a tile
     total          only without `tiles`: a token's last program to finish puts the weighted sum here. May be None
@@ -60,6 +61,8 @@ def multiply_experts(
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
         inputs = tl.load(x + (m[:, None] * columns + k[None, :]), k[None, :] < columns, 0.0)
         y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
+        if gate_x is not None:
+            inputs = tl.load(gate_x + (m[:, None] * columns + k[None, :]), k[None, :] < columns, 0.0)
         if gate is not None:
             g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:

@@ -18,7 +18,6 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from unstall.backends.torch.kernels.blocks import GROUP, deal_groups
 from unstall.backends.torch.kernels.common import (
     arrives_last,
     dot,
@@ -28,31 +27,36 @@ from unstall.backends.torch.kernels.common import (
     soft_cap,
     wait_for_inputs,
 )
-from unstall.backends.torch.kernels.e2m1 import prefetch_e2m1
+from unstall.backends.torch.kernels.planes import deal_groups, is_planes, prefetch_planes
 from unstall.backends.torch.kernels.tiles import load_weights, per_row
+from unstall.backends.traits import torch_tensors
 
 MOST_SPLITS = tl.constexpr(8)
+SQUARES_RUN = tl.constexpr(torch_tensors.SQUARES_RUN)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks_each", "ahead"])
 def matmul(
-    out, x, rows, outputs, columns,
+    out, x, gate_x, rows, outputs, columns,
     weight, bias, gate, gate_bias, stride,
     blocks_each, ahead, partials, counters,
-    pitch, selector, listed,
+    pitch, selector, listed, next_x, next_gain, squares,
     LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
     ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
-    SCALE: tl.constexpr, OVERLAP: tl.constexpr,
+    SCALE: tl.constexpr, EPSILON: tl.constexpr, BLOCK_S: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out (rows, outputs) from x (rows, columns).
 
+    gate_x         the gate's own x, if its columns are permuted
     weight, gate   `MatrixParts` in one layout, with rows of `stride` items. `gate` may be None
     blocks_each    the blocks in a split. With only one split, `partials` is None
     ahead          the bytes of each row of weights to prefetch while the kernel before still runs
     pitch          the distance between the rows of `out`, if they are wider than `outputs`
     selector       for `SparseUp`: what is held against THRESHOLD to choose each output
     listed         a count, then the only outputs that are to be made. None for all
+    next_x         to begin a folded norm (operands.py): gets `out` x `next_gain`, and `squares` gets its sums
+    EPSILON        to finish one: x is yet to be divided by the root of the mean of `squares`, plus this
     PACKED         codes become 16-bit floats two at a time, by inline PTX
     """
     row_blocks = tl.cdiv(rows, BLOCK_M)
@@ -76,15 +80,21 @@ def matmul(
     factor, offset = per_row(weight.factors, read_n, 1.0), per_row(bias, read_n, 0.0)
     gate_factor = 1.0 if gate is None else per_row(gate.factors, read_n, 1.0)
     gate_offset = per_row(gate_bias, read_n, 0.0)
+    gain = per_row(next_gain, read_n, 1.0)
     if OVERLAP and listed is None:
         gdc_wait()
+    if EPSILON is not None:
+        shrink = _inverse_roots(squares, m, rows, columns, EPSILON, BLOCK_S)
 
     y = empty_sums(BLOCK_N, BLOCK_M, SLICES, BANDS)
     g = tl.zeros_like(y)
     for block in range(first, tl.minimum(first + blocks_each, tl.cdiv(columns, BLOCK_K))):
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
-        inputs = tl.load(x + m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns), 0.0)
+        x_at, x_inside = m[:, None] * columns + k[None, :], (m[:, None] < rows) & (k[None, :] < columns)
+        inputs = tl.load(x + x_at, x_inside, 0.0)
         y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
+        if gate_x is not None:
+            inputs = tl.load(gate_x + x_at, x_inside, 0.0)
         if gate is not None:
             g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:
@@ -104,10 +114,31 @@ def matmul(
             if gate is not None:
                 g = _sum_splits(partials + splits * area + at, area, inside)
     if complete:
+        if EPSILON is not None:
+            y, g = y * shrink, g * shrink
         y, g = y * factor + offset, g * gate_factor + gate_offset
         if pitch is not None:
             at = m[None, :] * pitch + n[:, None]
-        _epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, SCALE, CAP, ACCUMULATE, THRESHOLD)
+        y = epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, SCALE, CAP, ACCUMULATE, THRESHOLD)
+        if next_x is not None:
+            tl.store(next_x + at, y * gain, inside)
+            _store_squares(squares, y, m, tl.program_id(0) // row_blocks, rows, outputs)
+
+
+@triton.jit
+def _store_squares(squares, y, m, tile, rows, outputs):
+    """A sum for each `SQUARES_RUN` outputs, so that whoever reads them need not know this kernel's tiles."""
+    RUNS: tl.constexpr = y.shape[0] // SQUARES_RUN
+    sums = tl.sum(tl.reshape(y * y, (RUNS, SQUARES_RUN, y.shape[1])), 1)
+    run, runs = (tile * RUNS + tl.arange(0, RUNS))[:, None], outputs // SQUARES_RUN
+    tl.store(squares + m[None, :] * runs + run, sums, (m[None, :] < rows) & (run < runs))
+
+
+@triton.jit
+def _inverse_roots(squares, m, rows, columns, EPSILON: tl.constexpr, BLOCK_S: tl.constexpr):
+    run, runs = tl.arange(0, BLOCK_S)[None, :], columns // SQUARES_RUN
+    sums = tl.load(squares + m[:, None] * runs + run, (m[:, None] < rows) & (run < runs), 0.0)
+    return tl.rsqrt(tl.sum(sums, 1) / columns + EPSILON)[None, :]
 
 
 @triton.jit
@@ -125,7 +156,7 @@ def finish_matmul(
     gate = value if g is None else tl.load(g + at, inside, 0.0).to(tl.float32) + per_row(gate_bias, read_n, 0.0)
     if pitch is not None:
         at = (tl.program_id(0) * pitch + n)[:, None]
-    _epilogue(out, selector, at, inside, value, gate, g is not None, ACTIVATION, SCALE, None, ACCUMULATE, THRESHOLD)
+    epilogue(out, selector, at, inside, value, gate, g is not None, ACTIVATION, SCALE, None, ACCUMULATE, THRESHOLD)
 
 
 @triton.jit
@@ -150,10 +181,8 @@ def _prefetch_split(
     weight, n, stride, first, blocks, ahead, LAYOUT: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """Up to `ahead` bytes of each of rows `n`, from block `first` on, and the scales that go with them."""
-    if LAYOUT == "planes":
-        _prefetch_planes(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead, BITS)
-    elif LAYOUT == "e2m1":
-        prefetch_e2m1(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead)
+    if is_planes(LAYOUT):
+        prefetch_planes(weight, n, stride, first * BLOCK_K, blocks * BLOCK_K, ahead, LAYOUT, BITS)
     else:
         WIDTH: tl.constexpr = BLOCK_K * BITS // 16  # a block's 16-bit words
         starts = n.to(tl.int64) * stride + first * WIDTH
@@ -161,19 +190,6 @@ def _prefetch_split(
         prefetch(weight.data + starts, size)
         if BITS == 4:  # scales take an eighth of the codes' bytes, here rounded down to multiples of 16
             prefetch(weight.scales + starts // 64 * 8, size // 128 * 16)
-
-
-@triton.jit
-def _prefetch_planes(weight, n, stride, first, columns, ahead, BITS: tl.constexpr):
-    """Up to `columns` columns from `first` on, in whole spans, which keep every plane's addresses aligned."""
-    LOW: tl.constexpr = 8 if BITS == 8 else 4
-    groups, start = stride // LOW, first // (8 * GROUP) * 8
-    count = tl.minimum(tl.minimum(ahead // (4 * LOW), columns // GROUP), groups - start) // 8 * 8
-    starts = n.to(tl.int64) * groups + start
-    prefetch(weight.data + starts * LOW, count * 4 * LOW)
-    prefetch(weight.scales + starts, count * 2)
-    if weight.high is not None:
-        prefetch(weight.high + starts * (BITS - LOW), count * 4 * (BITS - LOW))
 
 
 @triton.jit
@@ -199,7 +215,7 @@ def add_block(total, inputs, weight, n, block, stride, LAYOUT: tl.constexpr, BIT
     """`total` is (outputs, rows), or has a first axis before those for its bands or slices."""
     BLOCK_M: tl.constexpr = inputs.shape[0]
     BLOCK_K: tl.constexpr = inputs.shape[1]
-    PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "e2m1"
+    PLANES: tl.constexpr = is_planes(LAYOUT)
     BY_HAND: tl.constexpr = BLOCK_M == 1 and not PACKED and PLANES and len(total.shape) == 2
     DTYPE: tl.constexpr = tl.float32 if BY_HAND else inputs.dtype
     tile = load_weights(weight, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
@@ -231,7 +247,7 @@ def _sum_splits(pointers, area, inside):
 
 
 @triton.jit
-def _epilogue(
+def epilogue(
     out, selector, at, inside, y, g, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
 ):  # fmt: skip
@@ -246,6 +262,7 @@ def _epilogue(
     if ACCUMULATE:
         y += tl.load(out, inside, 0.0)
     tl.store(out, y, inside)
+    return y
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """Launching the matmuls: `Linear`, `SparseUp` and `SparseDown`, with the norm that comes before them."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,17 +9,28 @@ from triton import cdiv, next_power_of_2
 
 from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs
-from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, tilings
+from unstall.backends.torch.int8_prefill import rotation, rounds_to_int8
+from unstall.backends.torch.kernels import int8, interpreter, matmul, rows, sparse, tilings
+from unstall.backends.torch.kernels.operands import FoldedNorms, norm_of, with_operand_ready
 from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
-from unstall.backends.traits.torch_tensors import LISTED_ROWS, kernel_tensors, needs_operand
+from unstall.backends.traits.torch_tensors import (
+    FOLDED_ROWS,
+    LISTED_ROWS,
+    ROTATED_COLUMNS,
+    SQUARES_RUN,
+    kernel_tensors,
+    needs_operand,
+)
+from unstall.core.sizes import round_up
 from unstall.ir.operands import Matrix, Vector, WeightedNorm
-from unstall.ir.ops import Experts, Linear, Matmul, Op, Route, SparseDown, SparseUp
+from unstall.ir.ops import Experts, Linear, Matmul, Route, SparseDown, SparseUp
 
 _OVERLAP = True  # tests turn it off, to show that it changes no bit
 
 PLAIN_EPILOGUE: dict[str, Any] = {"pitch": None, "selector": None, "THRESHOLD": None, "SCALE": 1.0}
+_UNROUTED: dict[str, Any] = {"routes": None, "first_expert": 0, "count": 1, "CHOSEN": 1}
 
 
 class MatmulOps(PlainOps):
@@ -35,11 +45,15 @@ class MatmulOps(PlainOps):
         self.overlap = _OVERLAP and self.gpu.capability >= 90
         config = state.config
         self._packed = self._compiled and config.dtype.itemsize == 2
-        self._operand_ready = set(_with_operand_ready(config.program.ops))
+        self._operand_ready = set(with_operand_ready(config.program.ops))
+        self._folded = FoldedNorms(config, self._operand_ready)
         self._planned = kernel_tensors(config.program, config.limits, config.arithmetic)
         self._partials, self._counters = map(self._scratch, ("partials", "counters"))
         self._operand, self._results, self._decoded = map(self._scratch, ("operand", "results", "decoded"))
         self._listed, self._gathered = map(self._scratch, ("listed", "gathered"))
+        self._squares, self._rotation, self._permuted = map(self._scratch, ("squares", "rotation", "permuted"))
+        if config.int8_prefill:
+            self._rotation.copy_(rotation(state.device))
 
     def _scratch(self, name: str) -> torch.Tensor:
         return self.state.allocate(self._planned[name])
@@ -75,9 +89,35 @@ class MatmulOps(PlainOps):
         if not needs_operand(op, self.state.config.arithmetic):
             return source
         x = self._operand[: source.numel()].view(source.shape)
-        if op.matrices[0].name not in self._operand_ready:
-            self._copy_rows(x, source, _norm(op))
+        name = op.matrices[0].name
+        if name not in self._operand_ready and not (name in self._folded.finished and len(x) <= FOLDED_ROWS):
+            self._copy_rows(x, source, norm_of(op))
         return x
+
+    def _in_order(
+        self,
+        x: torch.Tensor,
+        matrix: Matrix,
+        gate: Matrix | None,
+        choices: int = 0,
+        routing: dict[str, Any] = _UNROUTED,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The inputs as a matrix's columns lie, and as its gate's do if those have an order of their own.
+
+        For permuted experts, they have a row for each of the `choices`.
+        """
+        order, (count, width) = self.state.matrices[matrix.name].order, (choices or len(x), x.shape[1])
+        if order is None:
+            return x, None
+        out, gate_out, gate_order = self._permuted[: count * width].view(count, width), None, None
+        if gate is not None:
+            gate_out = self._permuted[len(self._permuted) // 2 :][: count * width].view(count, width)
+            gate_order = self.state.matrices[gate.name].order
+        self._launch(
+            rows.permute_inputs, (count, cdiv(width, 512)), out, gate_out, x, order, gate_order, width, **routing,
+            SHARE=count // len(x), BLOCK=512,
+        )  # fmt: skip
+        return out, gate_out
 
     def _multiply(self, op: Linear | SparseUp, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]
@@ -92,20 +132,24 @@ class MatmulOps(PlainOps):
             if count <= LISTED_ROWS:
                 listed = self._list_neurons(selector, op.threshold, zeroed=out)
             op = Linear(op.out, op.source, op.weight, op.bias, activation="relu" if op.relu else None)
+        x, gate_x = self._in_order(x, op.weight, op.gate)
+        if epilogue["selector"] is None and rounds_to_int8(self.state.config, op, count):
+            self._multiply_in_int8(op, out, x, gate_x)
+            return
         # cuBLAS would round the logits to 16 bits, and the kernel that finishes its sums has no soft cap.
         suits_cublas = listed is None and op.out.rows == "tokens" and op.soft_cap is None
         if suits_cublas and self._prefers_cublas(count, stored):
-            self._multiply_with_cublas(op, out, x, epilogue)
+            self._multiply_with_cublas(op, out, x, gate_x, epilogue)
             return
         tiling = tilings.tile_matmul(
             self.gpu, count, outputs, columns, stored.bits or 16, x.itemsize,
             gated=op.gate is not None, planes=isinstance(stored, PlaneMatrix), listed=listed is not None,
         )  # fmt: skip
-        self._launch_matmul(op, out, x, tiling, epilogue, listed)
+        self._launch_matmul(op, out, x, tiling, epilogue, listed, gate_x)
 
     def _launch_matmul(
         self, op: Linear, out: torch.Tensor, x: torch.Tensor, tiling: tilings.MatmulTiling, epilogue: dict[str, Any],
-        listed: torch.Tensor | None = None,
+        listed: torch.Tensor | None = None, gate_x: torch.Tensor | None = None,
     ) -> None:  # fmt: skip
         (count, columns), outputs, stored = x.shape, op.weight.rows, self.state.matrices[op.weight.name]
         bits, stride = stored.bits or 16, stored.values.shape[1]
@@ -117,14 +161,74 @@ class MatmulOps(PlainOps):
         blocks_each = cdiv(blocks, max(1, min(tiling.splits, room, matmul.MOST_SPLITS.value)))
         splits = cdiv(blocks, blocks_each)
         self._launch(
-            matmul.matmul, (programs, splits), out, x, count, outputs, columns,
+            matmul.matmul, (programs, splits), out, x, gate_x, count, outputs, columns,
             stored.parts, self.state.vector(op.bias), gate, self.state.vector(op.gate_bias), stride,
             blocks_each, tiling.ahead if stride % 8 == 0 else 0,
             self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
+            **self._folding(op, count),
             LAYOUT=stored.layout, BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
             SLICES=tiling.slices, BANDS=tiling.bands,
             PACKED=self._packs(stored), num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+        )  # fmt: skip
+
+    def _folding(self, op: Linear, count: int) -> dict[str, Any]:
+        """The arguments with which `matmul` does its part of a folded norm."""
+        arguments: dict[str, Any] = dict.fromkeys(("next_x", "next_gain", "squares", "EPSILON")) | {"BLOCK_S": 0}
+        if count > FOLDED_ROWS:
+            return arguments
+        if norm := self._folded.begun.get(op.weight.name):
+            arguments |= {
+                "next_x": self._operand,
+                "next_gain": self.state.vector(norm.weight),
+                "squares": self._squares,
+            }
+        elif op.norm and op.weight.name in self._folded.finished:
+            runs = next_power_of_2(op.weight.columns // SQUARES_RUN)
+            arguments |= {"squares": self._squares, "EPSILON": float(op.norm.norm.epsilon), "BLOCK_S": runs}
+        return arguments
+
+    def _multiply_in_int8(self, op: Linear, out: torch.Tensor, x: torch.Tensor, gate_x: torch.Tensor | None) -> None:
+        """The scratch memory of the other paths is idle, so it holds the bytes and their scales."""
+        (count, columns), outputs = x.shape, op.weight.rows
+        width, tiling = round_up(columns, ROTATED_COLUMNS), tilings.tile_int8(self.gpu, op.gate is not None)
+        scales, x_scales = self._partials.view(2, 2, -1)
+        codes = self._decoded.view(torch.int8).view(len(op.matrices), -1)
+        x_codes = self._results.view(torch.int8).tensor_split([count * width])
+        inputs: list[Any] = []
+        for index, floats in enumerate([x, gate_x]):
+            if floats is None:
+                inputs += [None] * 2
+                continue
+            self._round_rows(x_codes[index], x_scales[index], FloatMatrix("floats", columns, floats), slice(0, count))
+            inputs += [x_codes[index], x_scales[index]]
+        room = len(codes[0]) // width
+        most = outputs if outputs <= room else room // tiling.outputs * tiling.outputs
+        for start in range(0, outputs, most):
+            part = slice(start, min(start + most, outputs))
+            operands: list[Any] = []
+            for index, (matrix, bias) in enumerate([(op.weight, op.bias), (op.gate, op.gate_bias)]):
+                if matrix is None:
+                    operands += [None] * 3
+                    continue
+                self._round_rows(codes[index], scales[index], self.state.matrices[matrix.name], part)
+                operands += [codes[index], scales[index], bias and self.state.vectors[bias.name][part]]
+            self._launch(
+                int8.matmul_int8, (cdiv(count, tiling.rows) * cdiv(part.stop - start, tiling.outputs),),
+                out[:, part], count, part.stop - start, width, op.out.width, *inputs, *operands,
+                ACTIVATION=op.activation, SCALE=op.scale, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
+                BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
+                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+            )  # fmt: skip
+
+    def _round_rows(self, codes: torch.Tensor, scales: torch.Tensor, stored: DeviceMatrix, part: slice) -> None:
+        count, tiling = part.stop - part.start, tilings.ROUNDING
+        self._launch(
+            int8.round_rows, (cdiv(count, tiling.outputs),),
+            codes, scales, stored.parts_of(part), self._rotation, count, stored.columns, stored.values.shape[1],
+            LAYOUT=stored.layout, BITS=stored.bits or 16, PACKED=self._packs(stored),
+            BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
+            num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
 
     def _multiply_down(self, op: SparseDown, out: torch.Tensor, inputs: Inputs) -> None:
@@ -169,22 +273,24 @@ class MatmulOps(PlainOps):
         return tilings.prefers_cublas(self.gpu, count, stored.bits > 0, isinstance(stored, PlaneMatrix))
 
     def _packs(self, stored: DeviceMatrix) -> bool:
-        """Older GPUs cannot round two floats into one register, which GGUF's encodings need."""
+        """Older GPUs cannot round two floats into one register, which planes need."""
         return self._packed and (self.gpu.capability >= 80 or not isinstance(stored, PlaneMatrix))
 
-    def _multiply_with_cublas(self, op: Linear, out: torch.Tensor, x: torch.Tensor, epilogue: dict[str, Any]) -> None:
-        def bare(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
+    def _multiply_with_cublas(
+        self, op: Linear, out: torch.Tensor, x: torch.Tensor, gate_x: torch.Tensor | None, epilogue: dict[str, Any]
+    ) -> None:
+        def bare(x: torch.Tensor, matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
             for part, floats in self._as_floats(self.state.matrices[matrix.name]):
                 torch.mm(x, floats.T, out=target.view(out.shape)[:, part])
             return target
 
         fused = op.bias or op.activation or op.gate or op.accumulate or epilogue["selector"] is not None
         if not fused and op.scale == 1 and out.dtype == x.dtype:
-            bare(op.weight, out)
+            bare(x, op.weight, out)
             return
         size = out.numel()
-        y = bare(op.weight, self._results[:size])
-        g = bare(op.gate, self._results[size : 2 * size]) if op.gate else None
+        y = bare(x, op.weight, self._results[:size])
+        g = bare(x if gate_x is None else gate_x, op.gate, self._results[size : 2 * size]) if op.gate else None
         self._finish(out, y, g, op.bias, op.gate_bias, op.activation, op.accumulate, epilogue)
 
     def _finish(
@@ -213,32 +319,6 @@ class MatmulOps(PlainOps):
                 LAYOUT=stored.layout, BITS=stored.bits, BLOCK_N=16, BLOCK_K=512, PACKED=self._packs(stored),
             )  # fmt: skip
             yield part, floats
-
-
-def _norm(op: Matmul | Route | Experts) -> WeightedNorm | None:
-    return op.norm if isinstance(op, Linear | SparseUp) else None
-
-
-def _with_operand_ready(ops: tuple[Op, ...]) -> Iterator[str]:
-    """The first matrix of each op whose operand the op before has made: in QKV, sparse MLPs and mixtures."""
-    first: Matmul | Route | Experts
-    second: Matmul | Experts
-    for pair in pairwise(ops):
-        match pair:
-            case (Linear() as first, Linear() as second) if second.first_column and second.out == first.out:
-                pass
-            case (Linear() as first, Linear() as second) if second.norm:
-                pass
-            case (SparseUp() as first, SparseUp() as second) if second.selector == first.out:
-                pass
-            case (Route() | Experts() as first, Linear() | Experts() as second):
-                pass
-            case (Linear() as first, Experts() as second):
-                pass
-            case _:
-                continue
-        if (first.source, _norm(first)) == (second.source, _norm(second)):
-            yield second.matrices[0].name
 
 
 def _current_gpu() -> tilings.GpuLimits:

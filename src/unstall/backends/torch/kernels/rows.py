@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from unstall.backends.torch.kernels.common import wait_for_inputs
+from unstall.backends.torch.kernels.routing import expert_of
 from unstall.backends.torch.kernels.tiles import load_weights
 from unstall.backends.torch.kernels.unpack import RUN
 
@@ -68,6 +69,23 @@ def normalize(
     if scalar is not None:
         x *= tl.load(scalar)
     tl.store(target, x, inside)
+
+
+@triton.jit(do_not_specialize=["first_expert", "count"])
+def permute_inputs(
+    out, gate_out, x, order, gate_order, width, routes, first_expert, count,
+    CHOSEN: tl.constexpr, SHARE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out[i, j] = x[i / SHARE, order[j]], and so for a gate. With `routes`, choice i takes its expert's order."""
+    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, source, expert = column < width, x + row // SHARE * width, 0
+    wait_for_inputs(OVERLAP)
+    if routes is not None:  # the row of an expert that is not held is never read
+        expert = tl.minimum(tl.maximum(expert_of(routes, row, True, first_expert, CHOSEN), 0), count - 1)
+    at = expert * width + column
+    tl.store(out + row * width + column, tl.load(source + tl.load(order + at, inside, 0)), inside)
+    if gate_out is not None:
+        tl.store(gate_out + row * width + column, tl.load(source + tl.load(gate_order + at, inside, 0)), inside)
 
 
 @triton.jit(do_not_specialize=["first_column"])

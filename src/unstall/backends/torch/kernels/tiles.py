@@ -4,8 +4,7 @@
 import triton
 import triton.language as tl
 
-from unstall.backends.torch.kernels.blocks import load_planes
-from unstall.backends.torch.kernels.e2m1 import load_e2m1
+from unstall.backends.torch.kernels.planes import is_planes, load_planes
 from unstall.backends.torch.kernels.unpack import GROUP, unpack
 
 
@@ -18,10 +17,8 @@ def load_weights(
 
     `weight` is a `MatrixParts`, and a row of its `data` is `stride` items long.
     """
-    if LAYOUT == "planes":
-        tile = load_planes(weight, n, stride, block, BLOCK_K, BITS, DTYPE, PACKED)
-    elif LAYOUT == "e2m1":
-        tile = load_e2m1(weight, n, stride, block, BLOCK_K, DTYPE, PACKED)
+    if is_planes(LAYOUT):
+        tile = load_planes(weight, n, stride, block, BLOCK_K, LAYOUT, BITS, DTYPE, PACKED)
     elif LAYOUT == "floats":
         tile = _load_block(weight.data, n, stride, block, BLOCK_K)
     else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from unstall.backends.traits.torch_tensors import LEAST_GROUPED_ROWS
+from unstall.backends.traits.torch_tensors import LEAST_GROUPED_ROWS, ROTATED_COLUMNS
 from unstall.ir.stores import HeadStates
 
 
@@ -95,7 +95,7 @@ _BLOCKS: dict[int, _BlocksByRows] = {
 }
 
 
-# For GGUF's encodings, by the most rows. Not timed: up to four rows they follow int4, or int8 for Q8_0. With more, each
+# For planes, by the most rows. Not timed: up to four rows they follow int4, or int8 for 8 bits. With more, each
 # warp takes a band of the outputs, so that no weight is unpacked twice.
 _BANDED: _BlocksByRows = {
     16: (_Block(64, 256, 1, 4, 4, 2), _Block(64, 256, 1, 4, 4, 3), _Block(64, 128, 1, 4, 4)),
@@ -115,7 +115,7 @@ def tile_matmul(
     if planes and rows <= 4 and not tensor_cores:
         block_rows, block = 1, _Block(16, 512, 1, 4, 2, 4)
     elif not tensor_cores:
-        block_rows, block = min(16, block_rows), _Block(32, 128 if bits == 4 else 64, 1, 4, 2, 4)
+        block_rows, block = min(16, block_rows), _Block(32, 128 if bits <= 4 else 64, 1, 4, 2, 4)
     elif listed:  # few outputs are left, so they need the narrow matrices' small blocks
         block = _choose(timed, rows=4, outputs=0, gated=False)
     elif planes and rows > 4:
@@ -204,6 +204,16 @@ def tile_experts(
         # Without tensor cores a thread holds whole rows of both operands, so it has room for only one sum.
         tiling = tiling._replace(outputs=16, warps=8)
     return tiling._replace(registers=tiling.registers or 255)
+
+
+# For `round_rows`. Few rows to a program, so that a prompt's inputs make enough programs. Not timed.
+ROUNDING = MatmulTiling(rows=1, outputs=4, columns=2048, slices=1, splits=1, warps=4, stages=3, registers=255)
+
+
+def tile_int8(gpu: GpuLimits, gated: bool) -> MatmulTiling:
+    """Each thread has 64 sums. Not timed."""
+    stages = 4 if gpu.shared_bytes > 2**17 else 3
+    return MatmulTiling(128, 64 if gated else 128, ROTATED_COLUMNS, 1, 1, 8, stages, registers=255)
 
 
 def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, planes: bool) -> bool:

@@ -3,7 +3,6 @@
 import torch
 
 from unstall.backends.torch.layouts.base import DeviceMatrix, FloatMatrix
-from unstall.backends.torch.layouts.e2m1 import E2m1Matrix
 from unstall.backends.torch.layouts.planes import PlaneMatrix
 from unstall.backends.torch.layouts.words import WordMatrix
 from unstall.backends.traits.torch_matrices import ALIGNMENT, layout_of, matrix_tensors
@@ -13,8 +12,7 @@ from unstall.ir.operands import Matrix
 
 __all__ = ["DeviceMatrix", "FloatMatrix", "PlaneMatrix", "WordMatrix", "allocate"]
 
-_TYPES: tuple[type[DeviceMatrix], ...] = (FloatMatrix, WordMatrix, PlaneMatrix, E2m1Matrix)
-_BY_NAME = {kind.layout: kind for kind in _TYPES}
+_TYPES: dict[str, type[DeviceMatrix]] = {"floats": FloatMatrix, "words": WordMatrix}
 
 
 def allocate(matrix: Matrix, device: torch.device, within: torch.Tensor | None = None) -> DeviceMatrix:
@@ -28,4 +26,5 @@ def allocate(matrix: Matrix, device: torch.device, within: torch.Tensor | None =
             tensors[name] = within[: tensor.nbytes].view(dtype).view(tensor.shape)
             within = within[round_up(tensor.nbytes, ALIGNMENT) :]
     bits = matrix.encoding.bits if isinstance(matrix.encoding, Blocks) else 0
-    return _BY_NAME[layout_of(matrix)](matrix.columns, bits=bits, **tensors)
+    layout = layout_of(matrix)
+    return _TYPES.get(layout, PlaneMatrix)(layout, matrix.columns, bits=bits, **tensors)

@@ -1,12 +1,11 @@
 """What every layout has, and the one for floats."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from unstall.backends.traits.torch_matrices import LayoutName
 from unstall.core.frozen import frozen
 
 
@@ -18,14 +17,14 @@ class MatrixParts(NamedTuple):
     scales: Any
     high: Any
     spans: Any
+    table: Any
 
 
 @frozen
 class DeviceMatrix(ABC):
-    """Each tensor has a row for each row of the matrix. `matrix_tensors` gives their shapes."""
+    """All tensors but the last two have a row for each row of the matrix. `matrix_tensors` gives their shapes."""
 
-    layout: ClassVar[LayoutName]  # the kernels' LAYOUT, on which kernels/tiles.py branches
-
+    layout: str  # the kernels' LAYOUT, on which kernels/tiles.py branches
     columns: int
     values: torch.Tensor
     bits: int = 0  # of a code; 0 for floats
@@ -33,6 +32,8 @@ class DeviceMatrix(ABC):
     scales: torch.Tensor | None = None
     high: torch.Tensor | None = None
     spans: torch.Tensor | None = None
+    table: torch.Tensor | None = None
+    order: torch.Tensor | None = None  # kernels see the columns as they lie, and `decode` in the order of the inputs
 
     @abstractmethod
     def store(self, rows: slice, given: Any) -> None:
@@ -43,20 +44,18 @@ class DeviceMatrix(ABC):
 
     @property
     def parts(self) -> MatrixParts:
-        return MatrixParts(self.values, self.factors, self.scales, self.high, self.spans)
+        return MatrixParts(self.values, self.factors, self.scales, self.high, self.spans, self.table)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts if part is not None)
+        return sum(part.nbytes for part in (*self.parts, self.order) if part is not None)
 
     def parts_of(self, rows: slice | torch.Tensor) -> MatrixParts:
-        return MatrixParts._make(part if part is None else part[rows] for part in self.parts)
+        return MatrixParts._make([*(part if part is None else part[rows] for part in self.parts[:-1]), self.table])
 
 
 class FloatMatrix(DeviceMatrix):
     """`values` is the matrix, row by row."""
-
-    layout = "floats"
 
     def store(self, rows: slice, given: torch.Tensor) -> None:
         self.values[rows] = given

@@ -21,10 +21,8 @@ MINIMUM_RATIO = -8  # minimum_factor / factor; a power of two, so that it costs 
 class WordMatrix(DeviceMatrix):
     """`values` is the words, in which int8's codes are signed. int4's `scales` have the minimum in their high byte."""
 
-    layout = "words"
-
     def store(self, rows: slice, given: Codes) -> None:
-        words, factors, scales, _, _ = self.parts_of(rows)
+        words, factors, scales, *_ = self.parts_of(rows)
         factors.copy_(given.factors[:, 0])
         if scales is not None:
             scales.copy_(padded(_scales_and_minimums(given), scales.shape[1]))
@@ -36,7 +34,7 @@ class WordMatrix(DeviceMatrix):
         words.copy_(packed.flatten(1))
 
     def decode(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        words, factors, scales, _, _ = self.parts_of(rows)
+        words, factors, scales, *_ = self.parts_of(rows)
         runs = words.unflatten(1, (-1, RUN))
         if scales is None:
             values = torch.stack([runs << 8 >> 8, runs >> 8], 2)
