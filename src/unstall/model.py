@@ -155,6 +155,10 @@ class Model:
                 rows[position] = row if isinstance(row, np.ndarray) else row.cpu().numpy()
         return rows
 
+    def release_memory(self) -> None:
+        """Give back the KV cache's memory, and forget earlier prompts. Calls in progress read their text again."""
+        self._runtime.engine.release_memory()
+
     def close(self) -> None:
         """Give back memory and threads. Calls in progress end with an `UnstallError`."""
         self._runtime.engine.close()

@@ -26,6 +26,16 @@ def test_more_gpus_make_falcon_faster(tmp_path):
     assert in_turns["layout"] == "split" and in_turns["floor_ms_per_token"] > 1.9 * two["floor_ms_per_token"]
 
 
+def test_a_small_model_starts_small_on_a_large_gpu(tmp_path):
+    smollm2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+    smollm2 |= {"num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192}
+    config = {"model_type": "llama", "tie_word_embeddings": True, "torch_dtype": "bfloat16", **smollm2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (gpu,) = plan(tmp_path, "--gpu", "h100", "--json")["devices"]
+    assert gpu["bytes_at_start"] < 2 * 2**30 and gpu["bytes"] > 30 * 2**30
+    assert f"starts with {gpu['bytes_at_start'] / 2**30:.2f} GiB" in " ".join(plan(tmp_path, "--gpu", "h100").split())
+
+
 def test_a_model_that_fits_nowhere_is_an_answer(tmp_path):
     flags = (write_config(tmp_path, "llama-70b") / "config.json", "--gpu", "t4", "--ram", "32GB")
     answer, text = plan(*flags, "--json"), plan(*flags)

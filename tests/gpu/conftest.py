@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -9,3 +11,20 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def fake_library(tmp_path_factory):
+    from tests.gpu import fake_cuda
+
+    return fake_cuda.build(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def cuda(fake_library, tmp_path, monkeypatch):
+    """Each test loads a copy, and so has a GPU of its own."""
+    from tests.gpu.fake_cuda import FakeCuda
+
+    fake = FakeCuda(shutil.copy(fake_library, tmp_path))
+    monkeypatch.setattr("unstall.backends.torch.driver.driver_of", lambda device: fake.driver)
+    return fake

@@ -39,6 +39,7 @@ def open_tiny(
     config = replace(config, limits=replace(config.limits, slots=slots or config.limits.slots))
     supply = WeightSupply(sources_for(config.program, weights or random_weights(spec)))
     backend = TorchBackend(config, place_weights(config, supply), capture=capture)
+    assert all(backend.grow(pool, units) for pool, units in backend.limits.ceilings.items())
     for layer in (*backend.state.cache.values(), *backend.state.slots.values()):
         layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
     return backend

@@ -1,6 +1,8 @@
 """What only a GPU can show: real graphs, races, memory and streams."""
 
+import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -13,7 +15,7 @@ from tests.gpu.hybrids import PUBLISHED
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import HYBRID_SPECS, make_step, random_weights
 from unstall.api.loading import start
-from unstall.backends.torch import toolchain
+from unstall.backends.torch import free_bytes, toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.formats.memory import MemoryCheckpoint
 from unstall.ir.ops import Convolve, Linear, Recur, SparseDown, SparseUp
@@ -174,7 +176,7 @@ def test_a_failed_capture_falls_back_to_eager_steps(monkeypatch):
     begin = TritonOps.begin
     monkeypatch.setattr(TritonOps, "begin", lambda self, inputs: (begin(self, inputs), inputs.tokens.tolist()))
     with pytest.warns(UnstallWarning, match="could not be captured"):
-        assert compare_replays(GPU, None, steps((5,), (1,) * 4)) == 5
+        assert compare_replays(GPU, None, steps((5,), (1,) * 5)) == 6 + 3  # each step, and three captures
     assert torch.rand(2, device=GPU).isfinite().all()  # the user's own work is unharmed
 
 
@@ -213,6 +215,52 @@ def test_close_gives_the_memory_back():
     assert torch.cuda.memory_reserved() > before + 2**28
     backend.close()
     assert torch.cuda.memory_reserved() <= before + 2**26
+
+
+def test_the_cache_grows_under_its_graphs_and_gives_memory_back():
+    spec = replace(one_layer(models.REAL["Llama-7B"].spec), vocabulary=8000)
+    checkpoint = MemoryCheckpoint("layer", spec, "bfloat16", models.random_weights(spec, GPU))
+    prompts, options = [[i, *range(1000)] for i in range(32)], {"max_new_tokens": 8, "ignore_eos": True}
+    with start(checkpoint, LoadOptions.checked(device=GPU, cache_tokens=2**17)) as model:
+        alone, first = model.generate(prompts[0], **options).token_ids, free_bytes(GPU)
+        model.generate_batch(prompts, **options)
+        assert first - free_bytes(GPU) > 32_000 * 2**14 - 2**26
+        model.release_memory()
+        assert first - free_bytes(GPU) < 2**27
+        theirs = torch.empty(torch.cuda.mem_get_info()[0] - 2**28, dtype=torch.uint8, device=GPU)
+        with pytest.warns(UnstallWarning, match="wait their turn"):
+            assert len(model.generate_batch(prompts, **options)) == len(prompts)
+        del theirs
+        model.release_memory()
+        assert model.generate(prompts[0], **options).token_ids == alone
+
+
+def test_a_thread_that_trains_sees_no_error_while_we_load_capture_and_generate():
+    stop = threading.Event()
+
+    def train():
+        layers = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Dropout(), torch.nn.Linear(256, 1)).to(GPU)
+        optimizer, streams = torch.optim.Adam(layers.parameters()), [torch.cuda.Stream() for _ in range(40)]
+        torch.cuda.current_stream().synchronize()
+        for turn, stream in enumerate(itertools.cycle([torch.cuda.default_stream(), *streams])):
+            with torch.cuda.stream(stream):
+                optimizer.zero_grad()
+                loss = layers(torch.randn(1 + turn % 500, 256, device=GPU)).square().mean()
+                loss.backward()
+                optimizer.step()
+                assert loss.isfinite().item()
+            if stop.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train)
+        try:
+            with tiny_model() as model:
+                for batch in range(1, 40):
+                    model.generate_batch([[1 + i] * batch for i in range(batch)], max_new_tokens=6, temperature=1.0)
+        finally:
+            stop.set()
+        training.result()
 
 
 def test_a_cache_too_large_for_the_gpu_is_refused():

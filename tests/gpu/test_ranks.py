@@ -163,6 +163,9 @@ def test_two_processes_match_the_unsplit_model_and_a_dead_one_ends_both(workers,
     with monkeypatch.context() as patch:
         patch.setattr(backend, "close", lambda: None)
         assert_matches_unsplit(spec, backend)
+        assert backend.grow(None, backend.limits.pages) is True
+        backend.shrink()
+        assert_matches_unsplit(spec, backend)
     processes[1].kill()
     for _ in range(2):
         with pytest.raises(UnstallError, match=r"Rank \d ended with signal 9.*load the model again"):

@@ -3,7 +3,6 @@
 import ctypes
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 
 from unstall.backends.traits import gpu
@@ -122,9 +121,7 @@ def _obstacle(driver: Driver, index: int, launch: bool = True) -> str | None:
     if not launch:
         return None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's own remarks on the GPU would repeat ours
-            torch.ones(1, device=f"cuda:{index}").item()
+        torch.ones(1, device=f"cuda:{index}").item()
     except torch.OutOfMemoryError:
         return None  # the GPU works; the fit check will give the sizes
     except RuntimeError as error:

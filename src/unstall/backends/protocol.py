@@ -8,7 +8,7 @@ import numpy as np
 
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Collective
-from unstall.ir.step import Drawn, Limits, Step
+from unstall.ir.step import Drawn, Limits, Pool, Step
 from unstall.placement.report import Placement
 
 
@@ -39,6 +39,12 @@ class Backend(Protocol):
 
     def submit(self, step: Step) -> Handle:
         """After an error here or in `result`, the pages that the step would have left alone are still valid."""
+
+    def grow(self, pool: Pool, units: int) -> bool:
+        """Let steps use this many pages or slots, up to the ceiling. False if that much memory is not free."""
+
+    def shrink(self) -> None:
+        """Give back the memory of the KV cache and the slots, but for `Limits.at_start`. What they held is lost."""
 
     def close(self) -> None: ...
 

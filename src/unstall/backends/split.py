@@ -9,7 +9,7 @@ import numpy as np
 
 from unstall.backends.protocol import Handle, PartitionBackend, StartAgain
 from unstall.backends.taps import Tapping
-from unstall.ir.step import NO_PAGE, Limits, Paging, Step, first_step
+from unstall.ir.step import NO_PAGE, SLOTS, Limits, Paging, Pool, Step, first_step
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.report import Placement, joined
 
@@ -33,6 +33,7 @@ class SplitBackend:
             },
             slots=min(each.slots for each in limits),
             snapshots=min(each.snapshots for each in limits),
+            grows=any(each.grows for each in limits),
         )
         if any(partition.device.is_gpu for partition in layout.partitions):
             for _ in range(2):  # build and capture the one-token step, so that `load` reports a broken toolchain
@@ -53,6 +54,17 @@ class SplitBackend:
                 return self._run(step)
         except StartAgain:
             return self.submit(step.without_copies())
+
+    def grow(self, pool: Pool, units: int) -> bool:
+        for backend in self._backends:
+            pieces = 1 if pool == SLOTS else self.limits.page_size // backend.limits.page_size
+            if pool in backend.limits.ceilings and not backend.grow(pool, units * pieces):
+                return False
+        return True
+
+    def shrink(self) -> None:
+        for backend in self._backends:
+            backend.shrink()
 
     def close(self) -> None:
         for backend in self._backends:

@@ -123,6 +123,10 @@ def _report(answer: "Forecast") -> list[str]:
     if slots:
         size = sum(partition.state_bytes for partition in layout.partitions)
         tokens += f" Beside it are {states_in_words(slots, layout.snapshots, size)}."
+    if growing := [partition.footprint for partition in layout.partitions if partition.footprint.growth]:
+        start = format_bytes(max(footprint.at_start for footprint in growing))
+        which = f"{growing[0].device} starts with" if len(growing) == 1 else "Each GPU starts with at most"
+        tokens += f" {which} {start}, and takes the rest as the cache fills."
     return [
         *_wrapped(verdict, limit + sharded),
         "",

@@ -220,6 +220,7 @@ def _partition_dict(partition: Partition) -> dict[str, Any]:
         "label": device.label,
         "holds": holdings(partition),
         "bytes": footprint.total,
+        "bytes_at_start": footprint.at_start,
         "weight_bytes": footprint.weights,
         "cache_bytes": footprint.cache,
         "state_bytes": footprint.state,

@@ -45,6 +45,10 @@ class ModelDrafter:
             self._loop.scheduler.release(follower)
         self._followers = {}
 
+    def release_memory(self) -> None:
+        self.restart()
+        self._loop.release_memory()
+
     def close(self) -> None:
         self._loop.close()
 

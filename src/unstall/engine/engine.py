@@ -86,8 +86,7 @@ class Engine:
     def wait(self, call: Call) -> list[Event]:
         """Block until the call has news."""
         self._follow_fork()
-        if self._is_driving():
-            raise UnstallError("A model cannot be used from a signal handler or finalizer that interrupts its step.")
+        self._refuse_reentry()
         self._wait(lambda: call.has_news, call.wake_queue)
         if not call.has_news:
             self.check_usable()
@@ -115,6 +114,27 @@ class Engine:
             await news.wait()
             news.clear()
         return call.take()
+
+    def release_memory(self) -> None:
+        """Returns once it is done, between two steps."""
+        self.check_usable()
+        self._refuse_reentry()
+        outcome: list[Exception | None] = []
+        wake_queue: WakeQueue = SimpleQueue()
+
+        def order() -> None:
+            try:
+                if not self._closed:
+                    self.loop.release_memory()
+                outcome.append(None)
+            except Exception as error:  # it is this caller's, and not that of whoever has the turn
+                outcome.append(error)
+            wake_queue.put(None)
+
+        self._orders.append(order)
+        self._wait(lambda: bool(outcome), wake_queue)
+        if outcome and outcome[0] is not None:
+            raise outcome[0]
 
     def check_usable(self) -> None:
         self._follow_fork()
@@ -164,6 +184,10 @@ class Engine:
 
     def _is_driving(self) -> bool:
         return self._turn.get("driver") == [threading.get_ident()]
+
+    def _refuse_reentry(self) -> None:
+        if self._is_driving():
+            raise UnstallError("A model cannot be used from a signal handler or finalizer that interrupts its step.")
 
     def _obey_orders(self) -> bool:
         """Returns whether the model is still open."""

@@ -24,7 +24,7 @@ class LookupDrafter:
     def restart(self) -> None:
         self._texts.clear()
 
-    close = restart
+    release_memory = close = restart
 
     def _guess(self, draft: Draft) -> tuple[int, Hashable] | None:
         sequence = draft.sequence

@@ -11,6 +11,7 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from unstall.backends.protocol import Backend, Handle
+from unstall.core.errors import CapacityError
 from unstall.engine.batch import Batch
 from unstall.engine.scheduler import Scheduler
 from unstall.engine.sequence import Sequence
@@ -27,7 +28,8 @@ class Loop:
         controls: ControlTokens | None = None,
     ) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(backend.limits, retain_tokens, controls or ControlTokens())
+        grow = backend.grow if backend.limits.grows else None
+        self.scheduler = Scheduler(backend.limits, retain_tokens, controls or ControlTokens(), grow)
         self.steps = 0
         self.speculation: Speculation | None = None
         self._ever_used: WeakSet[Speculation] = WeakSet()
@@ -77,6 +79,13 @@ class Loop:
             with suppress(Exception):
                 self._in_flight.popleft()[1].result()
 
+    def release_memory(self) -> None:
+        """`restart`, and give back the memory of the pages, those of draft models included."""
+        self.restart()
+        for speculation in self._ever_used:
+            speculation.release_memory()
+        self.backend.shrink()
+
     def close(self) -> None:
         self.restart()
         for speculation in self._ever_used:
@@ -94,7 +103,7 @@ class Loop:
                 if len(self._in_flight) < self._depth:
                     return True
             if not self._in_flight:
-                return False
+                return self.scheduler.unblock()
             batch, handle = self._in_flight.popleft()
             drawn = handle.result()
         except Exception as error:
@@ -108,8 +117,14 @@ class Loop:
     def _isolate(self, batch: Batch | None, error: Exception) -> None:
         """Find whose error it was by running each sequence alone, so that it touches no other."""
         suspects = _sequences(batch) if batch else list(self.scheduler.sequences)
+        # The step may fit once the cache has given up what it kept for others.
+        cramped = isinstance(error, CapacityError) and self.backend.limits.grows
+        may_fit = cramped and not any(map(self.scheduler.is_suspect, suspects))
         self.restart(suspects)
-        if batch is None or len(suspects) == 1:
+        if cramped:
+            with suppress(Exception):  # ranks are stopped by their first error
+                self.release_memory()
+        if batch is None or (len(suspects) == 1 and not may_fit):
             for sequence in suspects:
                 self.scheduler.fail(sequence, error)
 

@@ -2,18 +2,19 @@
 
 Sequences are served oldest first. One that needs pages takes them from paused sequences, then from younger ones,
 which later recompute what they lost. So the oldest always advances, and none fails or starves for want of room.
+Only where others have taken the memory that the cache grows into can a sequence be too long even alone.
 """
 
 import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from unstall.core.errors import DrawError, UnstallError, warn
+from unstall.core.errors import CapacityError, DrawError, UnstallError, warn
 from unstall.core.results import FinishReason
 from unstall.engine.batch import Batch, Segment, make_batch
 from unstall.engine.sequence import Event, Sequence
 from unstall.engine.state.boundaries import ControlTokens
-from unstall.engine.state.cache import Cache
+from unstall.engine.state.cache import Cache, Grow
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.step import Drawn, Limits
 
@@ -22,18 +23,20 @@ Propose = Callable[[list[Sequence], int], list[list[int]]]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens) -> None:
+    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens, grow: Grow | None = None) -> None:
         self._limits = limits
         self._retain_tokens = retain_tokens
         self._controls = controls
-        self.cache = Cache(limits, retain_tokens, controls)
+        self._grow = grow
+        self.cache = Cache(limits, retain_tokens, controls, grow)
         self.sequences: dict[Sequence, int] = {}  # oldest first, and numbered so
         self._numbers = itertools.count()
         self._suspects: dict[Sequence, None] = {}  # were in a step that failed, and now run alone
         self._children: dict[Sequence, list[Sequence]] = {}  # by parent: those that wait to share its pages
         # Set while a change to a sequence's tokens, events or rule is half made. Computing again cannot mend those.
         self._changing: Sequence | None = None
-        self._warned_of_slots = False
+        self._warned_of_slots = self._warned_of_memory = False
+        self._blocked: Sequence | None = None  # was first in line for the last batch, and got no room
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = next(self._numbers)
@@ -63,7 +66,7 @@ class Scheduler:
 
     def restart(self, suspects: list[Sequence]) -> None:
         """Forget every page, after a step that may have left them or our counts half changed."""
-        self.cache = Cache(self._limits, self._retain_tokens, self._controls)
+        self.cache = Cache(self._limits, self._retain_tokens, self._controls, self._grow)
         for sequence in self.sequences:  # ended ones too, whose release was cut short and may come again
             sequence.prefixes, sequence.stored = [], 0
         self.sequences = {sequence: number for sequence, number in self.sequences.items() if not sequence.ended}
@@ -112,10 +115,29 @@ class Scheduler:
                 self.cache.advance(sequence, segment.stop)
             self._changing = None
 
+    def unblock(self) -> bool:
+        """With no step in flight and none to run: give all memory to the first in line, or else refuse it.
+
+        False if no sequence is waiting for memory.
+        """
+        sequence, self._blocked = self._blocked, None
+        if sequence is None or sequence.ended or not self.cache.lacks_memory(sequence, length := _wanted(sequence)):
+            return False
+        for other in self.cache.holders:
+            if other is not sequence:
+                self.cache.preempt(other)
+        self.cache.ask_again()
+        if not self.cache.reserve(sequence, length):
+            self.fail(sequence, CapacityError(_NO_MEMORY.format(tokens=length)))
+        return True
+
+    def is_suspect(self, sequence: Sequence) -> bool:
+        return sequence in self._suspects
+
     def _choose(self) -> Iterator[Sequence]:
         """The sequences that can run now, with room reserved for their known tokens."""
         room = 1 if self._suspects else min(self._limits.step_draws, self._limits.step_tokens)
-        count = 0
+        count, self._blocked = 0, None
         evicted: set[Sequence] = set()
         for sequence in self._suspects or self.sequences:
             if not self._can_run(sequence):
@@ -128,6 +150,7 @@ class Scheduler:
                 if not sequence.new_tokens:
                     sequence.cached_tokens = min(sequence.cached_tokens + saved, sequence.stored)
             if not self._make_room(sequence, count, evicted):
+                self._blocked = None if count else sequence
                 return
             yield sequence
             count += 1
@@ -172,7 +195,7 @@ class Scheduler:
                 self._inherit(child)
 
     def _make_room(self, sequence: Sequence, older: int, evicted: set[Sequence]) -> bool:
-        length = max(len(sequence.tokens), sequence.stored + 1)
+        length = _wanted(sequence)
         if length <= self.cache.reserved.get(sequence, 0):
             return True
         # A newcomer leaves each older sequence a page to grow into, or it would be the next to lose its own.
@@ -182,6 +205,9 @@ class Scheduler:
         if not self._warned_of_slots and self.cache.lacks_slots(sequence, length, spare):
             self._warned_of_slots = True
             warn(_FEW_SLOTS.format(slots=self._limits.slots))
+        if older and not self._warned_of_memory and self.cache.lacks_memory(sequence, length, spare):
+            self._warned_of_memory = True
+            warn(_LITTLE_MEMORY)
         victims = self._victims(sequence)
         if not self.cache.might_reserve(sequence, length, spare, victims):
             return False
@@ -304,6 +330,11 @@ class Scheduler:
             self.release(sequence)
 
 
+def _wanted(sequence: Sequence) -> int:
+    """The length that it needs room for. Its last token may still be on the device."""
+    return max(len(sequence.tokens), sequence.stored + 1)
+
+
 def _finish_reason(sequence: Sequence) -> FinishReason | None:
     if sequence.tokens[-1] in sequence.request.end_tokens:
         return "stop"
@@ -313,6 +344,14 @@ def _finish_reason(sequence: Sequence) -> FinishReason | None:
 _FEW_SLOTS = (
     "Some sequences must wait their turn, as the model has room for only {slots:,} recurrent states. To run more at "
     "once, load it with state_slots (--state-slots) of three for each sequence."
+)
+_LITTLE_MEMORY = (
+    "Some sequences must wait their turn, as the GPU has no memory free for the KV cache to grow into. To run more at "
+    "once, free some of your own tensors."
+)
+_NO_MEMORY = (
+    "The GPU has too little memory free for a sequence of {tokens:,} tokens, even alone: other tensors or programs "
+    "have taken what the KV cache would grow into. Free some, or shorten the prompt or max_new_tokens."
 )
 _NOTHING_TO_DRAW = (
     "No token could be drawn: the options ban every one, or the model's logits are not numbers. If nothing is banned, "

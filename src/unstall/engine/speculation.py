@@ -30,6 +30,8 @@ class Drafter(Protocol):
 
     def restart(self) -> None: ...
 
+    def release_memory(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -115,6 +117,9 @@ class Speculation:
     def restart(self) -> None:
         self._drafts = {}
         self._drafter.restart()
+
+    def release_memory(self) -> None:
+        self._drafter.release_memory()
 
     def close(self) -> None:
         self._drafter.close()

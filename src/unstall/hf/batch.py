@@ -52,6 +52,8 @@ class Batch:
         """The rows that a back end kept, as one float32 tensor."""
         if isinstance(rows[0], np.ndarray):
             return torch.from_numpy(rows[0][None] if len(rows) == 1 else np.stack(rows)).to(self.device)
+        for row in rows if rows[0].is_cuda else ():  # or the next step could reuse it before this stream has read it
+            row.record_stream(torch.cuda.current_stream(row.device))
         return torch.stack(rows).to(self.device)
 
 

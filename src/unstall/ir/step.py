@@ -5,7 +5,7 @@ Prefill, a chunk of it, decode, a mixed batch, draft verification and scoring ar
 
 from collections.abc import Iterable, Mapping
 from dataclasses import field, replace
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,11 @@ from unstall.ir.stores import SlotStore, Store, window_tokens
 MAX_PAGES = 2**24
 NO_PAGE = -1  # in a page table, where the step reads nothing
 NO_SLOT = -1
+
+# Of units of state. A pool of pages goes by its window, and None is the one that keeps every position.
+Pool = int | Literal["slots"] | None
+SLOTS: Final = "slots"
+_FIRST_TOKENS, _FIRST_SLOTS = 1024, 8  # of a cache that grows
 
 
 @frozen
@@ -32,6 +37,7 @@ class Limits:
     windows: Mapping[int, int] = field(default_factory=dict)
     slots: int = 0  # in each slot store; the scheduler may use 0 to slots - 1
     snapshots: int = 0  # how many of them may be kept for later prompts while no sequence holds them
+    grows: bool = False  # the counts above are ceilings. Only `at_start` is there until `Backend.grow` gives more
 
     def with_cache(self, tokens: int, stores: Iterable[Store], context: int) -> "Limits":
         """With the pools that these stores need, for a KV cache of this many tokens."""
@@ -40,13 +46,26 @@ class Limits:
         return replace(self, pages=pages, windows={window: size // self.page_size for window, size in sizes.items()})
 
     def pool_of(self, window: int | None) -> int | None:
-        """A pool of pages goes by its window. None is the one that keeps every position."""
+        """The pool of pages that a store with this window is in."""
         return window if window in self.windows else None
 
     @property
     def pools(self) -> dict[int | None, int]:
         """The pages in each."""
         return dict([(None, self.pages), *self.windows.items()])
+
+    @property
+    def ceilings(self) -> dict[Pool, int]:
+        """The pages or slots in each pool."""
+        slots: list[tuple[Pool, int]] = [(SLOTS, self.slots)] if self.slots else []
+        return dict([*self.pools.items(), *slots])
+
+    @property
+    def at_start(self) -> dict[Pool, int]:
+        if not self.grows:
+            return self.ceilings
+        pages = _FIRST_TOKENS // self.page_size
+        return {pool: min(units, _FIRST_SLOTS if pool == SLOTS else pages) for pool, units in self.ceilings.items()}
 
     def stores_in(self, pool: int | None, stores: Iterable[Store]) -> list[Store]:
         return [store for store in stores if not isinstance(store, SlotStore) and self.pool_of(store.window) == pool]
@@ -129,6 +148,13 @@ class Step(NamedTuple):
         if pool not in self.windows:
             raise ValueError(f"it has no page tables for the window of {pool} tokens")
         return self.windows[pool]
+
+    def units_used(self, pool: Pool) -> int:
+        """One more than the highest page or slot that it names."""
+        if pool == SLOTS:
+            return 1 + max(int(slots.max()) for slots in self.slots) if self.slots else 0
+        tables, copies = self.paging(pool)
+        return 1 + max([int(tables.max()), *map(max, copies)])
 
     def without_copies(self) -> "Step":
         """To run it again, once they have been made."""

@@ -52,6 +52,9 @@ class Traits(Protocol):
     def rounding_bytes(self, ops: Sequence[Op], device: "Device") -> int:
         """What the device's allocator is expected to waste on these ops' weights."""
 
+    def mapping_bytes(self, stores: Sequence[Store], device: "Device") -> int:
+        """The most by which a cache that has yet to grow takes more than its pages and slots."""
+
     def token_bytes(self, store: Store) -> int:
         """What it keeps of each token. Raises an `UnsupportedError` for a store that the back end lacks."""
 

@@ -11,7 +11,8 @@ from unstall.core.frozen import frozen
 from unstall.ir.operands import Buffer
 from unstall.ir.ops import Experts
 from unstall.ir.program import Program
-from unstall.ir.step import MAX_PAGES, Limits
+from unstall.ir.step import MAX_PAGES, SLOTS, Limits
+from unstall.ir.stores import History
 from unstall.ir.weights import Weights
 from unstall.passes.part_experts import routed_experts
 from unstall.placement import costs
@@ -91,6 +92,19 @@ class Partition:
             for pool, pages in limits.pools.items()
         )
 
+    @property
+    def growth_bytes(self) -> int:
+        """The part of `cache_bytes` that a GPU takes only once it is needed."""
+        backend, limits, stores = self.device.backend, self.limits, self.program.stores
+        if not self.device.is_gpu:
+            return 0
+        to_come = {pool: units - limits.at_start[pool] for pool, units in limits.ceilings.items()}
+        size = self.device.state_bytes(stores, to_come.get(SLOTS, 0))
+        size += sum(to_come[pool] * backend.page_bytes(limits.stores_in(pool, stores)) for pool in limits.pools)
+        # The history is whole from the start.
+        size -= to_come[None] * backend.page_bytes([store for store in stores if isinstance(store, History)])
+        return max(0, size - backend.mapping_bytes(stores, self.device))
+
     def tokens_within(self, size: int) -> int:
         """The largest KV cache that takes no more bytes, in whole pages. Negative if even an empty one takes more."""
         page = self.limits.page_size
@@ -112,6 +126,7 @@ class Partition:
             self.read_bytes,
             self.state_bytes,
             streaming,
+            self.growth_bytes,
         )
 
     @property

@@ -34,10 +34,15 @@ class Footprint:
     read: float = 0  # of the weights, for each token
     state: int = 0  # the part of `cache` that holds recurrent states
     streaming: int = 0  # the part of `working` that streams experts: their second copy, or a GPU's room for a layer's
+    growth: int = 0  # the part of `cache` that a GPU takes only once it is needed
 
     @property
     def total(self) -> int:
         return self.weights + self.cache + self.working
+
+    @property
+    def at_start(self) -> int:
+        return self.total - self.growth
 
     def __str__(self) -> str:
         weights, cache, working, total, budget = map(
@@ -46,7 +51,9 @@ class Footprint:
         )
         state = f", recurrent state {format_bytes(self.state)}" if self.state else ""
         working += f", streamed experts {format_bytes(self.streaming)}" if self.streaming else ""
-        return f"{self.device}: {total} of {budget} (weights {weights}, KV cache {cache}{state}, working {working})"
+        start = f"; starts with {format_bytes(self.at_start)}" if self.growth else ""
+        parts = f"weights {weights}, KV cache {cache}{state}, working {working}"
+        return f"{self.device}: {total} of {budget} ({parts}){start}"
 
 
 @frozen

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from unstall.backends.taps import run_step
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Program, stream_of
-from unstall.ir.step import Limits, Slots, Step
+from unstall.ir.step import Limits, Pool, Slots, Step
 from unstall.ir.weights import Weights
 from unstall.placement.report import Placement, parts_for
 from unstall.placement.settings import BackendSettings
@@ -76,16 +76,10 @@ class NativeBackend:
             "slots": limits.slots,
             **({"logits": serialized.indices[program.logits]} if program.samples else {}),
         }
+        described = (serialized.buffers, serialized.weights, serialized.ops, serialized.pools, serialized.stores)
+        self._description: tuple[Any, ...] = (pool.machine, sizes, *described)
         try:
-            executor = _native.Executor(
-                pool.machine,
-                sizes,
-                serialized.buffers,
-                serialized.weights,
-                serialized.ops,
-                serialized.pools,
-                serialized.stores,
-            )
+            executor = _native.Executor(*self._description)
         except ValueError as error:
             raise UnsupportedError(f"The CPU kernels cannot run this model: {error}. Check its config.") from None
         self._executor: _native.Executor | None = executor
@@ -207,9 +201,17 @@ class NativeBackend:
         finally:
             recorded += map(np.frombuffer, executor.record_inputs(False)[self._products_for_taps :])
 
+    def grow(self, pool: Pool, units: int) -> bool:
+        return True  # the system gives each page memory when it is first written
+
+    def shrink(self) -> None:
+        """A new executor has touched none of its memory."""
+        self._open_executor()
+        self._executor = _native.Executor(*self._description)
+
     def close(self) -> None:
         self._executor = self.pool = None
-        self._tables = {}
+        self._tables, self._description = {}, ()
 
     def _open_executor(self) -> _native.Executor:
         if self._executor is None:

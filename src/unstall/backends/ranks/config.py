@@ -9,7 +9,7 @@ from unstall.placement.settings import BackendSettings
 from unstall.quant.supply import WeightSupply
 
 SILENT_SECONDS = 30  # a process that answers nothing for this long is frozen
-STEP_SECONDS = 300  # a step that takes this long is stuck, though its processes answer. A first one compiles kernels
+STEP_SECONDS = 300  # a step that takes this long is stuck, though its processes answer.
 LOAD_SECONDS = 3600  # for which a rank waits for the slowest to read its shard
 
 

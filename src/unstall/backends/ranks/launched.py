@@ -16,7 +16,7 @@ from unstall.backends.ranks.config import STEP_SECONDS, RankConfig
 from unstall.backends.ranks.rank import Rank, on_host
 from unstall.core.errors import UnstallError
 from unstall.core.frozen import frozen
-from unstall.ir.step import Drawn, Step
+from unstall.ir.step import Drawn, Pool, Step
 
 _WATCH_SECONDS = 5
 
@@ -50,6 +50,13 @@ class LaunchedRank:
                 raise RuntimeError
             dist.broadcast_object_list(message, 0, group=self._rank.hosts)
             return message[0]
+
+    def grow(self, pool: Pool, units: int) -> bool:
+        with self._together():
+            return self._rank.grow(pool, units)
+
+    def shrink(self) -> None:
+        self._rank.backend.shrink()
 
     def close(self) -> None:
         self._closed.set()

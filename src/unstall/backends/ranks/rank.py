@@ -17,7 +17,7 @@ from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 from unstall.ir.operands import Buffer
 from unstall.ir.program import Collective
-from unstall.ir.step import Drawn
+from unstall.ir.step import Drawn, Pool
 from unstall.passes.shard import head_rows
 from unstall.placement.planner import plan_shards
 from unstall.placement.report import Placement, joined
@@ -72,6 +72,16 @@ class Rank:
             dist.broadcast(packed, 0, group=self._group)
         if packed is not mine:
             mine.copy_(packed)
+
+    def grow(self, pool: Pool, units: int) -> bool:
+        """Whether every rank has."""
+        grown = torch.tensor([int(self.backend.grow(pool, units))], device="cpu")
+        dist.all_reduce(grown, dist.ReduceOp.MIN, group=self.hosts)
+        return bool(grown)
+
+    def shrink(self) -> None:
+        self.backend.shrink()
+        dist.barrier(group=self.hosts)
 
     def abort(self) -> None:
         """Frees a GPU that waits in a collective. NCCL's own timeout does not reach into a graph."""

@@ -69,10 +69,15 @@ def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
         channel.send("answer", (rank.backend.limits, rank.placement))
     handles: dict[int, Handle] = {}
     while True:
-        order, number, *step = orders.get()
+        order, *arguments = orders.get()
         if order == "submit":
+            number, step = arguments
             # At most two steps are in flight. Nobody will ask for an older one's draws.
             handles = {earlier: handle for earlier, handle in handles.items() if earlier == number - 1}
-            handles[number] = rank.backend.submit(*step)
+            handles[number] = rank.backend.submit(step)
+        elif order == "draws":
+            channel.send("answer", list(map(on_host, handles[arguments[0]].result())))
         else:
-            channel.send("answer", list(map(on_host, handles[number].result())))
+            answer = getattr(rank, order)(*arguments)  # `grow` or `shrink`, which the ranks do together
+            if index == 0:
+                channel.send("answer", answer)

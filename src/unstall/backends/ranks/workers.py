@@ -25,7 +25,7 @@ from unstall.backends.ranks.channel import Channel
 from unstall.backends.ranks.config import RankConfig
 from unstall.core.errors import UnstallError, UnsupportedError, warn
 from unstall.core.frozen import frozen
-from unstall.ir.step import Drawn, Step
+from unstall.ir.step import Drawn, Pool, Step
 
 # With the user's import path, and so without the working directory, which may be a checkpoint's.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from unstall.backends.ranks.worker import main; main()"
@@ -65,6 +65,12 @@ class Workers:
         number = next(self._numbers)
         self._errands.put((partial(self._tell_all, "submit", number, step), Future()))
         return _Later(partial(self._ask, partial(self._draws, number)))
+
+    def grow(self, pool: Pool, units: int) -> bool:
+        return self._ask(partial(self._all_do, "grow", pool, units))
+
+    def shrink(self) -> None:
+        self._ask(partial(self._all_do, "shrink"))
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child must leave its parent's workers alone
@@ -124,6 +130,10 @@ class Workers:
 
     def _draws(self, number: int) -> list[Drawn]:
         self._tell(0, "draws", number)
+        return self._await_answer(limits.STEP_SECONDS)
+
+    def _all_do(self, *order: Any) -> Any:
+        self._tell_all(*order)
         return self._await_answer(limits.STEP_SECONDS)
 
     def _tell_all(self, *message: Any) -> None:

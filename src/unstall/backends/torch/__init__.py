@@ -13,4 +13,5 @@ __all__ = ["calibrate_whole_model", "free_bytes", "measure_bandwidth", "open_par
 
 def open_partition(partition: Partition, supply: WeightSupply, group: Group | None = None) -> TorchBackend:
     config = config_for(partition)
-    return TorchBackend(config, place_weights(config, supply, group), group=group)
+    weights = place_weights(config, supply, group)
+    return TorchBackend(config, weights, group=group, compiles_ahead=config.device.type == "cuda")

@@ -10,30 +10,37 @@ import torch
 
 from unstall.backends.protocol import Finished, Group, Handle, StartAgain
 from unstall.backends.taps import run_step
-from unstall.backends.torch import toolchain
+from unstall.backends.torch import driver, toolchain
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.device import LOADING_CURE, on_device
 from unstall.backends.torch.drawn_rows import first_for_draws, narrow_to_draws
 from unstall.backends.torch.faults import has_fallback
-from unstall.backends.torch.graphs import CAPTURING, Capture, CudaCapture, Graphs
-from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Inputs, Stager
+from unstall.backends.torch.graphs import Capture, CudaGraph, Graphs, empty_torchs_cache
+from unstall.backends.torch.inputs import Inputs, Stager
 from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.torch.outputs import Pending, mark, to_host
 from unstall.backends.torch.plain import PlainOps
+from unstall.backends.torch.shapes import MOST_GRAPHED_TOKENS
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
-from unstall.core.errors import warn
+from unstall.core.errors import CapacityError, warn
 from unstall.ir.operands import Buffer
 from unstall.ir.program import stream_of
-from unstall.ir.step import Limits, Step, first_step
+from unstall.ir.step import Limits, Pool, Step, first_step
 from unstall.passes.last_hidden import last_hidden_op
 from unstall.placement.report import Placement, parts_for
 
 
 class TorchBackend:
     def __init__(
-        self, config: TorchConfig, weights: DeviceWeights, capture: Capture | None = None, group: Group | None = None
+        self,
+        config: TorchConfig,
+        weights: DeviceWeights,
+        capture: Capture | None = None,
+        group: Group | None = None,
+        compiles_ahead: bool = False,
     ) -> None:
+        """Without `compiles_ahead`, each kernel is compiled at its first launch."""
         self._config, self._samples = config, config.program.samples
         self._group: Group | None = None
         self._collectives = defaultdict(list)
@@ -43,19 +50,20 @@ class TorchBackend:
         self._last_hidden = last_hidden_op(config.program)
         self._notes: list[str] = []
         self._held = False
-        on_gpu = config.device.type == "cuda"
+        on_gpu, gpu = config.device.type == "cuda", driver.driver_of(config.device)
         with on_device(config, "loading the model", LOADING_CURE):
+            if on_gpu:
+                empty_torchs_cache()  # what quantising needed would otherwise count against the budget
             self.state = State(config, weights)
             self._stager = Stager(self.state)
-            if on_gpu:
-                with CAPTURING:
-                    torch.cuda.empty_cache()  # what quantising needed would otherwise count against the budget
             self.ops = PlainOps(self.state)
-            capture = capture or (CudaCapture(config.device) if on_gpu else None)
-            self._graphs = capture and Graphs(capture, self._capture_failed)
+            capture = capture or (partial(CudaGraph, gpu) if gpu and on_gpu else None)
+            self._graphs = Graphs(capture, self._capture_failed) if capture else None
             if toolchain.wants_kernels(config.device):
                 try:
                     self.ops = toolchain.open_kernels(self.state)
+                    if compiles_ahead:
+                        toolchain.compile_kernels(self.ops, self._stager)
                 except Exception as error:
                     if not has_fallback(error):
                         raise
@@ -67,6 +75,11 @@ class TorchBackend:
         self._group = group
         if on_gpu and (config.program.whole or group is not None):
             self._warm_up()
+        if gpu and config.limits.grows and not self.state.memory.is_mapped:
+            self._note(
+                f"The driver of {config.device} cannot map memory on demand, so the KV cache takes its full size at "
+                "once. To take less, set cache_tokens."
+            )
         if on_gpu and config.dtype == torch.float32 and toolchain.rounds_to_tf32():
             self._note(
                 "This program lets PyTorch round float32 products to TF32, so dtype='float32' is less exact than it "
@@ -146,17 +159,24 @@ class TorchBackend:
         with self._stepping(self._step):
             return self._finish()
 
+    def grow(self, pool: Pool, units: int) -> bool:
+        with driver.beside_captures(self._config.device):
+            return self.state.memory.grow(pool, units)
+
+    def shrink(self) -> None:
+        with driver.beside_captures(self._config.device):
+            self.state.memory.shrink()
+
     def close(self) -> None:
         if not hasattr(self, "state"):
             return
-        on_gpu = self._config.device.type == "cuda"
-        with CAPTURING:  # freeing would spoil another model's capture
-            if on_gpu:
-                torch.cuda.default_stream(self._config.device).synchronize()
+        with driver.beside_captures(self._config.device):
+            if gpu := driver.driver_of(self._config.device):
+                gpu.wait()
             del self._graphs, self.ops, self._stager, self.state
             vars(self).pop("_inputs", None)
-            if on_gpu:
-                torch.cuda.empty_cache()
+            if gpu:
+                empty_torchs_cache()
 
     def execute(self, inputs: Inputs, first: int = 0, stop: int | None = None, every_row: bool = False) -> None:
         """All of a step that runs on the device. In a graph it neither reads nor depends on a host value."""
@@ -183,6 +203,9 @@ class TorchBackend:
                 self._group.collect(collective, partial(self.ops.rows, inputs=inputs))
 
     def _begin(self, step: Step) -> None:
+        for pool in self.state.memory.units:  # the engine has asked already, but a page with no memory is fatal
+            if not self.state.memory.grow(pool, step.units_used(pool)):
+                raise CapacityError(f"{self._config.device} has no memory free for the KV cache. Free some.")
         for pool in self.limits.pools:
             for source, target in step.paging(pool).copies:
                 self.state.copy_page(pool, source, target)
@@ -203,7 +226,7 @@ class TorchBackend:
             if type(self.ops) is PlainOps or not has_fallback(error) or self._group is not None:
                 self.ops.recover()
                 raise
-            # Kernels are built when first launched. The draws are written last, so the step can start again.
+            # A kernel can fail at its first launch. The draws are written last, so the step can start again.
             self._kernels_failed(error)
             raise StartAgain from None
 
@@ -220,7 +243,7 @@ class TorchBackend:
         return Pending(self.state, self._step.draws) if self._samples else Finished([])
 
     def _warm_up(self) -> None:
-        """Build and capture the one-token step now, so that a broken toolchain is reported by `load`."""
+        """Run and capture the one-token step now, so that any trouble is reported by `load`."""
         for _ in range(2):
             self.submit(first_step(self.limits)).result()
 
@@ -228,7 +251,7 @@ class TorchBackend:
         if self._held:
             return nullcontext()
         doing = f"running a step of {len(step.tokens):,} tokens"
-        cure = "Send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."
+        cure = "Free some memory, send fewer prompts at once, keep fewer scores, or set a smaller cache_tokens."
         return on_device(self._config, doing, cure)
 
     def _kernels_failed(self, error: BaseException) -> None:
@@ -241,7 +264,7 @@ class TorchBackend:
         cause = str(error).strip().partition("\n")[0]
         self._note(
             f"A step could not be captured in a CUDA graph ({cause}), so steps are launched op by op, which is slower. "
-            "Load the model again, and keep other threads from synchronising the GPU during its first calls."
+            "Load the model again, and have other threads synchronise their own stream and not the whole GPU."
         )
 
     def _note(self, message: str) -> None:

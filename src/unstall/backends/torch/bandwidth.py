@@ -9,7 +9,7 @@ def measure_bandwidth(device: str) -> float:
     """Bytes a second of a large copy within the device, counting those read and those written."""
     on_gpu = torch.device(device).type == "cuda"
     size = min(2**31, torch.cuda.mem_get_info(device)[0] // 3) if on_gpu else 2**27
-    source = torch.empty(size // 4, device=device).uniform_()
+    source = torch.empty(size // 4, device=device).uniform_(generator=torch.Generator(device))
     target = torch.empty_like(source)
 
     def seconds(copies: int) -> float:
@@ -17,7 +17,7 @@ def measure_bandwidth(device: str) -> float:
         for _ in range(copies):
             target.copy_(source)
         if on_gpu:
-            torch.cuda.synchronize(device)
+            torch.cuda.current_stream(device).synchronize()
         return (time.perf_counter() - start) / copies
 
     seconds(1)

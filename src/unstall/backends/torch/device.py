@@ -1,13 +1,15 @@
-"""The setting in which all work on a device is done."""
+"""The setting in which all work on a device is done. It changes only what belongs to the calling thread."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 
+from unstall.backends.torch import driver
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.faults import is_out_of_memory
-from unstall.backends.torch.graphs import CAPTURING
+from unstall.backends.torch.graphs import empty_torchs_cache
+from unstall.backends.torch.threads import own_thread_count
 from unstall.core.errors import CapacityError
 from unstall.core.sizes import format_bytes
 
@@ -20,19 +22,25 @@ def on_device(config: TorchConfig, doing: str, cure: str) -> Iterator[None]:
     device = config.device
     gpu = _default_stream(device) if device.type == "cuda" else nullcontext()
     exact = torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
-    try:
-        with gpu, _thread_count(config.threads), exact, torch.inference_mode(False), torch.no_grad():
-            yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        sizes = ""
-        if device.type == "cuda":
-            with CAPTURING:
-                torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info(device)
-            sizes = f" ({format_bytes(free)} of {format_bytes(total)} is free)"
-        raise CapacityError(f"{device} ran out of memory while {doing}{sizes}. {cure}") from error
+    with driver.beside_captures(device):
+        try:
+            with gpu, own_thread_count(config.threads), exact, torch.inference_mode(False), torch.no_grad():
+                yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            sizes = ""
+            if device.type == "cuda":
+                empty_torchs_cache()
+                free, total = torch.cuda.mem_get_info(device)
+                sizes = f" ({format_bytes(free)} of {format_bytes(total)} is free)"
+            raise CapacityError(f"{device} ran out of memory while {doing}{sizes}. {cure}") from error
+
+
+def after_the_caller(device: torch.device) -> None:
+    """Our work is to follow what the calling thread has queued on its own stream, which may be making the weights."""
+    if device.type == "cuda":
+        torch.cuda.default_stream(device).wait_stream(torch.cuda.current_stream(device))
 
 
 @contextmanager
@@ -40,17 +48,3 @@ def _default_stream(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device, whichever holds the tensors."""
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
         yield
-
-
-@contextmanager
-def _thread_count(threads: int | None) -> Iterator[None]:
-    """The count belongs to the user's program, so it is only borrowed."""
-    before = torch.get_num_threads()
-    if threads is None or threads == before:
-        yield
-        return
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -2,7 +2,7 @@
 
 import torch
 
-from unstall.core.errors import UnsupportedError
+from unstall.core.errors import CapacityError, UnsupportedError
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -25,6 +25,6 @@ def spoils_the_gpu(error: BaseException) -> bool:
 
 
 def has_fallback(error: BaseException) -> bool:
-    if isinstance(error, UnsupportedError):  # an op with no kernel is our fault, and not the toolchain's
+    if isinstance(error, UnsupportedError | CapacityError):  # an op with no kernel is not the toolchain's fault
         return False
     return isinstance(error, Exception) and not is_out_of_memory(error) and not spoils_the_gpu(error)

@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Iterable
-from enum import Flag, IntEnum, auto
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from unstall.backends.torch.shapes import MOST_GRAPHED_TOKENS, Shape, Stage, bucket, power_of_two, shape_of
 from unstall.backends.torch.slot_inputs import SlotInputs, run_starts
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
@@ -16,21 +17,7 @@ from unstall.ir.sampling import Sampling
 from unstall.ir.step import Draw, Step
 from unstall.ir.stores import Store
 
-_TOKEN_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-MOST_GRAPHED_TOKENS = _TOKEN_BUCKETS[-1]  # a longer step keeps the GPU busy for longer than it takes to launch
 _HOST_BUFFERS = 3  # two steps may be in flight while a third is written
-
-
-class Stage(Flag):
-    """The parts of the sampler that some draw of a step needs."""
-
-    NONE = 0
-    OFFSETS = auto()
-    PENALTIES = auto()
-    NOISE = auto()
-    TOP_K = auto()
-    TOP_P = auto()
-    TYPICAL = auto()
 
 
 class Setting(IntEnum):
@@ -49,19 +36,6 @@ class Setting(IntEnum):
     REPETITION = 10
     FREQUENCY = 11
     PRESENCE = 12
-
-
-class Shape(NamedTuple):
-    """Steps of one shape run the same launches on the same addresses, so they share a graph."""
-
-    tokens: int
-    tiles: int  # a tile is a run of one sequence's new tokens, which attend together
-    tile_tokens: int  # the most in a tile; 1 when every sequence has one new token
-    draws: int
-    stages: Stage
-    pages: int  # no sequence has more; 0 for ops that read lengths on the device
-    sequences: int = 0  # the step has no more; 0 for a program with no slot stores
-    runs: int = 0  # the same for `SlotInputs.runs`, which only the plain ops need
 
 
 class Places(NamedTuple):
@@ -121,27 +95,27 @@ class Stager:
         if Stage.OFFSETS in shape.stages and len(self._state.offsets):
             self._stage_offsets(step.draws, shape.draws)
         if shape.tokens > MOST_GRAPHED_TOKENS:
-            return _carve(shape, self._pools, self._device)
+            return self.views(shape)
         if shape not in self._views:
-            self._views[shape] = _carve(shape, self._pools, self._device)
+            self._views[shape] = self.views(shape)
         return self._views[shape]
 
+    def views(self, shape: Shape) -> Inputs:
+        """Where a step of this shape has its inputs."""
+        return _carve(shape, self._pools, self._device)
+
     def _shape(self, step: Step, static_lengths: bool) -> Shape:
-        counts = np.diff(step.starts)
-        count, longest = len(step.tokens), int(counts.max())
-        tokens = _bucket(count)
-        tile_tokens = 1 if longest == 1 else 8 if longest <= 16 else 128
-        tiles = tokens if longest == 1 else _power_of_two(int((-(-counts // tile_tokens)).sum()))
-        draws = _bucket(len(step.draws))
         stages = Stage.NONE
         for draw in step.draws:
             stages |= _encode(draw.sampling, self._state.scores.shape[1])[0]
             if draw.bias is not None or draw.mask is not None:
                 stages |= Stage.OFFSETS
-        pages = _power_of_two(max(4, int(step.positions.max()) // PAGE_SIZE + 1)) if static_lengths else 0
-        sequences = min(tiles, tokens) if self._state.slots else 0  # not their own count, which would need more graphs
-        runs = _bucket(len(run_starts(step))) if sequences and static_lengths else 0
-        return Shape(tokens, tiles, tile_tokens, draws, stages, pages, sequences, runs)
+        limits = self._state.config.limits
+        shape = shape_of(np.diff(step.starts), len(step.draws), limits, bool(self._state.slots))._replace(stages=stages)
+        if not static_lengths:
+            return shape
+        pages = power_of_two(max(4, int(step.positions.max()) // PAGE_SIZE + 1))
+        return shape._replace(pages=pages, runs=bucket(len(run_starts(step)), limits) if shape.sequences else 0)
 
     def _fill(self, host: Inputs, step: Step) -> int:
         """Returns how much of `tables` is in use."""
@@ -246,11 +220,3 @@ def _encode(how: Sampling, vocabulary: int) -> tuple[Stage, bytes]:
     penalties = (how.repetition_penalty, how.frequency_penalty, how.presence_penalty)
     floats = np.clip([how.temperature, top_p, min_p, typical_p, *penalties], -3e38, 3e38)
     return stages, struct.pack("=i7f", top_k, *floats)
-
-
-def _bucket(count: int) -> int:
-    return next((bucket for bucket in (0, *_TOKEN_BUCKETS) if bucket >= count), count)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

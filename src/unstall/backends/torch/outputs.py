@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from unstall.backends.torch import driver
 from unstall.backends.torch.state import State
 from unstall.ir.step import Draw, Drawn, Logprobs
 
@@ -53,7 +54,12 @@ def mark(device: torch.device) -> Callable[[], None]:
         return lambda: None
     event = torch.cuda.Event()
     event.record()
-    return event.synchronize
+
+    def wait() -> None:
+        with driver.beside_captures(device):
+            event.synchronize()
+
+    return wait
 
 
 def to_host(values: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from unstall.backends.protocol import Group
 from unstall.backends.torch.config import TorchConfig, config_for
-from unstall.backends.torch.device import LOADING_CURE, on_device
+from unstall.backends.torch.device import LOADING_CURE, after_the_caller, on_device
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.streaming import Staging
 from unstall.backends.torch.trial import TorchTrial
@@ -23,6 +23,7 @@ from unstall.quant.supply import WeightSupply
 
 def place_weights(config: TorchConfig, supply: WeightSupply, group: Group | None = None) -> DeviceWeights:
     placed, device, importance = DeviceWeights({}, {}), config.device, supply.importance or {}
+    after_the_caller(device)
     with (
         on_device(config, "loading the model", LOADING_CURE),
         progress(f"Loading onto {device}", _values(config.program)) as advance,
@@ -49,6 +50,7 @@ def calibrate_whole_model(gpu: Partition, supply: WeightSupply) -> dict[str, np.
     whole = whole_partition(spec, gpu.device, replace(gpu.settings, quantize="int8"))
     program = Program(spec, tuple(op for op in whole.program.ops if op.out.rows == "tokens"))
     config, sources = config_for(replace(whole, program=program)), sources_for(program, supply.weights)
+    after_the_caller(config.device)
     with (
         on_device(config, "calibrating", "Free some memory, or use quantize='int8'."),
         progress("Calibrating", _values(program)) as advance,

@@ -2,7 +2,8 @@
 
 import torch
 
-from unstall.backends.torch.inputs import Inputs, Setting, Stage
+from unstall.backends.torch.inputs import Inputs, Setting
+from unstall.backends.torch.shapes import Stage
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.ir.sampling import NO_TOKEN

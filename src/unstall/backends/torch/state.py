@@ -5,13 +5,16 @@ from collections.abc import Hashable
 
 import torch
 
+from unstall.backends.torch import driver
 from unstall.backends.torch.config import TorchConfig
 from unstall.backends.torch.matrices import DeviceWeights
+from unstall.backends.torch.memory import CacheMemory
 from unstall.backends.traits.torch_tensors import PAGE_SIZE, Tensor, working_tensors
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Vector
 from unstall.ir.ops import Attend, AttendLatent
 from unstall.ir.spec import Alibi, Rotary
+from unstall.ir.step import SLOTS
 from unstall.ir.stores import History, KeyValues, Latents, SlotStore, StoreEncoding
 
 
@@ -27,6 +30,7 @@ class State:
         # Cosines then sines for each position, or a slope for each head.
         self.position_tables = {kind: self._position_table(kind) for kind in positions if kind}
 
+        self.memory = CacheMemory(self.device, config.limits, driver.driver_of(self.device))
         self.history: torch.Tensor  # the token in each slot
         # Each is (keys and values, slots, KV heads, head size), or for latents (1, slots, 1, size).
         self.cache: dict[KeyValues | Latents, torch.Tensor] = {}
@@ -89,9 +93,14 @@ class State:
                 case _:
                     raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
         for (parts, heads, size, encoding), stores in alike.items():
-            tensors.append(self.empty(len(stores), parts, slots, heads, size, dtype=self.config.dtype_of(encoding)))
+            tensors.append(
+                self._paged(pool, len(stores), parts, slots, heads, size, dtype=self.config.dtype_of(encoding))
+            )
             self.cache.update(zip(stores, tensors[-1], strict=True))
         return tensors
+
+    def _paged(self, pool: int | None, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return self.memory.allocate(pool, shape, dtype, rows=shape[0] * shape[1])
 
     def _allocate_slots(self) -> dict[SlotStore, torch.Tensor]:
         """Each is (slots, *store.shape), with a spare slot at the end."""
@@ -101,7 +110,8 @@ class State:
                 alike[store.shape].append(store)
         slots: dict[SlotStore, torch.Tensor] = {}
         for shape, stores in alike.items():
-            slots.update(zip(stores, self.empty(len(stores), self.config.limits.slots + 1, *shape), strict=True))
+            whole = (len(stores), self.config.limits.slots + 1, *shape)
+            slots.update(zip(stores, self.memory.allocate(SLOTS, whole, torch.float32, len(stores)), strict=True))
         return slots
 
     def _allocate_buffers(self) -> dict[Buffer, torch.Tensor]:

@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sysconfig
+from functools import partial
 
 import torch
 
 from unstall.backends.torch.config import COMPILE_OPTIONS
+from unstall.backends.torch.device import LOADING_CURE, on_device
+from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.state import State
 from unstall.core import extras
@@ -34,6 +37,17 @@ def open_kernels(state: State) -> PlainOps:
     from unstall.backends.torch.kernels import TritonOps
 
     return TritonOps(state)
+
+
+def compile_kernels(ops: PlainOps, stager: Stager) -> None:
+    """All that any step can ask of the ops from `open_kernels`."""
+    from unstall.backends.torch.kernels import TritonOps
+    from unstall.backends.torch.kernels.rehearsal import rehearse
+
+    assert isinstance(ops, TritonOps)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    setting = partial(on_device, ops.state.config, "loading the kernels", LOADING_CURE)
+    ops.launcher.compile(rehearse(ops, stager.views), cores, setting)
 
 
 def launch_a_kernel(device: str) -> None:

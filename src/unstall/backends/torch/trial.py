@@ -12,10 +12,11 @@ import numpy as np
 
 from unstall.backends.protocol import Group
 from unstall.backends.torch.config import TorchConfig
-from unstall.backends.torch.inputs import MOST_GRAPHED_TOKENS, Stager
+from unstall.backends.torch.inputs import Stager
 from unstall.backends.torch.matrices import DeviceWeights, upload_matrix, upload_vector
 from unstall.backends.torch.plain import PlainOps
 from unstall.backends.torch.plain_experts import hidden_of, tokens_by_expert
+from unstall.backends.torch.shapes import MOST_GRAPHED_TOKENS
 from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 from unstall.core.frozen import frozen

@@ -99,6 +99,9 @@ class NativeTraits:
     def rounding_bytes(self, ops: Sequence[Op], device: Device) -> int:
         return 0
 
+    def mapping_bytes(self, stores: Sequence[Store], device: Device) -> int:
+        return 0
+
     def token_bytes(self, store: Store) -> int:
         match store:
             case History():

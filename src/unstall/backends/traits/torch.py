@@ -40,7 +40,7 @@ class TorchTraits:
 
     def limits(self, device: Device, long_steps: bool = False) -> Limits:
         tokens, draws = (2048, 256) if long_steps else (512, 64)
-        return Limits(PAGE_SIZE, 0, tokens, draws, runs_ahead=device.is_gpu)
+        return Limits(PAGE_SIZE, 0, tokens, draws, runs_ahead=device.is_gpu, grows=True)
 
     def most_contexts(self, limits: Limits) -> int:
         return limits.step_draws
@@ -79,6 +79,10 @@ class TorchTraits:
         """torch gives a GPU's large tensors a multiple of 2 MiB."""
         held = {matrix.name for op in ops for matrix in op.matrices if not matrix.streamed}
         return _MIB * len(held) if device.is_gpu else 0
+
+    def mapping_bytes(self, stores: Sequence[Store], device: Device) -> int:
+        """A GPU maps 2 MiB at a time, so a store's keys, and its values, may each waste that at both ends."""
+        return sum(8 if isinstance(store, KeyValues) else 4 for store in stores) * _MIB if device.is_gpu else 0
 
     def token_bytes(self, store: Store) -> int:
         match store:

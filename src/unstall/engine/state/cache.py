@@ -1,21 +1,25 @@
 """`Cache`: all of a sequence's state, moved as one. It keeps `Sequence.stored` true of every kind of store."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from unstall.engine.sequence import Sequence
 from unstall.engine.state.boundaries import ControlTokens
 from unstall.engine.state.claims import Claims
+from unstall.engine.state.growth import Growth
 from unstall.engine.state.manager import Manager, PageManager
 from unstall.engine.state.pages import FullPages
 from unstall.engine.state.slots import SlotStates
 from unstall.engine.state.snapshots import Snapshots
 from unstall.engine.state.window import WindowPages
-from unstall.ir.step import Limits
+from unstall.ir.step import Limits, Pool
+
+Grow = Callable[[Pool, int], bool]  # `Backend.grow`
 
 
 class Cache:
-    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens) -> None:
+    def __init__(self, limits: Limits, retain_tokens: int, controls: ControlTokens, grow: Grow | None = None) -> None:
         self._page_size = limits.page_size
         self._retains = retain_tokens > 0  # if not, only what is claimed is reused
         self._full = FullPages(limits.page_size, limits.pages, retain_tokens)
@@ -30,6 +34,9 @@ class Cache:
             self.managers.append(self._slots)
             self._snapshots = Snapshots(limits, self._slots, self._full, windows, controls)
         self._claims = Claims(limits.page_size, self._full, windows, self._slots)
+        if grow is not None:
+            for manager, (pool, ceiling) in zip(self.managers, limits.ceilings.items(), strict=True):
+                manager.pool.total, manager.pool.growth = limits.at_start[pool], Growth(partial(grow, pool), ceiling)
         # The length up to which each sequence has room of its own, so that most decode steps ask no manager.
         self.reserved: dict[Sequence, int] = {}
 
@@ -55,13 +62,26 @@ class Cache:
         """Take room to write up to `length`, if that leaves `spare` units of each kind. Otherwise take none."""
         self._claims.update(sequence)
         for manager in self.managers:
-            if manager.shortfall(sequence, length) + spare > 0:
+            lacking = manager.shortfall(sequence, length) + spare
+            if manager.pool.growth is not None:
+                lacking -= manager.pool.grow_for(lacking + manager.available)
+            if lacking > 0:
                 return False
         self.reserved[sequence] = min([manager.reserve(sequence, length) for manager in self.managers])
         return True
 
     def lacks_slots(self, sequence: Sequence, length: int, spare: int) -> bool:
-        return self._slots is not None and self._slots.shortfall(sequence, length) + spare > 0
+        return self._slots is not None and self._slots.shortfall(sequence, length) + spare > self._slots.pool.to_come
+
+    def lacks_memory(self, sequence: Sequence, length: int, spare: int = 0) -> bool:
+        """After `reserve` has failed: whether a pool that was too small could not grow."""
+        return any(one.pool.to_come and one.shortfall(sequence, length) + spare > 0 for one in self.managers)
+
+    def ask_again(self) -> None:
+        """Memory that was refused may be free by now."""
+        for manager in self.managers:
+            if manager.pool.growth is not None:
+                manager.pool.growth.ask_again()
 
     def might_reserve(self, sequence: Sequence, length: int, spare: int, victims: list[Sequence]) -> bool:
         """False if `reserve` would fail even with all that the victims hold."""

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from unstall.engine.sequence import Sequence
+from unstall.engine.state.pool import PagePool
 
 
 class Manager(Protocol):
@@ -11,6 +12,8 @@ class Manager(Protocol):
     It touches no tensor. Nor need it survive an interrupt or a failed step: the scheduler then makes a new one.
     Unless a method says otherwise, `Sequence.stored` and `Sequence.prefixes` are as they were before the change.
     """
+
+    pool: PagePool
 
     @property
     def available(self) -> int:

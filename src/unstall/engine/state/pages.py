@@ -180,7 +180,7 @@ class FullPages(Pages):
         return 0
 
     def room_to_stay(self) -> int:
-        return self.available
+        return self.available + self.pool.promised
 
     def needed_to_stay(self, length: int, guesses: int) -> int:
         return self._pages_for(length)

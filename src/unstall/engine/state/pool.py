@@ -4,11 +4,14 @@ import heapq
 from collections import Counter
 from collections.abc import Hashable
 
+from unstall.engine.state.growth import Growth
+
 
 class PagePool:
     def __init__(self, total: int, retain: int) -> None:
         """Up to `retain` remembered pages outlive their holders."""
         self.total = total
+        self.growth: Growth | None = None  # for a pool that may get more than `total`
         self._retain = retain
         self._holders: dict[int, int] = {}
         self._untouched = 0  # this id and all above it
@@ -28,8 +31,25 @@ class PagePool:
         return self.available - len(self._idle)
 
     @property
+    def to_come(self) -> int:
+        """How many more it may grow by."""
+        return self.growth.ceiling - self.total if self.growth else 0
+
+    @property
+    def promised(self) -> int:
+        """The same, unless memory is known to be short."""
+        return 0 if self.growth and self.growth.is_refused else self.to_come
+
+    @property
     def remembered(self) -> list[Hashable]:
         return list(self._pages)
+
+    def grow_for(self, count: int) -> int:
+        """Try to make room for this many more to be held. Returns how many it gained."""
+        assert self.growth is not None
+        before = self.total
+        self.total = self.growth.larger(before, len(self._holders) + count, len(self._idle))
+        return self.total - before
 
     def take(self) -> int:
         if not self._free and self._untouched < self.total:

@@ -51,7 +51,7 @@ class SlotStates:
         return self.held(sequence) >= _RUNNING
 
     def room_to_stay(self) -> int:
-        return self.pool.unused
+        return self.pool.unused + self.pool.promised
 
     def needed_to_stay(self, length: int, guesses: int) -> int:
         return _RUNNING + guesses

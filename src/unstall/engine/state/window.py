@@ -37,7 +37,7 @@ class WindowPages(Pages):
         self._started: dict[Sequence, int] = {}
 
     def room_to_stay(self) -> int:
-        return self.available - self._step_pages
+        return self.available + self.pool.promised - self._step_pages
 
     def needed_to_stay(self, length: int, guesses: int) -> int:
         return min(self._pages_for(length), self._span)

@@ -8,12 +8,13 @@ from triton import cdiv, next_power_of_2
 
 from unstall.backends.torch import plain_sampler
 from unstall.backends.torch.config import COMPILE_OPTIONS
-from unstall.backends.torch.inputs import Inputs, Stage
+from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.expert_ops import ExpertOps
 from unstall.backends.torch.kernels.latent_ops import LatentOps
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
+from unstall.backends.torch.shapes import Stage
 from unstall.backends.torch.state import State
 from unstall.ir.ops import (
     Attend,
@@ -48,9 +49,10 @@ class TritonOps(ExpertOps, LatentOps, RecurrentOps):
     def begin(self, inputs: Inputs) -> None:
         # Never overlapped, so no kernel of this step can start before the last step has ended.
         count = inputs.shape.tokens
-        rows.resolve_tokens[(cdiv(count, 128),)](
-            inputs.tokens, inputs.slots, self.state.drawn, self.state.history, count, BLOCK=128, **COMPILE_OPTIONS
-        )
+        self.launcher(
+            rows.resolve_tokens, (cdiv(count, 128),),
+            inputs.tokens, inputs.slots, self.state.drawn, self.state.history, count, BLOCK=128, **COMPILE_OPTIONS,
+        )  # fmt: skip
 
     def run(self, op: Op, inputs: Inputs) -> None:
         self.RUNNERS[type(op)](self, op, self.target(op, inputs), inputs)

@@ -11,6 +11,7 @@ from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.int8_prefill import rotation, rounds_to_int8
 from unstall.backends.torch.kernels import int8, interpreter, matmul, rows, sparse, tilings
+from unstall.backends.torch.kernels.launching import Launcher
 from unstall.backends.torch.kernels.operands import FoldedNorms, norm_of, with_operand_ready
 from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
 from unstall.backends.torch.plain import PlainOps
@@ -38,6 +39,7 @@ class MatmulOps(PlainOps):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
+        self.launcher = Launcher()
         self._compiled = not triton.knobs.runtime.interpret
         if not self._compiled:
             interpreter.repair()
@@ -59,7 +61,8 @@ class MatmulOps(PlainOps):
         return self.state.allocate(self._planned[name])
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, OVERLAP=self.overlap, launch_pdl=self.overlap, **COMPILE_OPTIONS)
+        overlap = self.overlap
+        self.launcher(kernel, grid, *arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, **COMPILE_OPTIONS)
 
     def _copy_rows(
         self,
