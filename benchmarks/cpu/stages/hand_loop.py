@@ -14,8 +14,8 @@ from benchmarks.cpu.worker import Worker
 from benchmarks.report import TARGET_COLUMNS, table, target
 from benchmarks.turns import BestSetting, Ratio, fresh_ids
 
-PROMPT_TOKENS, NEW_TOKENS, TEMPERATURE = 32, 64, 0.8
-PRECISIONS, CHOICES = ("bfloat16", "int8"), ("greedy", "sampling")
+PROMPT_TOKENS, NEW_TOKENS, TEMPERATURE, TOP_K = 32, 64, 0.8, 50
+PRECISIONS, CHOICES = ("bfloat16", "int8"), ("greedy", "top-k", "all tokens")
 THEIR_DTYPES = ("bfloat16", "float32")  # which is faster depends on the processor
 LOOP, GENERATE, TRANSFORMERS = "loop", "generate", "transformers"
 
@@ -33,14 +33,14 @@ def run(bench: Bench, model: str) -> None:
     with bench.running({LOOP: start}) as (workers, failures):
 
         def speed(way: str, choice: str, turn: int, precision: str) -> float:
-            call = {"way": way, "precision": precision, "samples": choice == "sampling", "count": count}
+            call = {"way": way, "precision": precision, "choice": choice, "count": count}
             return count / workers[LOOP].call("generate", ids=fresh_ids(PROMPT_TOKENS, choice, turn), **call)
 
         entrants: dict[str, Any] = {}
         for choice in CHOICES if workers else ():
             for precision in PRECISIONS:
                 for way in (GENERATE, LOOP):
-                    entrants[f"{way} {choice} {precision}"] = partial(speed, way, choice, precision=precision)
+                    entrants[f"{way} {choice}, {precision}"] = partial(speed, way, choice, precision=precision)
             if TRANSFORMERS in bench.engines:
                 settings = [{"precision": dtype} for dtype in THEIR_DTYPES]
                 entrants[f"{TRANSFORMERS} {choice}"] = BestSetting(partial(speed, TRANSFORMERS, choice), settings)
@@ -49,7 +49,7 @@ def run(bench: Bench, model: str) -> None:
     rows, checks = [], []
     for choice in CHOICES if figures else ():
         for precision in PRECISIONS:
-            name = f"{choice} {precision}"
+            name = f"{choice}, {precision}"
             loop, generate, theirs = map(
                 figures.get, (f"{LOOP} {name}", f"{GENERATE} {name}", f"{TRANSFORMERS} {choice}")
             )
@@ -82,28 +82,37 @@ class Engine:
         load = partial(transformers.AutoModelForCausalLM.from_pretrained, path)
         self._theirs = {dtype: load(dtype=getattr(torch, dtype)) for dtype in THEIR_DTYPES}
         for model in (*self._ours.values(), *self._theirs.values()):
-            _loop(model, torch.tensor([fresh_ids(4, "warm-up", 0)]), 2, samples=True)
+            _loop(model, torch.tensor([fresh_ids(4, "warm-up", 0)]), 2, "all tokens")
 
-    def generate(self, way: str, precision: str, samples: bool, ids: list[int], count: int) -> float:
+    def generate(self, way: str, precision: str, choice: str, ids: list[int], count: int) -> float:
         """The seconds that it took. End tokens are ignored, so that every way makes as many tokens."""
         model, prompt = (self._theirs if way == TRANSFORMERS else self._ours)[precision], self._tensor([ids])
         start = time.perf_counter()
         if way == GENERATE:
-            options = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0} if samples else {}
+            sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": TOP_K if choice == "top-k" else 0}
+            options = {} if choice == "greedy" else sampling
             made = model.generate(prompt, max_new_tokens=count, eos_token_id=None, **options)[0, len(ids) :]
         else:
-            made = _loop(model, prompt, count, samples)
+            made = _loop(model, prompt, count, choice)
         seconds = time.perf_counter() - start
         if len(made) != count:
             raise RuntimeError(f"asked {way} for {count} tokens and got {len(made)}")
         return seconds
 
 
-def _loop(model: Any, ids: Any, count: int, samples: bool) -> list[int]:
+def _loop(model: Any, ids: Any, count: int, choice: str) -> list[int]:
     past, tokens = None, []
     for _ in range(count):
         output = model(input_ids=ids, past_key_values=past, use_cache=True)
-        past, logits = output.past_key_values, output.logits[:, -1]
-        ids = (logits / TEMPERATURE).softmax(-1).multinomial(1) if samples else logits.argmax(-1, keepdim=True)
+        past, ids = output.past_key_values, _choose(output.logits[:, -1], choice)
         tokens.append(ids.item())
     return tokens
+
+
+def _choose(logits: Any, choice: str) -> Any:
+    if choice == "greedy":
+        return logits.argmax(-1, keepdim=True)
+    if choice == "top-k":
+        best, ids = logits.topk(TOP_K)
+        return ids.gather(-1, (best / TEMPERATURE).softmax(-1).multinomial(1))
+    return (logits / TEMPERATURE).softmax(-1).multinomial(1)

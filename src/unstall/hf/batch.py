@@ -32,6 +32,9 @@ class Batch:
     def prompts(self) -> list[list[int]]:
         return [ids[real].tolist() for ids, real in zip(self.ids, self.real, strict=True)]
 
+    def lengths(self) -> list[int]:
+        return [sum(row) for row in self.real.tolist()]
+
     def repeated(self, times: int) -> "Batch":
         """The copies of a row are adjacent."""
         return Batch(self.ids.repeat(times, 0), self.real.repeat(times, 0), self.device)
@@ -43,7 +46,7 @@ class Batch:
         return Batch(self.ids[:, which], self.real[:, which], self.device)
 
     def followed_by(self, other: "Batch") -> "Batch":
-        return Batch(np.hstack([self.ids, other.ids]), np.hstack([self.real, other.real]), other.device)
+        return Batch(np.concatenate([self.ids, other.ids], 1), np.concatenate([self.real, other.real], 1), other.device)
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.copy()).to(self.device)

@@ -68,17 +68,17 @@ def forward(
     followed = past.claims if past else (None,) * whole.rows
     claims, requests = list(followed), {}
     depths = tuple(range(len(spec.layers) + 1)) if output_hidden_states else ()
-    for row, (prompt, fed, scored) in enumerate(zip(prompts, new.real.sum(1), kept.real.sum(1), strict=True)):
+    for row, (prompt, fed, scored) in enumerate(zip(prompts, new.lengths(), kept.lengths(), strict=True)):
         if fed:
             claims[row] = Claim() if goes_on else None
             requests[row] = Request(
                 prompt,
                 1,
                 keep_logits=True,
-                score_prompt=bool(scored > 1),
-                score_from=len(prompt) - int(scored),
+                score_prompt=scored > 1,
+                score_from=len(prompt) - scored,
                 depths=depths,
-                hidden_from=len(prompt) - int(fed),
+                hidden_from=len(prompt) - fed,
                 claim=weakly(claims[row]),
                 follows=weakly(followed[row]),
             )
@@ -113,7 +113,7 @@ def _run(runtime: Runtime, requests: dict[int, Request]) -> dict[int, _Row]:
 
 
 def _logits(rows: dict[int, _Row], kept: Batch, vocabulary: int) -> torch.Tensor:
-    if kept.real.all():
+    if sum(kept.lengths()) == kept.real.size:
         return kept.stack([one for row in rows.values() for one in row.logits]).view(kept.rows, kept.width, vocabulary)
     logits = torch.zeros(kept.rows, kept.width, vocabulary, dtype=torch.float32, device=kept.device)
     for index, row in rows.items():
