@@ -150,8 +150,8 @@ class Model:
         prompter = self._runtime.prompter
         ids = prompter.fitting_ids("token_ids", token_ids)
         rows = np.empty((len(ids), prompter.vocabulary), np.float32)
-        with closing(self._runtime.logits([ids], every_position=True)) as results:
-            for position, (_, row) in enumerate(results):
+        with closing(self._runtime.logits(ids)) as results:
+            for position, row in enumerate(results):
                 rows[position] = row if isinstance(row, np.ndarray) else row.cpu().numpy()
         return rows
 

@@ -1,13 +1,14 @@
 """Loops written by hand over `past_key_values`: transformers' results, for the cost of only the new tokens."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import torch
 from transformers import DynamicCache, StaticCache
 
-from tests.hf.pairs import QUIET, TRANSFORMERS, assert_idle, load, padded, pair, record_steps
+from tests.hf.pairs import QUIET, TRANSFORMERS, assert_idle, load, loop_of, padded, pair, record_steps
 from tests.support.checkpoints import random_model, tiny
 from unstall import UnstallError, UnstallWarning
 from unstall.hf import accelerate
@@ -266,6 +267,22 @@ def test_a_held_cache_pins_nothing_and_is_computed_again_once_evicted(variant):
     model(TEXT[:, 26:])
     with pytest.warns(UnstallWarning, match="computed again"):
         assert_close(model(TEXT[:, 50:52], past_key_values=past).logits, oracle(TEXT).logits[:, 50:52])
+
+
+def test_a_dropped_cache_is_forgotten_without_the_garbage_collector():
+    model = load(prefix_cache=False)
+    pool = loop_of(model).scheduler.cache.managers[0].pool
+    gc.disable()
+    try:
+        past = model(TEXT, use_cache=True).past_key_values
+        model(IDS)
+        assert pool.remembered
+        model.generate(torch.cat([TEXT, IDS], 1), past_key_values=past, max_new_tokens=2, **NO_END)
+        del past
+        model(IDS)
+        assert not pool.remembered
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("variant", [DENSE, WINDOWED, HYBRID, "opt-350m"])

@@ -82,15 +82,14 @@ class Runtime:
                 async for events in bursts:
                     yield _read(submission, events, readers, streamed)
 
-    def logits(self, prompts: list[list[int]], every_position: bool) -> Generator[tuple[int, Any], None, None]:
-        """Yield a prompt's index with each row of its logits in turn, or with only the last. Rows are as `Drawn`'s."""
-        requests = [Request(prompt, 1, keep_logits=True, score_prompt=every_position) for prompt in prompts]
+    def logits(self, prompt: list[int]) -> Generator[Any, None, None]:
+        """Yield the logits that follow each token in turn. Rows are as `Drawn`'s."""
         with self.submission(every_token=True) as submission:
-            indices = {sequence: index for index, sequence in enumerate(submission.start(requests))}
+            submission.start([Request(prompt, 1, keep_logits=True, score_prompt=True)])
             for events in submission.bursts():
                 for event in events:
                     assert event.drawn
-                    yield indices[event.sequence], event.drawn.logits
+                    yield event.drawn.logits
 
     @contextmanager
     def _reading(

@@ -85,7 +85,7 @@ def forward(
     rows = _run(runtime, requests)
 
     logits = _logits(rows, kept, vocabulary)
-    fields = {"loss": None if labels is None else _loss(logits, labels), "logits": logits}
+    fields: dict[str, Any] = {"loss": None if labels is None else _loss(logits, labels), "logits": logits}
     if depths:
         fields["hidden_states"] = _hidden_states(rows, new, spec)
     # Only now, so that a call that fails leaves the cache as it was.

@@ -105,7 +105,7 @@ class _Layer(CacheLayerMixin):
         raise AttributeError(f"A layer of unstall's cache has no attribute {name!r}.")
 
     @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
+    def is_initialized(self) -> bool:
         return self.past is not None
 
     @property
