@@ -103,10 +103,12 @@ def speed(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
     """One loaded model serves all. The job's time includes checking its input, and writing and syncing its output."""
     import unstall
     from unstall.batch.job import open_job
+    from unstall.model import runtime_of
 
     def timed(name: str):
         def lines_a_second(turn: int) -> float:
-            prompts = chats(arguments.lines, f"{name} {turn}")  # new ones, so that no cache helps
+            prompts = chats(arguments.lines, str(turn))
+            runtime_of(model).loop.restart()  # empties the prefix cache
             source = write_job(folder / "timed", prompts)
             start = time.perf_counter()
             if name == "unstall batch":
@@ -123,7 +125,7 @@ def speed(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
 
     names = ("unstall batch", "generate_batch", "generate_each")
     with unstall.load(arguments.model, device="cpu", quantize="int8", threads=arguments.threads) as model:
-        model.generate_batch(chats(128, "warm"), progress=False, **OPTIONS)
+        model.generate_batch(chats(32, "warm"), progress=False, **OPTIONS)
         rates, _ = take_turns({name: timed(name) for name in names}, arguments.turns)
     print({name: [round(rate, 1) for rate in each] for name, each in rates.items()}, file=sys.stderr)
     return [
