@@ -106,7 +106,7 @@ def test_a_config_alone_is_planned_as_the_file_is(published, tmp_path):
 
 
 def test_the_doctor_expects_a_transformers_model_to_stay_in_mxfp4(published, monkeypatch):
-    monkeypatch.setattr(outlook, "from_checkpoint", lambda checkpoint, machine: checkpoint.stored)
+    monkeypatch.setattr(outlook, "from_checkpoint", lambda checkpoint, machine, as_stored: checkpoint.stored)
     config = published[1].config.to_dict() | {"quantization_config": Mxfp4Config().to_dict()}
     assert outlook.from_config(config, None) == checkpoint_of(published[0]).stored
 
@@ -167,7 +167,7 @@ def test_bytes_that_do_not_fill_their_shape_are_refused(published, tmp_path):
     [
         ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("qwen3-moe", MXFP4_KEYS, "mxfp4"),
     ],
 )

@@ -23,7 +23,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.old_checkpoints import write_bin
 from tests.support.tokenizers import write_byte_level
-from unstall.core.errors import ArgumentError, CheckpointError, UnstallError, UnsupportedError
+from unstall.core.errors import ArgumentError, CheckpointError, UnstallError
 from unstall.files.shards import open_shards
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
@@ -128,7 +128,7 @@ def test_damage_anywhere_gives_a_clear_error_or_readable_tensors(name, zipped, t
         ("model.safetensors", b"<!DOCTYPE html>", "web page"),
         ("pytorch_model.bin", b"tjgg\1\0\0\0", "old GGML"),
         ("model.q4.gguf", b"GGUF", "truncated"),
-        ("quantize_config.json", b"{}", "GPTQ"),
+        ("quantize_config.json", b'{"bits": 3}', "bits to 3"),
         ("README.md", b"", "has no weights"),
         ("config.json", b'{"model_type": "llama",}', "not valid JSON.*line 1"),
         ("config.json", b"[" * 100000, "not valid JSON"),
@@ -173,7 +173,7 @@ def test_sources_that_are_not_models(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "dtype", "message"), [("weight", "float8_e4m3fn", "FP8"), ("qweight", "int32", "GPTQ")]
+    ("suffix", "dtype", "message"), [("weight", "float8_e4m3fn", "no weight_scale"), ("qweight", "int32", "no scales")]
 )
 def test_quantised_tensors_under_an_ordinary_config(suffix, dtype, message, tmp_path):
     import torch
@@ -181,7 +181,7 @@ def test_quantised_tensors_under_an_ordinary_config(suffix, dtype, message, tmp_
     state, module = dict(tiny("llama").model.state_dict()), "model.layers.1.mlp.up_proj"
     state[f"{module}.{suffix}"] = state.pop(f"{module}.weight").to(getattr(torch, dtype))
     save(without_weights(tmp_path) / "model.safetensors", state)
-    with pytest.raises(UnsupportedError, match=message):
+    with pytest.raises(CheckpointError, match=message):
         load(tmp_path)
 
 

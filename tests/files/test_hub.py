@@ -67,8 +67,8 @@ def test_a_subfolder(hub):
 
 
 def test_an_unsupported_model_costs_one_small_file(hub):
-    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(UnsupportedError, match="AWQ"):
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(UnsupportedError, match="hqq"):
         checkpoint_of(NAME)
     assert hub.downloads == ["config.json"]
 

@@ -8,7 +8,7 @@ from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_follo
 from unstall.api.prompts import Prompter, no_head
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
-from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout
+from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout, quantising_again
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
 from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
@@ -128,6 +128,7 @@ def start(
         raise no_head(checkpoint.name)
     settings = backend_settings(checkpoint, options, allowed.device)
     layout = _plan(checkpoint, settings, allowed)
+    notes += quantising_again(checkpoint, options)
 
     with ExitStack() as unless_loaded:
         drafter: Drafter | None = None

@@ -9,6 +9,7 @@ from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.protocol import Backend
 from unstall.core.errors import ArgumentError
 from unstall.formats.checkpoint import Checkpoint
+from unstall.ir.encodings import Blocks
 from unstall.ir.spec import Alibi, Attention, ModelSpec
 from unstall.load_options import LoadOptions
 from unstall.passes.part_experts import mixture_layers
@@ -53,6 +54,26 @@ def idle_cpu_moe(spec: ModelSpec, options: LoadOptions, has_gpu: bool) -> tuple[
     else:
         why = f"it counts dense layers too, and this model's experts begin at n_cpu_moe={mixtures[0] + 1}"
     return (f"{options.cpu_moe_keyword} has no effect, as {why}.",)
+
+
+def quantising_again(checkpoint: Checkpoint, options: LoadOptions) -> tuple[str, ...]:
+    """A note of what `quantize` does to a checkpoint that is already quantised."""
+    layers = {
+        each for name, each in checkpoint.stored.items() if isinstance(each, Blocks) and name.startswith("layers.")
+    }
+    if not (options.quantize and layers):
+        return ()
+    bits, effects = 4 if options.quantize == "int4" else 8, []
+    if kept := sorted({encoding.label for encoding in layers if encoding.bits <= bits}):
+        effects.append(f"leaves its {', '.join(kept)} matrices as they are")
+    if wider := sorted({encoding.label for encoding in layers if encoding.bits > bits}):
+        effects.append(
+            f"rounds its {', '.join(wider)} matrices a second time, which loses more than the original would,"
+        )
+    return (
+        f"{checkpoint.name} is already quantised, so quantize={options.quantize!r} {' and '.join(effects)} and "
+        "quantises any that are still floats. Leave it out to run the file as it is.",
+    )
 
 
 def _n_cpu_moe(spec: ModelSpec, options: LoadOptions) -> int:

@@ -8,7 +8,7 @@ import psutil
 
 from unstall.backends.devices import AllowedDevices, measured_cpu, native_cpu
 from unstall.backends.gpus import find_driver
-from unstall.backends.opening import backend_settings, idle_cpu_moe
+from unstall.backends.opening import backend_settings, idle_cpu_moe, quantising_again
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
 from unstall.core.frozen import frozen
@@ -132,6 +132,7 @@ def forecast(
     }
     asked = outlooks[options.quantize]
     notes = (*asked.layout.notes, *idle_cpu_moe(checkpoint.spec, options, has_gpu=bool(gpus)))
+    notes += quantising_again(checkpoint, options)
     if options.vram_budget is not None and not gpus:
         notes += ("--vram-budget has no effect, as there is no GPU. Name one with --gpu.",)
     asked = replace(asked, layout=replace(asked.layout, notes=notes))

@@ -1,7 +1,9 @@
 """What to expect from unstall on this machine. The figures are the planner's, as in `unstall plan`."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from unstall.backends import traits
@@ -9,7 +11,6 @@ from unstall.core.errors import UnstallError
 from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.memory import MemoryCheckpoint
-from unstall.formats.transformers.mxfp4 import names_mxfp4
 from unstall.ir.encodings import Blocks, FloatName, Quantize
 from unstall.placement import hardware
 from unstall.placement.catalogue import find_gpu
@@ -27,18 +28,23 @@ def published_bandwidth(gpu: GpuInfo) -> float | None:
 def from_config(config: Mapping[str, Any], machine: MachineInfo) -> tuple[Outlook, ...] | None:
     """For a transformers model, however it is quantised. None if unstall cannot run it."""
     kept = {key: value for key, value in config.items() if "_token_id" not in key}
-    if not names_mxfp4(config):  # which unstall runs as it is
-        kept.pop("quantization_config", None)
-    try:
-        with warnings.catch_warnings():
+    settings = kept.pop("quantization_config", None) or {}
+    method = getattr(settings.get("quant_method"), "value", settings.get("quant_method"))
+    # bitsandbytes, and the methods that unstall cannot read, mostly quantise a float checkpoint as it loads.
+    as_saved = [{**kept, "quantization_config": {**settings, "quant_method": method}}] if method else []
+    for values in (kept,) if method == "bitsandbytes" else (*as_saved, kept):
+        with suppress(UnstallError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they concern loading, which is not happening
-            return from_checkpoint(MemoryCheckpoint.from_state_dict("the model", kept, {}), machine)
-    except UnstallError:
-        return None
+            checkpoint = MemoryCheckpoint.from_state_dict("the model", values, {})
+            return from_checkpoint(checkpoint, machine, as_stored=True)
+    return None
 
 
-def from_checkpoint(checkpoint: Checkpoint, machine: MachineInfo) -> tuple[Outlook, ...]:
-    """For each precision that fits, once this process has given up what it holds now."""
+def from_checkpoint(checkpoint: Checkpoint, machine: MachineInfo, as_stored: bool = False) -> tuple[Outlook, ...]:
+    """For each precision that fits, once this process has given up what it holds now.
+
+    `as_stored` adds a quantised checkpoint's own, which a model that is running in it has no need of.
+    """
     memory = machine.memory_limit or machine.memory_bytes
     cpu = hardware.Device("cpu", traits.NATIVE, memory, machine.bandwidth, measured=True, threads=machine.cores)
     gpus = tuple(
@@ -47,14 +53,17 @@ def from_checkpoint(checkpoint: Checkpoint, machine: MachineInfo) -> tuple[Outlo
         if gpu.published_bandwidth
     )
     floats: FloatName = "float16" if checkpoint.stored_dtype == "float16" else "bfloat16"
-    quantized = any(isinstance(encoding, Blocks) for encoding in checkpoint.stored.values())
-    choices: tuple[Quantize | None, ...] = ("int4",) if quantized else (None, "int8", "int4")  # it cannot be had wider
+    labels = Counter(encoding.label for encoding in checkpoint.stored.values() if isinstance(encoding, Blocks))
+    choices: tuple[Quantize | None, ...] = (None, "int8", "int4")
+    if labels:  # it cannot be had wider
+        choices = (None, "int4") if as_stored else ("int4",)
+    stored = labels.most_common(1)[0][0] if labels else floats
     outlooks = []
     for quantize in choices:
         settings = BackendSettings(floats, checkpoint.spec.context, quantize, stored=checkpoint.stored)
         if layout := find_layout(checkpoint.spec, settings, hardware.Hardware(cpu, gpus)):
             device = max((partition.device for partition in layout.partitions), key=lambda device: device.is_gpu)
-            outlooks.append(Outlook(quantize or floats, device.name, *layout.expected_seconds))
+            outlooks.append(Outlook(quantize or stored, device.name, *layout.expected_seconds))
     return tuple(outlooks)
 
 

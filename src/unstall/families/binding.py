@@ -8,12 +8,12 @@ from typing import Any, NoReturn, get_args
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
 from unstall.core.frozen import frozen
 from unstall.families.config import MAX_SIZE
-from unstall.families.weight_map import Architecture, Shape
+from unstall.families.weight_map import Architecture, Entry, Shape
 from unstall.files.lora import Lora, Update
 from unstall.ir.encodings import FloatName
 from unstall.ir.spec import Head
 from unstall.ir.views import Transposed, same_values
-from unstall.ir.weights import Source
+from unstall.ir.weights import CodedSource, Source
 from unstall.passes.lower import weight_shapes
 
 # Which of these a name begins with depends on the class that saved it, and says nothing about the tensor.
@@ -28,17 +28,21 @@ _BARE_BIAS = re.compile(r"(\.experts\.\w+_proj)_bias$")
 _FLOAT_NAMES: dict[str, FloatName] = {name: name for name in get_args(FloatName)}
 
 
-def _plain(architecture: Architecture, name: str) -> str:
-    parts = _WRAPPERS.sub("", name).split(".")
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def plain_name(architecture: Architecture, name: str) -> str:
+    parts = without_wrappers(name).split(".")
     return ".".join(architecture.renamed.get(part, part) for part in parts if part != "base_layer")
 
 
 def is_in_tower(architecture: Architecture, name: str) -> bool:
-    return f"{_plain(architecture, name)}.".startswith(tuple(f"{tower}." for tower in architecture.towers))
+    return f"{plain_name(architecture, name)}.".startswith(tuple(f"{tower}." for tower in architecture.towers))
 
 
 def _by_plain_name(architecture: Architecture, tensors: Mapping[str, Source]) -> dict[str, Source]:
-    return {_with_suffix(_plain(architecture, name)): tensor for name, tensor in tensors.items()}
+    return {_with_suffix(plain_name(architecture, name)): tensor for name, tensor in tensors.items()}
 
 
 def _with_suffix(name: str) -> str:
@@ -88,7 +92,7 @@ def _has_own_head(architecture: Architecture, tensors: Mapping[str, Source]) -> 
 def _adapt(architecture: Architecture, lora: Lora) -> Architecture:
     """An adapter may bring a larger vocabulary, and one that changes either end of a tied model unties it."""
     spec, replaced = architecture.spec, _by_plain_name(architecture, lora.replacements)
-    changed = {*replaced, *(f"{_plain(architecture, module)}.weight" for module in lora.updates)}
+    changed = {*replaced, *(f"{plain_name(architecture, module)}.weight" for module in lora.updates)}
     embedding, head = _ends(architecture)
     if embedding in replaced and replaced[embedding].shape and 0 < replaced[embedding].shape[0] <= MAX_SIZE:
         spec = replace(spec, vocabulary=replaced[embedding].shape[0])
@@ -111,17 +115,13 @@ def bind(
     if tied and (either := stored.get(embedding) or stored.get(head)):
         stored = {embedding: either, head: either, **stored}
     replaced = _by_plain_name(architecture, lora.replacements) if lora else {}
-    updates = {_plain(architecture, module): update for module, update in lora.updates.items()} if lora else {}
+    updates = {plain_name(architecture, module): update for module, update in lora.updates.items()} if lora else {}
     stored.update(replaced)
     used = {head, *(f"{module}.{kind}" for module in architecture.unused for kind in ("weight", "bias"))}
 
     weights = {}
     for weight, shape in weight_shapes(architecture.spec).items():
-        key, layer = weight.removesuffix(".bias"), ""
-        if key.startswith("layers."):
-            _, layer, part = key.split(".")
-            key = f"{layer}.{part}" if f"{layer}.{part}" in architecture.weights else f"N.{part}"
-        entry = architecture.weights[key]
+        entry, layer = entry_for(architecture, weight)
         finder = _Finder(name, stored, updates, used, layer, "bias" if weight.endswith(".bias") else "weight")
         weights[weight] = finder(entry, shape) if isinstance(entry, str) else entry.build(finder, shape)
 
@@ -135,6 +135,15 @@ def bind(
     if strays := _unused(architecture, stored, used):
         warn(f"{name} has tensors that its config makes no use of: {strays}. Check that the config is this model's.")
     return weights
+
+
+def entry_for(architecture: Architecture, weight: str) -> tuple[Entry, str]:
+    """With the number of the weight's layer, if it has one."""
+    key, layer = weight.removesuffix(".bias"), ""
+    if key.startswith("layers."):
+        _, layer, part = key.split(".")
+        key = f"{layer}.{part}" if f"{layer}.{part}" in architecture.weights else f"N.{part}"
+    return architecture.weights[key], layer
 
 
 @frozen
@@ -151,6 +160,8 @@ class _Finder:
     def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
         module = self._in_layer(module)
         key = f"{module}.{self.kind}"
+        # A quantiser makes an ordinary linear layer of one that was stored as (inputs, outputs).
+        transposed = transposed and not isinstance(self.stored.get(key), CodedSource)
         source = _checked(self.name, key, self.stored.get(key), shape[::-1] if transposed else shape)
         self.used.add(key)
         source = Transposed(source) if transposed else source

@@ -5,7 +5,7 @@ import numpy as np
 from unstall.core.frozen import frozen
 from unstall.families.weight_map import Either, Entry, Find, Shape
 from unstall.ir.spec import GatedMlp, Mixture
-from unstall.ir.views import Joined, Picked, Repeated, Transposed
+from unstall.ir.views import Joined, Picked, Repeated, turned
 from unstall.ir.weights import Source, Stack
 
 _PARTS = ("gate", "up", "down")
@@ -87,7 +87,7 @@ class _ExpertPart:
         picked = 2 * np.arange(rows) + half if self.layout.alternating else np.arange(rows) + half * rows
 
         def expert(index: int) -> Source:
-            member = Transposed(stack.member(index)) if transposed else stack.member(index)
+            member = turned(stack.member(index)) if transposed else stack.member(index)
             return Picked(member, picked) if is_half else member
 
         return Repeated(count, expert)

@@ -54,7 +54,7 @@ class Update:
             raise UnsupportedError(f"DoRA on an embedding ({self.module}) is not supported. {_MERGE_IN_PEFT}")
         if (rows, columns) != base.shape or rank != other_rank or (magnitude and magnitude.shape != (rows,)):
             raise self._misfit(base)
-        return _Merged(base, left, right, is_table, self.scale, magnitude)
+        return Merged(base, left, right, is_table, self.scale, magnitude)
 
     def _misfit(self, base: Source) -> CheckpointError:
         shapes = ", ".join(f"{name} {part.shape}" for name, part in self.parts.items())
@@ -117,12 +117,12 @@ def _whole(source: Source) -> np.ndarray:
     return values
 
 
-class _Merged:
+class Merged:
     def __init__(
         self, base: Source, left: Source, right: Source, transposed: bool, scale: float, magnitude: Source | None
     ) -> None:
         self.shape = base.shape
-        self._base, self._left, self._right, self._magnitude = base, left, right, magnitude
+        self.base, self._left, self._right, self._magnitude = base, left, right, magnitude
         self._transposed, self._scale = transposed, np.float32(scale)
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -133,11 +133,11 @@ class _Merged:
             left = self._left.read(start, stop)
         # A BLAS product's last bits vary with its threads and block sizes, and the merged weights must not.
         rows = np.einsum("or,ri->oi", left.astype(np.float32, order="C") * self._scale, np.ascontiguousarray(right))
-        rows += self._base.read(start, stop).astype(np.float32, copy=False)
+        rows += self.base.read(start, stop).astype(np.float32, copy=False)
         if self._magnitude is not None:  # DoRA gives each row a length of its own
             rows *= (self._magnitude.read(start, stop).astype(np.float32) / np.linalg.norm(rows, axis=1))[:, None]
         return np.ascontiguousarray(rows)
 
     def release(self) -> None:
-        for source in (self._base, self._left, self._right):
+        for source in (self.base, self._left, self._right):
             source.release()

@@ -9,9 +9,7 @@ USE_ORIGINAL = "Load the model's original repository, with quantize='int4' or 'i
 
 
 def refuse_quantised(subject: str, method: str) -> NoReturn:
-    # Some makers publish nothing else.
-    other = " If that is in FP8 too, load a BF16 copy or a GGUF file." if method == "FP8" else ""
-    raise UnsupportedError(f"{subject} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}{other}")
+    raise UnsupportedError(f"{subject} is quantised with {method}, which unstall cannot read. {USE_ORIGINAL}")
 
 
 def refuse_foreign(path: Path, head: bytes) -> None:

@@ -24,6 +24,9 @@ FLOATS = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F64": np.dtype("<f8"),
 }
+# What quantised modules are made of. An 8-bit float is read as its byte.
+_CODES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "F8_E4M3": "u1", "F8_E8M0": "u1"}
+_TYPES = {**FLOATS, **{kind: np.dtype(name) for kind, name in _CODES.items()}}
 _MAX_DIMENSIONS = 8
 
 
@@ -57,13 +60,15 @@ class TensorFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The bytes between two offsets, as far as the file went when it was opened."""
-        content = np.empty(max(0, min(stop, self.size) - start), np.uint8)
-        filled = 0
+        return self.read_runs([start], max(0, min(stop, self.size) - start))[0]
+
+    def read_runs(self, starts: Sequence[int], length: int) -> np.ndarray:
+        """A row of bytes from each offset."""
+        content = np.empty((len(starts), length), np.uint8)
         try:
-            while filled < content.size and (count := self._read_into(content[filled:].data, start + filled)):
-                filled += count
+            is_whole = all(self._fill(run.data, start) for run, start in zip(content, starts, strict=True))
             # A write marks the file before it changes a byte, so no mark after the read means that none came before.
-            changed = filled < content.size or self._was_written()
+            changed = not is_whole or self._was_written()
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
         if changed:
@@ -77,6 +82,12 @@ class TensorFile:
         if self._was_written():
             return file_changed(self.path)
         return CheckpointError(f"{self.path} is truncated or damaged: {reason}. Delete it and download it again.")
+
+    def _fill(self, buffer: memoryview, offset: int) -> bool:
+        filled = 0
+        while filled < len(buffer) and (count := self._read_into(buffer[filled:], offset + filled)):
+            filled += count
+        return filled == len(buffer)
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):  # it leaves alone the file's position, which a forked process shares
@@ -123,23 +134,38 @@ class StoredTensor:
         self.file, self.name, self.kind, self.shape, self._start = file, name, kind, tuple(shape), start
         self._strides = tuple(strides or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
         self.holds_bytes = kind == "U8" and strides is None  # in order, for `read_bytes`
-        if kind in FLOATS or self.holds_bytes:
-            needed = elements_spanned(self.shape, self._strides) * (1 if self.holds_bytes else FLOATS[kind].itemsize)
-            if needed != stop - start:
-                raise file.damaged(f"the size of {name!r} does not match its shape")
+        if kind in _TYPES and self.nbytes != stop - start:
+            raise file.damaged(f"the size of {name!r} does not match its shape")
+
+    @property
+    def nbytes(self) -> int:
+        return elements_spanned(self.shape, self._strides) * _TYPES[self.kind].itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.kind not in FLOATS:
-            refuse_quantised(f"{self.name!r} in {self.file.path}", "FP8" if self.kind.startswith("F8") else self.kind)
+            refuse_quantised(f"{self.name!r} in {self.file.path}", f"the type {self.kind:.20}")
+        return np.require(self.rows(start, stop), np.float32 if self.kind == "F64" else None, ["C", "A"])
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """In the file's own type, which need not be a float."""
         count, strides = len(range(self.shape[0])[start:stop]), self._strides
         first = start * strides[0]
         saved_transposed = len(strides) == 2 and strides[0] < strides[1]
         if saved_transposed and 0 < count < self.shape[0]:  # these rows are spread over the whole storage
             columns = [self._view(first + column * strides[1], (count,)) for column in range(self.shape[1])]
-            rows = np.stack(columns, axis=1)
-        else:
-            rows = self._view(first, (count, *self.shape[1:]))
-        return np.require(rows, np.float32 if self.kind == "F64" else None, ["C", "A"])
+            return np.stack(columns, axis=1)
+        return self._view(first, (count, *self.shape[1:]))
+
+    def columns(self, start: int, stop: int) -> np.ndarray:
+        """Of a matrix, in the file's own type."""
+        (height, width), (down, across), dtype = self.shape, self._strides, _TYPES[self.kind]
+        if across != 1 or stop - start == width:
+            return self.whole()[:, start:stop]
+        starts = [self._start + (row * down + start) * dtype.itemsize for row in range(height)]
+        return self.file.read_runs(starts, (stop - start) * dtype.itemsize).view(dtype)
+
+    def whole(self) -> np.ndarray:
+        return self._view(0, self.shape)
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
         """Counted from the tensor's first."""
@@ -148,14 +174,14 @@ class StoredTensor:
     def member(self, index: int) -> "StoredTensor":
         one = copy.copy(self)
         one.shape, one._strides = self.shape[1:], self._strides[1:]
-        one._start += index * self._strides[0] * FLOATS[self.kind].itemsize
+        one._start += index * self._strides[0] * _TYPES[self.kind].itemsize
         return one
 
     def release(self) -> None:
         """Nothing is held between reads."""
 
     def _view(self, first: int, shape: tuple[int, ...]) -> np.ndarray:
-        dtype, strides = FLOATS[self.kind], self._strides[: len(shape)]
+        dtype, strides = _TYPES[self.kind], self._strides[: len(shape)]
         if 0 in shape:
             return np.empty(shape, dtype)
         start = self._start + first * dtype.itemsize

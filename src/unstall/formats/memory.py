@@ -9,7 +9,7 @@ from unstall.families import architecture_of, modernise
 from unstall.families.binding import bind, fit, stored_dtype
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.transformers.mxfp4 import stored_encodings
-from unstall.formats.transformers.quantised import refuse_quantised
+from unstall.formats.transformers.quantised import quantisation_of, quantiser_settings
 from unstall.ir.encodings import Encoding, FloatName
 from unstall.ir.spec import ModelSpec
 from unstall.ir.weights import Source, Weights
@@ -33,13 +33,17 @@ class MemoryCheckpoint(Checkpoint):
     ) -> "MemoryCheckpoint":
         """`config` and the tensors' names are transformers'. With no tensors, it can be planned but not run."""
         values = modernise(name, config)
-        refuse_quantised(name, values, tensors)
+        quantisation = quantisation_of(name, quantiser_settings(name, values), {})
         configured = architecture_of(name, values, context)
         architecture = fit(configured, tensors, None)
         weights = bind(name, architecture, tensors, configured.spec.head.tied) if tensors else {}
         dtype = stored_dtype(values, architecture, tensors)
         spec, longest = architecture.spec, architecture.longest_context
-        stored = stored_encodings(values, spec, tensors)
+        stored = (
+            quantisation.expected(architecture)
+            if quantisation and not tensors
+            else stored_encodings(values, spec, tensors)
+        )
         return cls(name, spec, dtype, weights, values, longest_context=longest, stored=stored)
 
     def open_weights(self) -> Weights:

@@ -16,11 +16,11 @@ from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.adapters import AdapterMethods, Adapters
 from unstall.hf.forward import forward
 from unstall.hf.generating import generate
-from unstall.hf.keywords import device_name, usable_device
+from unstall.hf.keywords import BITSANDBYTES_FLAGS, device_name, usable_device
 from unstall.hf.pretrained import Pretrained, read_pretrained
 from unstall.hf.rejections import rejection, unsupported
 from unstall.hf.runner import Runner
-from unstall.ir.encodings import FloatName
+from unstall.ir.encodings import FloatName, Quantize
 from unstall.load_options import LoadOptions
 from unstall.model import Model
 from unstall.passes.lower import weight_shapes
@@ -103,11 +103,16 @@ class CausalLM(AdapterMethods, torch.nn.Module):
 
     @property
     def is_loaded_in_8bit(self) -> bool:
-        return self._runner.options.quantize == "int8"
+        return self._is_loaded_in("int8")
 
     @property
     def is_loaded_in_4bit(self) -> bool:
-        return self._runner.options.quantize == "int4"
+        return self._is_loaded_in("int4")
+
+    def _is_loaded_in(self, width: Quantize) -> bool:
+        """As asked for, or as bitsandbytes saved it."""
+        saved = self._runner.checkpoint.config.get("quantization_config") or {}
+        return self._runner.options.quantize == width or bool(saved.get(BITSANDBYTES_FLAGS[width]))
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         return self.unstall_model.placement.weight_bytes

@@ -70,6 +70,7 @@ UNSUPPORTED = (
 
 BITSANDBYTES_FLAGS: dict[Quantize, str] = {"int8": "load_in_8bit", "int4": "load_in_4bit"}
 
+_ONLY_READ = ("gptq", "awq", "auto-round", "fp8", "fbgemm_fp8", "compressed-tensors")
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _UNLIMITED = 2**62
 
@@ -146,6 +147,21 @@ def usable_device(name: str) -> str:
     return "cpu"
 
 
+def take_reading_config(keywords: dict[str, Any]) -> str | None:
+    """The method of a `quantization_config` that only says how to run a quantised checkpoint, as by which kernels."""
+    config = keywords.get("quantization_config")
+    method = config.get("quant_method") if isinstance(config, Mapping) else getattr(config, "quant_method", None)
+    if (name := getattr(method, "value", method)) not in _ONLY_READ:
+        return None
+    del keywords["quantization_config"]
+    return str(name)
+
+
+def cannot_quantise(method: Any) -> Exception:
+    name = getattr(method, "value", method)
+    return unsupported(f"{name} quantisation", "Load the unquantised checkpoint with load_in_4bit=True.")
+
+
 def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
     flags = take(keywords, tuple(BITSANDBYTES_FLAGS.values()))
     config = keywords.pop("quantization_config", None)
@@ -158,8 +174,7 @@ def _quantize(keywords: dict[str, Any], ours: Any) -> Any:
             if not getattr(config, "dequantize", settings.get("dequantize")):  # `to_dict` leaves it out
                 raise unsupported("quantising to MXFP4", "Leave it out: a checkpoint in MXFP4 runs as it is.")
         elif method != "bitsandbytes":
-            name = getattr(method, "value", method)
-            raise unsupported(f"{name} quantisation", "Load the unquantised checkpoint with load_in_4bit=True.")
+            raise cannot_quantise(method)
         if set(settings.get("llm_int8_skip_modules") or ()) - {"lm_head"}:
             raise unsupported("llm_int8_skip_modules", "Leave it out: unstall chooses each tensor's width.")
         flags = {name: flags.get(name) or settings.get(name) for name in BITSANDBYTES_FLAGS.values()}

@@ -18,7 +18,16 @@ from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.opening import open_checkpoint, read_config
 from unstall.hf.adapters import DEFAULT_NAME
 from unstall.hf.configs import make_config, take_overrides, with_scaling
-from unstall.hf.keywords import BITSANDBYTES_FLAGS, DESCRIBING, take, take_hub, take_running, take_source
+from unstall.hf.keywords import (
+    BITSANDBYTES_FLAGS,
+    DESCRIBING,
+    cannot_quantise,
+    take,
+    take_hub,
+    take_reading_config,
+    take_running,
+    take_source,
+)
 from unstall.hf.rejections import checked_by_transformers, rejection
 from unstall.hf.versions import PreTrainedConfig
 from unstall.ir.encodings import Quantize
@@ -42,6 +51,7 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
     mapped = keywords.get("device_map") is not None
     hub, describing = take_hub(keywords), take(keywords, DESCRIBING)
     adapter_name = keywords.pop("adapter_name", None) or DEFAULT_NAME
+    method = take_reading_config(keywords)
     running, limit = take_running(keywords)
     options = LoadOptions.checked(**running, **describing, hub=hub)
     allowed_devices(options)  # a wrong device should cost no download
@@ -57,6 +67,8 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
         raise rejection(TypeError, f"from_pretrained got an unexpected keyword argument {unknown[0]!r}.")
 
     checkpoint = open_checkpoint(source, replace(options, config=values))
+    if method and not (checkpoint.stored or checkpoint.config.get("quantization_config")):
+        raise cannot_quantise(method)
     if limit is not None:
         _check_limit(checkpoint, options, limit)
     with checked_by_transformers():

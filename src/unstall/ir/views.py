@@ -180,6 +180,23 @@ class Recomputed:
         self._stored.release()
 
 
+def turned(source: Source) -> Source:
+    """Transposed. A source whose scales serve square blocks can do that itself, and keep its codes."""
+    return source.transposed() if hasattr(source, "transposed") else Transposed(source)
+
+
+def origins(source: Source, rows: range) -> Iterator[Source]:
+    """The sources that these rows come from unchanged. Of those that are repeated, the first speaks for all."""
+    if isinstance(source, Joined):
+        for run, within in source._within(rows.start, rows.stop):
+            yield from origins(run, within)
+    elif isinstance(source, Repeated | Picked):
+        inner = source._make(0) if isinstance(source, Repeated) else source._stored
+        yield from origins(inner, range(inner.shape[0]))
+    else:
+        yield source
+
+
 def same_values(first: Source, second: Source) -> bool:
     if first is second:
         return True

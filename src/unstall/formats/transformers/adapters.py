@@ -6,7 +6,7 @@ from unstall.files.locate import Hub, hub_for_others, locate
 from unstall.files.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Lora, check_settings
 from unstall.files.shards import WEIGHT_FILES, open_shards, versions
 from unstall.formats.transformers.config import CONFIG, saved_config
-from unstall.formats.transformers.quantised import refuse_quantised
+from unstall.formats.transformers.quantised import quantiser_settings
 from unstall.load_options import LoadOptions, ModelName
 
 
@@ -45,7 +45,8 @@ def _model_with_adapter(files: Files, options: LoadOptions) -> tuple[Files, File
     # A repository's own weights often have the adapter merged in already, so transformers takes the base's.
     try:
         base = named_base(files, options.hub)
-        refuse_quantised(base.name, saved_config(base), {}, base.names())
+        if quantiser_settings(base.name, saved_config(base), base):
+            raise UnsupportedError(f"{base.name} is quantised.")
     except (CheckpointError, UnsupportedError) as error:
         warn(f"{files.name} has an adapter that cannot be merged into its base, {runs_alone}. {error}")
         return files, None

@@ -1,6 +1,6 @@
 """A config.json with safetensors or .bin files, and perhaps a LoRA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,13 +17,15 @@ from unstall.formats.tokenizer_files import checkpoint_tokenizer
 from unstall.formats.transformers.adapters import find_adapter, read_adapter
 from unstall.formats.transformers.config import CONFIG, MODULES, saved_config
 from unstall.formats.transformers.mxfp4 import stored_encodings, with_halves_joined
-from unstall.formats.transformers.quantised import refuse_quantised
-from unstall.ir.weights import Weights
+from unstall.formats.transformers.quantised import quantisation_of, quantiser_settings
+from unstall.ir.encodings import Encoding
+from unstall.ir.weights import Source, Weights
 from unstall.load_options import LoadOptions, ModelName
 from unstall.text.reading import VOCABULARY_FILES
 
 if TYPE_CHECKING:
     from unstall.formats.embedding import EmbeddingSettings
+    from unstall.formats.transformers.prequantised.keeping import Kept
 
 
 class TransformersCheckpoint(Checkpoint):
@@ -38,7 +40,8 @@ class TransformersCheckpoint(Checkpoint):
 
         # The config comes first, so that a model which cannot run costs one small download.
         self._values = modernise(base.name, saved_config(base) if options.config is None else options.config)
-        refuse_quantised(base.name, self._values, {}, base.names())
+        self._quantiser = quantiser_settings(base.name, self._values, base)
+        quantisation = quantisation_of(base.name, self._quantiser, {})
         self._configured = architecture_of(base.name, self._values, options.context)
         self.longest_context = self._configured.longest_context
         self._lora: Lora | None = None
@@ -47,6 +50,8 @@ class TransformersCheckpoint(Checkpoint):
             self._lora, self._lora_versions = read_adapter(adapter)
         self._tensors: dict[str, StoredTensor] | None = None
         self._fit_to({})
+        self.stored: Mapping[str, Encoding] = stored_encodings(self._values, self.spec, {})
+        self._prequantised: tuple[Weights, Kept] | None = None
 
         # A fine-tune's own tokenizer has the tokens and the chat template that it was trained with.
         tokenizer_files = named if named.first(VOCABULARY_FILES) else base
@@ -57,30 +62,42 @@ class TransformersCheckpoint(Checkpoint):
         )
         self.is_for_embedding = any(MODULES in files.names() for files in (named, base))
         self._open_local_weights()
+        if quantisation and not self.is_downloaded:
+            self.stored = quantisation.expected(self._architecture, self._lora)
 
     @property
     def is_downloaded(self) -> bool:
         return self._tensors is not None
 
     def download(self) -> None:
-        if self._tensors is None:
-            tensors = open_shards(self._base.fetch(self._shard_names()))
-            refuse_quantised(self._base.name, {}, tensors)
-            if lacks_head(self._configured, tensors) and self._was_saved_without_head():
-                self._configured, self.has_head = with_head_tied(self._configured), False
-            self._fit_to(tensors)
-            self._tensors = tensors
+        if self._tensors is not None:
+            return
+        name, tensors = self._base.name, open_shards(self._base.fetch(self._shard_names()))
+        sources: Mapping[str, Source] = tensors
+        if quantisation := quantisation_of(name, self._quantiser, tensors):
+            self._configured, sources = quantisation.join(self._configured, with_halves_joined(name, tensors))
+        if lacks_head(self._configured, sources) and self._was_saved_without_head():
+            self._configured, self.has_head = with_head_tied(self._configured), False
+        self._fit_to(sources)
+        stored = stored_encodings(self._values, self.spec, tensors)
+        if quantisation:  # a matrix's encoding is that of its modules, so they are bound now
+            weights = self._bind(sources)
+            kept = quantisation.kept(self.spec, weights)
+            self._prequantised, stored = (weights, kept), {**stored, **kept.stored}
+        self.stored, self._tensors = stored, tensors
 
     def open_weights(self) -> Weights:
         self.download()
-        tied = self._configured.spec.head.tied
-        tensors = with_halves_joined(self._base.name, self._tensors or {})
-        return bind(self._base.name, self._architecture, tensors, tied, self._lora)
+        if self._prequantised is None:
+            return self._bind(with_halves_joined(self._base.name, self._tensors or {}))
+        weights, kept = self._prequantised
+        kept.warn_of_decoding(self._base.name, self._options.quantize)
+        return weights
 
     def identity(self) -> str | None:
         if self._tensors is None:
             return None
-        return identity_of([*versions(self._tensors), *self._lora_versions], self._values)
+        return identity_of([*versions(self._tensors), *self._lora_versions, self._quantiser], self._values)
 
     def embedding_settings(self) -> "EmbeddingSettings":
         from unstall.formats.transformers.sentence_files import read_settings
@@ -111,11 +128,13 @@ class TransformersCheckpoint(Checkpoint):
     def _shard_names(self) -> list[str]:
         return shard_names(self._base, partial(is_in_tower, self._configured))
 
-    def _fit_to(self, tensors: dict[str, StoredTensor]) -> None:
+    def _bind(self, tensors: Mapping[str, Source]) -> Weights:
+        return bind(self._base.name, self._architecture, tensors, self._configured.spec.head.tied, self._lora)
+
+    def _fit_to(self, tensors: Mapping[str, Source]) -> None:
         self._architecture = fit(self._configured, tensors, self._lora)
         self.spec = self._architecture.spec
         self.stored_dtype = stored_dtype(self._values, self._architecture, tensors)
-        self.stored = stored_encodings(self._values, self.spec, tensors)
 
     def _open_local_weights(self) -> None:
         base = self._base

@@ -1,51 +1,56 @@
-"""The one place that recognises, and refuses, a transformers checkpoint whose weights are already quantised.
+"""Whether a transformers checkpoint is already quantised. That shows in its config, a file beside it, or its tensors.
 
-A quantiser shows in the config, in a file beside it, or only in the tensors. Only gpt-oss's MXFP4 is let through.
+Few checkpoints are, so the package that reads them is imported only for those.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from unstall.families.config import Config
-from unstall.files import recognise
+from unstall.files.folder import Files
+from unstall.files.recognise import refuse_quantised
 from unstall.files.tensor_file import FLOATS, StoredTensor
 from unstall.formats.transformers.mxfp4 import names_mxfp4
-from unstall.ir.weights import Source
 
-_BY_METHOD = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
-_BY_FILE = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}  # from before configs said so
-_BY_TENSOR = {"qweight": "GPTQ or AWQ", "SCB": "bitsandbytes", "absmax": "bitsandbytes", "biases": "MLX"}
+if TYPE_CHECKING:
+    from unstall.formats.transformers.prequantised.quantisation import Quantisation
 
-
-def refuse_quantised(
-    name: str, config: Mapping[str, Any], tensors: Mapping[str, Source], file_names: Collection[str] = ()
-) -> None:
-    named = None if names_mxfp4(config) else _named_in(Config(name, config))
-    method = named or _named_by_a_file(file_names) or _shown_by(tensors)
-    if method:
-        recognise.refuse_quantised(name, method)
+# Each quantiser's own config. Older checkpoints have no other, and some have keys only here.
+_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_CODES = ("qweight", "weight_packed", "absmax")
 
 
-def _named_in(config: Config) -> str | None:
-    settings = config.section("quantization_config")
-    if method := settings.get("quant_method"):
-        return _BY_METHOD.get(str(method).lower(), str(method))
-    if config.get("quantization"):
-        return "MLX"
-    if settings.get("load_in_8bit") or settings.get("load_in_4bit"):
-        return "bitsandbytes"
-    return "an unnamed method" if settings.values else None
+def quantiser_settings(name: str, config: Mapping[str, Any], files: Files | None = None) -> dict[str, Any]:
+    """With a `quant_method`. Empty if nothing declares one, or if it is gpt-oss's MXFP4, which needs no settings."""
+    if names_mxfp4(config):
+        return {}
+    values = Config(name, config)
+    key = "quantization_config" if config.get("quantization_config") else "compression_config"  # its first name
+    settings = dict(values.section(key).values)
+    if not settings.get("quant_method"):
+        if values.get("quantization"):
+            refuse_quantised(name, "MLX")
+        if settings.get("load_in_8bit") or settings.get("load_in_4bit"):
+            settings["quant_method"] = "bitsandbytes"
+        elif "quant_algo" in settings or "producer" in settings:
+            settings["quant_method"] = "modelopt"
+    for file, method in _FILES.items():
+        if files and str(settings.get("quant_method") or method).lower() == method and file in files.names():
+            settings = {"quant_method": method, **(files.json(file) or {}), **settings}
+    if settings and not settings.get("quant_method"):
+        refuse_quantised(name, "an unnamed method")
+    return settings
 
 
-def _named_by_a_file(file_names: Collection[str]) -> str | None:
-    return next((method for name, method in _BY_FILE.items() if name in file_names), None)
+def quantisation_of(
+    name: str, settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+) -> "Quantisation | None":
+    if not settings and not any(_holds_codes(key, tensor) for key, tensor in tensors.items()):
+        return None
+    from unstall.formats.transformers.prequantised.quantisation import Quantisation
+
+    return Quantisation(name, settings)
 
 
-def _shown_by(tensors: Mapping[str, Source]) -> str | None:
-    for name in tensors:
-        if method := _BY_TENSOR.get(name.rpartition(".")[2]):
-            return method
-    for name, tensor in tensors.items():
-        if name.endswith(".weight") and isinstance(tensor, StoredTensor) and tensor.kind not in FLOATS:
-            return "FP8" if tensor.kind.startswith("F8") else f"weights of type {tensor.kind:.20}"
-    return None
+def _holds_codes(key: str, tensor: StoredTensor) -> bool:
+    return key.endswith(_CODES) or (key.endswith((".weight", "_proj")) and tensor.kind not in FLOATS)

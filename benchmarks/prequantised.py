@@ -1,0 +1,102 @@
+"""Each quantised safetensors format, as its own package writes it: KL divergence and bytes held, on each back end.
+
+The reference is transformers in float32, with the weights as that package decodes them. It needs the packages:
+`pip install --group quantisers`. A format is written once, and kept in the output folder with its reference.
+"""
+
+import argparse
+import shutil
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import unstall
+from benchmarks.cpu.quality import mean_divergence, texts
+from benchmarks.quantisers import WRITERS
+from benchmarks.report import ROOT, TARGET_COLUMNS, Report, table, target
+from unstall.core.errors import UnstallWarning
+from unstall.formats.opening import open_checkpoint
+from unstall.ir.encodings import Blocks
+from unstall.load_options import LoadOptions
+
+MOST_DIVERGENCE, MOST_BYTES = 0.02, 1.2
+_REFERENCE = "reference.npy"
+
+
+def write(name: str, source: str, layers: int | None, ids: list[int], folder: Path) -> None:
+    def original(dtype: torch.dtype) -> transformers.PreTrainedModel:
+        depth = {"num_hidden_layers": layers} if layers else {}
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **depth)
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    decoded = WRITERS[name][1](original(torch.bfloat16), folder)
+    reference = original(torch.float32)
+    for module, weight in decoded.items():
+        reference.get_submodule(module).weight.copy_(weight)
+    np.save(folder / _REFERENCE, reference(torch.tensor([ids])).logits[0].numpy())
+
+
+def measure(folder: Path, ids: list[int], **options: object) -> tuple[float, float]:
+    """The divergence, and the weights' bytes over the file's."""
+    checkpoint = open_checkpoint(folder, LoadOptions())
+    packed = [name for name, encoding in checkpoint.stored.items() if isinstance(encoding, Blocks)]
+    assert len(packed) == 7 * len(checkpoint.spec.layers), f"only {len(packed)} matrices keep their codes"
+    with unstall.load(folder, context=len(ids) + 1, **options) as model:
+        logits, held = model.logits(ids), model.placement.weight_bytes
+    return mean_divergence(np.load(folder / _REFERENCE), logits), held / (folder / "model.safetensors").stat().st_size
+
+
+def back_ends(names: list[str]) -> Iterator[tuple[str, dict[str, object]]]:
+    if "native" in names:
+        yield "native", {"backend": "native"}
+    if "torch" in names:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        yield f"torch on {device}", {"backend": "torch", "device": device}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
+    parser.add_argument("--layers", type=int, help="only the first so many")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--formats", nargs="+", choices=WRITERS, default=list(WRITERS))
+    parser.add_argument("--backends", nargs="*", choices=("native", "torch"), default=["native", "torch"])
+    parser.add_argument("--output", type=Path, default=ROOT / "results/prequantised")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("error", UnstallWarning)  # such as of a matrix that is decoded
+    report = Report(arguments.output, torch.get_num_threads(), turns=1)
+    ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(texts()["prose"]).input_ids[: arguments.tokens]
+
+    engines, rows, found = dict(back_ends(arguments.backends)), [], []
+    for name in arguments.formats:
+        folder = arguments.output / f"{Path(arguments.model).name}-{arguments.layers or 'all'}-{len(ids)}" / name
+        if not (folder / _REFERENCE).exists():
+            write(name, arguments.model, arguments.layers, ids, folder)
+        results = [measure(folder, ids, **options) for options in engines.values()]
+        figures = [text for divergence, held in results for text in (f"{divergence:.4f}", f"{held:.2f}")]
+        package = WRITERS[name][0]
+        rows.append([name, f"{package} {version(package)}", *figures])
+        found += results
+        print(*rows[-1], flush=True)
+    divergence, held = np.max(found, axis=0) if found else (None, None)
+    targets = [
+        target("The largest KL divergence", divergence, MOST_DIVERGENCE, at_most=True, form="{:.4f}"),
+        target("The most bytes held, over the file's", held, MOST_BYTES, at_most=True),
+    ]
+    columns = [f"{figure}, {engine}" for engine in engines for figure in ("KL", "Bytes over file")]
+    report.section(
+        "Quantised safetensors files", table(["Format", "Writer", *columns], rows), table(TARGET_COLUMNS, targets)
+    )
+
+
+if __name__ == "__main__":
+    main()
