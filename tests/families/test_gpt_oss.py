@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -75,6 +76,7 @@ def test_experts_need_not_be_square(tmp_path):
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_experts_keep_their_codes_whatever_the_rest_becomes(published, backend, quantize):
     folder, model = published
+    warnings.filterwarnings("ignore", ".*leaves its mxfp4 matrices as they are")
     with unstall.load(folder, quantize=quantize, backend=backend, device="cpu", threads=1) as loaded:
         assert f"{quantize or 'bfloat16'}+mxfp4" in str(loaded.placement)
         alike = [np.corrcoef(*pair)[0, 1] for pair in zip(loaded.logits(IDS), oracle_logits(model, IDS), strict=True)]

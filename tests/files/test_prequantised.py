@@ -6,17 +6,17 @@ import re
 import subprocess
 import sys
 import warnings
-from functools import cache, partial
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.support import prequantised as files
-from tests.support.checkpoints import checkpoint_of, edit_json, resized, scratch
+from tests.support.checkpoints import checkpoint_of, edit_json
 from tests.support.hub import NAME, serving
 from tests.support.matrix import cases
-from tests.support.prequantised import FORMATS, LINEAR, compressed, gptq_config, save, write
+from tests.support.prequantised import FORMATS, LINEAR, compressed, gptq_config, original, save, write, written
 from unstall.core.errors import CheckpointError, UnstallError, UnstallWarning, UnsupportedError
 from unstall.ir.encodings import FLOAT32, Blocks, Precision
 from unstall.passes.lower import lower
@@ -27,33 +27,6 @@ from unstall.quant.supply import read_codes_for
 pytestmark = pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")
 
 UP, DOWN = (f"model.layers.1.mlp.{part}_proj" for part in ("up", "down"))
-_WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 192}
-_EXPERTS = {**_WIDE, "moe_intermediate_size": 128}
-_SIZES = {
-    "llama": {**_WIDE, "intermediate_size": 160},  # not whole groups
-    "gpt2": {"n_embd": 128},
-    "falcon-40b": {"hidden_size": 128},
-    "opt": {"hidden_size": 128, "ffn_dim": 192},
-    "qwen3-moe": {**_EXPERTS, "num_experts": 4},
-    "qwen3-vl-moe": {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 96},
-    "qwen3.5": {**_WIDE, "linear_num_value_heads": 8},
-    "granite-hybrid": {**_WIDE, "mamba_n_heads": 8},
-    "gemma4": {**_WIDE, "hidden_size_per_layer_input": 32},
-    "deepseek-v3": {"hidden_size": 128, "moe_intermediate_size": 64, "kv_lora_rank": 128, "q_lora_rank": 96},
-}
-
-
-@cache
-def original(variant, fused=False):
-    folder = scratch() / f"to-quantise-{variant}-{fused}"
-    resized(variant, **_SIZES.get(variant, _WIDE)).save_pretrained(folder, save_original_format=not fused)
-    return folder
-
-
-def written(parent, name, variant="llama", config=None, fused=False, **more):
-    """`first` are writers that come before the format's own."""
-    writers = {**more.pop("first", {}), LINEAR: FORMATS[name].write}
-    return write(original(variant, fused), parent, FORMATS[name].config if config is None else config, writers)
 
 
 def labels(checkpoint):

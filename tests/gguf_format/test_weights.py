@@ -106,7 +106,9 @@ def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, 
     expected = reference_logits(checkpoint_of(path), some_ids(8))
     with unstall.load(path, device="cpu", dtype="float32") as model:
         assert_same_logits(model.logits(some_ids(8)), expected)
-    with unstall.load(path, device="cpu", quantize="int4") as model:
+    with pytest.warns(UnstallWarning, match="already quantised.*a second time"):
+        model = unstall.load(path, device="cpu", quantize="int4")
+    with model:
         assert model.placement.weight_bytes < 0.75 * path.stat().st_size
         narrowed = model.logits(some_ids(8))
     # The codes must be those that the same values give when they come as floats.
@@ -114,7 +116,9 @@ def test_quantize_narrows_a_wider_file_and_the_parity_mode_decodes_it(contents, 
     floats = {name: decoded(encode(values, "Q8_0"), "Q8_0") for name, values in in_q8_0.items()}
     same = replace(contents, tensors=contents.tensors | floats)
     as_floats = write_gguf(tmp_path / "floats.gguf", same, "F32", {"output.": "Q6_K"})
-    with unstall.load(as_floats, device="cpu", quantize="int4") as model:
+    with pytest.warns(UnstallWarning, match="already quantised"):
+        model = unstall.load(as_floats, device="cpu", quantize="int4")
+    with model:
         np.testing.assert_array_equal(narrowed, model.logits(some_ids(8)))
     assert np.linalg.norm(narrowed - expected) < 0.2 * np.linalg.norm(expected)
 

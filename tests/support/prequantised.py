@@ -6,14 +6,14 @@ files that the quantisers' own packages write.
 
 import json
 import re
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, resized, scratch
 from unstall.ir.encodings import NF4
 
 FP8, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
@@ -219,3 +219,32 @@ def write(original, parent, config, writers):
         save(parent / name / "model.safetensors", content)
         edit_json(parent / name / "config.json", **settings | more)
     return Written(parent / "quantised", parent / "twin", tensors)
+
+
+_WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 192}
+_EXPERTS = {**_WIDE, "moe_intermediate_size": 128}
+_SIZES = {
+    "llama": {**_WIDE, "intermediate_size": 160},  # not whole groups
+    "gpt2": {"n_embd": 128},
+    "falcon-40b": {"hidden_size": 128},
+    "opt": {"hidden_size": 128, "ffn_dim": 192},
+    "qwen3-moe": {**_EXPERTS, "num_experts": 4},
+    "qwen3-vl-moe": {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 96},
+    "qwen3.5": {**_WIDE, "linear_num_value_heads": 8},
+    "granite-hybrid": {**_WIDE, "mamba_n_heads": 8},
+    "gemma4": {**_WIDE, "hidden_size_per_layer_input": 32},
+    "deepseek-v3": {"hidden_size": 128, "moe_intermediate_size": 64, "kv_lora_rank": 128, "q_lora_rank": 96},
+}
+
+
+@cache
+def original(variant, fused=False):
+    folder = scratch() / f"to-quantise-{variant}-{fused}"
+    resized(variant, **_SIZES.get(variant, _WIDE)).save_pretrained(folder, save_original_format=not fused)
+    return folder
+
+
+def written(parent, name, variant="llama", config=None, fused=False, first=()):
+    """`first` are writers that come before the format's own."""
+    writers = {**dict(first), LINEAR: FORMATS[name].write}
+    return write(original(variant, fused), parent, FORMATS[name].config if config is None else config, writers)
