@@ -107,6 +107,7 @@ class Model:
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncate: bool = False,
+        progress: bool | None = None,
     ) -> np.ndarray:
         """A float32 row for each text. A list of token ids stands for a text, and has nothing added to it.
 
@@ -120,6 +121,7 @@ class Model:
             prompt: text to put before each, such as an instruction.
             prompt_name: the same, from those that the checkpoint names, such as "query".
             truncate: embed the start of a text that is too long, and do not refuse it.
+            progress: as in `generate_batch`.
         """
         from unstall.api.pooling import Vectors
 
@@ -129,7 +131,7 @@ class Model:
         if isinstance(texts, bytes | Mapping | Set) or not np.iterable(texts):
             raise checks.refuse("texts", texts, "a list of texts")
         vectors = Vectors(embedder.prepare([texts] if isinstance(texts, str) else texts, options), options.dimensions)
-        vectors.compute(self._runtime)
+        vectors.compute(self._runtime, JobBar(progress, len(vectors.values), label="Embedding"))
         return vectors.values
 
     def tokenize(

@@ -31,3 +31,16 @@ def test_taps_give_every_depth_with_draws_or_without_and_change_no_logit(name, k
                 np.testing.assert_allclose(actual, wanted, atol=2e-4)
     for ours, plain in zip(with_draws[:2], backend.submit(STEP).result(), strict=True):
         np.testing.assert_allclose(ours.logits, plain.logits, rtol=0, atol=0 if kernels == "native" else 1e-4)
+
+
+def test_a_graph_of_a_step_without_taps_is_not_replayed_for_one_with_them():
+    from tests.gpu.harness import open_tiny
+    from tests.gpu.tape import capture
+
+    backend, weights = open_tiny(SHARING_SPEC, device="cpu", capture=capture), random_weights(SHARING_SPEC)
+    reference = ReferenceBackend(SHARING_SPEC, weights, backend.limits)
+    for turn, depths in enumerate([(), (4,), (1, 4)] * 3):
+        step = make_step((range(turn, turn + 8), 0, [0]), last_only=True)
+        step = step._replace(taps=(Tap(range(8), depths),) if depths else ())
+        ours, theirs = (each.submit(step).result()[-1] for each in (backend, reference))
+        np.testing.assert_allclose(ours.hidden or ours.logits, theirs.hidden or theirs.logits, atol=2e-4)

@@ -1,5 +1,7 @@
 """`Model.embed`, on checkpoints that say nothing of embedding."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -92,6 +94,13 @@ def test_text_is_its_ids_and_a_prompt_goes_before_it(model):
     assert model.embed([]).shape == (0, 48)
 
 
+def test_a_bar_counts_the_texts(model, capsys):
+    model.embed(["a", "b", "c"])
+    assert not capsys.readouterr().err
+    model.embed(["a", "b", "c"], progress=True)
+    assert re.search(r"Embedding.*3/3.*tokens/s", capsys.readouterr().err)
+
+
 def test_a_text_may_fill_the_context_or_be_cut_to_it(model, monkeypatch):
     text = "the llama ran " * 2000
     start = model.tokenize(text)[:256]
@@ -128,6 +137,8 @@ def test_a_text_may_fill_the_context_or_be_cut_to_it(model, monkeypatch):
         (["a"], {"dimensions": 49}, "from 1 to 48"),
         (["a"], {"prompt_name": "query"}, "names no prompts"),
         (["a"], {"prompt_name": "query", "prompt": "b"}, "not both"),
+        (["a"], {"prompt": "llama " * 300, "truncate": True}, "The prompt alone fills"),
+        ([np.array(5)], {}, "must be a string or a list of token ids"),
         ([[5]], {"prompt": "a"}, "cannot go before token ids"),
     ],
 )

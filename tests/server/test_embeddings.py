@@ -51,6 +51,7 @@ def test_base64_and_the_librarys_options(server, model):
         ({"input": "a", "dimensions": 0}, "dimensions", "from 1 to 64"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format", "'float' or 'base64'"),
         ({"input": "a", "prompt_name": "query"}, "prompt_name", "names no prompts"),
+        ({"input": ["a"] * 2000, "prompt": " " * 5000}, "prompt", "a copy for each text"),
         ({"input": "a", "dimension": 8}, "dimension", "Did you mean 'dimensions'"),
     ],
 )

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unstall.api.prompts import Prompter
 from unstall.core import checks
 from unstall.core.errors import CONTEXT_LENGTH_EXCEEDED, ArgumentError, UnsupportedError, blaming
@@ -110,7 +112,7 @@ class Embedder:
 
     def _given_ids(self, given: Any, options: EmbeddingOptions) -> list[Any]:
         """Nothing is added to them."""
-        if isinstance(given, Mapping | bytes | set) or not hasattr(given, "__iter__"):
+        if isinstance(given, Mapping | bytes | set) or not np.iterable(given):
             raise checks.refuse("A text", given, "a string or a list of token ids")
         if options.prompt:
             raise ArgumentError("A prompt cannot go before token ids. Give the text, or put the prompt among the ids.")
@@ -128,6 +130,8 @@ class Embedder:
             return ids
         if not truncate:
             raise self._too_long(f"{'more than ' if size < len(text) else ''}{len(ids)} tokens")
+        if prompt and len(self._encode(prompt, "")) >= self._limit:
+            raise ArgumentError(f"The prompt alone fills the {self._limit} tokens that this model embeds. Shorten it.")
         ending = self._ending(prompt)[-self._limit :]
         return ids[: self._limit - len(ending)] + ending
 

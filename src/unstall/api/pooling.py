@@ -9,6 +9,7 @@ from unstall.api.embedding import Embedding
 from unstall.api.runtime import Runtime
 from unstall.api.submission import Submission
 from unstall.core.errors import UnstallError
+from unstall.core.progress import JobBar
 from unstall.core.results import FinishReason
 from unstall.engine.sequence import Event, Sequence
 from unstall.ir.step import Limits
@@ -59,11 +60,13 @@ class Vectors:
         self._waiting = deque(enumerate(embeddings))
         self._running: dict[Sequence, tuple[int, Pool]] = {}
 
-    def compute(self, runtime: Runtime) -> None:
-        with runtime.submission(every_token=True) as submission:
+    def compute(self, runtime: Runtime, bar: JobBar) -> None:
+        with bar, runtime.submission(every_token=True) as submission:
             self._start_more(submission, runtime.backend.limits)
             for events in submission.bursts():
                 self._read(events)
+                finished = [event.sequence for event in events if event.finish_reason]
+                bar.advance(len(finished), sum(len(sequence.tokens) for sequence in finished))
                 self._start_more(submission, runtime.backend.limits)
 
     async def compute_async(self, runtime: Runtime) -> None:

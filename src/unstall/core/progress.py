@@ -33,10 +33,11 @@ class JobBar:
     So it is tqdm's plain line: that needs no thread and no notebook widget, and leaves the cursor and streams alone.
     """
 
-    def __init__(self, wanted: bool | None, total: int | None, done: int = 0) -> None:
+    def __init__(self, wanted: bool | None, total: int | None, done: int = 0, label: str = "Generating") -> None:
         """Unless it is `wanted` or not, it appears once a job has been long, if someone is watching."""
         self.is_on = _is_terminal(sys.stderr) or _is_notebook() if wanted is None else checks.flag("progress", wanted)
         self._settings = {"total": total, "initial": done, "delay": LONG_JOB_SECONDS if wanted is None else 0}
+        self._label = label
         self._bar: Any = None
         self._new_tokens = 0
         self._start = 0.0
@@ -45,7 +46,7 @@ class JobBar:
         if self.is_on and sys.stderr is not None:
             # Results come in bursts, so only the whole job's rate says how long is left.
             self._bar = _tqdm()(
-                desc="Generating", unit=" prompts", dynamic_ncols=True, miniters=0, smoothing=0, **self._settings
+                desc=self._label, unit=" prompts", dynamic_ncols=True, miniters=0, smoothing=0, **self._settings
             )
             self._start = time.perf_counter()
             if self._bar.disable:  # by TQDM_DISABLE

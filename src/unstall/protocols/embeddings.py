@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from unstall.api.embedding import Embedder, Embedding
 from unstall.core.errors import ArgumentError, UnsupportedError
-from unstall.protocols.body import Body, wrong
+from unstall.protocols.body import MAX_BODY_BYTES, Body, wrong
 from unstall.protocols.completions import listed_prompts
 from unstall.protocols.errors import HttpError
 
@@ -44,6 +44,11 @@ class EmbeddingsBody(Body):
 
     def prepare(self, embedder: Embedder) -> list[Embedding]:
         """At least one. Every refusal comes from here."""
+        if isinstance(self.prompt, str) and len(self.prompt) * len(self.input) > MAX_BODY_BYTES:
+            limit = f"{MAX_BODY_BYTES:,} characters"
+            raise HttpError(
+                400, f"With a copy for each text, prompt is past the limit of {limit}. Send fewer.", "prompt"
+            )
         try:
             options = embedder.options(
                 self.pooling, self.normalize, self.dimensions, self.prompt, self.prompt_name, self.truncate
