@@ -116,7 +116,7 @@ class Embedder:
             raise checks.refuse("A text", given, "a string or a list of token ids")
         if options.prompt:
             raise ArgumentError("A prompt cannot go before token ids. Give the text, or put the prompt among the ids.")
-        ids = list(islice(given.tolist() if getattr(given, "ndim", 0) else given, self._limit + 1))
+        ids = list(islice(given.tolist() if hasattr(given, "tolist") else given, self._limit + 1))
         if len(ids) > self._limit and not options.truncate:
             raise self._too_long(f"more than {self._limit} tokens")
         return ids[: self._limit]
