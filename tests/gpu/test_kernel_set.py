@@ -33,7 +33,7 @@ from unstall.backends.torch.placing import place_weights
 from unstall.backends.torch.shapes import Stage, every_shape, shape_of
 from unstall.backends.torch.trial_kernel import add_one
 from unstall.core.errors import UnstallWarning
-from unstall.ir.encodings import Q4_K
+from unstall.ir.encodings import Q4_K, integers
 from unstall.ir.sampling import Sampling
 from unstall.ir.spec import LatentAttention
 from unstall.ir.step import NO_SLOT, Bias, Draw, Limits, Paging, Slots, Step
@@ -46,12 +46,15 @@ pytestmark = pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarni
 LLAMA = replace(REAL["Llama-7B"].spec, layers=REAL["Llama-7B"].spec.layers[:3])
 TINY = {name: spec for group, held in vars(specs).items() if group.endswith("SPECS") for name, spec in held.items()}
 LATENT = LatentAttention(20, 512, 192, 256, 0.06, specs.rotary(64), specs.RMS, 768)
+PERMUTED = integers(4, 128, zero_point=True, permuted=True)
 # A spec, and settings.
 MODELS = {
     "floats": (LLAMA, {}),
     "int8": (LLAMA, {"quantize": "int8"}),
     "int4": (LLAMA, {"quantize": "int4"}),
     "gguf": (LLAMA, {"stored": EVERY_ENCODING | {"layers.1.down": Q4_K}}),  # no two layers are alike
+    "permuted": (LLAMA, {"stored": dict.fromkeys(set(EVERY_ENCODING) - {"embedding", "head"}, PERMUTED)}),
+    "int8 prefill": (LLAMA, {"quantize": "int4"}),
     "sparse": (predicted(LLAMA), {}),
     "latent": (replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=LATENT),)), {}),
     "sharing": (specs.SHARING_SPEC, {}),
@@ -90,7 +93,7 @@ def load(name, dtype="bfloat16"):
     spec, settings = MODELS[name]
     spec = replace(spec, context=max(spec.context, 2048))
     settings = replace(BackendSettings(dtype, spec.context, None, dtype, "meta", cache_tokens=2**15), **settings)
-    config = config_for(whole_partition("torch", spec, settings))
+    config = replace(config_for(whole_partition("torch", spec, settings)), int8_prefill=name == "int8 prefill")
     weights = place_weights(config, WeightSupply(sources_for(config.program, random_weights(spec, "meta"))))
     return TorchBackend(config, weights, compiles_ahead=True)
 
@@ -171,16 +174,24 @@ def test_a_kernel_that_the_rehearsal_misses_is_reported(monkeypatch):
     assert len(said) == 1
 
 
-def test_a_new_launch_is_found_by_itself(monkeypatch):
+def test_a_new_launch_is_found_by_itself_and_counts_in_the_progress_bar(monkeypatch):
+    totals, done = [], []
+
+    def progress(label, total):
+        totals.append(total)
+        return nullcontext(done.append)
+
     def run(self, op, inputs, run=TritonOps.run):
         if inputs.shape.tokens == 640:
             self.launcher(add_one, (1,), self.state.scores, COUNT=16)
         run(self, op, inputs)
 
     monkeypatch.setattr(TritonOps, "run", run)
+    monkeypatch.setattr("unstall.backends.torch.kernels.launching.progress", progress)
     with without_compiler(90, monkeypatch) as kernels:
         load("floats")
     assert [kernel.name for kernel in kernels].count("add_one") == 1
+    assert totals == [sum(done)] == [len(kernels)]
 
 
 def test_a_kernel_that_does_not_compile_is_reported_at_load(monkeypatch):

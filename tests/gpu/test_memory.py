@@ -160,6 +160,15 @@ def test_memory_that_goes_in_mid_growth_leaves_none_taken(cuda):
     assert (cuda.mapped, cuda.reserved) == (0, 0)
 
 
+def test_growth_that_is_interrupted_can_be_asked_for_again(cuda, monkeypatch):
+    memory = CacheMemory(torch.device("cpu"), Limits(16, 100, 1, 1, grows=True), cuda.driver)
+    kept, before = memory.allocate(None, (101, 4096), torch.uint8, rows=1), cuda.mapped
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda.library, "cuMemSetAccess", Mock(side_effect=KeyboardInterrupt))
+        memory.grow(None, 50)
+    assert cuda.mapped == before and memory.grow(None, 50) and kept[49].sum() > 0
+
+
 def test_a_step_that_runs_out_of_memory_gets_what_the_cache_kept(cuda, monkeypatch):
     with start(checkpoint(), OPTIONS) as model:
         first, backend = cuda.mapped, runtime_of(model).backend

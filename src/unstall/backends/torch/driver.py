@@ -71,11 +71,7 @@ class Driver:
             self._call("cuMemMap", *span, c_size_t(0), memory, _NO_FLAGS)
         finally:
             self._call("cuMemRelease", memory)  # it lives on until it is unmapped
-        try:
-            self._call("cuMemSetAccess", *span, byref(_Access(_ON_DEVICE, self.index, _READ_WRITE)), c_size_t(1))
-        except BaseException:
-            self.unmap(address, size)
-            raise
+        self._call("cuMemSetAccess", *span, byref(_Access(_ON_DEVICE, self.index, _READ_WRITE)), c_size_t(1))
 
     def unmap(self, address: int, size: int) -> None:
         """Exactly what one call has mapped. Nothing that is queued may still use it."""

@@ -7,6 +7,7 @@ ends the process's use of the GPU. Elsewhere the system does the same by itself.
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from math import prod
 
@@ -38,7 +39,12 @@ class _Region:
         return [range(run[0], run[-1] + 1) for run in runs]
 
     def map(self, run: range) -> None:
-        self._driver.map(*self._span(run))
+        try:
+            self._driver.map(*self._span(run))
+        except BaseException:  # such as Ctrl-C. What was left half mapped could never be mapped again
+            with suppress(RuntimeError):
+                self._driver.unmap(*self._span(run))
+            raise
         self._mapped.append(run)
 
     def unmap(self, run: range) -> None:
@@ -77,7 +83,7 @@ class CacheMemory:
         self._granule = driver.granule_bytes() if driver and limits.grows else 0
         self._driver = driver if self._granule else None
         self._regions: dict[Pool, list[_Region]] = defaultdict(list)
-        self._storages: list[object] = []
+        self._storages: list[object] = []  # so that no region is freed while it may still be grown
         self.units = dict(limits.at_start)  # of each pool, that may be used
 
     @property
