@@ -315,9 +315,7 @@ SequenceView Executor::view(const Op& op, const TokenRun& run) const {
 }
 
 void Executor::attend(Team& team, const Op& op) {
-    const AttentionKernels& wide = op.latents ? kernels_.latent_float32 : kernels_.attention_float32;
-    const AttentionKernels& narrow = op.latents ? kernels_.latent_float16 : kernels_.attention_float16;
-    const AttentionKernels& kernels = op.store->wide ? wide : narrow;
+    const AttentionKernels& kernels = (op.latents ? kernels_.latent : kernels_.attention)[int(op.store->type)];
     const AttentionTasks& shared =
         *std::find_if(attention_.begin(), attention_.end(), [&](const auto& tasks) { return tasks.suits(op); });
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();

@@ -47,6 +47,9 @@ constexpr int kRowBlock = 96;
 // The tokens in a page of the KV cache. A page's keys are transposed, so each element of a head is two whole vectors.
 constexpr int kPageSize = 32;
 
+// In an 8-bit KV cache, a head's page begins with two float16 scales for each token.
+constexpr int kScaleBytes = 2 * kPageSize * 2;
+
 // The keys in one partial softmax. It is fixed, so that sharing segments out among threads changes no bit.
 constexpr int kSegment = 256;
 
@@ -76,6 +79,7 @@ enum class Encoding : int {};  // a row of the table in kernels/table.cpp; `enco
 enum class Activation { none, silu, relu, gelu, gelu_tanh, relu2, clamped_swiglu };
 enum class NormKind { none, rms, layer };
 enum class GateKind { none, element, head };
+enum class CacheType { float32, float16, int8 };
 
 // Every vector of floats that a kernel is given can be read up to the next multiple of kBlock.
 struct Norm {
@@ -186,6 +190,7 @@ struct Attention {
     Norm query_norm, key_norm;
     int query_size;   // in latent attention, of a head of `SequenceView::queries`. Otherwise 0
     bool neighbours;  // there, the rotation pairs elements 2i and 2i + 1
+    bool coded_latents;  // and they are stored in 8 bits
     size_t cache_offset, head_bytes;  // of this layer in a page; of each KV head
 };
 
@@ -238,7 +243,7 @@ struct Kernels {
     const EncodingKernels* encodings;
     int encoding_count;
     int (*streams_for)(int rows);  // the panels that a task reads side by side, half of them the gate's if there is one
-    AttentionKernels attention_float32, attention_float16, latent_float32, latent_float16;
+    AttentionKernels attention[3], latent[3];  // by CacheType
     const RecurrentKernels* recurrent;
     ScoreKernels scores;
     // Writes zeros up to the next multiple of kBlock. `out` may be `values`.

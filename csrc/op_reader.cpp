@@ -337,6 +337,7 @@ struct OpReader {
             require(!each->outputs, "attention must store every token");
         require(op.store->head_size == rank + rotated && op.store->pool == 0, "attention's store does not suit it");
         attention.cache_offset = op.store->offset;
+        attention.coded_latents = op.store->type == CacheType::int8;
     }
 
     void read_convolve() {

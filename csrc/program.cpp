@@ -57,6 +57,20 @@ Store read_slot_store(Program& program, Store::Kind kind, FieldReader& fields) {
     return store;
 }
 
+CacheType read_cache_type(FieldReader& fields) {
+    return fields.choice<CacheType>(
+        "encoding", {{"operand", CacheType::float16}, {"float32", CacheType::float32}, {"int8", CacheType::int8}});
+}
+
+// Gives it a place in each page, for so many heads of so many values a token.
+void place_in_pages(Store& store, PagePool& pool, int heads, int values) {
+    const size_t count = size_t(kPageSize * values);
+    if (store.type == CacheType::int8) store.head_bytes = kScaleBytes + count;
+    else store.head_bytes = count * (store.type == CacheType::float32 ? 4 : 2);
+    store.offset = pool.page_bytes;
+    pool.page_bytes += size_t(heads) * store.head_bytes;
+}
+
 // By the names of the classes in ir/stores.py.
 Store read_store(Program& program, const std::string& name, const Fields& given) {
     FieldReader fields(name, given);
@@ -75,17 +89,15 @@ Store read_store(Program& program, const std::string& name, const Fields& given)
         store.kind = Store::key_values;
         store.kv_heads = fields.whole("kv_heads", 1, 4096);
         store.head_size = fields.whole("head_size", 1, kMaxHeadSize);
-        store.wide = fields.choice<bool>("encoding", {{"operand", false}, {"float32", true}});
-        const int values = kPageSize * (store.head_size + round_up(store.head_size, kLanes));
-        store.head_bytes = size_t(values) * (store.wide ? 4 : 2);
-        store.offset = pool.page_bytes;
-        pool.page_bytes += size_t(store.kv_heads) * store.head_bytes;
+        store.type = read_cache_type(fields);
+        const int padded = round_up(store.head_size, kLanes);
+        const int key = store.type == CacheType::int8 ? padded : store.head_size;
+        place_in_pages(store, pool, store.kv_heads, key + padded);
     } else if (name == "Latents") {
         store.kind = Store::latents;
         store.head_size = fields.whole("size", 1, kMaxLatentSize);
-        store.wide = fields.choice<bool>("encoding", {{"operand", false}, {"float32", true}});
-        store.offset = pool.page_bytes;
-        pool.page_bytes += size_t(kPageSize * round_up(store.head_size, kLanes) * (store.wide ? 4 : 2));
+        store.type = read_cache_type(fields);
+        place_in_pages(store, pool, 1, round_up(store.head_size, kLanes));
     } else {
         throw std::invalid_argument("there is no store " + name);
     }

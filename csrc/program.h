@@ -50,7 +50,7 @@ struct Store {
     enum Kind { history, key_values, latents, recent_inputs, head_states } kind;
     size_t pool;
     int kv_heads, head_size;
-    bool wide;                  // float32, not float16
+    CacheType type;
     size_t offset, head_bytes;  // in a page; of each KV head
     std::vector<int> shape;     // of a slot store, whose `offset` is in a slot
 };

@@ -45,11 +45,22 @@ template <class T>
 INLINE T* keys_of(const SequenceView& view, int page, int kv_head) {
     const Attention& attention = *view.attention;
     return (T*)(view.cache + size_t(view.pages[page]) * view.page_bytes + attention.cache_offset +
-                size_t(kv_head) * attention.head_bytes);
+                size_t(kv_head) * attention.head_bytes + (kCoded<T> ? kScaleBytes : 0));
 }
 
-INLINE void store_finite(float* p, F x) { store(p, x); }
-INLINE void store_finite(Half* p, F x) { store(p, clamp(x, -65504, 65504)); }
+void read_key_and_value(const SequenceView& view, int token, int kv_head, float* key, float* value) {
+    const Attention& attention = *view.attention;
+    const int size = attention.head_size;
+    const int value_head = attention.heads + (attention.kv_parts - 1) * attention.kv_heads + kv_head;
+    fetch_head(view, token, value_head);
+    fetch_head(view, token + 1, attention.heads + kv_head);
+    read_head(view, token, attention.heads + kv_head, &attention.key_norm, key);
+    read_head(view, token, value_head, nullptr, value);
+    if (attention.value_epsilon == 0) return;
+    F squares = zero();
+    for (int i = 0; i < size; i += kLanes) squares = fma(load(value + i), load(value + i), squares);
+    write_row(value, size, 1 / sqrtf(sum_lanes(squares) / float(size) + attention.value_epsilon), false, value);
+}
 
 template <class T>
 void store_token(const SequenceView& view, int token, int kv_head) {
@@ -57,21 +68,12 @@ void store_token(const SequenceView& view, int token, int kv_head) {
     const int size = attention.head_size, padded = round_up(size, kLanes), position = view.first_position + token;
     const int slot = position % kPageSize;
     T *keys = keys_of<T>(view, position / kPageSize, kv_head), *values = keys + size * kPageSize;
-    float head[kHeadFloats];
+    float key[kHeadFloats], value[kHeadFloats];
     T rounded[kMaxHeadSize];
-    const int value_head = attention.heads + (attention.kv_parts - 1) * attention.kv_heads + kv_head;
-    fetch_head(view, token, value_head);
-    fetch_head(view, token + 1, attention.heads + kv_head);
-    read_head(view, token, attention.heads + kv_head, &attention.key_norm, head);
-    for (int i = 0; i < size; i += kLanes) store_finite(rounded + i, load(head + i));
+    read_key_and_value(view, token, kv_head, key, value);
+    for (int i = 0; i < size; i += kLanes) store_finite(rounded + i, load(key + i));
     for (int i = 0; i < size; ++i) keys[i * kPageSize + slot] = rounded[i];
-    read_head(view, token, value_head, nullptr, head);
-    if (attention.value_epsilon != 0) {
-        F squares = zero();
-        for (int i = 0; i < size; i += kLanes) squares = fma(load(head + i), load(head + i), squares);
-        write_row(head, size, 1 / sqrtf(sum_lanes(squares) / float(size) + attention.value_epsilon), false, head);
-    }
-    for (int i = 0; i < size; i += kLanes) store_finite(values + slot * padded + i, load(head + i));
+    for (int i = 0; i < size; i += kLanes) store_finite(values + slot * padded + i, load(value + i));
 }
 
 // out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
@@ -149,11 +151,19 @@ struct Queries {
 
     // Turns a row of scores into weights. `first`, `stop` and the row count keys from `base`.
     void softmax(const Attention& attention, int q, int base, int first, int stop, float* row, float* tail) const {
+        const auto score_at = [&](int key) { return load(row + key); };
+        softmax(attention, q, base, first, stop, row, tail, score_at, [](int, F weight) { return weight; });
+    }
+
+    // The same, with each vector of scores from `score_at(key)`. The row gets what `adjust(key, weights)` returns.
+    template <class Score, class Adjust>
+    INLINE void softmax(const Attention& attention, int q, int base, int first, int stop, float* row, float* tail,
+                        const Score& score_at, const Adjust& adjust) const {
         const int low = oldest[q] - base, high = position[q] + 1 - base;
         F largest = splat(-kInfinity), sum = zero();
         first = first / kLanes * kLanes;
         for (int key = first; key < stop; key += kLanes) {
-            F x = load(row + key);
+            F x = score_at(key);
             if (attention.soft_cap != 0) x = soft_cap(x, attention.soft_cap);
             if (attention.slopes) x = fma(lane_numbers() + splat(float(key + 1 - high)), splat(slopes[q]), x);
             if (key < low) x = if_less(lane_numbers(), splat(float(low - key)), splat(-kInfinity), x);
@@ -166,7 +176,7 @@ struct Queries {
         for (int key = first; key < stop; key += kLanes) {
             const F weight = exp(load(row + key) - shift);
             sum = sum + weight;
-            store(row + key, weight);
+            store(row + key, adjust(key, weight));
         }
         tail[0] = top, tail[1] = sum_lanes(sum);
     }
@@ -249,6 +259,7 @@ struct Queries {
             // A sink joins after the segments are folded, so that it counts once. If it overflows, the result is 0.
             const float sink = view.attention->sinks ? expf(view.attention->sinks[head] - tail[0]) : 0;
             write_row(totals[q], size, 1 / (tail[1] + sink), false, totals[q]);
+            if (view.attention->coded_latents) hadamard(totals[q], size);  // back, as they were stored as keys
             if (view.attention->gate != GateKind::none) gate_head(view, token, head, totals[q]);
             memcpy(view.out + size_t(token) * view.out_stride + head * size, totals[q], size_t(size) * sizeof(float));
         }
@@ -256,7 +267,7 @@ struct Queries {
 };
 static_assert(sizeof(Queries) <= kKernelScratch);
 
-// `Task` is `Queries`, or latent.h's kind of them.
+// `Task` is `Queries`, or one of the kinds that derive from it.
 template <class T, class Task>
 void attend(const SequenceView& view, QueryRange range, uint8_t* scratch) {
     Task& queries = *(Task*)scratch;

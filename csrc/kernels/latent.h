@@ -1,5 +1,5 @@
-// Latent attention over pages of T, which is float or Half. A page has one row for each token: its latent, then its
-// rotated key. The whole row is every head's key, and the latent every head's value.
+// Latent attention over pages of T, which is float, Half or int8_t. A page has a row for each token: its latent, then
+// its rotated key. The whole row is every head's key, and the latent every head's value.
 //
 // Segments, the softmax and the order of every sum are those of attention.h. Scores need the keys transposed, so a task
 // turns each page as it comes to it, once for all its queries.
@@ -29,9 +29,17 @@ void store_latent(const SequenceView& view, int token, int) {
     const int rank = attention.head_size, stride = latent_stride(attention), position = view.first_position + token;
     const float* source = view.latents + size_t(token) * view.latents_stride;
     float row[kHeadFloats] = {};
+    T *rows = keys_of<T>(view, position / kPageSize, 0), *stored = rows + position % kPageSize * stride;
     normalize(source, rank, attention.key_norm, row);
+    if constexpr (kCoded<T>) {
+        hadamard(row, rank);
+        first_scales(rows)[position % kPageSize] = divide_by_scale(row, rank);
+    }
     rotate_pairs(view, token, source + rank, row + rank);
-    T* stored = keys_of<T>(view, position / kPageSize, 0) + position % kPageSize * stride;
+    if constexpr (kCoded<T>) {
+        hadamard(row + rank, 2 * attention.frequencies);
+        second_scales(rows)[position % kPageSize] = divide_by_scale(row + rank, 2 * attention.frequencies);
+    }
     for (int i = 0; i < stride; i += kLanes) store_finite(stored + i, load(row + i));
 }
 
@@ -87,8 +95,18 @@ struct LatentQueries : Queries {
             const float* head_end = view.queries + size_t(token) * view.queries_stride + (head + 1) * attention.query_size;
             memcpy(heads[q], view.qkv + size_t(token) * view.qkv_stride + head * rank, size_t(rank) * sizeof(float));
             rotate_pairs(view, token, head_end - rotated, heads[q] + rank);
+            if (attention.coded_latents) hadamard(heads[q], rank), hadamard(heads[q] + rank, rotated);
             position[q] = view.first_position + token, oldest[q] = 0;
             write_row(heads[q], rank + rotated, query_scale(attention, position[q]), false, heads[q]);
+        }
+    }
+
+    // Multiplies `turned` by the scales of its page. Its first `latent_columns` are of the latents.
+    void scale_turned(const int8_t* rows, int latent_columns, int columns) {
+        for (int key = 0; key < kPageSize; key += kLanes) {
+            const F latent = load(first_scales(rows) + key), rotated = load(second_scales(rows) + key);
+            for (int i = 0; i < columns; ++i)
+                store(turned[i] + key, load(turned[i] + key) * (i < latent_columns ? latent : rotated));
         }
     }
 
@@ -101,9 +119,11 @@ struct LatentQueries : Queries {
             const int page = (base + first) / kPageSize, tokens = least(kPageSize, keys - first);
             const T* rows = keys_of<T>(view, page, 0);
             const T* ahead = keys_of<T>(view, least(page + 1, position[count - 1] / kPageSize), 0);
+            if constexpr (kCoded<T>) prefetch(first_scales(ahead), 0), prefetch(second_scales(ahead), 0);
             for (int column = 0; column < size; column += kTurnedColumns) {
                 const int depth = least(kTurnedColumns, size - column);
                 turn_keys(rows + column, stride, round_up(tokens, kLanes), depth, ahead + column, turned[0]);
+                if constexpr (kCoded<T>) scale_turned(rows, attention.head_size - column, depth);
                 for (int q = 0; q < count; q += kQueryTile) {
                     with_count<kQueryTile>(least(kQueryTile, count - q), [&](auto tile) {
                         constexpr int Q = decltype(tile)::value, V = least(kPageSize / kLanes, kAccumulators / Q);
@@ -127,6 +147,11 @@ struct LatentQueries : Queries {
         constexpr int kVectors = value_vectors(Q);
         for (int first = 0; first < keys; first += kPageSize) {
             const T* rows = keys_of<T>(view, (base + first) / kPageSize, 0);
+            for (int key = 0; kCoded<T> && key < kPageSize; key += kLanes) {
+                const F scale = load(first_scales(rows) + key);
+                for (int i = q; i < q + Q; ++i)
+                    store(all_scores[i] + first + key, load(all_scores[i] + first + key) * scale);
+            }
             for (int i = 0; i < padded; i += kVectors * kLanes) {
                 with_count<kVectors>((padded - i) / kLanes, [&](auto vectors) {
                     small_matmul<Q, decltype(vectors)::value, kSegment, kPartialFloats>(

@@ -40,7 +40,9 @@ namespace {
 #include "tables.h"
 #include "gguf_rare.h"
 #include "float_scales.h"
+#include "kv_codes.h"
 #include "attention.h"
+#include "attention_int8.h"
 #include "latent.h"
 #include "recurrent.h"
 #include "scores.h"
@@ -130,6 +132,9 @@ constexpr AttentionKernels attention_kernels() {
     return {store_token<T>, attend<T, Queries>, attend_segment<T, Queries>, merge_segments};
 }
 
+constexpr AttentionKernels kCodedAttention = {store_token_codes, attend<int8_t, CodedQueries>,
+                                              attend_segment<int8_t, CodedQueries>, merge_segments};
+
 template <class T>
 constexpr AttentionKernels latent_kernels() {
     return {store_latent<T>, attend<T, LatentQueries>, attend_segment<T, LatentQueries>, merge_segments};
@@ -142,10 +147,8 @@ const Kernels UNSTALL_TABLE = {
     kEncodings,
     int(sizeof kEncodings / sizeof kEncodings[0]),
     streams_for,
-    attention_kernels<float>(),
-    attention_kernels<Half>(),
-    latent_kernels<float>(),
-    latent_kernels<Half>(),
+    {attention_kernels<float>(), attention_kernels<Half>(), kCodedAttention},
+    {latent_kernels<float>(), latent_kernels<Half>(), latent_kernels<int8_t>()},
     &kRecurrentKernels,
     {clean_scores, divide_scores, exponentiate, collect, weigh_above, draw},
     normalize,

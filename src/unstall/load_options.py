@@ -11,6 +11,7 @@ from unstall.core.frozen import frozen
 from unstall.core.sizes import parse_gibibytes
 from unstall.ir.encodings import FloatName, Quantize
 from unstall.ir.spec import Activation
+from unstall.ir.stores import KvCache
 
 ModelName = str | os.PathLike[str]
 
@@ -20,6 +21,8 @@ MAX_SLOTS = 2**16
 MAX_RANKS = 256
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+# llama.cpp's and vLLM's names.
+_KV_CACHE_SPELLINGS = {"q8_0": "int8", **dict.fromkeys(("f16", "fp16", "float16", "bf16", "bfloat16"), "auto")}
 
 
 @frozen
@@ -33,6 +36,7 @@ class LoadOptions:
     threads: int | None = None
     context: int | None = None
     cache_tokens: int | None = None  # None: a bounded share of what the weights leave
+    kv_cache: KvCache = "auto"
     state_slots: int | None = None  # None: in proportion to the KV cache
     prefix_cache: bool = True
     draft: ModelName | None = "auto"
@@ -86,6 +90,11 @@ def _dtype(name: str, value: Any) -> str | None:
     return None if chosen == "auto" else chosen
 
 
+def kv_cache_named(name: str, value: Any) -> KvCache:
+    spelt = str(value).strip().lower().removeprefix("torch.")
+    return checks.choice(name, _KV_CACHE_SPELLINGS.get(spelt, spelt), get_args(KvCache))
+
+
 def _draft(name: str, value: Any) -> ModelName | None:
     if not isinstance(value, str | os.PathLike | None):
         raise checks.refuse(name, value, "'auto', 'lookup', None, or a small model's hub name or folder")
@@ -108,6 +117,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "threads": lambda name, value: checks.whole_number(name, value, 1, MAX_THREADS),
     "context": lambda name, value: checks.whole_number(name, value, 2, MAX_TOKENS),
     "cache_tokens": lambda name, value: checks.whole_number(name, value, 2, MAX_TOKENS),
+    "kv_cache": kv_cache_named,
     "state_slots": lambda name, value: checks.whole_number(name, value, 2, MAX_SLOTS),
     "prefix_cache": checks.flag,
     "draft": _draft,

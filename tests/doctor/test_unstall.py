@@ -50,6 +50,18 @@ def test_a_fault_is_found_and_its_fix_cures_it(folder, machine, cores, keywords,
         assert name not in ids(unstall.diagnose(model, max_new_tokens=6))
 
 
+def test_a_long_prompts_cache_is_found_and_its_fix_cures_it(folder, monkeypatch):
+    monkeypatch.setattr("unstall.doctor.findings._LEAST_CACHE_BYTES", 0)
+    prompts = [[token] * 200 for token in range(3, 7)]
+    with unstall.load(folder, **ONE_THREAD, quantize="int8") as model:
+        assert "wide-cache" not in ids(unstall.diagnose(model, max_new_tokens=6))
+        fix = finding(unstall.diagnose(model, prompts, max_new_tokens=6), "wide-cache").fix
+    assert 'quantize="int8", kv_cache="int8"' in fix
+    exec(fix, scope := {"unstall": unstall})
+    with scope["model"] as model:
+        assert "wide-cache" not in ids(unstall.diagnose(model, prompts, max_new_tokens=6))
+
+
 @pytest.mark.parametrize(
     ("prompt", "sequences"),
     [("Hello", 1), ([{"role": "user", "content": "Hello"}], 1), (["Hello", "big"], 2), (torch.ones(3, 200).long(), 3)],

@@ -32,16 +32,17 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 def open_tiny(
     spec, dtype="float32", quantize=None, device=DEVICE, capture=None, weights=None, cache_tokens=512, stored=None,
-    slots=None,
+    slots=None, kv_cache="auto",
 ):  # fmt: skip
     settings = BackendSettings("float32", spec.context, quantize, dtype, device, cache_tokens=cache_tokens)
-    config = config_for(whole_partition("torch", spec, replace(settings, stored=stored or {})))
+    config = config_for(whole_partition("torch", spec, replace(settings, stored=stored or {}, kv_cache=kv_cache)))
     config = replace(config, limits=replace(config.limits, slots=slots or config.limits.slots))
     supply = WeightSupply(sources_for(config.program, weights or random_weights(spec)))
     backend = TorchBackend(config, place_weights(config, supply), capture=capture)
     assert all(backend.grow(pool, units) for pool, units in backend.limits.ceilings.items())
-    for layer in (*backend.state.cache.values(), *backend.state.slots.values()):
-        layer.fill_(torch.nan)  # a slot that is read before it is written spoils the result
+    for layer in (*backend.state.cache.values(), *backend.state.scales.values(), *backend.state.slots.values()):
+        # A slot that is read before it is written spoils the result.
+        layer.fill_(torch.nan if layer.is_floating_point() else -128)
     return backend
 
 
@@ -117,11 +118,12 @@ def compare_ops(backend, steps, only=object, skip=0):
             assert_close(out[:real], expected[0][:real], tolerance, label)
             torch.testing.assert_close(out[padded:], before[0][padded:], rtol=0, atol=0, equal_nan=True, msg=label)
             for stored, wanted in zip(written[1:], expected[1:], strict=True):
-                assert_close(stored, wanted, tolerance, f"the store after {label}")
+                near = {torch.int8: 1 / 127, torch.float16: 2e-3} if op.store in state.scales else {}  # at a tie
+                assert_close(stored, wanted, near.get(stored.dtype, tolerance), f"the store after {label}")
 
 
 def _stored(state, op):
     """Without the spare page or slot."""
     if isinstance(op, Attend | AttendLatent):
-        return [state.cache[op.store][:, :-16]]
+        return [tensors[op.store][:, :-16] for tensors in (state.cache, state.scales) if op.store in tensors]
     return [state.slots[op.store][:-1]] if isinstance(op, Convolve | Recur) else []

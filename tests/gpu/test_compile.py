@@ -37,11 +37,11 @@ ENCODINGS = (None, "int8", "int4")
 FROM_80 = [capability for capability in GPUS if capability >= 80]
 
 
-def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None, only=None):
+def launches(capability, spec, quantize, batch=1, new=1, dtype=None, sampling=None, stored=None, only=None, **more):
     spec, dtype = one_layer(spec), dtype or ("bfloat16" if capability >= 80 else "float16")
     step = make_step(*[([1] * new, 100, range(64))] * batch, last_only=True, sampling=sampling)
     with pretend(capability) as driver:
-        settings = BackendSettings(dtype, spec.context, quantize, dtype, "meta", cache_tokens=1024)
+        settings = BackendSettings(dtype, spec.context, quantize, dtype, "meta", cache_tokens=1024, **more)
         backend = open_whole("torch", spec, random_weights(spec, "meta"), replace(settings, stored=stored or {}))
         inputs = Stager(backend.state).stage(step, backend.ops.static_lengths)
         with DeviceOnly():
@@ -207,6 +207,36 @@ def test_latent_attention_fits_shared_memory(capability, dtype, quantize, new):
     if capability >= 80 and dtype != "float32":
         assert [kernel.uses_tensor_cores for kernel in kernels] == [True, False, True, True]
         assert not any(kernel.spilled_bytes for kernel in kernels)
+
+
+CODED_MIXERS = {
+    "64": Attention(32, 32, 64, 0.1, rotary(64)),
+    "80": Attention(32, 32, 80, 0.1, rotary(32)),
+    "128": Attention(32, 8, 128, 0.1, rotary(128), head_norm=RMS),
+    "256": Attention(8, 4, 256, 0.06, rotary(256), window=512, soft_cap=50.0, head_norm=RMS),
+    "512": Attention(8, 1, 512, 1.0, rotary(512), head_norm=RMS, value_epsilon=1e-6),
+    "latent": LatentAttention(20, 512, 192, 256, 0.06, rotary(64), RMS, 768),
+}
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "name", "new"),
+    cases(
+        [(90, "bfloat16", "128", 1), (86, "float16", "64", 512)],
+        [
+            *product([75, 86, 90], ["float16"], CODED_MIXERS, [1, 512]),
+            *product(FROM_80, ["bfloat16"], ["128"], [1, 512]),
+        ],
+    ),
+)
+def test_an_8_bit_cache(capability, dtype, name, new):
+    spec = replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=CODED_MIXERS[name]),))
+    kernels = launches(capability, spec, None, new=new, dtype=dtype, only=Attend | AttendLatent, kv_cache="int8")
+    assert kernels[-1].name == ("attend_latents" if name == "latent" else "attend")
+    if capability >= 80:
+        assert kernels[-1].uses_tensor_cores and not any(kernel.spilled_bytes for kernel in kernels)
+        conversions = [text for text in kernels[-1].loop if re.search(r"\bI2FP?\b", text)]
+        assert not conversions, "codes become floats at a quarter of the speed"
 
 
 def gguf_matmuls(kernels):

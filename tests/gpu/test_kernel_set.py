@@ -55,6 +55,7 @@ MODELS = {
     "gguf": (LLAMA, {"stored": EVERY_ENCODING | {"layers.1.down": Q4_K}}),  # no two layers are alike
     "permuted": (LLAMA, {"stored": dict.fromkeys(set(EVERY_ENCODING) - {"embedding", "head"}, PERMUTED)}),
     "int8 prefill": (LLAMA, {"quantize": "int4"}),
+    "int8 cache": (LLAMA, {"kv_cache": "int8"}),
     "sparse": (predicted(LLAMA), {}),
     "latent": (replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=LATENT),)), {}),
     "sharing": (specs.SHARING_SPEC, {}),

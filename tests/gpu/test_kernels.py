@@ -104,6 +104,22 @@ def test_latent_attention_with_its_keys_shared_among_programs():
     compare_ops(open_tiny(spec, "float16"), conversation(spec, (150, 1), (1, 1), (7, 0)), only=AttendLatent, skip=1)
 
 
+WITH_CODES = {
+    "split-keys": ("float16", *ATTENTIONS["split-keys"]),
+    "runs-of-80": ("bfloat16", Attention(3, 3, 80, 0.1, rotary(20), window=9, soft_cap=2.0), [(20,), (3,), (1,)]),
+    "runs-of-7": ("float16", Attention(1, 1, 7, 0.3, value_epsilon=1e-3), [(2,), (3,), (1,)]),
+    "latents": ("float16", LatentAttention(3, 40, 16, 16, 0.2, rotary(6), RMS), [(70, 1), (1, 1), (3, 0)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_CODES)
+def test_an_8_bit_cache(name):
+    dtype, mixer, turns = WITH_CODES[name]
+    spec = altered(mixer=mixer)
+    backend = open_tiny(spec, dtype, kv_cache="int8")
+    compare_ops(backend, conversation(spec, *turns), only=Attend | AttendLatent, skip=1)
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_quantised_matmuls_by_head(quantize):
     spec = altered(mixer=LatentAttention(2, 160, 20, 12, 0.2, rotary(8), RMS))

@@ -15,7 +15,9 @@ from unstall.ir.spec import Attention, LatentAttention
 from unstall.passes.latent import latent_attention
 from unstall.passes.weight_maker import WeightMaker
 
-pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.parametrize("cache", ["float32", "operand"])]
+TOLERANCE = {"float32": 5e-6, "operand": 3e-3, "int8": 2e-2}
+
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.parametrize("cache", TOLERANCE)]
 
 
 def uncompressed(x, spec, values):
@@ -48,7 +50,7 @@ def check(spec, cache, chunks, other_chunks):
     values["embedding"] = rng.standard_normal((sum(chunks), x.width), np.float32)
     ops = [feed(x, range(sum(chunks))), *ops]
     got = outputs(open_ops(ops, values, threads=3), chunks)
-    assert error(got, uncompressed(values["embedding"], spec, values)) < (5e-6 if cache == "float32" else 3e-3)
+    assert error(got, uncompressed(values["embedding"], spec, values)) < TOLERANCE[cache]
     np.testing.assert_array_equal(outputs(open_ops(ops, values, threads=1), other_chunks), got)
 
 

@@ -172,6 +172,26 @@ def split_latents(absorbed, queries, latents, positions, op, values):
     return grown(q, positions, spec.query_growth), stored
 
 
+def hadamard(size):
+    """With a block on its diagonal for each power of two in the size."""
+    matrix, start = np.zeros((size, size)), 0
+    while start < size:
+        block = np.ones((1, 1))
+        while start + 2 * len(block) <= size:
+            block = np.kron(block, [[1, 1], [1, -1]]) / math.sqrt(2)
+        matrix[start : start + len(block), start : start + len(block)] = block
+        start += len(block)
+    return matrix
+
+
+def in_eight_bits(heads, spread=False):
+    """The values that an 8-bit KV cache stands for."""
+    rotation = hadamard(heads.shape[-1]) if spread else np.eye(heads.shape[-1])
+    heads = heads @ rotation
+    scales = (np.abs(heads).max(-1, keepdims=True) * 1.001 / 127 + 2**-24).astype(np.float16)
+    return (np.round(heads / scales) * scales) @ rotation.T
+
+
 def grown(q, positions, growth):
     return q * (1 + growth.rate * np.log1p(positions // growth.period))[:, None, None] if growth else q
 
@@ -319,9 +339,9 @@ class Done:
 class ReferenceBackend:
     """Runs steps in float64. A slot that was never written holds NaN."""
 
-    def __init__(self, spec, weights, limits=None):
+    def __init__(self, spec, weights, limits=None, cache="float32"):
         self.limits = limits or Limits(page_size=4, pages=256, step_tokens=64, step_draws=64, slots=64)
-        self.program = lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32))
+        self.program = lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32, cache=cache))
         self.values = {w.name: weights[w.name].read(0, w.shape[0]).astype(float) for w in self.program.weights}
         pages = (self.limits.pages, self.limits.page_size)
         self.placement = Placement("reference", (), math.prod(pages), 0)
@@ -407,6 +427,8 @@ class ReferenceBackend:
             case Attend():
                 q, k, v = split_heads(buffers[op.source], step.positions, op, self.values)
                 if op.writes_stores:
+                    if op.store.encoding == "int8":
+                        k, v = in_eight_bits(k, spread=True), in_eight_bits(v)
                     self._store(self.kv[op.store], step, np.stack([k, v], 1))
                 rows, sinks = [], op.sinks and self.values[op.sinks.name]
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
@@ -415,6 +437,8 @@ class ReferenceBackend:
                 return gate_heads(np.concatenate(rows), buffers[op.source], op.attention)
             case AttendLatent():
                 q, stored = split_latents(*(buffers[each] for each in op.inputs), step.positions, op, self.values)
+                if op.store.encoding == "int8":
+                    stored = np.dstack([in_eight_bits(x, spread=True) for x in np.dsplit(stored, [op.attention.rank])])
                 self._store(self.kv[op.store], step, stored)
                 spec, rows = op.attention, []
                 for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):

@@ -29,6 +29,7 @@ from unstall.placement.settings import BackendSettings
 # On a CPU, remembered pages are memory that would otherwise never be touched.
 RETAINED_TOKENS = 16384
 SHORT_CONTEXT = 1024
+_NARROWER_CACHE = ". With kv_cache='int8', the same memory holds nearly twice as many"
 
 
 def load(
@@ -41,6 +42,7 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
+    kv_cache: str = "auto",
     state_slots: int | None = None,
     prefix_cache: bool = True,
     draft: ModelName | None = "auto",
@@ -65,6 +67,8 @@ def load(
         threads: by default, the physical cores that this process may use.
         context: the most tokens in one sequence. By default the model's, as far as the KV cache allows.
         cache_tokens: the KV cache's size. By default a bounded share of the memory that the weights leave.
+        kv_cache: "int8" holds nearly twice the tokens in the same memory, at a small cost in quality. "auto" is 16
+            bits, or 32 with dtype="float32".
         state_slots: how many recurrent states a hybrid model holds: three for each sequence that runs, and up to half
             for the prefix cache. By default eight, and as many more as take the KV cache's memory again.
         prefix_cache: reuse what earlier prompts have computed.
@@ -90,6 +94,7 @@ def load(
         threads=threads,
         context=context,
         cache_tokens=cache_tokens,
+        kv_cache=kv_cache,
         state_slots=state_slots,
         prefix_cache=prefix_cache,
         draft=draft,
@@ -200,7 +205,8 @@ def _open(
     own = backend.placement
     devices = own.devices or tuple(partition.footprint for partition in layout.partitions)
     own = replace(own, state_slots=backend.limits.slots, snapshots=backend.limits.snapshots)
-    return backend, replace(own, devices=devices, notes=(*layout.notes, *own.notes))
+    kv_cache = layout.partitions[0].settings.kv_cache
+    return backend, replace(own, devices=devices, kv_cache=kv_cache, notes=(*layout.notes, *own.notes))
 
 
 def _capacity(backend: Backend) -> int:
@@ -225,9 +231,11 @@ def _prompter(checkpoint: Checkpoint, options: LoadOptions, context: int, backen
     longest = max(spec.context, checkpoint.longest_context)
     cure = f", or load with a context of up to {longest}" if context < longest else ""
     if (capacity := min(_capacity(backend), options.cache_tokens or context)) < context:
+        narrower = "" if options.kv_cache == "int8" else _NARROWER_CACHE
         if (options.context or capacity < SHORT_CONTEXT) and not options.cache_tokens:
-            warn(f"The context is {capacity} tokens, not {context}: no more fit in the KV cache. Set cache_tokens.")
-        context, cure = capacity, ", or load with more cache_tokens, as the KV cache sets this limit"
+            why = f"The context is {capacity} tokens, not {context}: no more fit in the KV cache."
+            warn(f"{why} Set cache_tokens{narrower}.")
+        context, cure = capacity, f", or load with more cache_tokens, as the KV cache sets this limit{narrower}"
     defaults = checkpoint_defaults(checkpoint.generation, spec.vocabulary)
     ends = frozenset(checkpoint.end_tokens)
     return Prompter(checkpoint.tokenizer, spec.vocabulary, context, cure, ends, defaults, checkpoint.has_head)

@@ -40,6 +40,7 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
         context_asked=options.context is not None,
         state_slots=options.state_slots,
         n_cpu_moe=_n_cpu_moe(spec, options),
+        kv_cache=options.kv_cache,
     )
 
 

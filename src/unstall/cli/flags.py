@@ -15,6 +15,7 @@ from unstall.core.frozen import frozen
 
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _SOURCES = "A hub name, a folder, a GGUF file or owner/repository:Q4_K_M."
+_KV_CACHE_FLAGS = ("--kv-cache", "--kv-cache-dtype", "--cache-type-k", "--cache-type-v", "-ctk", "-ctv")
 
 
 def _loading(text: str, *names: str) -> Any:
@@ -36,6 +37,7 @@ class LoadFlags:
     threads: Annotated[int | None, _loading("By default, the usable physical cores.", "--threads", "-t")] = None
     context: Annotated[int | None, _loading("The most tokens in a sequence; 0: the model's.", "--context", "-c")] = None
     cache_tokens: Annotated[int | None, _loading("The KV cache's size.")] = None
+    kv_cache: Annotated[list[str] | None, _loading("auto or int8, for both keys and values.", *_KV_CACHE_FLAGS)] = None
     state_slots: Annotated[int | None, _loading("How many recurrent states a hybrid model holds.")] = None
     prefix_cache: Annotated[bool, _loading("Reuse what earlier prompts computed.")] = True
     draft: Annotated[str | None, _loading("auto, lookup, none or a small model.")] = None
@@ -57,8 +59,19 @@ class LoadFlags:
             raise ArgumentError("Name one model, as in: unstall run HuggingFaceTB/SmolLM2-135M-Instruct -p Hello")
         return str(self.source or self.model)
 
+    @property
+    def cache_type(self) -> str | None:
+        """llama.cpp's users give it twice: for keys, and for values."""
+        from unstall.load_options import kv_cache_named
+
+        types = {kv_cache_named("--kv-cache", given) for given in self.kv_cache or ()}
+        if len(types) > 1:
+            raise ArgumentError("Keys and values have one type here. Give --kv-cache int8, or --kv-cache auto.")
+        return types.pop() if types else None
+
     def load(self) -> "unstall.Model":
         keywords: dict[str, Any] = asdict(self) | {"source": self.name, "model": None, "context": self.context or None}
+        keywords["kv_cache"] = self.cache_type
         return unstall.load(**{name: value for name, value in keywords.items() if value is not None})
 
 

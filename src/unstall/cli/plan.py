@@ -66,6 +66,7 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
         threads=loading.threads,
         context=loading.context or None,
         cache_tokens=loading.cache_tokens,
+        kv_cache=loading.cache_type,
         state_slots=loading.state_slots,
         vram_budget=loading.vram_budget,
         n_cpu_moe=loading.n_cpu_moe,
@@ -119,7 +120,8 @@ def _report(answer: "Forecast") -> list[str]:
         )
         limited = one.layout.bottleneck.device.name if one.fits else "no room"
         precisions.append((one.width, weights, *figures, limited))
-    tokens = f"The KV cache holds up to {min(partition.cache_tokens for partition in layout.partitions):,} tokens."
+    encoding = "int8 " if layout.partitions[0].settings.kv_cache == "int8" else ""
+    tokens = f"The {encoding}KV cache holds up to {layout.cache_tokens:,} tokens."
     if slots:
         size = sum(partition.state_bytes for partition in layout.partitions)
         tokens += f" Beside it are {states_in_words(slots, layout.snapshots, size)}."

@@ -24,6 +24,8 @@ def check_installed(flags: LoadFlags) -> None:
         raise ArgumentError("transformers would decode a GGUF file to floats. Leave out --transformers.")
     if flags.cpu_moe or flags.n_cpu_moe:
         raise ArgumentError("transformers has no --cpu-moe or --n-cpu-moe. Leave that out, or --transformers.")
+    if flags.cache_type == "int8":
+        raise ArgumentError("transformers has no --kv-cache int8. Leave that out, or --transformers.")
     if flags.quantize:
         extras.require("--transformers with --quantize", (_ACCELERATE, _BITSANDBYTES))
     if flags.adapter:

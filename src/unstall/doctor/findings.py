@@ -9,13 +9,25 @@ from collections.abc import Callable
 from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
 from unstall.doctor import fixes
-from unstall.doctor.records import ELSEWHERE, HEAD, HOST, KERNELS, MATRICES, MachineInfo, Measurements, Trouble, is_gpu
+from unstall.doctor.records import (
+    ATTENTION,
+    ELSEWHERE,
+    HEAD,
+    HOST,
+    KERNELS,
+    MATRICES,
+    MachineInfo,
+    Measurements,
+    Trouble,
+    is_gpu,
+)
 
 HEALTHY = "at-memory-limit"
 
 _HOST_SHARE = 1 / 3
 # A toy's step is mostly the host's in any engine. That is a fault only where there is time to be won.
 _LEAST_HOST_SECONDS = {"transformers": 2e-4, "unstall": 1e-3}
+_LEAST_CACHE_BYTES = 2**25  # a smaller KV cache stays in the processor's own
 _SLOWER = 1.25  # two timings of equal work differ by less
 _HEALTHY_SHARE = 0.5  # of the bandwidth. Good kernels reach 0.7 and more
 
@@ -128,6 +140,20 @@ def _wide_weights(machine: MachineInfo, m: Measurements) -> Finding | None:
     return Finding("wide-weights", evidence, fixes.narrower_floats(machine, m), spent * wide / m.read_bytes / 2)
 
 
+def _wide_cache(machine: MachineInfo, m: Measurements) -> Finding | None:
+    if m.cache_read_bytes < max(m.read_bytes / 2, _LEAST_CACHE_BYTES):
+        return None
+    spent = m.spent_on(ATTENTION)
+    evidence = (
+        f"After {m.prompt_tokens:,} tokens, each step reads {format_bytes(m.cache_read_bytes)} of keys and values "
+        f"beside {format_bytes(m.read_bytes)} of weights, and attention takes {ms(spent)}. An 8-bit KV cache is about "
+        "half as many bytes, at a small cost in quality."
+    )
+    # Where many heads share a key, their arithmetic takes the time that fewer bytes would save.
+    reading = min(spent, m.cache_read_bytes / machine.bandwidth)
+    return Finding("wide-cache", evidence, fixes.narrower_cache(m), max(0.0, reading - spent / 2))
+
+
 def _toolchain_broken(machine: MachineInfo, m: Measurements) -> Finding | None:
     if m.kernel_trouble is None:
         return _broken_launch(machine.triton_trouble)
@@ -188,5 +214,6 @@ _RULES: tuple[Callable[[MachineInfo, Measurements], Finding | None], ...] = (
     _slow_quantization,
     _host_bound,
     _wide_weights,
+    _wide_cache,
     _thread_mismatch,
 )

@@ -65,6 +65,10 @@ def narrower_floats(machine: MachineInfo, m: Measurements) -> str:
     return _reload(m, dtype=name)
 
 
+def narrower_cache(m: Measurements) -> str:
+    return _reload(m, kv_cache="int8")
+
+
 def threads(m: Measurements, count: int) -> str:
     return f"torch.set_num_threads({count})" if m.engine == "transformers" else _reload(m, threads=count)
 
@@ -97,8 +101,10 @@ def _to_unstall(m: Measurements) -> str:
 
 def _reload(m: Measurements, **changes: Any) -> str:
     if m.interface == "command":
-        return " ".join(f"--{name} {value or 'none'}" for name, value in changes.items())
+        return " ".join(f"--{name.replace('_', '-')} {value or 'none'}" for name, value in changes.items())
     kept = {"quantize": f"int{_bits(m)}"} if m.encoding in ("int4", "int8", "4-bit", "8-bit") else {}
+    if m.kv_cache != "auto":
+        kept["kv_cache"] = m.kv_cache
     if m.has_adapter and not m.copyable:  # PEFT does not remember where it came from
         kept["adapter"] = "YOUR_ADAPTERS_FOLDER"
     keywords = _keywords(kept | changes)

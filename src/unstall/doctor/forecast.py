@@ -17,7 +17,7 @@ from unstall.formats.checkpoint import Checkpoint
 from unstall.ir.encodings import Quantize
 from unstall.load_options import LoadOptions
 from unstall.placement import costs
-from unstall.placement.advice import plan_model, width_of
+from unstall.placement.advice import context_notes, plan_model, width_of
 from unstall.placement.catalogue import find_gpu
 from unstall.placement.hardware import Device, Hardware
 from unstall.placement.layout import Layout, Partition
@@ -66,7 +66,8 @@ class Prediction:
             "expected_ms_per_token": [1000 * seconds for seconds in layout.expected_seconds],
             "bottleneck": layout.bottleneck.device.name,
             "layout": layout.kind,
-            "cache_tokens": min(partition.cache_tokens for partition in layout.partitions),
+            "cache_tokens": layout.cache_tokens,
+            "kv_cache": layout.partitions[0].settings.kv_cache,
             "state_slots": layout.partitions[0].limits.slots,
             "snapshots": layout.snapshots,
             "layers_with_experts_in_ram": len(layout.experts_in_ram),
@@ -186,9 +187,10 @@ def _outlook(
     notes: tuple[str, ...] = ()
     try:
         if layout := (plan_model if advised else find_layout)(spec, settings, hardware, ranks, counts):
-            return Prediction(
-                settings.quantize, _beside_one_device(layout, checkpoint, hardware) if advised else layout, fits=True
-            )
+            if advised:
+                layout = replace(layout, notes=(*layout.notes, *context_notes(layout, hardware, ranks, counts)))
+                layout = _beside_one_device(layout, checkpoint, hardware)
+            return Prediction(settings.quantize, layout, fits=True)
     except CapacityError as refusal:
         notes = (str(refusal),)
     if ranks > 1 and (layout := find_layout(spec, settings, hardware, 1, counts)):

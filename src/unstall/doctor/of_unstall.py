@@ -13,6 +13,7 @@ from unstall.core.errors import ArgumentError, CheckpointError
 from unstall.doctor import outlook, profiles, speed
 from unstall.doctor.records import Interface, MachineInfo, Measurements, Trouble, WeightGroup
 from unstall.doctor.runs import DRAFTS_OFF, Clock, RunSettings, Timing, affordable, any_prompt, floor_of
+from unstall.ir.spec import Attention
 from unstall.ir.step import Drawn, Step
 from unstall.model import Model, runtime_of
 from unstall.placement.report import Placement, states_in_words
@@ -98,6 +99,8 @@ def measure(
             card_utilization=mean(samples) if samples else None,
             outlook=outlook.from_checkpoint(checkpoint, machine),
             notes=notes + _state_note(model.placement) + (DRAFTS_OFF,) * (drafted or settings.drafted),
+            cache_read_bytes=_cache_read_bytes(model, lengths),
+            kv_cache=model.placement.kv_cache,
             tool_format=_tool_format(model),
         )
         if hasattr(backend, "tracing"):
@@ -107,6 +110,13 @@ def measure(
             working = mean(m.step_seconds) * m.busy_cores / min(m.threads or 1, machine.cpus)
             return replace(m, profile=profiles.from_native(decodes, working)), trace
         return _profiled(m, model, generate, run.timing) if in_torch else m, []
+
+
+def _cache_read_bytes(model: Model, lengths: list[int]) -> int:
+    if model.placement.backend != "native" or model.placement.kv_cache == "int8":
+        return 0
+    mixers = [layer.mixer for layer in runtime_of(model).checkpoint.spec.layers if isinstance(layer.mixer, Attention)]
+    return sum(4 * one.kv_width * min(length, one.window or length) for one in mixers for length in lengths)
 
 
 def _state_note(placement: Placement) -> tuple[str, ...]:

@@ -121,7 +121,9 @@ class Measurements:
     quantization: Race | None = None
     kernel_trouble: Trouble | None = None  # the model itself has fallen back to plain ops
     fetched_to: str | None = None  # the device that offloaded weights are brought to for each step
+    cache_read_bytes: int = 0  # of keys and values, by one step, where an 8-bit cache is known to read them faster
     # These choose among fixes. No finding depends on them.
+    kv_cache: str = "auto"
     cache_off: bool = False
     training: bool = False
     has_adapter: bool = False

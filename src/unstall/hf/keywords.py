@@ -19,6 +19,7 @@ RUNNING = (
     "threads",
     "context",
     "cache_tokens",
+    "kv_cache",
     "state_slots",
     "prefix_cache",
     "draft",

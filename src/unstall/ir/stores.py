@@ -17,7 +17,21 @@ _STEP_TOKENS = 384  # beside the sequences' windows, for the chunk of a prompt t
 
 
 # As in `Buffer.dtype`: the back end chooses an operand's 16 bits.
-StoreEncoding = Literal["float32", "operand"]
+#
+# With "int8", each key, value and latent is codes from -127 to 127 times a float16 scale of its own. A key has a few
+# large elements, which would leave the rest only a few codes. So keys and latents are first rotated by an orthonormal
+# Hadamard matrix, as queries then are, which leaves their products as they were. A size that is not a power of two is
+# rotated in runs that are, the longest first: 80 as 64 and 16.
+StoreEncoding = Literal["float32", "operand", "int8"]
+KvCache = Literal["auto", "int8"]  # as users choose it
+
+_SCALE_BYTES = 4  # in "int8": for a head's key and value, or for a latent and its rotated key
+_VALUE_BYTES: dict[StoreEncoding, int] = {"float32": 4, "operand": 2, "int8": 1}
+
+
+def head_bytes(values: int, encoding: StoreEncoding) -> int:
+    """For one token, with so many values in a head's key and value together."""
+    return values * _VALUE_BYTES[encoding] + (_SCALE_BYTES if encoding == "int8" else 0)
 
 
 class BaseStore:

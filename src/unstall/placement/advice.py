@@ -37,6 +37,22 @@ def plan_model(
     return layout
 
 
+def context_notes(layout: Layout, hardware: Hardware, ranks: int, counts: Counts | None) -> tuple[str, ...]:
+    """One, if memory leaves the KV cache shorter than the context."""
+    spec, settings = layout.partitions[0].program.spec, layout.partitions[0].settings
+    if settings.cache_tokens or layout.cache_tokens >= settings.context:
+        return ()
+    if layout.kind == "split" and not settings.context_asked:  # it is kept short, to leave the GPU to the weights
+        return ()
+    note = f"The context is {layout.cache_tokens:,} tokens, not {settings.context:,}: no more fit in the KV cache."
+    for keyword, changed in _narrower_cache(settings):
+        other = find_layout(spec, changed, hardware, ranks, counts)
+        if other and other.cache_tokens > layout.cache_tokens:
+            fitting = "all of it" if other.cache_tokens >= settings.context else f"{other.cache_tokens:,}"
+            note += f" With {keyword}, {fitting} would fit."
+    return (note,)
+
+
 def needed_bytes(spec: ModelSpec, settings: BackendSettings, device: Device) -> int:
     """To hold all of the model there, with the least KV cache."""
     return whole_partition(spec, device, settings).with_cache(least_tokens(settings)).footprint.total
@@ -57,7 +73,8 @@ def _split_note(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, 
         if as_asked:
             return note
         settings = replace(settings, n_cpu_moe=0)
-    others = [(keyword, other) for keyword, changed in _narrower(settings) if (other := replan(changed))]
+    changes = (*_narrower(settings), *_narrower_cache(settings))
+    others = [(keyword, other) for keyword, changed in changes if (other := replan(changed))]
     keyword, best = min(others, key=lambda pair: pair[1].seconds, default=("", layout))
     if best.seconds < _WORTH_SAYING * layout.seconds:
         note += f" {keyword} would put {best.on_gpus:.0%} on the GPU (about {_ms(best)} a token)."
@@ -112,8 +129,16 @@ def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks:
     if settings.state_slots and replan(replace(settings, state_slots=None)):
         return "Lower state_slots, or leave it out."
     if settings.cache_tokens and (layout := replan(replace(settings, cache_tokens=None))):
-        return f"Lower cache_tokens to {min(map(room_for, layout.partitions)):,} or less, or leave it out."
-    for keyword, other in _narrower(settings):
+        cure = f"Lower cache_tokens to {min(map(room_for, layout.partitions)):,} or less, or leave it out."
+        for keyword, other in _narrower_cache(settings):
+            if replan(other):
+                cure += f" With {keyword} it would fit as it is."
+        return cure
+    changes = list(_narrower(settings))
+    if settings.cache_tokens:  # otherwise the KV cache is already too small to matter
+        both = [(f"{one} and {two}", other) for one, first in changes for two, other in _narrower_cache(first)]
+        changes = [*changes, *both]
+    for keyword, other in changes:
         if replan(other):
             return f"With {keyword} it would fit, in {format_bytes(needed_bytes(spec, other, device))}."
     more = (
@@ -132,6 +157,11 @@ def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]
         yield "quantize='int8'", replace(settings, quantize="int8")
     if settings.quantize != "int4":
         yield "quantize='int4'", replace(settings, quantize="int4")
+
+
+def _narrower_cache(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]]:
+    if settings.kv_cache != "int8":
+        yield "kv_cache='int8'", replace(settings, kv_cache="int8")
 
 
 def width_of(spec: ModelSpec, device: Device, settings: BackendSettings) -> str:

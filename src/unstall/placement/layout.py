@@ -211,6 +211,10 @@ class Layout:
         return sum(len(partition.whole_layers) for partition in self.partitions if partition.device.backend.is_host)
 
     @property
+    def cache_tokens(self) -> int:
+        return min(partition.cache_tokens for partition in self.partitions)
+
+    @property
     def snapshots(self) -> int:
         return min(partition.limits.snapshots for partition in self.partitions)
 

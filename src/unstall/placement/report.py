@@ -67,6 +67,7 @@ class Placement:
     devices: tuple[Footprint, ...] = ()
     state_slots: int = 0  # how many recurrent states it can hold
     snapshots: int = 0  # how many of those the prefix cache may keep
+    kv_cache: str = "auto"  # or "int8"
 
     @property
     def state_bytes(self) -> int:
@@ -91,9 +92,10 @@ class Placement:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
+        cache = "int8 KV cache" if self.kv_cache == "int8" else "KV cache"
         summary = (
             f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}; "
-            f"KV cache up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes - self.state_bytes)})"
+            f"{cache} up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes - self.state_bytes)})"
         )
         if self.state_slots:
             summary += f"; {states_in_words(self.state_slots, self.snapshots, self.state_bytes)}"

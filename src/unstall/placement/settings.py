@@ -5,7 +5,7 @@ from dataclasses import field
 
 from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, FloatName, Quantize
-from unstall.ir.stores import StoreEncoding
+from unstall.ir.stores import KvCache, StoreEncoding
 
 
 @frozen
@@ -22,7 +22,10 @@ class BackendSettings:
     context_asked: bool = False  # the user set it, so a split leaves room for all of it
     state_slots: int | None = None  # None: in proportion to the KV cache
     n_cpu_moe: int = 0  # the experts of this many first layers stay in RAM, whatever room a GPU has
+    kv_cache: KvCache = "auto"
 
     @property
     def cache_encoding(self) -> StoreEncoding:
+        if self.kv_cache == "int8":
+            return "int8"
         return "float32" if self.dtype == "float32" else "operand"

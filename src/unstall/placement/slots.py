@@ -24,6 +24,8 @@ def with_slots(limits: Limits, spec: ModelSpec, settings: BackendSettings, token
     if all(isinstance(layer.mixer, Attention | LatentAttention | None) for layer in spec.layers):
         return limits
     slot_bytes, token_bytes = _sizes(spec)
+    if settings.kv_cache == "int8":
+        token_bytes //= 2
     earned = max(tokens * token_bytes // slot_bytes, tokens // _MOST_TOKENS_A_SLOT)
     slots = settings.state_slots or min(_LEAST_SLOTS + earned, _MOST_SLOTS)
     snapshots = slots // 2

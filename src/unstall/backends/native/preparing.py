@@ -32,7 +32,7 @@ def open_partition(
     except MemoryError:
         raise CapacityError(
             "The system would not reserve memory for this model and its KV cache. "
-            "Pass a smaller cache_tokens, or quantize='int4'."
+            "Pass a smaller cache_tokens, kv_cache='int8', or quantize='int4'."
         ) from None
 
 

@@ -33,8 +33,8 @@ class TorchConfig:
         return getattr(torch, self.arithmetic)
 
     def dtype_of(self, encoding: StoreEncoding) -> torch.dtype:
-        if encoding == "float32":
-            return torch.float32
+        if encoding != "operand":
+            return getattr(torch, encoding)
         return torch.float16 if self.arithmetic == "float32" else self.dtype
 
 

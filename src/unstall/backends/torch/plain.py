@@ -4,12 +4,13 @@ With `in_graph`, nothing here reads a value on the host, so a step made of these
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 
-from unstall.backends.torch import plain_experts, plain_recurrent, plain_sampler
+from unstall.backends.torch import plain_cache, plain_experts, plain_recurrent, plain_sampler
 from unstall.backends.torch.activations import activate
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.int8_prefill import int8_product, rounds_to_int8
@@ -173,20 +174,19 @@ class PlainOps:
         if spec.clip is not None:
             heads = heads.clamp(-spec.clip, spec.clip)
         q, *kv = heads.split([spec.heads, *[spec.kv_heads] * spec.kv_parts], 1)
-        q = self._turned(self.normalize(q, op.query_norm), spec, inputs)
-        cache, places = self.state.cache[op.store], inputs.places(op.store)
+        q = plain_cache.spread(self._turned(self.normalize(q, op.query_norm), spec, inputs), op.store)
         if kv:
             k, v = self._turned(self.normalize(kv[0], op.key_norm), spec, inputs), kv[-1]
             if spec.value_epsilon is not None:
                 v = F.rms_norm(v, v.shape[-1:], None, spec.value_epsilon)
-            cache[:, places.slots] = torch.stack([k, v]).to(cache.dtype)
+            plain_cache.write(self.state, op.store, inputs.places(op.store).slots, plain_cache.spread(k, op.store), v)
         out = self._attend_stored(op, spec, q, inputs, self.state.vector(op.sinks))
         if spec.gate:
             out.unflatten(1, (spec.heads, -1)).mul_(gates.sigmoid().unflatten(1, (spec.heads, -1)))
         return out
 
     def _attend_latent(self, op: AttendLatent, inputs: Inputs) -> torch.Tensor:
-        spec, cache = op.attention, self.state.cache[op.store]
+        spec, spread = op.attention, partial(plain_cache.spread, store=op.store)
         rope_table = self.state.position_tables[spec.position][inputs.positions][:, None]
 
         def by_head(buffer: Buffer, heads: int) -> torch.Tensor:
@@ -194,13 +194,15 @@ class PlainOps:
 
         def rotated_end(heads: torch.Tensor) -> torch.Tensor:
             end = heads[..., -spec.rotated_size :]
-            return _rotate(torch.cat([end[..., ::2], end[..., 1::2]], -1) if spec.neighbours else end, rope_table)
+            paired = torch.cat([end[..., ::2], end[..., 1::2]], -1) if spec.neighbours else end
+            return spread(_rotate(paired, rope_table))
 
         latents = by_head(op.latents, 1)
-        stored = torch.cat([self.normalize(latents[..., : spec.rank], op.norm), rotated_end(latents)], -1)
-        cache[0, inputs.places(op.store).slots] = stored.to(cache.dtype)
-        q = torch.cat([by_head(op.source, spec.heads), rotated_end(by_head(op.queries, spec.heads))], -1)
-        return self._attend_stored(op, spec.absorbed, q, inputs)
+        normalized = spread(self.normalize(latents[..., : spec.rank], op.norm))
+        plain_cache.write(self.state, op.store, inputs.places(op.store).slots, normalized, rotated_end(latents))
+        q = torch.cat([spread(by_head(op.source, spec.heads)), rotated_end(by_head(op.queries, spec.heads))], -1)
+        mixed = self._attend_stored(op, spec.absorbed, q, inputs)
+        return spread(mixed.unflatten(1, (spec.heads, -1))).flatten(1)  # back, as the values were stored as keys
 
     def _attend_stored(
         self,
@@ -211,8 +213,7 @@ class PlainOps:
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`q` is (tokens, heads, head size), normalised and rotated. The step's own keys are in the store."""
-        shape, device = inputs.shape, self.state.device
-        cache, places = self.state.cache[op.store], inputs.places(op.store)
+        shape, device, places = inputs.shape, self.state.device, inputs.places(op.store)
         if growth := spec.query_growth:
             q = q * (1 + growth.rate * (inputs.positions // growth.period).float().log1p())[:, None, None]
         out = self.state.zeros(shape.tokens + 1, op.out.width)  # padding lands in the last row
@@ -229,8 +230,7 @@ class PlainOps:
             last = (count - 1).clamp(min=0)
             offset, stored_at = within.minimum(last), keys_at.minimum(first_position + last)
             slots = inputs.tables[table + stored_at // PAGE_SIZE] * PAGE_SIZE + stored_at % PAGE_SIZE
-            stored = cache[:, slots].float()  # each part is (tiles, keys, KV heads, head size)
-            keys, values = stored[0], stored[-1, ..., : op.out.width // spec.heads]
+            keys, values = plain_cache.read(self.state, op.store, slots, op.out.width // spec.heads)
             queries = q[first_row + offset].unflatten(2, (spec.kv_heads, -1))
             scores = _soft_cap(torch.einsum("tqhgd,tkhd->thgqk", queries, keys) * spec.scale, spec.soft_cap)
             distance = ((first_position + offset)[..., None] - keys_at[:, None])[:, None, None]

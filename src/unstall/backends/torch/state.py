@@ -34,6 +34,7 @@ class State:
         self.history: torch.Tensor  # the token in each slot
         # Each is (keys and values, slots, KV heads, head size), or for latents (1, slots, 1, size).
         self.cache: dict[KeyValues | Latents, torch.Tensor] = {}
+        self.scales: dict[KeyValues | Latents, torch.Tensor] = {}  # of the 8-bit ones: (1, slots, KV heads, 2)
         self._pools = {pool: self._allocate_pool(pool) for pool in config.limits.pools}
         self.slots = self._allocate_slots()
 
@@ -97,6 +98,9 @@ class State:
                 self._paged(pool, len(stores), parts, slots, heads, size, dtype=self.config.dtype_of(encoding))
             )
             self.cache.update(zip(stores, tensors[-1], strict=True))
+            if encoding == "int8":
+                tensors.append(self._paged(pool, len(stores), 1, slots, heads, 2, dtype=torch.float16))
+                self.scales.update(zip(stores, tensors[-1], strict=True))
         return tensors
 
     def _paged(self, pool: int | None, *shape: int, dtype: torch.dtype) -> torch.Tensor:

@@ -23,6 +23,7 @@ from unstall.core.frozen import frozen
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.ops import Experts, Op, stores_of
 from unstall.ir.step import NO_SLOT, Limits, Slots, Step
+from unstall.ir.stores import KeyValues, Latents, Store
 from unstall.ir.weights import Weights
 from unstall.quant.calibration import Measurement, Measurements, Sequences
 
@@ -114,4 +115,12 @@ class _TextStep:
                 self._group.collect(collective, partial(self._ops.rows, inputs=self._inputs))
 
     def _sharing_cache(self, op: Op) -> Op:
-        return op.with_stores(lambda store: store if store in self._read_later else replace(store, layer=-1))
+        op = op.with_stores(lambda store: store if store in self._read_later else replace(store, layer=-1))
+        return op.with_stores(_in_floats)
+
+
+def _in_floats(store: Store) -> Store:
+    """The codes that are chosen must not depend on the type of the KV cache."""
+    if isinstance(store, KeyValues | Latents) and store.encoding == "int8":
+        return replace(store, encoding="operand")
+    return store

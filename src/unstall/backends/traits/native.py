@@ -15,7 +15,7 @@ from unstall.ir.ops import Attend, Experts, Linear, Op
 from unstall.ir.program import Program
 from unstall.ir.spec import MAX_HEAD_SIZE
 from unstall.ir.step import Limits
-from unstall.ir.stores import HeadStates, History, KeyValues, Latents, RecentInputs, SlotStore, Store
+from unstall.ir.stores import HeadStates, History, KeyValues, Latents, RecentInputs, SlotStore, Store, head_bytes
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -107,10 +107,11 @@ class NativeTraits:
             case History():
                 return 4
             case KeyValues():
-                values = store.kv_heads * (store.head_size + round_up(store.head_size, _LANES))
-                return values * (4 if store.encoding == "float32" else 2)
+                padded = round_up(store.head_size, _LANES)
+                key = padded if store.encoding == "int8" else store.head_size
+                return store.kv_heads * head_bytes(key + padded, store.encoding)
             case Latents():
-                return round_up(store.size, _LANES) * (4 if store.encoding == "float32" else 2)
+                return head_bytes(round_up(store.size, _LANES), store.encoding)
         raise UnsupportedError(f"The native back end has no store {type(store).__name__}.")
 
     def slot_bytes(self, store: SlotStore) -> int:

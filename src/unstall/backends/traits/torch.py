@@ -14,7 +14,7 @@ from unstall.ir.operands import Vector, Weight
 from unstall.ir.ops import Experts, Linear, Op
 from unstall.ir.program import Program
 from unstall.ir.step import Limits
-from unstall.ir.stores import History, KeyValues, Latents, SlotStore, Store
+from unstall.ir.stores import History, KeyValues, Latents, SlotStore, Store, head_bytes
 from unstall.placement.hardware import Costs, Device
 from unstall.placement.settings import BackendSettings
 
@@ -81,17 +81,19 @@ class TorchTraits:
         return _MIB * len(held) if device.is_gpu else 0
 
     def mapping_bytes(self, stores: Sequence[Store], device: Device) -> int:
-        """A GPU maps 2 MiB at a time, so a store's keys, and its values, may each waste that at both ends."""
-        return sum(8 if isinstance(store, KeyValues) else 4 for store in stores) * _MIB if device.is_gpu else 0
+        """A GPU maps 2 MiB at a time, so a store's keys, values and scales may each waste that at both ends."""
+        parts = sum(2 if isinstance(store, KeyValues) else 1 for store in stores)
+        parts += sum(isinstance(store, KeyValues | Latents) and store.encoding == "int8" for store in stores)
+        return 4 * _MIB * parts if device.is_gpu else 0
 
     def token_bytes(self, store: Store) -> int:
         match store:
             case History():
                 return 4
             case KeyValues():
-                return 2 * store.kv_heads * store.head_size * (4 if store.encoding == "float32" else 2)
+                return store.kv_heads * head_bytes(2 * store.head_size, store.encoding)
             case Latents():
-                return store.size * (4 if store.encoding == "float32" else 2)
+                return head_bytes(store.size, store.encoding)
         raise UnsupportedError(f"The torch back end has no store {type(store).__name__}.")
 
     def slot_bytes(self, store: SlotStore) -> int:

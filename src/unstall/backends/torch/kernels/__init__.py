@@ -106,7 +106,7 @@ class TritonOps(ExpertOps, LatentOps, RecurrentOps):
 
     def _flash_attend(self, op: Attend, out: torch.Tensor, inputs: Inputs) -> None:
         spec, shape, qkv = op.attention, inputs.shape, self.state.buffers[op.source]
-        keys, values = self.state.cache[op.store]
+        (keys, values), scales = self.state.cache[op.store], self.state.scales.get(op.store)
         slots, tiles = inputs.places(op.store)
         table = self.state.position_tables[spec.position] if spec.position else None
         rope_table = table if isinstance(spec.position, Rotary) else None
@@ -123,14 +123,15 @@ class TritonOps(ExpertOps, LatentOps, RecurrentOps):
             at_once = min(8, next_power_of_2(spec.kv_heads))
             self._launch(
                 attention.store_keys, (shape.tokens, cdiv(spec.kv_heads, at_once)),
-                qkv, keys, values, slots, inputs.positions, rope_table, *key_norm, BLOCK_H=at_once, **heads,
+                qkv, keys, values, scales, slots, inputs.positions, rope_table, *key_norm, BLOCK_H=at_once, **heads,
             )  # fmt: skip
         pairs = min(shape.tile_tokens, shape.tokens) * (spec.heads // spec.kv_heads)
-        tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, keys.itemsize)
+        itemsize = (keys if scales is None else out).itemsize  # of what is multiplied
+        tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, itemsize)
         row_blocks, growth = cdiv(pairs, tiling.pairs), spec.query_growth
         self._launch(
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),
-            out, qkv, keys, values, tiles, inputs.tables, slots, rope_table,
+            out, qkv, keys, values, scales, tiles, inputs.tables, slots, rope_table,
             table if isinstance(spec.position, Alibi) else None, query_gain, query_bias, *key_norm,
             op.sinks and self.state.vectors[op.sinks.name],
             self._partials if tiling.splits > 1 else None, self._counters, row_blocks, tiling.least_keys,

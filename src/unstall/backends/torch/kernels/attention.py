@@ -9,16 +9,18 @@ import triton
 import triton.language as tl
 
 from unstall.backends.torch.kernels.common import arrives_last, dot, prefetch, soft_cap, wait_for_inputs
+from unstall.backends.torch.kernels.kv_codes import load_rows, load_scales, scale_weights, spread, store_rows
 from unstall.backends.traits.torch_tensors import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-1e30)  # a running maximum that is finite, so that a block with no visible key adds nothing
+LEAST_SCALE = tl.constexpr(2.0**-24)
 
 
 @triton.jit
 def store_keys(
-    qkv, keys, values, slots, positions, rope_table, key_gain, key_bias,
+    qkv, keys, values, scales, slots, positions, rope_table, key_gain, key_bias,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, PITCH: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
     KV_PARTS: tl.constexpr, VALUE_EPSILON: tl.constexpr, OVERLAP: tl.constexpr,
@@ -27,20 +29,20 @@ def store_keys(
     row, d = tl.program_id(0), tl.arange(0, BLOCK_D)[None, :]
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     inside = (head < KV_HEADS) & (d < SIZE)
-    at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * SIZE + d
+    at = tl.load(slots + row).to(tl.int64) * KV_HEADS + head
     cos, sin = _load_rope(rope_table, tl.load(positions + row), d, PAIRS)
     wait_for_inputs(OVERLAP)
     source = qkv + row * PITCH + (HEADS + head) * SIZE
     key = _load_heads(source, d, inside, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
-    tl.store(keys + at, key, inside)
+    store_rows(keys + at * SIZE, spread(key, scales, SIZE), SIZE, scales, at, 0, head < KV_HEADS)
     value = _load_values(source + (KV_PARTS - 1) * KV_HEADS * SIZE + d, inside, SIZE, CLIP, VALUE_EPSILON)
-    tl.store(values + at, value, inside)
+    store_rows(values + at * SIZE, value, SIZE, scales, at, 1, head < KV_HEADS)
 
 
 @triton.jit(do_not_specialize=["row_blocks", "least_keys"])
 def attend(
-    out, qkv, keys, values, tiles, tables, slots, rope_table, slopes, query_gain, query_bias, key_gain, key_bias,
-    sinks, partials, counters, row_blocks, least_keys,
+    out, qkv, keys, values, scales, tiles, tables, slots, rope_table, slopes, query_gain, query_bias, key_gain,
+    key_bias, sinks, partials, counters, row_blocks, least_keys,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, CLIP: tl.constexpr,
     EPSILON: tl.constexpr, CENTRE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     PITCH: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr, GATE: tl.constexpr,
@@ -49,7 +51,7 @@ def attend(
 ):  # fmt: skip
     """With `SINGLE`, each sequence has one new token, whose key and value are stored here and used from registers."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    DTYPE: tl.constexpr = keys.dtype.element_ty
+    DTYPE: tl.constexpr = keys.dtype.element_ty if scales is None else out.dtype.element_ty
     # Late tiles have the most keys, so they go first.
     block, kv_head, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
     tile, first_pair = tiles + block // row_blocks * 4, block % row_blocks * BLOCK_M
@@ -71,38 +73,44 @@ def attend(
     cos, sin = _load_rope(rope_table, first_position if SINGLE else position[:, None], d, PAIRS)
     slope = None if slopes is None else tl.load(slopes + head)[:, None]
     if SINGLE:
-        new_at = (tl.load(slots + first_row).to(tl.int64) * KV_HEADS + kv_head) * SIZE + d
-        if OVERLAP and SIZE % 8 == 0:
+        new_at = tl.load(slots + first_row).to(tl.int64) * KV_HEADS + kv_head
+        BYTES: tl.constexpr = 2 * SIZE if scales is None else SIZE
+        if OVERLAP and BYTES % 16 == 0:
             early = begin + tl.arange(0, 128)
-            early_at = _locate(tables + table, early, end, kv_head, KV_HEADS, SIZE)
-            prefetch(keys + early_at, tl.where(early < end, 2 * SIZE, 0))
-            prefetch(values + early_at, tl.where(early < end, 2 * SIZE, 0))
+            early_at = _locate(tables + table, early, end, kv_head, KV_HEADS) * SIZE
+            prefetch(keys + early_at, tl.where(early < end, BYTES, 0))
+            prefetch(values + early_at, tl.where(early < end, BYTES, 0))
     wait_for_inputs(OVERLAP)
 
     source = qkv + ((first_row + token) * PITCH + head * SIZE)[:, None]
     q = _load_heads(source, d, inside, cos, sin, query_gain, query_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
     if GROWTH is not None:
         q *= (1 + GROWTH * tl.log((1 + position // PERIOD).to(tl.float32)))[:, None]
-    q = q.to(DTYPE)
+    q = spread(q, scales, SIZE).to(DTYPE)
     peak = tl.full((BLOCK_M,), FLOOR, tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if SINGLE:
         new = qkv + first_row * PITCH + (HEADS + kv_head) * SIZE
-        key = _load_heads(new, d, d < SIZE, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE).to(DTYPE)
-        value = _load_values(new + (KV_PARTS - 1) * KV_HEADS * SIZE + d, d < SIZE, SIZE, CLIP, VALUE_EPSILON).to(DTYPE)
+        key = _load_heads(new, d, d < SIZE, cos, sin, key_gain, key_bias, SIZE, PAIRS, CLIP, EPSILON, CENTRE)
+        value = _load_values(new + (KV_PARTS - 1) * KV_HEADS * SIZE + d, d < SIZE, SIZE, CLIP, VALUE_EPSILON)
         if split == 0:
-            tl.store(keys + new_at, key, (d < SIZE) & (first_pair == 0))
-            tl.store(values + new_at, value, (d < SIZE) & (first_pair == 0))
-            peak = soft_cap(tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * SCALE, CAP) * LOG2_E
+            key = store_rows(keys + new_at * SIZE, spread(key, scales, SIZE), SIZE, scales, new_at, 0, first_pair == 0)
+            peak = soft_cap(tl.sum(q.to(tl.float32) * key, 1) * SCALE, CAP) * LOG2_E
             mass += 1.0
-            total += value.to(tl.float32)
+            total += store_rows(values + new_at * SIZE, value, SIZE, scales, new_at, 1, first_pair == 0)
 
+    unit = 1.0
+    if scales is not None:
+        total, unit = total / LEAST_SCALE, tl.full((), LEAST_SCALE, tl.float32)
     for start in range(begin, end, BLOCK_N):
         seen = start + tl.arange(0, BLOCK_N)
-        at = _locate(tables + table, seen, end, kv_head, KV_HEADS, SIZE)[:, None] + d
-        stored = (seen < end)[:, None] & (d < SIZE)
-        scores = dot(q, tl.trans(tl.load(keys + at, stored, 0.0)), tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
+        rows = _locate(tables + table, seen, end, kv_head, KV_HEADS)
+        at, stored = rows[:, None] * SIZE + d, (seen < end)[:, None] & (d < SIZE)
+        key_scale, value_scale = load_scales(scales, rows, seen < end)
+        scores = dot(q, tl.trans(load_rows(keys + at, stored, DTYPE)), tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
+        if scales is not None:
+            scores *= key_scale[None, :]
         scores = soft_cap(scores * SCALE, CAP)
         distance = position[:, None] - seen[None, :]
         if slopes is not None:
@@ -113,8 +121,10 @@ def attend(
         scores = tl.where(visible, scores * LOG2_E, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        total = dot(weights.to(DTYPE), tl.load(values + at, stored, 0.0), total * fade[:, None])
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
+        weights, fade, unit = scale_weights(weights, fade, unit, value_scale, scales)
+        total = dot(weights.to(DTYPE), load_rows(values + at, stored, DTYPE), total * fade[:, None])
+    total *= unit
 
     if sinks is not None:  # only the first split takes them, so that they count once
         sink = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, float("-inf"))
@@ -164,9 +174,10 @@ def _join(target, shared, counter, total, peak, mass, inside, split, splits):
 
 
 @triton.jit
-def _locate(table, positions, end, kv_head, KV_HEADS: tl.constexpr, SIZE: tl.constexpr):
+def _locate(table, positions, end, kv_head, KV_HEADS: tl.constexpr):
+    """Their rows in the cache, which has one for each slot and KV head."""
     pages = tl.load(table + positions // PAGE, positions < end, 0)
-    return (pages * PAGE + positions % PAGE).to(tl.int64) * (KV_HEADS * SIZE) + kv_head * SIZE
+    return (pages * PAGE + positions % PAGE).to(tl.int64) * KV_HEADS + kv_head
 
 
 @triton.jit

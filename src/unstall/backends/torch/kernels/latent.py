@@ -7,8 +7,9 @@ The attention is that of attention.py with one KV head. A latent is loaded once,
 import triton
 import triton.language as tl
 
-from unstall.backends.torch.kernels.attention import FLOOR, LOG2_E, _join, _load_rope, _locate
+from unstall.backends.torch.kernels.attention import FLOOR, LEAST_SCALE, LOG2_E, _join, _load_rope, _locate
 from unstall.backends.torch.kernels.common import dot, wait_for_inputs
+from unstall.backends.torch.kernels.kv_codes import load_rows, load_scales, scale_weights, spread, store_rows
 from unstall.backends.torch.kernels.matmul import add_block
 from unstall.backends.torch.kernels.tiles import per_row
 
@@ -37,29 +38,30 @@ def matmul_by_head(
 
 @triton.jit
 def store_latents(
-    latents, cache, slots, positions, rope_table, gain,
+    latents, cache, scales, slots, positions, rope_table, gain,
     RANK: tl.constexpr, PAIRS: tl.constexpr, NEIGHBOURS: tl.constexpr, EPSILON: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     SIZE: tl.constexpr = RANK + 2 * PAIRS
-    row, d, r = tl.program_id(0), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_R)
-    source, target = latents + row * SIZE, cache + tl.load(slots + row).to(tl.int64) * SIZE
+    row, d, r = tl.program_id(0), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
+    source, slot = latents + row * SIZE, tl.load(slots + row).to(tl.int64)
     cos, sin = _load_rope(rope_table, tl.load(positions + row), r, PAIRS)
     wait_for_inputs(OVERLAP)
     x = tl.load(source + d, d < RANK, 0.0).to(tl.float32)
-    tl.store(target + d, x * tl.rsqrt(tl.sum(x * x) / RANK + EPSILON) * tl.load(gain + d, d < RANK, 0.0), d < RANK)
+    x = x * tl.rsqrt(tl.sum(x * x) / RANK + EPSILON) * tl.load(gain + d, d < RANK, 0.0)
+    store_rows(cache + slot * SIZE, spread(x, scales, RANK), RANK, scales, slot, 0, True)
     key = _load_rotated(source + RANK, r, r < 2 * PAIRS, cos, sin, PAIRS, NEIGHBOURS)
-    tl.store(target + RANK + r, key, r < 2 * PAIRS)
+    store_rows(cache + slot * SIZE + RANK, spread(key, scales, 2 * PAIRS), 2 * PAIRS, scales, slot, 1, True)
 
 
 @triton.jit(do_not_specialize=["row_blocks", "least_keys"])
 def attend_latents(
-    out, absorbed, queries, cache, tiles, tables, rope_table, partials, counters, row_blocks, least_keys,
+    out, absorbed, queries, cache, scales, tiles, tables, rope_table, partials, counters, row_blocks, least_keys,
     HEADS: tl.constexpr, RANK: tl.constexpr, QUERY_SIZE: tl.constexpr, PAIRS: tl.constexpr, NEIGHBOURS: tl.constexpr,
     SCALE: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    DTYPE: tl.constexpr = cache.dtype.element_ty
+    DTYPE: tl.constexpr = cache.dtype.element_ty if scales is None else out.dtype.element_ty
     # Late tiles have the most keys, so they go first.
     block, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     tile, first_pair = tiles + block // row_blocks * 4, block % row_blocks * BLOCK_M
@@ -79,27 +81,35 @@ def attend_latents(
     if GROWTH is not None:
         scale *= (1 + GROWTH * tl.log((1 + position // PERIOD).to(tl.float32)))[:, None]
     wait_for_inputs(OVERLAP)
-    q = tl.load(absorbed + query * RANK + d, wanted & (d < RANK), 0.0).to(DTYPE)
+    q = tl.load(absorbed + query * RANK + d, wanted & (d < RANK), 0.0)
+    q = (q if scales is None else spread(q.to(tl.float32), scales, RANK)).to(DTYPE)
     head_end = queries + (query + 1) * QUERY_SIZE
-    turned = _load_rotated(head_end - 2 * PAIRS, r, wanted & (r < 2 * PAIRS), cos, sin, PAIRS, NEIGHBOURS).to(DTYPE)
+    turned = _load_rotated(head_end - 2 * PAIRS, r, wanted & (r < 2 * PAIRS), cos, sin, PAIRS, NEIGHBOURS)
+    turned = spread(turned, scales, 2 * PAIRS).to(DTYPE)
 
     peak = tl.full((BLOCK_M,), FLOOR, tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    unit = 1.0 if scales is None else tl.full((), LEAST_SCALE, tl.float32)
     for start in range(split * share, end, BLOCK_N):
         seen = start + tl.arange(0, BLOCK_N)
-        rows, stored = (
-            cache + _locate(tables + table, seen, end, 0, 1, RANK + 2 * PAIRS)[:, None],
-            (seen < end)[:, None],
-        )
-        latents = tl.load(rows + d, stored & (d < RANK), 0.0)
+        slots = _locate(tables + table, seen, end, 0, 1)
+        rows, stored = cache + slots[:, None] * (RANK + 2 * PAIRS), (seen < end)[:, None]
+        latent_scale, key_scale = load_scales(scales, slots, seen < end)
+        latents = load_rows(rows + d, stored & (d < RANK), DTYPE)
         scores = dot(q, tl.trans(latents), tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
-        scores = dot(turned, tl.trans(tl.load(rows + RANK + r, stored & (r < 2 * PAIRS), 0.0)), scores)
+        rotated = tl.trans(load_rows(rows + RANK + r, stored & (r < 2 * PAIRS), DTYPE))
+        if scales is None:
+            scores = dot(turned, rotated, scores)
+        else:
+            scores = scores * latent_scale[None, :] + dot(turned, rotated, tl.zeros_like(scores)) * key_scale[None, :]
         scores = tl.where(seen[None, :] <= position[:, None], scores * scale, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        total = dot(weights.to(DTYPE), latents, total * fade[:, None])
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
+        weights, fade, unit = scale_weights(weights, fade, unit, latent_scale, scales)
+        total = dot(weights.to(DTYPE), latents, total * fade[:, None])
+    total = spread(total * unit, scales, RANK)  # back, as the values were stored as keys
 
     target, inside = out + query * RANK + d, wanted & (d < RANK)
     if splits == 1:

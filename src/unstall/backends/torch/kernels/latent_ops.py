@@ -27,7 +27,7 @@ class LatentOps(MatmulOps):
     def _attend_latents(self, op: AttendLatent, out: torch.Tensor, inputs: Inputs) -> None:
         spec, shape, buffers = op.attention, inputs.shape, self.state.buffers
         cache, rope_table = self.state.cache[op.store], self.state.position_tables[spec.position]
-        slots, tiles = inputs.places(op.store)
+        (slots, tiles), scales = inputs.places(op.store), self.state.scales.get(op.store)
         block = max(16, next_power_of_2(spec.rank))
         sizes = {
             "RANK": spec.rank, "PAIRS": spec.rotated_size // 2, "NEIGHBOURS": spec.neighbours,
@@ -35,17 +35,17 @@ class LatentOps(MatmulOps):
         }  # fmt: skip
         self._launch(
             latent.store_latents, (shape.tokens,),
-            buffers[op.latents], cache, slots, inputs.positions, rope_table, self.state.vector(op.norm.weight),
+            buffers[op.latents], cache, scales, slots, inputs.positions, rope_table, self.state.vector(op.norm.weight),
             EPSILON=op.norm.norm.epsilon, **sizes,
         )  # fmt: skip
         pairs, growth = min(shape.tile_tokens, shape.tokens) * spec.heads, spec.query_growth
-        tiling = tilings.tile_latents(self.gpu, shape.tiles, pairs, cache.itemsize)
+        tiling = tilings.tile_latents(self.gpu, shape.tiles, pairs, (cache if scales is None else out).itemsize)
         row_blocks = cdiv(pairs, tiling.pairs)
         room = len(self._partials) // (shape.tiles * row_blocks * tiling.pairs * (block + 16))
         splits = max(1, min(tiling.splits, room))
         self._launch(
             latent.attend_latents, (shape.tiles * row_blocks, splits),
-            out, buffers[op.source], buffers[op.queries], cache, tiles, inputs.tables, rope_table,
+            out, buffers[op.source], buffers[op.queries], cache, scales, tiles, inputs.tables, rope_table,
             self._partials if splits > 1 else None, self._counters, row_blocks, tiling.least_keys,
             HEADS=spec.heads, QUERY_SIZE=spec.query_size, SCALE=spec.scale,
             GROWTH=growth and growth.rate, PERIOD=growth and growth.period,

@@ -1,0 +1,220 @@
+// Attention over an 8-bit KV cache. Turning codes into floats would take longer than reading them, so queries and
+// weights are rounded to 16 bits and the products are summed as integers, exactly.
+//
+// A lane holds a quad: four elements of one key, or one element of four tokens' values. So after its scales, a head's
+// page has keys as (padded size / 4, kPageSize, 4), then values as (kPageSize / 4, padded size, 4).
+#pragma once
+
+constexpr int kSegmentPages = kSegment / kPageSize;
+
+// The most that a query's element or a weight becomes. kMaxHeadSize products with codes then fit in a sum.
+constexpr int kLargestFactor = 127 * 256;
+static_assert(int64_t(kLargestFactor) * 127 * kMaxHeadSize <= INT32_MAX && kSegment <= kMaxHeadSize);
+
+// A quad meets its four factors in two products.
+#ifdef UNSTALL_WORD_DOT  // of its even codes and of its odd ones, in one sweep over the codes
+constexpr int kCodeCentre = 128, kSweeps = 1;
+INLINE void store_factors(uint8_t* p, F x) { store_words(p, to_int(x)); }
+INLINE raw::I add_quads(raw::I sum, raw::I codes, raw::I factors, int odd) {
+    return raw::dot_words(sum, odd ? raw::high_bytes(codes) : raw::bit_and(codes, raw::splat_int(0xFF00FF)), factors);
+}
+#else  // with the factors' high bytes in a first sweep, and with their low bytes in a second
+constexpr int kCodeCentre = 0, kSweeps = 2;
+INLINE void store_factors(uint8_t* p, F x) {
+    const F high = nearest(x * splat(1.f / 256));
+    store_bytes(p, to_int(high));
+    store_bytes(p + kLanes, to_int(min(fma(high, splat(-256.f), x), splat(127.f))));
+}
+INLINE raw::I add_quads(raw::I sum, raw::I codes, raw::I factors, int) { return raw::dot_bytes(sum, codes, factors); }
+#endif
+
+// A query, or its weights for a segment, rounded.
+struct Factors {
+    uint8_t bytes[2 * kMaxHeadSize];
+    float unit;
+    uint32_t start;  // of a sum, which takes the codes' centre out of it
+
+    // From whole vectors, `first` to `stop`.
+    void round(const float* values, int first, int stop) {
+        const float largest = largest_size(values + first, stop - first);
+        const F inverse = splat(largest > 1e-30f ? kLargestFactor / largest : 0);
+        F sum = zero();
+        for (int i = first; i < stop; i += kLanes) {
+            const F x = nearest(load(values + i) * inverse);
+            store_factors(bytes + 2 * i, x);
+            sum = sum + x;
+        }
+        unit = largest / kLargestFactor;
+        start = largest < kInfinity ? uint32_t(int(sum_lanes(sum))) * uint32_t(-kCodeCentre) : 0;
+    }
+};
+
+// Fetches the pages that come next, while a segment is worked on. It takes a line from each in turn, as fewer streams
+// would keep too few requests in flight, and it keeps pace with all of the work, so that memory is never idle.
+struct Lookahead {
+    const uint8_t* pages[kSegmentPages];
+    int fetched, due, bytes;  // of each
+
+    // After a head's last page comes the next head's first.
+    void start(const SequenceView& view, int kv_head, int segment, int oldest, int newest) {
+        const int first = oldest / kPageSize, last = newest / kPageSize;
+        for (int i = 0, page = least((segment + 1) * kSegmentPages, last + 1); i < kSegmentPages; ++i, ++page) {
+            pages[i] = (const uint8_t*)first_scales(
+                keys_of<uint8_t>(view, page <= last ? page : least(first + page - last - 1, last), kv_head));
+            if (page > last) pages[i] += view.attention->head_bytes;
+        }
+        fetched = due = 0, bytes = int(view.attention->head_bytes);
+    }
+
+    INLINE void advance(int count) {
+        for (due = least(due + count, bytes); fetched < due; fetched += kCacheLine) {
+            UNROLL
+            for (int i = 0; i < kSegmentPages; ++i) prefetch_stream(pages[i], size_t(fetched));
+        }
+    }
+};
+
+// The bytes to fetch of each page: for a vector of factors times a vector of outputs, and for each pass over a vector
+// of scores. They share a page out as a decode's time is shared.
+constexpr int kProductPace = 20, kSoftmaxPace = 48;
+
+// out (Q x V vectors) = factors `first` to `stop` of each row of `left`, times codes. It takes the factors a whole
+// vector at a time. Those from k on meet the four rows of quads at `codes_at(k)`.
+template <int Q, int V, int kOutStride, class Codes>
+NOINLINE void multiply_quads(const Factors* left, int first, int stop, Codes codes_at, ptrdiff_t stride, float* out,
+                             Lookahead& ahead) {
+    constexpr int W = V * kParts, kLong = most(Q, W), kShort = least(Q, W), kProducts = 2 / kSweeps;
+    raw::I sum[Q][W];
+    UNROLL
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+        UNROLL
+        for (int q = 0; q < Q; ++q) UNROLL
+        for (int w = 0; w < W; ++w) sum[q][w] = sweep ? raw::shift_left(sum[q][w], 8) : raw::splat_int(left[q].start);
+        for (ptrdiff_t k = first; k < stop; k += kLanes) {
+            const uint8_t *row = codes_at(size_t(k)), *factors = left->bytes + 2 * k + sweep * kLanes;
+            UNROLL
+            for (int step = 0; step < kLanes / 4 * kProducts; ++step) {
+                UNROLL
+                for (int outer = 0; outer < kLong; ++outer) UNROLL
+                for (int inner = 0; inner < kShort; ++inner) {
+                    const int q = Q > W ? outer : inner, w = Q > W ? inner : outer;
+                    const raw::I factor = raw::splat_int(read<uint32_t>(factors + q * sizeof(Factors) + 4 * step));
+                    sum[q][w] = add_quads(sum[q][w], raw::load_int(row + 4 * w * kWidth), factor, step % kProducts);
+                    raw::pin(sum[q][w]);
+                }
+                row = reread((step + 1) % kProducts ? row : row + stride);
+            }
+            ahead.advance(V * kProductPace / kSweeps);
+        }
+    }
+    UNROLL
+    for (int q = 0; q < Q; ++q) UNROLL
+    for (int w = 0; w < W; ++w) {
+        const raw::F product = raw::multiply(raw::to_float(sum[q][w]), raw::splat(left[q].unit));
+        raw::store(out + q * kOutStride + w * kWidth, product);
+    }
+}
+
+// How many vectors a tile of this many queries takes at a time. Taking the codes apart needs registers too.
+constexpr int quad_vectors(int queries) {
+    return kAccumulators >= 4 * queries ? 4 : kAccumulators > 2 * queries ? 2 : 1;
+}
+
+// Returns their scale.
+Half write_codes(float* head, int size, uint8_t* codes) {
+    const Half scale = divide_by_scale(head, size);
+    for (int i = 0; i < size; i += kLanes) store_finite((int8_t*)codes + i, load(head + i));
+    for (int i = 0; i < round_up(size, kLanes); ++i) codes[i] ^= kCodeCentre;
+    return scale;
+}
+
+void store_token_codes(const SequenceView& view, int token, int kv_head) {
+    const int size = view.attention->head_size, padded = round_up(size, kLanes), position = view.first_position + token;
+    const int slot = position % kPageSize;
+    uint8_t *keys = keys_of<uint8_t>(view, position / kPageSize, kv_head), *values = keys + padded * kPageSize;
+    float key[kHeadFloats], value[kHeadFloats];
+    uint8_t codes[kMaxHeadSize];
+    read_key_and_value(view, token, kv_head, key, value);
+    hadamard(key, size);
+    first_scales(keys)[slot] = write_codes(key, size, codes);
+    for (int i = 0; i < padded; i += 4) memcpy(keys + i * kPageSize + 4 * slot, codes + i, 4);
+    second_scales(keys)[slot] = write_codes(value, size, codes);
+    for (int i = 0; i < padded; ++i) values[(slot / 4 * padded + i) * 4 + slot % 4] = codes[i];
+}
+
+// A task's scratch memory.
+struct CodedQueries : Queries {
+    Factors rounded[kQueryBlock], weights[kQueryTile];
+    Lookahead ahead;
+
+    void read(const SequenceView& view, QueryRange range) {
+        Queries::read(view, range);
+        for (int q = 0; q < range.count; ++q) {
+            hadamard(heads[q], view.attention->head_size);
+            rounded[q].round(heads[q], 0, view.attention->head_size);
+        }
+    }
+
+    // Fills `partials` for queries q to q + Q. False if none of them sees this segment.
+    template <int Q>
+    bool attend_tile(const SequenceView& view, int kv_head, int q, int segment) {
+        const Attention& attention = *view.attention;
+        const int padded = round_up(attention.head_size, kLanes), base = segment * kSegment;
+        const int first = most(oldest[q] - base, 0), stop = least(position[q + Q - 1] + 1 - base, kSegment);
+        if (first >= stop) return false;
+        const int first_page = first / kPageSize, last_page = (stop - 1) / kPageSize;
+        const uint8_t* keys[kSegmentPages];
+
+        constexpr int kKeyVectors = least(kPageSize / kLanes, quad_vectors(Q));
+        for (int page = first_page; page <= last_page; ++page) {
+            const uint8_t* codes = keys[page] = keys_of<uint8_t>(view, base / kPageSize + page, kv_head);
+            for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
+                const auto codes_at = [start = codes + 4 * key](size_t element) { return start + element * kPageSize; };
+                multiply_quads<Q, kKeyVectors, kSegment>(rounded + q, 0, padded, codes_at, 4 * kPageSize,
+                                                         scores[0] + page * kPageSize + key, ahead);
+            }
+        }
+        const int from = first / kLanes * kLanes;
+        for (int i = 0; i < Q; ++i) {
+            const auto score_at = [&](int key) {
+                ahead.advance(kSoftmaxPace);
+                const F scale = load(first_scales(keys[key / kPageSize]) + key % kPageSize);
+                return load(scores[i] + key) * scale;
+            };
+            const auto scaled = [&](int key, F weight) {
+                ahead.advance(kSoftmaxPace);
+                const F scale = load(second_scales(keys[key / kPageSize]) + key % kPageSize);
+                return if_less(zero(), weight, weight * scale, zero());  // an unseen key's scale may be NaN
+            };
+            softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded, score_at, scaled);
+            weights[i].round(scores[i], from, stop);
+        }
+
+        constexpr int kValueVectors = quad_vectors(Q);
+        for (int i = 0; i < padded; i += kValueVectors * kLanes) {
+            const auto codes_at = [&keys, padded, i](size_t key) {
+                return keys[key / kPageSize] + (kPageSize + key % kPageSize) * size_t(padded) + 4 * i;
+            };
+            with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
+                multiply_quads<Q, decltype(vectors)::value, kPartialFloats>(weights, from, stop, codes_at, 4 * padded,
+                                                                            partials[0] + i, ahead);
+            });
+        }
+        return true;
+    }
+
+    // Hands each query's result over one segment to `take`.
+    template <class, class Take>
+    void attend(const SequenceView& view, QueryRange range, int segment, const Take& take) {
+        ahead.start(view, range.kv_head, segment, oldest[0], position[range.count - 1]);
+        for (int q = 0; q < range.count; q += kQueryTile) {
+            const int count = least(kQueryTile, range.count - q);
+            bool seen = false;
+            with_count<kQueryTile>(
+                count, [&](auto tile) { seen = attend_tile<decltype(tile)::value>(view, range.kv_head, q, segment); });
+            for (int i = 0; seen && i < count; ++i) take(q + i, partials[i]);
+        }
+        ahead.advance(ahead.bytes);
+    }
+};
+static_assert(sizeof(CodedQueries) <= kKernelScratch);
