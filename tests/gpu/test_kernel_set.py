@@ -54,8 +54,7 @@ MODELS = {
     "int4": (LLAMA, {"quantize": "int4"}),
     "gguf": (LLAMA, {"stored": EVERY_ENCODING | {"layers.1.down": Q4_K}}),  # no two layers are alike
     "permuted": (LLAMA, {"stored": dict.fromkeys(set(EVERY_ENCODING) - {"embedding", "head"}, PERMUTED)}),
-    "int8 prefill": (LLAMA, {"quantize": "int4"}),
-    "int8 cache": (LLAMA, {"kv_cache": "int8"}),
+    "int8 prefill and cache": (LLAMA, {"quantize": "int4", "kv_cache": "int8"}),
     "sparse": (predicted(LLAMA), {}),
     "latent": (replace(LLAMA, layers=(replace(LLAMA.layers[0], mixer=LATENT),)), {}),
     "sharing": (specs.SHARING_SPEC, {}),
@@ -94,7 +93,7 @@ def load(name, dtype="bfloat16"):
     spec, settings = MODELS[name]
     spec = replace(spec, context=max(spec.context, 2048))
     settings = replace(BackendSettings(dtype, spec.context, None, dtype, "meta", cache_tokens=2**15), **settings)
-    config = replace(config_for(whole_partition("torch", spec, settings)), int8_prefill=name == "int8 prefill")
+    config = replace(config_for(whole_partition("torch", spec, settings)), int8_prefill="prefill" in name)
     weights = place_weights(config, WeightSupply(sources_for(config.program, random_weights(spec, "meta"))))
     return TorchBackend(config, weights, compiles_ahead=True)
 
@@ -148,7 +147,7 @@ def test_every_step_has_one_of_a_few_shapes(limits):
 @pytest.mark.parametrize(
     ("capability", "name"),
     cases(
-        [(90, "floats"), (86, "gguf"), (90, "Qwen3-30B-A3B"), (86, "Qwen3.5-0.8B")],
+        [(90, "int8 prefill and cache"), (86, "gguf"), (90, "Qwen3-30B-A3B"), (86, "Qwen3.5-0.8B")],
         [*itertools.product([90], MODELS), *itertools.product([75, 86], ["floats", "int4", "gguf", "sparse"])],
     ),
 )

@@ -76,6 +76,13 @@ def test_it_starts_small_grows_with_the_same_results_and_gives_memory_back(cuda,
     assert (cuda.mapped, cuda.reserved, cuda.unreleased) == (0, 0, 0)
 
 
+def test_an_int8_caches_scales_grow_with_it(cuda):
+    with start(checkpoint(), replace(OPTIONS, kv_cache="int8", prefix_cache=False)) as model:
+        first, alone = cuda.mapped, [tokens(model, [prompt])[0] for prompt in PROMPTS[:2]]
+        assert tokens(model, PROMPTS + [[20 + at] * 100 for at in range(8)])[:2] == alone
+        assert cuda.mapped > 2 * first
+
+
 def test_a_graph_outlives_growing_and_shrinking(cuda):
     from tests.gpu.tape import capture
 
