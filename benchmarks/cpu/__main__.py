@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +17,7 @@ from benchmarks.cpu.stages import (
     compare,
     doctor,
     drop_in,
+    encodings,
     hand_loop,
     plan,
     published,
@@ -34,6 +36,7 @@ STAGES = {
     "batch": (against_llama.batch, MODELS),
     "gguf": (same_file.run, MODELS),
     "mixture": (published.mixture, ["Granite"]),
+    **{kind: (partial(same_file.narrow, kind), ["Granite"]) for kind in same_file.NARROW_TYPES},
     "memory": (startup.memory, ["1.7B"]),
     "speculation": (speculation.run, ["1.7B"]),
     "startup": (startup.run, ["1.7B"]),
@@ -53,7 +56,7 @@ def positive(text: str) -> int:
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    stages = [*compare.STAGES, *STAGES, *sparse.SHAPES, *published.SHAPES]
+    stages = [*compare.STAGES, *STAGES, *sparse.SHAPES, *encodings.SHAPES, *published.SHAPES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(stages)} (default: all), or prepare")
@@ -100,7 +103,7 @@ def main() -> None:
         for name, (run, models) in STAGES.items():
             if name in options.stages and model in models:
                 run(bench, model)
-    for stage in (sparse, published):  # these make their own models
+    for stage in (sparse, encodings, published):  # these make their own models
         for name in stage.SHAPES:
             if name in options.stages:
                 stage.run(bench, name)

@@ -114,7 +114,7 @@ class Peers:
 
     def weights(self, engine: str, model: str, precision: str) -> Path:
         """The file or folder from which `engine` loads `model` at `precision`."""
-        if engine in ("unstall", "transformers") and precision.startswith("Q"):
+        if engine in ("unstall", "transformers") and precision.startswith(("Q", "IQ")):
             engine = "llama.cpp"  # its very file
         if engine in ("unstall", "transformers"):
             return checkpoint(model)

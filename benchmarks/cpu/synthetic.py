@@ -11,7 +11,7 @@ from unstall.backends.native.backend import NativeBackend, ThreadPool
 from unstall.backends.native.host import reserve
 from unstall.backends.native.packing import divide, pack_weights, total_size
 from unstall.backends.traits.native import LIMITS
-from unstall.ir.encodings import Precision
+from unstall.ir.encodings import Blocks, Precision
 from unstall.ir.ops import SparseDown
 from unstall.ir.program import Program
 from unstall.ir.sampling import Sampling
@@ -31,6 +31,7 @@ from unstall.ir.spec import (
 from unstall.ir.step import Draw, Step
 from unstall.passes.lower import lower
 from unstall.placement.settings import BackendSettings
+from unstall.quant.codes import Codes
 
 HEAD_SIZE = 128
 WORDS_PER_LAYER = 1000  # so that the head has the share of the work that it has in 32 layers
@@ -84,6 +85,26 @@ class RandomWeight:
         gain = {"embedding": columns**0.5, "out": 0.01, "down": 0.001, "down_t": 0.001}.get(kind, 1)
         return rows * np.float32(gain * columns**-0.5)
 
+    def read_codes(self, encoding: Blocks, start: int, stop: int) -> Codes | None:
+        """Random codes, for an encoding that no quantiser makes. A few rows are repeated."""
+        if not encoding.imported:
+            return None
+        random, rows, columns = np.random.default_rng(0), 16, self.shape[1]
+        codes = random.integers(0, 2**encoding.bits, (rows, columns), np.uint8)
+        factors = np.full((rows, columns // (encoding.span or columns)), 2.0**-14, np.float32)
+        scales = random.integers(1, 16, (rows, columns // encoding.group), np.int8) if encoding.group else None
+        few = Codes(
+            encoding,
+            codes,
+            factors,
+            scales,
+            minimum_factors=factors if encoding.minimum else None,
+            minimums=-scales if encoding.minimum and scales is not None else None,
+            zeros=codes[:, : factors.shape[1]] if encoding.zero_point else None,
+            order=random.permutation(columns).astype(np.int32) if encoding.permuted else None,
+        )
+        return few.pick(np.arange(start, stop) % rows)
+
     def release(self) -> None:
         """It holds nothing."""
 
@@ -93,6 +114,7 @@ class SyntheticModel:
         spec = shape.spec(layers, predicted=sparse)
         self.program = lower(spec, replace(precision, skips_zeros=sparse))
         self._pool, self._packed = pool, _pack(pool, self.program, shape)
+        self.sizes = {name: packed.size for name, packed in self._packed.items()}
         self.backend = self._open(self.program)
 
     def step(self, ids: list[int], position: int = 0) -> Step:

@@ -3,7 +3,7 @@
 The first rank also embeds the tokens and samples.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,8 @@ Stored = Mapping[str, Encoding]  # as in `Precision.stored`
 
 def obstacle(spec: ModelSpec, stored: Stored, ranks: int) -> str | None:
     """Why the model cannot be sharded over this many ranks."""
+    if ranks > 1 and any(encoding.permuted for _, encoding in _cut_by_columns(spec, stored)):
+        return "its columns are stored out of order (desc_act), so they cannot be cut between ranks"
     blocks = _block_columns(spec, stored)
     for index, layer in enumerate(spec.layers):
         if why := mixer_obstacle(layer.mixer, ranks):
@@ -176,9 +178,13 @@ def _cut(source: Source, split: Split, held: Mapping[Dimension, Held]) -> Source
 
 def _block_columns(spec: ModelSpec, stored: Stored) -> dict[tuple[int | None, Dimension], int]:
     """By layer and dimension: the columns in one of the file's blocks, inside which a matrix cannot be cut."""
-    blocks = {}
+    return {
+        place: encoding.span or encoding.group or 1 for place, encoding in _cut_by_columns(spec, stored)
+    }
+
+
+def _cut_by_columns(spec: ModelSpec, stored: Stored) -> Iterator[tuple[tuple[int | None, Dimension], Blocks]]:
     for weight in checkpoint_weights(spec):
         encoding = stored.get(weight.name)
-        if weight.split and weight.split.axis == "columns" and isinstance(encoding, Blocks) and encoding.span:
-            blocks[weight.layer, weight.split.dimensions[0]] = encoding.span
-    return blocks
+        if weight.split and weight.split.axis == "columns" and isinstance(encoding, Blocks):
+            yield (weight.layer, weight.split.dimensions[0]), encoding

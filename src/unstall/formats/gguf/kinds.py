@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q4_0, Q4_K, Q5_0, Q5_K, Q8_0, Encoding
+from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Encoding
 from unstall.quant.gguf_blocks import GGUF_TYPES
 
 
@@ -42,7 +42,6 @@ _COMMON = (
     *(
         Kind(known.number, encoding.name.upper(), known.block_columns, known.block_bytes, encoding)
         for encoding, known in GGUF_TYPES.items()
-        if known.number not in (3, 7, 10, 11, 20, 23)  # which the back ends lack
     ),
 )
 _BY_NUMBER = {kind.number: kind for kind in _COMMON}
@@ -64,6 +63,7 @@ def common_encoding(first: Encoding | None, second: Encoding | None) -> Encoding
         return first
     if pair <= {Q4_0, Q5_0, Q8_0}:
         return Q8_0
-    if pair == {Q4_K, Q5_K}:
-        return Q5_K
+    for narrower, wider in ((Q4_1, Q5_1), (Q4_K, Q5_K), (Q3_K, Q6_K)):
+        if pair == {narrower, wider}:
+            return wider
     return FLOAT32 if pair <= {FLOAT32, FLOAT16, BFLOAT16} else None

@@ -14,7 +14,7 @@ from unstall.formats.gguf.header import Extent
 from unstall.formats.gguf.kinds import common_encoding
 from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
-from unstall.ir.encodings import FLOAT16, FLOAT32, MXFP4, Blocks, Encoding, FloatName, Floats
+from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats, lacks_sparse_kernels
 from unstall.ir.spec import GatedMlp, ModelSpec, PlainMlp
 from unstall.ir.views import Joined, Recomputed, Rescaled, Transposed
 from unstall.ir.weights import CodedRows, Source, Weights
@@ -43,8 +43,8 @@ class GgufWeights:
         for name, runs in self._matrices.items():
             if runs[0].transposed and isinstance(kept[name], Blocks):  # blocks run along the file's rows
                 kept[name] = FLOAT16
-        self._sparse_mxfp4 = [name for name in _sparse_matrices(spec) if kept.get(name) == MXFP4]
-        kept |= dict.fromkeys(self._sparse_mxfp4)
+        self._not_sparse = [name for name in _predicted_matrices(spec) if lacks_sparse_kernels(kept.get(name))]
+        kept |= dict.fromkeys(self._not_sparse)
         if isinstance(kept.get("positions"), Blocks):
             kept["positions"] = FLOAT32
         self._decoded = [name for name, encoding in kept.items() if encoding is None]
@@ -92,7 +92,8 @@ class GgufWeights:
             return
         extents = [self._model.tensors[run.tensor] for run in runs]
         kinds = sorted({extent.kind.name for extent in extents if extent.kind.encoding is None})
-        kinds += ["MXFP4 in a ReLU MLP"] if self._sparse_mxfp4 else []
+        predicted = {self._model.tensors[run.tensor].kind for name in self._not_sparse for run in self._matrices[name]}
+        kinds += sorted(f"{kind.name} behind a predictor" for kind in predicted)
         cause = f"has no kernels for {', '.join(kinds)}" if kinds else "cannot fuse a gate and an up of these two types"
         sizes = [(len(run.rows) * extent.shape[-1], extent.kind) for run, extent in zip(runs, extents, strict=True)]
         before, after = sum(kind.row_bytes(count) for count, kind in sizes), sum(2 * count for count, _ in sizes)
@@ -103,10 +104,10 @@ class GgufWeights:
         )
 
 
-def _sparse_matrices(spec: ModelSpec) -> list[str]:
-    """Those that may be read a neuron at a time."""
+def _predicted_matrices(spec: ModelSpec) -> list[str]:
+    """Those that must be read a neuron at a time."""
     mlps = {at: layer.mlp for at, layer in enumerate(spec.layers) if isinstance(layer.mlp, PlainMlp | GatedMlp)}
-    sparse = [at for at, mlp in mlps.items() if mlp.activation == "relu" or mlp.predictor]
+    sparse = [at for at, mlp in mlps.items() if mlp.predictor]
     return [f"layers.{at}.{part}" for at in sparse for part in ("gate", "up", "down_t")]
 
 
