@@ -75,6 +75,9 @@ static constexpr T round_up(T count, T unit) {
 // faster on a Zen 5, and a tenth slower on a Zen 4.
 extern const bool streams_into_l1;
 
+// Whether a subnormal float is multiplied as quickly as any other. AMD's processors do that, and Intel's stall.
+extern const bool quick_subnormals;
+
 enum class Encoding : int {};  // a row of the table in kernels/table.cpp; `encoding_named` finds it
 enum class Activation { none, silu, relu, gelu, gelu_tanh, relu2, clamped_swiglu };
 enum class NormKind { none, rms, layer };

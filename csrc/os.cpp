@@ -119,6 +119,7 @@ Features features() {
     found.avx512_bf16 = found.avx512_vnni && has(second.a, 1u << 5);
     found.slow_bf16 = cpuid(0, 0).b == 0x756E6547;  // "Genu", of GenuineIntel
     found.streams_into_l1 = !found.slow_bf16 && (cpuid(1, 0).a >> 20 & 0xFF) >= 26 - 15;  // AMD's family 26 is Zen 5
+    found.quick_subnormals = cpuid(0, 0).b == 0x68747541;  // "Auth", of AuthenticAMD
     return found;
 }
 

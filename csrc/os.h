@@ -33,7 +33,7 @@ private:
 struct Features {
     bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon_dot;
     bool slow_bf16;  // Intel's bfloat16 dot product does half the work a cycle of its float32 multiply-add
-    bool streams_into_l1;
+    bool streams_into_l1, quick_subnormals;  // as in kernels.h
 };
 Features features();
 

@@ -40,6 +40,7 @@ namespace {
 #include "tables.h"
 #include "gguf_rare.h"
 #include "float_scales.h"
+#include "fp8.h"
 #include "kv_codes.h"
 #include "attention.h"
 #include "attention_int8.h"

@@ -150,6 +150,28 @@ INLINE F load_e4m3(const uint8_t* p, int k) {
 PARTWISE(F, load_e4m3(const uint8_t* p, int k), load_e4m3(p + 2 * i * kWidth, k))
 #endif
 
+#if defined(UNSTALL_AVX2) && !defined(UNSTALL_VNNI)
+#define UNSTALL_TINY_E4M3 1
+// The same over 2^120, by moving its bits into a float32's. E4M3's subnormals are then float32's. The even lanes come
+// first and then the odd ones, which `interleave_parts` undoes.
+INLINE F load_tiny_e4m3(const uint8_t* p, int k) {
+    const __m256i pairs = raw::load_int(p);
+    const __m256i moved = k ? _mm256_srai_epi16(pairs, 4) : _mm256_maddubs_epi16(_mm256_set1_epi16(16), pairs);
+    const __m256i words = raw::bit_and(moved, raw::splat_int(0x87F087F0));
+    return {{raw::as_float(raw::shift_left(words, 16)), raw::as_float(raw::bit_and(moved, raw::splat_int(0x87F00000)))}};
+}
+INLINE F interleave_parts(F x) {
+    const __m256 low = _mm256_unpacklo_ps(x.part[0], x.part[1]), high = _mm256_unpackhi_ps(x.part[0], x.part[1]);
+    return {{_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)}};
+}
+// The pool's threads read subnormals as zeros, except while one of these lasts.
+struct ReadingSubnormals {
+    const unsigned saved = _mm_getcsr();
+    ReadingSubnormals() { _mm_setcsr(saved & ~0x40u); }
+    ~ReadingSubnormals() { _mm_setcsr(saved); }
+};
+#endif
+
 #ifdef UNSTALL_WORD_DOT
 PARTWISE(I, high_bytes(I x), high_bytes(x.part[i]))
 INLINE void store_words(uint8_t* p, I x) { EACH_PART raw::store_words(p + 2 * i * kWidth, x.part[i]); }

@@ -50,7 +50,7 @@ class Codes:
 
     def followed_by(self, later: Sequence[CodedRows]) -> "Codes":
         parts = [self, *(rows.unpack() for rows in later)]
-        if self.order is not None and not all(np.array_equal(part.order, self.order) for part in parts):
+        if len({None if part.order is None else part.order.tobytes() for part in parts}) > 1:
             raise ValueError("Rows whose columns are in different orders cannot be joined.")
         return self._changed(lambda name, values: np.concatenate([getattr(part, name) for part in parts]))
 

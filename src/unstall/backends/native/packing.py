@@ -104,7 +104,7 @@ def pack_matrix(
     panels, orders = panels_and_orders(matrix, out)
     for start, stop, block in _chunks(matrix, panels):
         rows, kind, order = _read_rows(source, matrix, start, stop)
-        if orders.size:
+        if order is not None:
             orders.view(np.int32).reshape(matrix.count, columns)[start // matrix.expert_rows] = order
         costs = importance[start // matrix.expert_rows] if importance.ndim == 2 else importance
         if not matrix.by_neuron:
