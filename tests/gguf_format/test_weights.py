@@ -8,9 +8,9 @@ import pytest
 
 import unstall
 from tests.support.checkpoints import assert_same_logits, checkpoint_of, reference_logits, some_ids
-from tests.support.gguf_files import encode, pair_rows, relu_llama, write_gguf
+from tests.support.gguf_files import encode, pair_rows, relu_llama, write_gguf, write_powerinfer
 from unstall.core.errors import UnstallWarning, UnsupportedError
-from unstall.ir.encodings import FLOAT16, FLOAT32, Q4_K, Q5_K, Q6_K, Q8_0
+from unstall.ir.encodings import FLOAT16, FLOAT32, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0
 
 pytestmark = pytest.mark.filterwarnings("error::unstall.UnstallWarning")
 
@@ -24,7 +24,9 @@ def decoded(blocks, kind):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+)
 def test_blocks_come_unchanged_in_the_programs_order_and_run(kind, contents, tmp_path):
     checkpoint = checkpoint_of(path := write_gguf(tmp_path / "model.gguf", contents, kind, {"attn_v": "Q6_K"}))
     encodings = {name: encoding.name for name, encoding in checkpoint.stored.items()}
@@ -44,14 +46,22 @@ def test_blocks_come_unchanged_in_the_programs_order_and_run(kind, contents, tmp
 
 
 def test_a_mix_of_types_runs_on_the_torch_back_end(contents, tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", contents, "Q4_K", {"attn_v": "Q6_K", "ffn_up": "Q5_K", "embd": "Q8_0"})
+    kinds = {"attn_k": "Q3_K", "attn_v": "Q6_K", "ffn_up": "Q5_K", "ffn_down": "IQ4_XS", "embd": "Q8_0"}
+    path = write_gguf(tmp_path / "model.gguf", contents, "Q4_K", kinds)
     expected = reference_logits(checkpoint_of(path), some_ids(8))
     with unstall.load(path, device="cpu", backend="torch") as model:
         assert np.abs(model.logits(some_ids(8)) - expected).max() < 0.03 * np.ptp(expected)
 
 
 @pytest.mark.parametrize(
-    ("gate", "up", "shared"), [("Q4_0", "Q5_0", Q8_0), ("Q8_0", "Q4_0", Q8_0), ("Q4_K", "Q5_K", Q5_K)]
+    ("gate", "up", "shared"),
+    [
+        ("Q4_0", "Q5_0", Q8_0),
+        ("Q8_0", "Q4_0", Q8_0),
+        ("Q4_K", "Q5_K", Q5_K),
+        ("Q5_1", "Q4_1", Q5_1),
+        ("Q3_K", "Q6_K", Q6_K),
+    ],
 )
 def test_a_gate_and_an_up_of_two_types_are_widened_exactly(gate, up, shared, contents, tmp_path):
     checkpoint = checkpoint_of(write_gguf(tmp_path / "model.gguf", contents, "F16", {"ffn_gate": gate, "ffn_up": up}))
@@ -67,7 +77,11 @@ def test_a_gate_and_an_up_of_two_types_are_widened_exactly(gate, up, shared, con
 @pytest.mark.parametrize(
     ("kinds", "floats", "message"),
     [
-        ({"ffn_down": "Q3_K", "attn_k": "Q4_1"}, {"down", "k"}, "no kernels for Q3_K, Q4_1, so 2 .* 192.0 KiB instead"),
+        (
+            {"ffn_down": "IQ3_S", "attn_k": "TQ2_0"},
+            {"down", "k"},
+            "for IQ3_S, TQ2_0, so 2 .* 192.0 KiB instead of 35.8",
+        ),
         ({"ffn_up": "Q6_K"}, {"gate", "up"}, "a gate and an up"),
     ],
 )
@@ -131,9 +145,20 @@ def test_rows_are_read_on_their_own(tmp_path):
         assert np.array_equal(qkv.read(start, stop), whole[start:stop])
 
 
-def test_a_relu_mlp_in_mxfp4_is_decoded_for_the_sparse_kernels(contents, tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", contents, "MXFP4")
-    with pytest.warns(UnstallWarning, match="no kernels for MXFP4 in a ReLU MLP, so 2 of the matrices"):
-        expected = reference_logits(checkpoint_of(path, activation="relu"), some_ids())
-        with unstall.load(path, activation="relu", backend="native") as model:
-            assert np.abs(model.logits(some_ids()) - expected).max() < 0.03 * np.ptp(expected)
+@pytest.mark.parametrize("kind", ["MXFP4", "IQ4_XS"])
+def test_a_relu_mlp_stays_packed_in_a_type_that_the_sparse_kernels_lack(kind, contents, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", contents, kind)
+    expected = reference_logits(checkpoint_of(path, activation="relu"), some_ids())
+    with unstall.load(path, activation="relu", backend="native") as model:
+        assert np.abs(model.logits(some_ids()) - expected).max() < 0.03 * np.ptp(expected)
+        assert model.placement.weight_bytes < 1.05 * path.stat().st_size
+
+
+def test_behind_a_predictor_such_a_type_is_decoded_with_one_warning(tmp_path):
+    path = write_powerinfer(tmp_path, "Q4_1", all_active=True, layers=1).path
+    with pytest.warns(UnstallWarning, match="no kernels for Q4_1 behind a predictor, so 3 of the matrices") as caught:
+        with unstall.load(path, backend="native") as model:
+            logits = model.logits(some_ids())
+        assert len(caught) == 1
+        expected = reference_logits(checkpoint_of(path), some_ids())
+    assert np.abs(logits - expected).max() < 0.03 * np.ptp(expected)

@@ -20,6 +20,7 @@ from unstall.ir.encodings import INT4, INT8, MXFP4, Q4_0, Q8_0, ROTATED8, Blocks
 from unstall.ir.operands import Buffer, Matrix
 from unstall.ir.views import Columns, Joined, Picked
 from unstall.ir.weights import ArraySource
+from unstall.passes.shard import obstacle
 from unstall.placement.settings import BackendSettings
 from unstall.quant.gguf_blocks import GGUF_TYPES
 from unstall.quant.mxfp4 import Mxfp4Pairs
@@ -97,6 +98,18 @@ def test_mxfp4_from_safetensors_is_packed_as_it_is_on_both_back_ends():
     table = feed(Buffer("rows", 96), range(37), MXFP4)
     np.testing.assert_array_equal(outputs(open_ops([table], {"embedding": view}), [37]), codes.decode()[:, 32:128])
     np.testing.assert_array_equal(on_torch(view, MXFP4), codes.decode()[:, 32:128])
+
+
+def test_permuted_columns_are_neither_joined_with_others_nor_cut():
+    permuted = encodings.integers(4, 32, permuted=True)
+    first, second = (random_codes(permuted, 4, 64, seed) for seed in (1, 2))
+    np.testing.assert_array_equal(first.followed_by([first]).decode()[4:], first.decode())
+    with pytest.raises(ValueError, match="different orders"):
+        first.followed_by([second])
+    with pytest.raises(ValueError, match="cannot be cut"):
+        first.cut(range(32))
+    assert "desc_act" in obstacle(SPECS["grouped-rotary"], {"layers.1.down": permuted}, 2)
+    assert obstacle(SPECS["grouped-rotary"], {"layers.1.up": permuted}, 2) is None
 
 
 def test_rows_of_which_only_some_have_codes_are_quantised_from_floats():

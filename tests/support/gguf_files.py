@@ -85,15 +85,15 @@ def write_gguf(path, contents, kind="F32", kinds=None, parts=1):
 
 
 def encode(values, kind):
-    """The package cannot make K-quants, so those are random blocks of about the values' size, and not the values."""
+    """The package cannot make K- or I-quants, so those are only random blocks of about the values' size."""
     number, values = gguf.GGMLQuantizationType[kind], np.ascontiguousarray(values, np.float32)
-    if not kind.endswith("_K"):
+    if not kind.endswith("_K") and not kind.startswith("IQ"):
         return gguf.quantize(values, number)
-    size = gguf.GGML_QUANT_SIZES[number][1]
+    span, size = gguf.GGML_QUANT_SIZES[number]
     seed = values.view(np.uint32).ravel()[:4].tolist()
-    blocks = np.random.default_rng(seed).integers(0, 256, (values.size // 256, size), np.uint8)
+    blocks = np.random.default_rng(seed).integers(0, 256, (values.size // span, size), np.uint8)
     factors = {"Q2_K": [1, 1.5], "Q4_K": [1, 7.5], "Q5_K": [1, 15.5]}.get(kind, [1])  # the minimum centres the codes
-    place = slice(0, 4) if kind in ("Q4_K", "Q5_K") else slice(-2 * len(factors), None)
+    place = slice(-2 * len(factors), None) if kind in ("Q2_K", "Q3_K", "Q6_K") else slice(2 * len(factors))
     blocks[:, place] = np.array(factors, np.float16).view(np.uint8)
     scale = values.std() / gguf.dequantize(blocks, number).std()
     blocks[:, place] = (scale * np.array(factors)).astype(np.float16).view(np.uint8)

@@ -48,7 +48,9 @@ def run(bench: Bench, stage: str) -> None:
         own[rival] = own.get(rival) or model_in(rival)
         models = {"file's": model_in(encoding), "own": own[rival]}
         decode, prefill = (
-            bench.in_turns(f"{stage} {title} {job}", {side: partial(_speed, models[side], *sizes) for side in models}, {})
+            bench.in_turns(
+                f"{stage} {title} {job}", {side: partial(_speed, models[side], *sizes) for side in models}, {}
+            )
             for job, sizes in (("decode", (NEW_TOKENS, 1)), ("prefill", (1, PROMPT)))
         )
         read = {side: [speed * _bytes_read(models[side]) for speed in decode[side]] for side in models}
@@ -57,7 +59,7 @@ def run(bench: Bench, stage: str) -> None:
         rows.append((title, rival.label, format(median(read["file's"]) / 1e9, ".1f"), *share, *speeds))
     bench.report.section(
         f"The encodings of {'GGUF' if stage.startswith('gguf') else 'safetensors'} files against our own",
-        "Bandwidth is the bytes of weights that decode reads in a second. The last two columns compare tokens a second.",
+        "Bandwidth is the bytes of weights that decode reads a second. Decode and prefill compare tokens a second.",
         table(COLUMNS, rows),
     )
 

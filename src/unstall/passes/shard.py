@@ -178,9 +178,7 @@ def _cut(source: Source, split: Split, held: Mapping[Dimension, Held]) -> Source
 
 def _block_columns(spec: ModelSpec, stored: Stored) -> dict[tuple[int | None, Dimension], int]:
     """By layer and dimension: the columns in one of the file's blocks, inside which a matrix cannot be cut."""
-    return {
-        place: encoding.span or encoding.group or 1 for place, encoding in _cut_by_columns(spec, stored)
-    }
+    return {place: encoding.span or encoding.group or 1 for place, encoding in _cut_by_columns(spec, stored)}
 
 
 def _cut_by_columns(spec: ModelSpec, stored: Stored) -> Iterator[tuple[tuple[int | None, Dimension], Blocks]]:

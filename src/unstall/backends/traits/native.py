@@ -9,7 +9,7 @@ import unstall._native as _native
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.core.frozen import frozen
 from unstall.core.sizes import divide_up, round_up
-from unstall.ir.encodings import INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
+from unstall.ir.encodings import E4M3, INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight
 from unstall.ir.ops import Attend, Experts, Linear, Op
 from unstall.ir.program import Program
@@ -142,7 +142,8 @@ class NativeTraits:
 
     def products(self, device: Device, encoding: Encoding) -> float:
         # SmolLM2's prefill gives 3e10 to 1.2e11 a thread in floats, and 6e10 to 2e11 in codes, from AVX2 to AVX-512.
-        return (device.threads or 1) * (5e10 if isinstance(encoding, Floats) else 1e11)
+        in_floats = isinstance(encoding, Floats) or encoding.table == E4M3
+        return (device.threads or 1) * (5e10 if in_floats else 1e11)
 
 
 NATIVE = NativeTraits()

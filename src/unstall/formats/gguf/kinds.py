@@ -4,7 +4,21 @@ import ml_dtypes
 import numpy as np
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import BFLOAT16, FLOAT16, FLOAT32, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Encoding
+from unstall.ir.encodings import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Encoding,
+)
 from unstall.quant.gguf_blocks import GGUF_TYPES
 
 
