@@ -23,6 +23,7 @@ struct FormatDefaults {
     static constexpr bool kGrouped = false;       // it streams through `grouped_tile`, and has no `tile`
     static constexpr bool kTakesCodes = false;    // it has a `put`, with which `pack_codes` fills a panel
     static constexpr bool kRotated = false;       // as in rotated.h
+    static constexpr int kOpenBytes = 0;          // of scratch memory for each stream, if it has an `open`
     static constexpr Runs kInputRuns = {1, 0};
     static constexpr int kColumnMultiple = 1;  // as in EncodingKernels
     static constexpr int kGgufBytes = 0;       // the same. With any, it has a `repack`, as in gguf.h

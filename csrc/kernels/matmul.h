@@ -61,6 +61,7 @@ struct Matmul {
     using Chunk = typename Format::Chunk;
     using Unpacked = typename Format::Unpacked;
     static constexpr int kChunkBlocks = Chunk::kColumns / kBlock;
+    static constexpr size_t kOpenedAt = kWaitingGates - kMaxStreams * Format::kOpenBytes;  // in the scratch memory
 
     const MatmulTask& task;
     const uint8_t* panels[kMaxStreams];
@@ -69,6 +70,12 @@ struct Matmul {
     float* sums;
 
     Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block, task.linear->weight.shift); }
+
+    // The same for a chunk that is decoded next. Each stream's chunks are opened once, and in order.
+    Slice open(int stream, int block) const {
+        if constexpr (Format::kOpenBytes == 0) return slice(stream, block);
+        else return Format::open(slice(stream, block), block, task.scratch + kOpenedAt + stream * Format::kOpenBytes);
+    }
 
     // Another core usually read these lines last, and they take long to come.
     void fetch_outputs(int stream, int first, int stop) const {
@@ -93,7 +100,7 @@ struct Matmul {
         for (int block = 0; block < blocks; block += kChunkBlocks) {
             const int count = least(kChunkBlocks, blocks - block);
             Slice slices[kStreams];
-            for (int p = 0; p < kStreams; ++p) slices[p] = slice(p, block);
+            for (int p = 0; p < kStreams; ++p) slices[p] = open(p, block);
             for (int row = 0; row < task.rows; row += even_rows) {
                 with_count<kRows>(least(even_rows, task.rows - row), [&](auto rows) {
                     constexpr int R = decltype(rows)::value;
@@ -118,7 +125,7 @@ struct Matmul {
         static constexpr int kRows = kAccumulators / P;  // the tallest tile's
         static constexpr int kPackedBytes = kChunkBlocks * (Format::kBlockBytes + Format::kSharedBytes);  // at most
         static constexpr int kUnpackedBytes = kChunkBlocks * Unpacked::kBlockBytes;
-        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kWaitingGates);
+        static_assert(kMaxStreams * kPanelSums * sizeof(float) + P * kUnpackedBytes <= kOpenedAt);
         uint8_t* unpacked = (uint8_t*)(sums + kMaxStreams * kPanelSums);
         const int tiles = divide_up(task.rows, kRows);
         const int share = round_up(divide_up(kPackedBytes, tiles), kCacheLine);
@@ -127,7 +134,7 @@ struct Matmul {
             for (int stream = 0; stream < kMaxStreams; stream += P) {
                 Slice slices[P];
                 for (int p = 0; p < P; ++p) {
-                    const Slice packed = slice(stream + p, block);
+                    const Slice packed = open(stream + p, block);
                     uint8_t* out = unpacked + p * kUnpackedBytes;
                     for (int b = 0; b < count; ++b) {
                         const Slice each = blocks_after<Format>(packed, b, packed.shift);
