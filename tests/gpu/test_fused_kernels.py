@@ -104,8 +104,8 @@ def test_int8_products_are_within_the_stated_error(encoding, monkeypatch):
 def test_int8_with_a_gate_and_biases_a_part_at_a_time(encoding, monkeypatch):
     monkeypatch.setattr("unstall.backends.traits.torch_tensors.DECODED_VALUES", 64 * 128)
     biases = {"bias": Vector("bias", 70), "gate_bias": Vector("gate_bias", 70)}
-    op = linear(encoding, 70, 96, gated=True, width=96, first_column=16, scale=0.5, **biases)
-    opened, x = open_op(op, "float16", monkeypatch, int8_prefill=True), np.random.default_rng(0).normal(size=(4, 96))
+    op = linear(encoding, 70, 128, gated=True, width=96, first_column=16, scale=0.5, **biases)
+    opened, x = open_op(op, "float16", monkeypatch, int8_prefill=True), np.random.default_rng(0).normal(size=(4, 128))
     x[2], x[3, 7] = 0, np.nan
     names = launched(opened.ops, monkeypatch)
     actual, expected = run_op(opened, op, {op.source: x}), np.full((4, 96), np.nan)

@@ -7,9 +7,13 @@ import pytest
 import torch
 
 from tests.gpu.harness import conversation, open_tiny
+from tests.support.opening import whole_partition
 from tests.support.specs import SPECS
+from unstall.backends.torch.config import config_for
 from unstall.backends.torch.int8_prefill import MOST_UNROUNDED_ROWS, rotation
+from unstall.backends.traits.torch import gpu
 from unstall.core.errors import ArgumentError, UnstallWarning
+from unstall.placement.settings import BackendSettings
 
 SPEC = replace(SPECS["grouped-rotary"], context=512)
 
@@ -32,8 +36,10 @@ def test_int8_prefill_is_only_when_asked_and_for_long_steps_of_codes(tokens, qua
 
 def test_int8_prefill_says_when_it_cannot_be_had(monkeypatch):
     monkeypatch.setenv("UNSTALL_INT8_PREFILL", "1")
-    with pytest.warns(UnstallWarning, match="needs a 16-bit dtype"):
-        assert not open_tiny(SPEC, "float32", device="cpu").state.config.int8_prefill
+    partition = whole_partition("torch", SPEC, BackendSettings("float16", 64, cache_tokens=64))
+    assert config_for(replace(partition, device=gpu(0, "A100", 2**35, 1e12, (8, 0)))).int8_prefill
+    with pytest.warns(UnstallWarning, match="compute capability 8.0 or more"):
+        assert not config_for(replace(partition, device=gpu(0, "T4", 2**34, 3e11, (7, 5)))).int8_prefill
 
 
 def test_a_switch_is_on_or_off(monkeypatch):

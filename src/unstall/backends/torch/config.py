@@ -45,7 +45,7 @@ def config_for(partition: Partition) -> TorchConfig:
         warn(f"{device.name} has no bfloat16 arithmetic, so the model runs in float16.")
     context = longest_sequence(settings)
     int8_prefill = _switch("UNSTALL_INT8_PREFILL", TorchConfig.int8_prefill)
-    if int8_prefill and (name == "float32" or device.best_effort):
+    if int8_prefill and device.is_gpu and (name == "float32" or device.best_effort):
         int8_prefill = False
         warn("UNSTALL_INT8_PREFILL is ignored: it needs a 16-bit dtype, and compute capability 8.0 or more.")
     return TorchConfig(

@@ -10,7 +10,6 @@ import torch
 from unstall.backends.torch.layouts import DeviceMatrix, allocate
 from unstall.backends.torch.quantize import quantize
 from unstall.backends.torch.streaming import Streamed
-from unstall.backends.traits.torch_tensors import is_permuted
 from unstall.ir.encodings import Blocks
 from unstall.ir.operands import Matrix, Vector
 from unstall.ir.weights import Source
@@ -56,7 +55,7 @@ def upload_matrix(
 
 def _chunks(matrix: Matrix, values: int) -> Iterator[tuple[int, int]]:
     """None crosses from one order of columns to another."""
-    chunk, run = max(1, values // matrix.columns), matrix.expert_rows if is_permuted(matrix) else matrix.rows
+    chunk, run = max(1, values // matrix.columns), matrix.expert_rows if matrix.permuted else matrix.rows
     for first in range(0, matrix.rows, run):
         for start in range(first, first + run, chunk):
             yield start, min(start + chunk, first + run)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from unstall.backends.traits.torch_matrices import matrix_tensors, staging_bytes
-from unstall.backends.traits.torch_tensors import PAGE_SIZE, is_permuted, kernel_tensors, working_tensors
+from unstall.backends.traits.torch_tensors import PAGE_SIZE, kernel_tensors, working_tensors
 from unstall.core.errors import UnsupportedError
 from unstall.core.frozen import frozen
 from unstall.core.sizes import round_up
@@ -61,9 +61,10 @@ class TorchTraits:
     def check(self, program: Program) -> None:
         """The plain ops take any size. Only two ops gather their inputs."""
         for op in program.ops:
-            for matrix in () if isinstance(op, Linear | Experts) else filter(is_permuted, op.matrices):
+            permuted = [matrix.name for matrix in op.matrices if matrix.permuted]
+            if permuted and not isinstance(op, Linear | Experts):
                 raise UnsupportedError(
-                    f"The torch back end cannot run {matrix.name} with its columns reordered (desc_act). "
+                    f"The torch back end cannot run {permuted[0]} with its columns reordered (desc_act). "
                     "Use a file that was quantised without that."
                 )
 

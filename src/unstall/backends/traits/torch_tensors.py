@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import Blocks, FloatName
-from unstall.ir.operands import Matrix
 from unstall.ir.ops import Attend, AttendLatent, Experts, Linear, Matmul, Op, Recur, Route, SparseUp
 from unstall.ir.program import Program
 from unstall.ir.spec import Alibi, Rotary
@@ -70,9 +69,7 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
     result_widths = [op.out.width * len(op.matrices) for op in in_layers]
     result_widths += [op.out.width * op.chosen for op in program.ops if isinstance(op, Experts)]
     coded = [op.weight for op in in_layers if isinstance(op.weight.encoding, Blocks)]
-    result_widths += [
-        round_up(matrix.columns, ROTATED_COLUMNS) // (1 if is_permuted(matrix) else 2) for matrix in coded
-    ]
+    result_widths += [round_up(matrix.columns, ROTATED_COLUMNS) // (1 if matrix.permuted else 2) for matrix in coded]
     coded_values = max((matrix.rows * round_up(matrix.columns, ROTATED_COLUMNS) for matrix in coded), default=0)
     neurons = max((op.weight.rows for op in matmuls if op.weight.by_neuron), default=0)
     recurred_width = max((op.out.width for op in program.ops if isinstance(op, Recur)), default=0)
@@ -117,13 +114,9 @@ def _expert_tensors(program: Program, tokens: int, operands: FloatName) -> dict[
     }
 
 
-def is_permuted(matrix: Matrix) -> bool:
-    return isinstance(matrix.encoding, Blocks) and matrix.encoding.permuted
-
-
 def _permuted_width(op: Op) -> int:
     """For a token: its inputs in the order of a matrix and of its gate, and for each of its experts."""
-    columns = max((matrix.columns for matrix in op.matrices if is_permuted(matrix)), default=0)
+    columns = max((matrix.columns for matrix in op.matrices if matrix.permuted), default=0)
     return 2 * round_up(columns, 8) * (op.chosen if isinstance(op, Experts) else 1)
 
 
