@@ -73,10 +73,6 @@ def test_matmuls_that_share_an_operand_each_finish_its_norm(monkeypatch):
 @pytest.fixture
 def every_step_is_long(monkeypatch):
     monkeypatch.setattr("unstall.backends.torch.int8_prefill.MOST_UNROUNDED_ROWS", 0)
-    if not THOROUGH:  # the interpreter's time goes by the number of programs
-        from unstall.backends.torch.kernels import tilings
-
-        monkeypatch.setattr(tilings, "ROUNDING", tilings.ROUNDING._replace(outputs=64, columns=256))
 
 
 def awkward_inputs(rows, columns):
@@ -88,14 +84,16 @@ def awkward_inputs(rows, columns):
 
 @pytest.mark.usefixtures("every_step_is_long")
 @pytest.mark.parametrize(
-    "encoding", [INT8, INT4, *(IMPORTED if THOROUGH else [IQ4_XS])], ids=lambda encoding: encoding.name
+    "encoding",
+    [INT8, INT4, *(IMPORTED if THOROUGH else [IQ4_XS, Q4_0, integers(4, 128, True)])],
+    ids=lambda encoding: encoding.name,
 )
 def test_int8_products_are_within_the_stated_error(encoding, monkeypatch):
-    op = linear(encoding, 64, {256: 256, 32: 352, 1: 200}[encoding.column_multiple])
+    op = linear(encoding, 64, {256: 256, 32: 4128, 1: 200}[encoding.column_multiple])
     opened, x = open_op(op, "bfloat16", monkeypatch, int8_prefill=True), awkward_inputs(5, op.source.width)
     names = launched(opened.ops, monkeypatch)
     actual = run_op(opened, op, {op.source: x})
-    assert names == ["round_rows", "round_rows", "matmul_int8"]
+    assert names == ["round_inputs", "round_weights", "matmul_int8"]
     assert error(actual, reference.linear(x, op, opened.values)) < INT8_ERROR
 
 

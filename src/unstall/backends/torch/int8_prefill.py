@@ -16,11 +16,16 @@ from unstall.ir.ops import Linear, Op
 
 # Rounding the weights costs about as much as multiplying them by this many rows. No batch of decodes has more.
 MOST_UNROUNDED_ROWS = 256
+LARGEST_CODE = 126  # one to spare, as the kernels see weights after another rounding than that which set their scales
 
 
 def rounds_to_int8(config: TorchConfig, op: Op, rows: int) -> bool:
-    """Never a matrix of floats, nor the head, nor the small matrices whose errors compound."""
-    if not (config.int8_prefill and rows > MOST_UNROUNDED_ROWS and isinstance(op, Linear)):
+    return config.int8_prefill and rows > MOST_UNROUNDED_ROWS and can_round(op)
+
+
+def can_round(op: Op) -> bool:
+    """Not floats, the head, the small matrices whose errors compound, or those whose time goes on being streamed."""
+    if not isinstance(op, Linear) or op.weight.streamed:
         return False
     return isinstance(op.weight.encoding, Blocks) and op.weight.role in ("mixer", "mlp")
 
@@ -33,13 +38,17 @@ def rotation(device: torch.device) -> torch.Tensor:
     return 1.0 - 2 * parity
 
 
-def int8_product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    (x, x_scales), (weights, weight_scales) = _rounded(x), _rounded(weights)
-    return x @ weights.T * x_scales * (weight_scales.T / ROTATED_COLUMNS)
-
-
-def _rounded(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def rotated(rows: torch.Tensor) -> torch.Tensor:
     runs = padded(rows.float(), round_up(rows.shape[1], ROTATED_COLUMNS)).unflatten(1, (-1, ROTATED_COLUMNS))
-    rotated = (runs @ rotation(rows.device)).flatten(1)
-    scales = rotated.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127
-    return rotated.div_(scales).round_(), scales
+    return (runs @ rotation(rows.device)).flatten(1)
+
+
+def scales_for(rows: torch.Tensor) -> torch.Tensor:
+    return rows.abs().amax(1, keepdim=True).clamp_(min=2.0**-100) / LARGEST_CODE
+
+
+def int8_product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    x, weights = rotated(x), rotated(weights)
+    x_scales, weight_scales = scales_for(x), scales_for(weights)
+    sums = x.div_(x_scales).round_() @ weights.div_(weight_scales).round_().T
+    return sums * x_scales * (weight_scales.T / ROTATED_COLUMNS)

@@ -83,7 +83,6 @@ def kernel_tensors(program: Program, limits: Limits, operands: FloatName) -> dic
         "results": Tensor((limits.step_tokens * max(result_widths, default=0),), operands),
         **_expert_tensors(program, limits.step_tokens, operands),
         "decoded": Tensor((min(DECODED_VALUES, coded_values),), operands),
-        "rotation": Tensor((ROTATED_COLUMNS, ROTATED_COLUMNS), operands),
         "squares": Tensor((FOLDED_ROWS * divide_up(operand_width, SQUARES_RUN),)),
         "permuted": Tensor((limits.step_tokens * max(map(_permuted_width, program.ops)),), operands),
         "listed": Tensor((1 + neurons,), "int32"),

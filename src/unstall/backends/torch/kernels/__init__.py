@@ -11,6 +11,7 @@ from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs
 from unstall.backends.torch.kernels import attention, rows, sampler, tilings
 from unstall.backends.torch.kernels.expert_ops import ExpertOps
+from unstall.backends.torch.kernels.int8_ops import Int8Ops
 from unstall.backends.torch.kernels.latent_ops import LatentOps
 from unstall.backends.torch.kernels.matmul_ops import MatmulOps
 from unstall.backends.torch.kernels.recurrent_ops import RecurrentOps
@@ -36,7 +37,7 @@ from unstall.ir.ops import (
 from unstall.ir.spec import Alibi, Rotary
 
 
-class TritonOps(ExpertOps, LatentOps, RecurrentOps):
+class TritonOps(ExpertOps, Int8Ops, LatentOps, RecurrentOps):
     name = "Triton"
     static_lengths = False
 
@@ -147,7 +148,7 @@ class TritonOps(ExpertOps, LatentOps, RecurrentOps):
         Embed: _launch_embed,
         Normalize: _launch_normalize,
         Modulate: _launch_modulate,
-        Linear: MatmulOps._multiply,
+        Linear: Int8Ops._launch_linear,
         LinearByHead: LatentOps._multiply_by_head,
         SparseUp: MatmulOps._multiply,
         SparseDown: MatmulOps._multiply_down,

@@ -1,61 +1,73 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
-"""The kernels of `int8_prefill.py`: one rounds inputs and weights alike, and one multiplies them."""
+"""The kernels of `int8_prefill.py`: two that round, and one that multiplies what they have written."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from unstall.backends.torch import int8_prefill
 from unstall.backends.torch.kernels.common import wait_for_inputs
 from unstall.backends.torch.kernels.matmul import epilogue
+from unstall.backends.torch.kernels.planes import deal_groups, is_planes
 from unstall.backends.torch.kernels.tiles import load_weights, per_row
 from unstall.backends.traits.torch_tensors import ROTATED_COLUMNS
 
 RUN = tl.constexpr(ROTATED_COLUMNS)
-_LEAST_PEAK = tl.constexpr(0x0D800000)  # the bits of 2 ** -100, which a row of zeros is divided by
+LARGEST_CODE = tl.constexpr(int8_prefill.LARGEST_CODE)
+_LEAST_PEAK = tl.constexpr(0x0D800000)  # the bits of 2 ** -100, by which a row of zeros can be divided
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a small number added to this is rounded, and is then the sum's lowest bits
 
 
-@triton.jit(do_not_specialize=["rows"])
-def round_rows(
-    codes, scales, matrix, rotation, rows, columns, stride,
-    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Rotate the rows of a `MatrixParts` and write them as bytes, in whole runs, with a scale for each row.
-
-    The first pass finds each row's peak. The second finds its rows in L2.
-    """
-    RUNS: tl.constexpr = BLOCK_K // RUN
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    read_n, width = tl.minimum(n, rows - 1), tl.cdiv(columns, RUN) * RUN
-    within = tl.arange(0, RUN)
-    signs = tl.load(rotation + within[:, None] * RUN + within[None, :])
+@triton.jit
+def round_inputs(codes, scales, x, rotation, columns, RUNS: tl.constexpr, OVERLAP: tl.constexpr):
+    """Rotate one row and write it as bytes, in whole runs. The first pass finds its peak."""
+    row, width, signs = tl.program_id(0), tl.cdiv(columns, RUN) * RUN, _load_signs(rotation, False)
+    within = tl.arange(0, RUNS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
     wait_for_inputs(OVERLAP)
-
-    peaks = tl.full((BLOCK_N * RUNS,), _LEAST_PEAK, tl.int32)
-    for block in range(tl.cdiv(columns, BLOCK_K)):
-        runs = _rotated(matrix, read_n, stride, block, signs, BLOCK_K, LAYOUT, BITS, PACKED)
+    peaks = tl.full((RUNS,), _LEAST_PEAK, tl.int32)
+    for start in range(0, columns, RUNS * RUN):
+        runs = tl.dot(tl.load(x + row * columns + start + within, start + within < columns, 0.0), signs)
         # Compared as integers, among which a NaN is the largest, so that it shows in the row's scale.
         peaks = tl.maximum(peaks, tl.max(runs.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
-    scale = tl.max(tl.reshape(peaks, (BLOCK_N, RUNS)), 1).to(tl.float32, bitcast=True)[:, None] / 127
-    tl.store(scales + n[:, None], scale * per_row(matrix.factors, read_n, 1.0), n[:, None] < rows)
+    scale = tl.max(peaks).to(tl.float32, bitcast=True) / LARGEST_CODE
+    tl.store(scales + row, scale)
+    for start in range(0, columns, RUNS * RUN):
+        runs = tl.dot(tl.load(x + row * columns + start + within, start + within < columns, 0.0), signs)
+        tl.store(codes + row * width + start + within, _as_bytes(runs * (1 / scale)), start + within < width)
 
-    inverse = tl.reshape(tl.broadcast_to(1 / scale, (BLOCK_N, RUNS)), (BLOCK_N * RUNS, 1))
-    for block in range(tl.cdiv(columns, BLOCK_K)):
-        runs = _rotated(matrix, read_n, stride, block, signs, BLOCK_K, LAYOUT, BITS, PACKED)
-        rounded = tl.reshape((runs * inverse + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8), (BLOCK_N, BLOCK_K))
-        k = (tl.arange(0, BLOCK_K) + block * BLOCK_K)[None, :]
-        tl.store(codes + n[:, None] * width + k, rounded, (n[:, None] < rows) & (k < width))
+
+@triton.jit(do_not_specialize=["rows"])
+def round_weights(
+    codes, scales, weight, rotation, rows, columns, stride,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr, RAGGED: tl.constexpr,
+    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The same for rows of a `MatrixParts`, whose scales are known. The grid's second axis shares out the runs."""
+    DEALT: tl.constexpr = PACKED and is_planes(LAYOUT)
+    n, within = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, RUN)[None, :]
+    read_n, runs, signs = tl.minimum(n, rows - 1), tl.cdiv(columns, RUN), _load_signs(rotation, DEALT)
+    inverse = per_row(weight.factors, read_n, 1.0) / per_row(scales, read_n, 1.0)
+    each = tl.cdiv(runs, tl.num_programs(1))
+    wait_for_inputs(OVERLAP)
+    for run in range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, runs)):
+        tile = load_weights(weight, read_n, stride, run, RUN, LAYOUT, BITS, signs.dtype, PACKED)
+        if RAGGED:  # what pads a row need not stand for zero
+            tile = tl.where(run * RUN + within < columns, tile, tl.zeros_like(tile))
+        if DEALT:
+            tile = deal_groups(tile)
+        at = (n[:, None] * runs + run) * RUN + within
+        tl.store(codes + at, _as_bytes(tl.dot(tile, signs) * inverse), n[:, None] < rows)
 
 
 @triton.jit
-def _rotated(
-    matrix, n, stride, block, signs,
-    BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
-):  # fmt: skip
-    """With a row for each run. What pads the weights is finite, and meets zeros in the inputs."""
-    tile = load_weights(matrix, n, stride, block, BLOCK_K, LAYOUT, BITS, signs.dtype, PACKED)
-    return tl.dot(tl.reshape(tile, (n.shape[0] * BLOCK_K // RUN, RUN)), signs)
+def _load_signs(rotation, DEALT: tl.constexpr):
+    across = tl.arange(0, RUN)[None, :]
+    return tl.load(rotation + tl.trans(deal_groups(across) if DEALT else across) * RUN + across)
+
+
+@triton.jit
+def _as_bytes(values):
+    return (values + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -65,7 +77,7 @@ def matmul_int8(
     ACTIVATION: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`matmul`, on what `round_rows` has written. Its sums are exact, up to a `width` of 2 ** 17."""
+    """`matmul` on bytes. Its sums are exact, up to a `width` of 2 ** 17."""
     row_blocks = tl.cdiv(rows, BLOCK_M)
     m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(0) // row_blocks * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -9,8 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from unstall.backends.torch.config import COMPILE_OPTIONS
 from unstall.backends.torch.inputs import Inputs
-from unstall.backends.torch.int8_prefill import rotation, rounds_to_int8
-from unstall.backends.torch.kernels import int8, interpreter, matmul, rows, sparse, tilings
+from unstall.backends.torch.kernels import interpreter, matmul, rows, sparse, tilings
 from unstall.backends.torch.kernels.launching import Launcher
 from unstall.backends.torch.kernels.operands import FoldedNorms, norm_of, with_operand_ready
 from unstall.backends.torch.layouts import DeviceMatrix, FloatMatrix, PlaneMatrix
@@ -19,12 +18,10 @@ from unstall.backends.torch.state import State
 from unstall.backends.traits.torch_tensors import (
     FOLDED_ROWS,
     LISTED_ROWS,
-    ROTATED_COLUMNS,
     SQUARES_RUN,
     kernel_tensors,
     needs_operand,
 )
-from unstall.core.sizes import round_up
 from unstall.ir.operands import Matrix, Vector, WeightedNorm
 from unstall.ir.ops import Experts, Linear, Matmul, Route, SparseDown, SparseUp
 
@@ -53,9 +50,7 @@ class MatmulOps(PlainOps):
         self._partials, self._counters = map(self._scratch, ("partials", "counters"))
         self._operand, self._results, self._decoded = map(self._scratch, ("operand", "results", "decoded"))
         self._listed, self._gathered = map(self._scratch, ("listed", "gathered"))
-        self._squares, self._rotation, self._permuted = map(self._scratch, ("squares", "rotation", "permuted"))
-        if config.int8_prefill:
-            self._rotation.copy_(rotation(state.device))
+        self._squares, self._permuted = map(self._scratch, ("squares", "permuted"))
 
     def _scratch(self, name: str) -> torch.Tensor:
         return self.state.allocate(self._planned[name])
@@ -136,9 +131,6 @@ class MatmulOps(PlainOps):
                 listed = self._list_neurons(selector, op.threshold, zeroed=out)
             op = Linear(op.out, op.source, op.weight, op.bias, activation="relu" if op.relu else None)
         x, gate_x = self._in_order(x, op.weight, op.gate)
-        if epilogue["selector"] is None and rounds_to_int8(self.state.config, op, count):
-            self._multiply_in_int8(op, out, x, gate_x)
-            return
         # cuBLAS would round the logits to 16 bits, and the kernel that finishes its sums has no soft cap.
         suits_cublas = listed is None and op.out.rows == "tokens" and op.soft_cap is None
         if suits_cublas and self._prefers_cublas(count, stored):
@@ -190,49 +182,6 @@ class MatmulOps(PlainOps):
             runs = next_power_of_2(op.weight.columns // SQUARES_RUN)
             arguments |= {"squares": self._squares, "EPSILON": float(op.norm.norm.epsilon), "BLOCK_S": runs}
         return arguments
-
-    def _multiply_in_int8(self, op: Linear, out: torch.Tensor, x: torch.Tensor, gate_x: torch.Tensor | None) -> None:
-        """The scratch memory of the other paths is idle, so it holds the bytes and their scales."""
-        (count, columns), outputs = x.shape, op.weight.rows
-        width, tiling = round_up(columns, ROTATED_COLUMNS), tilings.tile_int8(self.gpu, op.gate is not None)
-        scales, x_scales = self._partials.view(2, 2, -1)
-        codes = self._decoded.view(torch.int8).view(len(op.matrices), -1)
-        x_codes = self._results.view(torch.int8).tensor_split([count * width])
-        inputs: list[Any] = []
-        for index, floats in enumerate([x, gate_x]):
-            if floats is None:
-                inputs += [None] * 2
-                continue
-            self._round_rows(x_codes[index], x_scales[index], FloatMatrix("floats", columns, floats), slice(0, count))
-            inputs += [x_codes[index], x_scales[index]]
-        room = len(codes[0]) // width
-        most = outputs if outputs <= room else room // tiling.outputs * tiling.outputs
-        for start in range(0, outputs, most):
-            part = slice(start, min(start + most, outputs))
-            operands: list[Any] = []
-            for index, (matrix, bias) in enumerate([(op.weight, op.bias), (op.gate, op.gate_bias)]):
-                if matrix is None:
-                    operands += [None] * 3
-                    continue
-                self._round_rows(codes[index], scales[index], self.state.matrices[matrix.name], part)
-                operands += [codes[index], scales[index], bias and self.state.vectors[bias.name][part]]
-            self._launch(
-                int8.matmul_int8, (cdiv(count, tiling.rows) * cdiv(part.stop - start, tiling.outputs),),
-                out[:, part], count, part.stop - start, width, op.out.width, *inputs, *operands,
-                ACTIVATION=op.activation, SCALE=op.scale, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
-                BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
-                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
-            )  # fmt: skip
-
-    def _round_rows(self, codes: torch.Tensor, scales: torch.Tensor, stored: DeviceMatrix, part: slice) -> None:
-        count, tiling = part.stop - part.start, tilings.ROUNDING
-        self._launch(
-            int8.round_rows, (cdiv(count, tiling.outputs),),
-            codes, scales, stored.parts_of(part), self._rotation, count, stored.columns, stored.values.shape[1],
-            LAYOUT=stored.layout, BITS=stored.bits or 16, PACKED=self._packs(stored),
-            BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
-            num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
-        )  # fmt: skip
 
     def _multiply_down(self, op: SparseDown, out: torch.Tensor, inputs: Inputs) -> None:
         x, stored = self._operand_of(op, inputs), self.state.matrices[op.weight.name]

@@ -206,8 +206,9 @@ def tile_experts(
     return tiling._replace(registers=tiling.registers or 255)
 
 
-# For `round_rows`. Few rows to a program, so that a prompt's inputs make enough programs. Not timed.
-ROUNDING = MatmulTiling(rows=1, outputs=4, columns=2048, slices=1, splits=1, warps=4, stages=3, registers=255)
+def tile_rounding(columns: int) -> MatmulTiling:
+    """Of weights, to int8. A program takes several runs, to repay loading the rotation. Not timed."""
+    return MatmulTiling(1, 64, ROTATED_COLUMNS, 1, cdiv(columns, 8 * ROTATED_COLUMNS), 4, 2, registers=255)
 
 
 def tile_int8(gpu: GpuLimits, gated: bool) -> MatmulTiling:
