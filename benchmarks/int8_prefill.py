@@ -19,12 +19,12 @@ from unstall.model import runtime_of
 def logits(model: str, quantize: str | None, int8_prefill: bool) -> list[np.ndarray]:
     """For each text. They come from hidden states, as a step that gave logits for every token would be short."""
     with patch.dict(os.environ, UNSTALL_INT8_PREFILL=str(int8_prefill)):
-        loaded = unstall.load(checkpoint(model), backend="torch", dtype="float32", quantize=quantize, context=1024)
+        loaded = unstall.load(checkpoint(model), backend="torch", dtype="float32", quantize=quantize, device="cpu")
     with loaded:
         runtime, results = runtime_of(loaded), []
         state = runtime.backend.state
         program = state.config.program
-        head = state.matrices[program.ops[-1].weight.name].decode(slice(None), torch.float32).cpu().numpy()
+        head = state.matrices[program.ops[-1].weight.name].decode(slice(None), torch.float32).numpy()
         for text in texts().values():
             request = Request(loaded.tokenize(text)[:TOKENS], 0, depths=(len(program.spec.layers),))
             with runtime.submission(every_token=True) as submission:
@@ -46,7 +46,7 @@ def main() -> None:
         pairs = (exact, usual), (exact, rounded), (usual, rounded)
         rows.append([arguments.model, quantize, *(f"{max(map(mean_divergence, *pair)):.4f}" for pair in pairs)])
     columns = ["Model", "Weights", "KL from float32", "With 8-bit prefill", "KL between the two"]
-    Report(arguments.output, torch.get_num_threads(), turns=1).section("Prefill in int8", table(columns, rows))
+    Report(arguments.output, torch.get_num_threads(), turns=1).section("Prefill in 8 bits", table(columns, rows))
 
 
 if __name__ == "__main__":

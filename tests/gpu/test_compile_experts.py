@@ -10,13 +10,14 @@ pytest.importorskip("triton")
 from tests.gpu.mixtures import MIXTURES, stored_in
 from tests.gpu.no_gpu import GPUS
 from tests.gpu.test_compile import check_unpacking, launches, spills
-from tests.support.matrix import cases
-from unstall.ir.encodings import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from tests.support.matrix import FULL_MATRIX, cases
+from unstall.ir.encodings import IQ4_XS, MXFP4, NVFP4, Q3_K, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, fp8, integers
 from unstall.ir.ops import Experts, Route
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::unstall.core.errors.UnstallWarning")]
 
 IMPORTED = {encoding.name: encoding for encoding in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4)}
+OTHERS = {each.name: each for each in (IQ4_XS, Q3_K, NVFP4, fp8(), integers(4, 128, True, permuted=True))}
 QWEN, STEPS = "Qwen3-30B-A3B", (1, 16, 512)
 
 
@@ -54,6 +55,17 @@ def test_experts(capability, name, encoding, tokens):
             assert 16 in kernel.loop_loads and not any(re.search(r"\bSTS\b", text) for text in kernel.loop)
             if tokens == 1 and encoding in IMPORTED and encoding != "q8_0":
                 check_unpacking(kernel)
+
+
+if FULL_MATRIX:
+
+    @pytest.mark.parametrize(("capability", "encoding", "tokens"), list(product([86, 90], OTHERS, [1, 512])))
+    def test_other_kinds_of_code_and_permuted_columns(capability, encoding, tokens):
+        stored = stored_in(OTHERS[encoding])
+        kernels = launches(capability, MIXTURES[QWEN], None, new=tokens, stored=stored, only=Experts)
+        assert not spills(kernels)
+        assert [kernel.name for kernel in kernels].count("permute_inputs") == 2 * OTHERS[encoding].permuted
+        assert [kernel.uses_tensor_cores for kernel in kernels if kernel.name == "multiply_experts"] == [True] * 2
 
 
 def test_steps_of_any_length_share_a_few_kernels():

@@ -34,16 +34,21 @@ def check_loop(kernel):
     assert len(kernel.loop) / weights < 5.5, constants["LAYOUT"]
 
 
-@pytest.mark.parametrize(("capability", "name"), cases([(90, "safetensors")], product(GPUS, MODELS)))
-def test_decode(capability, name):
-    dtype = "float16" if capability == 80 else None
-    kernels = launches(capability, LLAMA, None, dtype=dtype, stored=MODELS[name], only=Embed | Linear)
-    assert len(gguf_matmuls(kernels)) == {"gguf": 5, "safetensors": 7}[name] and not spills(kernels)
-    for kernel in gguf_matmuls(kernels) if capability >= 80 else ():
-        check_loop(kernel)
+def test_a_table_is_read_from_registers():
+    (kernel,) = gguf_matmuls(launches(86, LLAMA, None, stored={"layers.0.out": nf4()}, only=Linear))
+    assert not kernel.spilled_bytes
+    check_loop(kernel)
 
 
 if FULL_MATRIX:
+
+    @pytest.mark.parametrize(("capability", "name"), list(product(GPUS, MODELS)))
+    def test_decode(capability, name):
+        dtype = "float16" if capability == 80 else None
+        kernels = launches(capability, LLAMA, None, dtype=dtype, stored=MODELS[name], only=Embed | Linear)
+        assert len(gguf_matmuls(kernels)) == {"gguf": 5, "safetensors": 7}[name] and not spills(kernels)
+        for kernel in gguf_matmuls(kernels) if capability >= 80 else ():
+            check_loop(kernel)
 
     @pytest.mark.parametrize(("capability", "name", "new"), list(product([86, 90], MODELS, [16, 128])))
     def test_more_rows(capability, name, new):
@@ -63,7 +68,7 @@ if FULL_MATRIX:
 
 
 @pytest.mark.parametrize(
-    ("capability", "name"), cases([(90, "int4")], [*product(FROM_80, ["int4"]), *product([86, 90], MODELS)])
+    ("capability", "name"), cases([(86, "int4")], [*product(FROM_80, ["int4"]), *product([86, 90], MODELS)])
 )
 def test_int8_prefill_is_on_the_8_bit_instructions(capability, name, monkeypatch):
     monkeypatch.setenv("UNSTALL_INT8_PREFILL", "1")

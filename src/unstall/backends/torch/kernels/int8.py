@@ -52,7 +52,7 @@ def round_weights(
     for run in range(tl.program_id(1) * each, tl.minimum((tl.program_id(1) + 1) * each, runs)):
         tile = load_weights(weight, read_n, stride, run, RUN, LAYOUT, BITS, signs.dtype, PACKED)
         if RAGGED:  # what pads a row need not stand for zero
-            tile = tl.where(run * RUN + within < columns, tile, tl.zeros_like(tile))
+            tile = tl.where(within + run * RUN < columns, tile, tl.zeros_like(tile))
         if DEALT:
             tile = deal_groups(tile)
         at = (n[:, None] * runs + run) * RUN + within
