@@ -20,6 +20,7 @@ from benchmarks.cpu.quality import mean_divergence, texts
 from benchmarks.quantisers import WRITERS
 from benchmarks.report import ROOT, TARGET_COLUMNS, Report, table, target
 from unstall.core.errors import UnstallWarning
+from unstall.files.shards import open_shards
 from unstall.formats.opening import open_checkpoint
 from unstall.ir.encodings import Blocks
 from unstall.load_options import LoadOptions
@@ -43,13 +44,15 @@ def write(name: str, source: str, layers: int | None, ids: list[int], folder: Pa
 
 
 def measure(folder: Path, ids: list[int], **options: object) -> tuple[float, float]:
-    """The divergence, and the weights' bytes over the file's."""
+    """The divergence, and the layers' bytes over the file's. The embedding, which stays floats, would flatter that."""
     checkpoint = open_checkpoint(folder, LoadOptions())
     packed = [name for name, encoding in checkpoint.stored.items() if isinstance(encoding, Blocks)]
     assert len(packed) == 7 * len(checkpoint.spec.layers), f"only {len(packed)} matrices keep their codes"
     with unstall.load(folder, context=len(ids) + 1, **options) as model:
-        logits, held = model.logits(ids), model.placement.weight_bytes
-    return mean_divergence(np.load(folder / _REFERENCE), logits), held / (folder / "model.safetensors").stat().st_size
+        logits = model.logits(ids)
+        held = sum(part.bytes for part in model.placement.parts if part.name.startswith("layers."))
+    stored = sum(one.nbytes for name, one in open_shards([folder / "model.safetensors"]).items() if ".layers." in name)
+    return mean_divergence(np.load(folder / _REFERENCE), logits), held / stored
 
 
 def back_ends(names: list[str]) -> Iterator[tuple[str, dict[str, object]]]:

@@ -180,6 +180,15 @@ def test_a_float_copy_that_kept_its_quantisers_config(tmp_path):
     assert not assert_same_weights(written(tmp_path, "fp8-blocks", first={".*": None})).stored
 
 
+@pytest.mark.parametrize("name", ["w4a16", None])
+def test_compressed_tensors_first_key(name, tmp_path):
+    """A pruned model has it too, and is floats."""
+    made = written(tmp_path, "w4a16", config={}, first={} if name else {".*": None})
+    settings = FORMATS[name].config if name else {"sparsity_config": {"format": "dense"}}
+    edit_json(made.folder / "config.json", compression_config=settings)
+    assert len(assert_same_weights(made).stored) == len(expected_before_download(made)) == (14 if name else 0)
+
+
 def test_shards_that_part_a_module_are_downloaded_only_after_the_plan(tmp_path, monkeypatch):
     made = written(tmp_path, "awq")
     (made.folder / "model.safetensors").unlink()

@@ -25,8 +25,9 @@ def quantiser_settings(name: str, config: Mapping[str, Any], files: Files | None
     if names_mxfp4(config):
         return {}
     values = Config(name, config)
-    key = "quantization_config" if config.get("quantization_config") else "compression_config"  # its first name
-    settings = dict(values.section(key).values)
+    settings = dict(values.section("quantization_config").values)
+    if not settings and isinstance(older := config.get("compression_config"), Mapping):
+        settings = {"quant_method": "compressed-tensors", **older}
     if not settings.get("quant_method"):
         if values.get("quantization"):
             refuse_quantised(name, "MLX")

@@ -1,5 +1,6 @@
 """What a quantiser's config declares. Whatever cannot be read is refused here, before any weights are downloaded."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -24,9 +25,8 @@ _COMPRESSED_FORMATS = (
 _AUTO_ROUND_FORMATS = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:auto_awq": "awq",
-    "auto_round:exllamav2": "gptq",
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), "gptq"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
 }
 
 # A module's name or a part of it, a glob, or "re:" and a regular expression; and the encoding, or None for floats.
@@ -60,6 +60,7 @@ def _gptq(settings: Config) -> Declared:
     overrides = [
         (f"re:{pattern.removeprefix('+:').removeprefix('-:')}", None if pattern.startswith("-:") else own)
         for pattern, own in _sections(settings, "dynamic")
+        if own.values or pattern.startswith("-:")
     ]
     return _grouped(settings, overrides, version)
 
@@ -82,7 +83,7 @@ def _auto_round(settings: Config) -> Declared:
     _one_of(settings, "data_type", "int", ("int", "int_sym", "int_asym"))
     _refuse_if_set(settings, "rotation_config", "hadamard_config", "transform_config")
     overrides = [
-        (f"re:{name}" if any(mark in name for mark in "*\\") else name, None if own.get("bits") in (16, 32) else own)
+        (f"re:{name}" if any(mark in name for mark in "*\\") else name, own)
         for name, own in _sections(settings, "extra_config")
     ]
     return _grouped(settings, overrides, version)
@@ -91,7 +92,9 @@ def _auto_round(settings: Config) -> Declared:
 def _grouped(settings: Config, overrides: list[tuple[str, Config | None]], version: str) -> Declared:
     sizes, symmetric = [], settings.flag("sym", True)
 
-    def encoding(own: Config) -> Blocks:
+    def encoding(own: Config) -> Blocks | None:
+        if own.get("bits") in (16, 32):
+            return None
         own = own.with_defaults(**{key: settings.get(key) for key in ("bits", "group_size", "desc_act")})
         sizes.append(group := _group(own, "group_size"))
         is_permuted = bool(own.get("desc_act") and group and not settings.get("static_groups"))
@@ -225,6 +228,8 @@ def _block(settings: Config, key: str) -> tuple[int, int] | None:
     sizes = settings.get(key)
     if sizes is None:
         return None
+    if isinstance(sizes, str) and (older := re.fullmatch(r"([0-9]{1,7})x([0-9]{1,7})", sizes)):
+        sizes = list(map(int, older.groups()))
     if not isinstance(sizes, list | tuple) or len(sizes) != 2:
         settings.reject(key, "a list of two sizes")
     rows, columns = (settings.with_values({key: size}).count(key) for size in sizes)

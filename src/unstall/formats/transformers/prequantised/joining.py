@@ -121,8 +121,7 @@ class _Experts:
 def _with_input_scales(source: Source, module: Module, others: dict[str, Source]) -> Source:
     """AWQ scales a matrix's inputs, and folds that into the op before. Where it cannot, it saves the scales."""
     parent, _, own = module.name.rpartition(".")
-    keys = (f"{parent}.{activation}.scales" for activation in ("act", "gelu") if own in _AFTER_ACTIVATION)
-    divisors = next((others.pop(key) for key in keys if key in others), None)
+    divisors = others.pop(f"{parent}.act.scales", None) if own in _AFTER_ACTIVATION else None
     if isinstance(divisors, StoredTensor):
         module = Module(module.checkpoint, module.name, {"act.scales": divisors})
     part = "pre_quant_scale" if divisors is None else "act.scales"
