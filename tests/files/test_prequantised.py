@@ -154,6 +154,21 @@ def test_modules_that_the_quantiser_passed_over(name, config, tmp_path):
     assert expected_before_download(made) == stored
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
+        {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"]},
+        {"activation_scheme": "static", "weight_block_size": None, "modules_to_not_convert": None},
+    ],
+    ids=["deepseek", "minimax", "mistral"],
+)
+def test_fp8_as_its_publishers_declare_it(settings, tmp_path):
+    config = json.loads((original("llama") / "config.json").read_text())
+    edit_json(tmp_path / "config.json", **config, quantization_config={"quant_method": "fp8", **settings})
+    assert labels(checkpoint_of(tmp_path))["layers.0.gate"] == "fp8_g128"
+
+
 def test_an_early_gptq_checkpoint(tmp_path):
     """Its settings are in a file of their own, it claims a symmetry that it lacks, and each module has a bias."""
     made = written(tmp_path, "gptq-v2", config={})
@@ -326,6 +341,8 @@ def test_no_shape_of_a_tensor_gets_past_the_checks(name, tmp_path):
         (gptq_config(dynamic={".*mlp.*": {"bits": 2}}), "bits to 2"),
         ({"quant_method": "awq", "version": "gemv"}, "version to 'gemv'"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type"),
+        ({"quant_method": "auto-round", "spinquant_config": {"online_r1_rotation": True}}, "spinquant_config"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt to 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "bnb_4bit_quant_type to 'fp4'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo to 'W4A8_AWQ'"),

@@ -1,4 +1,4 @@
-"""Each encoding that quantised files use, against our own of its width, on random layers of a 1.7B model's size."""
+"""Each encoding that quantised files use, against our own of its width, on a random model of 1.7B weights."""
 
 import time
 from functools import partial
@@ -29,8 +29,8 @@ SHAPES = {
         each.name.upper(): each for each in (known.Q4_1, known.Q5_1, known.IQ4_NL, known.IQ4_XS, known.Q3_K, known.Q2_K)
     },
 }
-LAYERS = 4  # a step reads at least 85 MB, which is more than a processor's caches hold
-NEW_TOKENS, PROMPT = 8, 48
+LAYERS = 24  # a step reads at least 550 MB. A server's last cache may hold 300
+NEW_TOKENS, PROMPT = 3, 32
 LEAST_SHARE = 0.9
 COLUMNS = ("Encoding", "Against", "GB a second", "Bandwidth", "Target", "Verdict", "Decode", "Prefill")
 
@@ -42,10 +42,10 @@ def run(bench: Bench, stage: str) -> None:
     def model_in(encoding: Blocks) -> SyntheticModel:
         return SyntheticModel(pool, shape, layers, Precision(encoding, INT6, BFLOAT16), sparse=False)
 
-    own, rows = {}, []
+    own, rows = {}, []  # only one of our own is held at a time
     for title, encoding in SHAPES[stage].items():
         rival = ROTATED8 if encoding.bits == 8 else INT4
-        own[rival] = own.get(rival) or model_in(rival)
+        own = own if rival in own else {rival: model_in(rival)}
         models = {"file's": model_in(encoding), "own": own[rival]}
         decode, prefill = (
             bench.in_turns(
@@ -57,6 +57,7 @@ def run(bench: Bench, stage: str) -> None:
         _, *share = target(title, Ratio.of(read["file's"], read["own"]), LEAST_SHARE)
         speeds = (Ratio.of(figures["file's"], figures["own"]) for figures in (decode, prefill))
         rows.append((title, rival.label, format(median(read["file's"]) / 1e9, ".1f"), *share, *speeds))
+        del models
     bench.report.section(
         f"The encodings of {'GGUF' if stage.startswith('gguf') else 'safetensors'} files against our own",
         "Bandwidth is the bytes of weights that decode reads a second. Decode and prefill compare tokens a second.",

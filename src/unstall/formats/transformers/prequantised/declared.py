@@ -1,7 +1,7 @@
 """What a quantiser's config declares. Whatever cannot be read is refused here, before any weights are downloaded."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from unstall.core.frozen import frozen
@@ -81,7 +81,7 @@ def _auto_round(settings: Config) -> Declared:
     key = "packing_format" if settings.get("packing_format") else "backend"
     version = _AUTO_ROUND_FORMATS[_one_of(settings, key, "auto_round:auto_gptq", tuple(_AUTO_ROUND_FORMATS))]
     _one_of(settings, "data_type", "int", ("int", "int_sym", "int_asym"))
-    _refuse_if_set(settings, "rotation_config", "hadamard_config", "transform_config")
+    _refuse_if_set(settings, "rotation_config", "spinquant_config", "hadamard_config", "transform_config")
     overrides = [
         (f"re:{name}" if any(mark in name for mark in "*\\") else name, own)
         for name, own in _sections(settings, "extra_config")
@@ -89,7 +89,7 @@ def _auto_round(settings: Config) -> Declared:
     return _grouped(settings, overrides, version)
 
 
-def _grouped(settings: Config, overrides: list[tuple[str, Config | None]], version: str) -> Declared:
+def _grouped(settings: Config, overrides: Sequence[tuple[str, Config | None]], version: str) -> Declared:
     sizes, symmetric = [], settings.flag("sym", True)
 
     def encoding(own: Config) -> Blocks | None:
@@ -112,7 +112,7 @@ def _grouped(settings: Config, overrides: list[tuple[str, Config | None]], versi
 
 
 def _fp8(settings: Config) -> Declared:
-    _one_of(settings, "fmt", "e4m3", ("e4m3",))
+    _one_of(settings, "fmt", "e4m3", ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn"))
     _one_of(settings, "expert_dtype", "fp8", ("fp8",))
     rows, columns = _block(settings, "weight_block_size") or (_BLOCK, _BLOCK)
     ignored = [*_ignored(settings, "modules_to_not_convert"), *_ignored(settings, "ignored_layers"), (HEAD, None)]
