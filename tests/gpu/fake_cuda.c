@@ -14,6 +14,7 @@ enum { kGranule = 4096, kMostMappings = 65536 };
 
 // For the tests to read and set.
 long long capacity, mapped, reserved, unreleased, maps_before_failure = -1, can_map = 1;
+long long most_reserved = 1LL << 47, create_status, access_status;
 long long graphs, executables, launches, capturing, broken;
 
 static __thread int pushed;
@@ -24,6 +25,7 @@ int thread_is_relaxed(void) { return mode == CU_STREAM_CAPTURE_MODE_RELAXED; }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
     *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused";
+    if (error == CUDA_ERROR_NOT_READY) *text = "device not ready";
     return CUDA_SUCCESS;
 }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index + 7, CUDA_SUCCESS; }
@@ -73,6 +75,7 @@ CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp* 
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t alignment, CUdeviceptr wanted,
                              unsigned long long flags) {
     REQUIRE(size && size % kGranule == 0 && !alignment && !wanted && !flags);
+    if (reserved + (long long)size > most_reserved) return CUDA_ERROR_OUT_OF_MEMORY;
     return reserved += size, *address = (CUdeviceptr)nothing(0, size, 0), CUDA_SUCCESS;
 }
 CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
@@ -82,6 +85,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle* memory, size_t size, const CUmemAllocationProp* kind,
                      unsigned long long flags) {
     REQUIRE(size && size % kGranule == 0 && is_plain(kind) && !flags);
+    if (create_status) return create_status;
     if (mapped + (long long)size > capacity || !maps_before_failure--) return CUDA_ERROR_OUT_OF_MEMORY;
     return ++unreleased, *memory = size << 24, CUDA_SUCCESS;
 }
@@ -100,6 +104,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
 }
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t count) {
     REQUIRE(count == 1 && is_on_gpu(access->location) && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    if (access_status) return access_status;
     REQUIRE(mapping_at(address) < kMostMappings && !mprotect((void*)address, size, PROT_READ | PROT_WRITE));
     memset((void*)address, 0xFF, size);  // not a number
     return CUDA_SUCCESS;

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.replays import SPEC
+from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import random_weights
 from unstall.api.loading import start
 from unstall.backends.torch import graphs, measure_bandwidth
@@ -53,6 +53,23 @@ def test_a_graph_is_captured_on_our_own_stream_and_destroyed_with_its_owner(cuda
     assert cuda.executables == 0
 
 
+def test_a_torch_before_2_8_captures_too(cuda, calls, monkeypatch):
+    older = {"beginAllocateCurrentThreadToPool": "beginAllocateCurrentStreamToPool"}
+    for new, old in (older | {"endAllocateToPool": "endAllocateCurrentStreamToPool"}).items():
+        monkeypatch.setattr(torch._C, f"_cuda_{old}", getattr(torch._C, f"_cuda_{new}"), raising=False)
+        monkeypatch.delattr(torch._C, f"_cuda_{new}")
+    CudaGraph(cuda.driver, lambda: None)
+    assert calls[2:4] == ["our pool", "their pool"]
+
+
+@pytest.mark.parametrize(("switch", "captures"), [("1", 1), ("0", 0)])
+def test_capturing_can_be_turned_off(switch, captures, monkeypatch):
+    monkeypatch.setenv("UNSTALL_CUDA_GRAPHS", switch)
+    captured = []
+    compare_replays("cpu", lambda work: captured.append(work) or work, steps((5,), (1,) * 3))
+    assert len(captured) == captures
+
+
 def test_an_interrupted_capture_is_ended(cuda, calls):
     def work():
         raise KeyboardInterrupt
@@ -72,9 +89,9 @@ def test_a_capture_that_another_thread_breaks_is_tried_again(cuda, calls, breaks
         else:
             ran.append(None)
 
-    steps = Graphs(partial(CudaGraph, cuda.driver), failed.append)
+    replays = Graphs(partial(CudaGraph, cuda.driver), failed.append)
     for _ in range(8):
-        steps.run("shape", work)
+        replays.run("shape", work)
     assert (len(ran), cuda.launches, len(failed)) == (eager, 8 - eager, failures)
 
 

@@ -41,6 +41,7 @@ KINDS = {"dense": DENSE, "windows": SPECS["sandwich-windowed"], "hybrid": next(i
 OPTIONS = LoadOptions(backend="torch", device="cpu", dtype="float32", cache_tokens=4096, state_slots=48)
 PROMPTS = [[first, *range(1, 40)] for first in range(6)]
 GREEDY = {"max_new_tokens": 12, "ignore_eos": True}
+NOT_READY, NOT_SUPPORTED = 600, 801  # from cuda.h
 
 
 @pytest.fixture(autouse=True)
@@ -198,12 +199,39 @@ def test_a_step_that_runs_out_of_memory_gets_what_the_cache_kept(cuda, monkeypat
         assert tokens(model) == wanted
 
 
-def test_a_driver_that_cannot_map_memory_is_named(cuda):
-    cuda.can_map = 0
-    with pytest.warns(UnstallWarning, match="full size at once.*cache_tokens"):
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("can_map", 0, "no virtual memory management"),
+        ("most_reserved", 0, "cuMemAddressReserve: out of memory"),
+        ("create_status", NOT_SUPPORTED, "cuMemCreate"),
+        ("access_status", NOT_SUPPORTED, "cuMemSetAccess"),
+    ],
+)
+def test_a_driver_that_cannot_map_memory_is_named(cuda, variable, value, cause):
+    setattr(cuda, variable, value)
+    with pytest.warns(UnstallWarning, match=f"{cause}.*full size at once.*cache_tokens"):
         model = start(checkpoint(), OPTIONS)
     with model:
-        assert tokens(model) == expected() and cuda.reserved == 0
+        assert tokens(model) == expected() and (cuda.reserved, cuda.mapped, cuda.unreleased) == (0, 0, 0)
+        model.release_memory()
+
+
+def test_addresses_that_run_out_part_way_leave_the_earlier_tensors_growing(cuda):
+    memory = CacheMemory(torch.device("cpu"), Limits(16, 100, 1, 1, grows=True), cuda.driver)
+    cuda.most_reserved = 101 * 4096
+    first, second = (memory.allocate(None, (101, 4096), torch.uint8, rows=1) for _ in range(2))
+    assert "cuMemAddressReserve" in memory.refusal and memory.grow(None, 50) and cuda.mapped == 51 * 4096
+    first[49] = second[49] = 1
+
+
+def test_memory_that_wsl_cannot_make_resident_is_refused_like_any_other(cuda):
+    memory = CacheMemory(torch.device("cpu"), Limits(16, 100, 1, 1, grows=True), cuda.driver)
+    kept, before = memory.allocate(None, (101, 4096), torch.uint8, rows=1), cuda.mapped
+    cuda.access_status = NOT_READY
+    assert not memory.grow(None, 50) and cuda.mapped == before
+    cuda.access_status = 0
+    assert memory.grow(None, 50) and kept[49].sum() > 0
 
 
 def test_a_draft_model_grows_and_gives_back_too(cuda):

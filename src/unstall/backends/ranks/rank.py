@@ -96,17 +96,17 @@ class Rank:
 
     def _connect(self, gpu: str) -> int:
         """Returns the bytes that NCCL has taken, which it does at the first use of each kind of collective."""
-        torch.cuda.set_device(gpu)
-        before = free_bytes(gpu)
-        self._gpus = dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS))
-        for size in (2**10, 2**21):  # small and large messages take different routes
-            rows = torch.zeros(self._count, size, device=gpu)
-            dist.all_reduce(rows, group=self._gpus)
-            dist.broadcast(rows, 0, group=self._gpus)
-            dist.all_gather_into_tensor(rows, rows[:1].clone(), group=self._gpus)
-        torch.cuda.synchronize(gpu)
-        del rows
-        return max(0, before - free_bytes(gpu))
+        with torch.cuda.device(gpu):  # only for now: under torchrun, this thread is the user's
+            before = free_bytes(gpu)
+            self._gpus = dist.new_group(backend="nccl", timeout=timedelta(seconds=LOAD_SECONDS))
+            for size in (2**10, 2**21):  # small and large messages take different routes
+                rows = torch.zeros(self._count, size, device=gpu)
+                dist.all_reduce(rows, group=self._gpus)
+                dist.broadcast(rows, 0, group=self._gpus)
+                dist.all_gather_into_tensor(rows, rows[:1].clone(), group=self._gpus)
+            torch.cuda.current_stream().synchronize()
+            del rows
+            return max(0, before - free_bytes(gpu))
 
     def _everyones(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self._count

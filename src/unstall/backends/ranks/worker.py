@@ -51,6 +51,7 @@ def _listen(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
 
 def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
     _, config, index, store = orders.get()
+    import torch
     import torch.distributed as dist
 
     from unstall.backends.ranks.rank import Rank, on_host
@@ -64,6 +65,7 @@ def _work(channel: Channel, orders: SimpleQueue[tuple[Any, ...]]) -> None:
         config = replace(
             config, allowed=replace(config.allowed, device=f"cuda:{gpu_index(config.allowed.device) + index}")
         )
+        torch.cuda.set_device(config.allowed.device)
     rank = Rank(config, count)
     if index == 0:
         channel.send("answer", (rank.backend.limits, rank.placement))

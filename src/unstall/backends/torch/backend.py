@@ -58,7 +58,7 @@ class TorchBackend:
             self._stager = Stager(self.state)
             self.ops = PlainOps(self.state)
             capture = capture or (partial(CudaGraph, gpu) if gpu and on_gpu else None)
-            self._graphs = Graphs(capture, self._capture_failed) if capture else None
+            self._graphs = Graphs(capture, self._capture_failed) if capture and config.graphs else None
             if toolchain.wants_kernels(config.device):
                 try:
                     self.ops = toolchain.open_kernels(self.state)
@@ -70,15 +70,15 @@ class TorchBackend:
                     self._kernels_failed(error)
         if on_gpu and group is not None:  # alone at first, while it can still change to the plain ops
             self.submit(first_step(self.limits)).result()
-            assert self._graphs is not None
-            self._graphs.clear()
+            if self._graphs is not None:
+                self._graphs.clear()
         self._group = group
         if on_gpu and (config.program.whole or group is not None):
             self._warm_up()
-        if gpu and config.limits.grows and not self.state.memory.is_mapped:
+        if refusal := self.state.memory.refusal:
             self._note(
-                f"The driver of {config.device} cannot map memory on demand, so the KV cache takes its full size at "
-                "once. To take less, set cache_tokens."
+                f"The driver of {config.device} cannot map memory on demand ({refusal}), so the KV cache takes its "
+                "full size at once. To take less, set cache_tokens."
             )
         if on_gpu and config.dtype == torch.float32 and toolchain.rounds_to_tf32():
             self._note(
@@ -264,7 +264,8 @@ class TorchBackend:
         cause = str(error).strip().partition("\n")[0]
         self._note(
             f"A step could not be captured in a CUDA graph ({cause}), so steps are launched op by op, which is slower. "
-            "Load the model again, and have other threads synchronise their own stream and not the whole GPU."
+            "Load the model again, and have other threads synchronise their own stream and not the whole GPU. "
+            "UNSTALL_CUDA_GRAPHS=0 stops the attempts."
         )
 
     def _note(self, message: str) -> None:

@@ -27,6 +27,7 @@ class TorchConfig:
     threads: int | None = None  # None: as many as torch has been given
     fold_norms: bool = True  # kernels/operands.py. It rounds as often and as finely as a norm of its own does
     int8_prefill: bool = False  # int8_prefill.py. It rounds more coarsely, and only in long steps, so it is asked for
+    graphs: bool = True  # CUDA lets no thread wait for the whole GPU during a capture, so some programs can have none
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,6 +52,7 @@ def config_for(partition: Partition) -> TorchConfig:
     return TorchConfig(
         partition.program, torch.device(device.name), name, context, partition.limits, device.threads,
         _switch("UNSTALL_FOLD_NORMS", TorchConfig.fold_norms), int8_prefill,
+        _switch("UNSTALL_CUDA_GRAPHS", TorchConfig.graphs),
     )  # fmt: skip
 
 

@@ -49,9 +49,9 @@ class Driver:
         self._allocation = _Allocation(_PINNED, 0, _ON_DEVICE, index)
 
     def granule_bytes(self) -> int:
-        """Memory is mapped in multiples of this. 0 if it cannot be mapped, as on some virtual GPUs."""
+        """Memory is mapped in multiples of this."""
         if not self._ask(c_int, "cuDeviceGetAttribute", _VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, self._device):
-            return 0
+            raise RuntimeError("it has no virtual memory management")
         return self._ask(c_size_t, "cuMemGetAllocationGranularity", byref(self._allocation), 0)
 
     def free_bytes(self) -> int:

@@ -18,6 +18,9 @@ Capture = Callable[[Work], Work]  # records work without running it, and returns
 _MOST_SHAPES = 192
 _MOST_FAILURES = 3  # in a row. Another thread can break a capture, by waiting for the whole GPU just then
 _CAPTURING = threading.RLock()  # the models on a GPU share the stream that they capture on
+# What `torch.cuda.use_mem_pool` calls, and what torch had in their place before 2.8.
+_TO_POOL = "_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool"
+_OLD_TO_POOL = "_cuda_beginAllocateCurrentStreamToPool", "_cuda_endAllocateCurrentStreamToPool"
 
 
 class Graphs:
@@ -78,12 +81,13 @@ def _capture_stream(driver: Driver) -> Iterator[int]:
     # A thread's first cuBLAS handle cannot be made during a capture. The capture stream's workspace must be, so
     # that it lies in the graphs' pool: torch frees workspaces without asking whether a graph still uses them.
     torch.cuda.current_blas_handle()
+    begin, end = (getattr(torch._C, name) for name in (_TO_POOL if hasattr(torch._C, _TO_POOL[0]) else _OLD_TO_POOL))
     with _current(stream, driver.index):
-        torch._C._cuda_beginAllocateCurrentThreadToPool(driver.index, pool)
+        begin(driver.index, pool)
         try:
             yield stream
         finally:
-            torch._C._cuda_endAllocateToPool(driver.index, pool)
+            end(driver.index, pool)
 
 
 def _current(stream: int, index: int) -> AbstractContextManager[None]:

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from math import prod
+from typing import Any
 
 import torch
 
 from unstall.backends.torch.driver import Driver
-from unstall.backends.torch.faults import is_out_of_memory
+from unstall.backends.torch.faults import is_out_of_memory, spoils_the_gpu
 from unstall.backends.torch.graphs import empty_torchs_cache
 from unstall.core.sizes import divide_up
 from unstall.ir.step import Limits, Pool
@@ -80,30 +81,27 @@ class _Region:
 class CacheMemory:
     def __init__(self, device: torch.device, limits: Limits, driver: Driver | None) -> None:
         self._device, self._limits = device, limits
-        self._granule = driver.granule_bytes() if driver and limits.grows else 0
-        self._driver = driver if self._granule else None
+        self._driver = driver if limits.grows else None
+        self._granule = 0
+        self.refusal: str | None = None  # why the driver would not map a tensor, which then has its full size
         self._regions: dict[Pool, list[_Region]] = defaultdict(list)
         self._storages: list[object] = []  # so that no region is freed while it may still be grown
         self.units = dict(limits.at_start)  # of each pool, that may be used
 
-    @property
-    def is_mapped(self) -> bool:
-        return self._driver is not None
-
     def allocate(self, pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, rows: int) -> torch.Tensor:
         """Uninitialised. Each of its `rows` equal parts holds the pool's units, and then a spare one."""
-        if self._driver is None:
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        size = prod(shape) * dtype.itemsize
-        region = _Region(self._driver, self._granule, size, rows, self._limits.ceilings[pool])
-        storage = torch._C._construct_storage_from_data_pointer(region.address, self._device, size)
-        weakref.finalize(storage, region.free).atexit = False  # once no view of it is left
-        self._storages.append(storage)
-        self._regions[pool].append(region)
-        for run in region.missing(self.units[pool]):
-            region.map(run)
-        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, shape, strides)
+        if self._driver is not None and self.refusal is None:
+            try:
+                storage = self._mapped_storage(self._driver, pool, prod(shape) * dtype.itemsize, rows)
+            except RuntimeError as error:
+                # WSL, virtual GPUs and small boards may claim the feature, and then refuse it or run out of addresses.
+                if spoils_the_gpu(error):
+                    raise
+                self.refusal = str(error)
+            else:
+                strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+                return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, shape, strides)
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def grow(self, pool: Pool, units: int) -> bool:
         """False if the device has not enough memory free. Then none is taken."""
@@ -125,6 +123,17 @@ class CacheMemory:
                 for run in region.beyond(self.units[pool]):
                     region.unmap(run)
 
+    def _mapped_storage(self, driver: Driver, pool: Pool, size: int, rows: int) -> torch.UntypedStorage:
+        self._granule = driver.granule_bytes()
+        region = _Region(driver, self._granule, size, rows, self._limits.ceilings[pool])
+        storage: Any = torch._C._construct_storage_from_data_pointer(region.address, self._device, size)
+        weakref.finalize(storage, region.free).atexit = False  # once no view of it is left
+        for run in region.missing(self.units[pool]):
+            region.map(run)
+        self._storages.append(storage)
+        self._regions[pool].append(region)
+        return storage
+
     def _has_room(self, size: int) -> bool:
         assert self._driver is not None
         if (lacking := size + _MARGIN_BYTES - self._driver.free_bytes()) <= 0:
@@ -145,7 +154,7 @@ def _map(runs: list[tuple[_Region, range]]) -> bool:
         except RuntimeError as error:
             for region, run in runs[:done]:
                 region.unmap(run)
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error) and "device not ready" not in str(error):  # which is how WSL says so
                 raise
             return False
     return True
