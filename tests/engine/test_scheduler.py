@@ -38,9 +38,16 @@ class EagerSpeculation(Speculation):
     """Believes that drafts cost nothing, so that these tests do not depend on a clock."""
 
     def propose(self, sequences, spare_rows):
-        for costs in self._costs.values():
-            costs.row.value, costs.guess.value = 0.01, 0.0
+        for pace in self._paces.values():
+            pace.guess_cost.value = 0.0
         return super().propose(sequences, spare_rows)
+
+    def observe(self, batch, drawn, seconds):
+        super().observe(batch, drawn, 1 + 0.01 * len(batch.step.tokens))
+
+
+def eager(drafter):
+    return EagerSpeculation(None, lookup=drafter) if isinstance(drafter, LookupDrafter) else EagerSpeculation(drafter)
 
 
 def alone(request):
@@ -110,7 +117,7 @@ actions = st.one_of(
 
 
 scripts = st.lists(actions, min_size=4, max_size=30)
-modes = st.sampled_from(["plain", "ahead", "lookup", "model"])
+modes = st.sampled_from(["plain", "ahead", "lookup", "model", "both"])
 steps = st.sampled_from([(3, 2), (16, 8)])
 retained = st.sampled_from([0, 8, 1000])
 
@@ -149,8 +156,9 @@ def test_the_same_holds_when_windows_give_their_pages_back(script, pages, window
 
 def play(script, backend, small, mode, retain, controls=None):
     context = min(60, small.limits.pages * small.limits.page_size)
-    drafter = {"lookup": LookupDrafter(), "model": ModelDrafter(small, context, 12, retain, controls)}.get(mode)
-    loop = Loop(backend, retain, drafter and EagerSpeculation(drafter), controls)
+    model = ModelDrafter(small, context, 12, retain, controls) if mode in ("model", "both") else None
+    lookup = LookupDrafter(remembers=retain > 0) if mode in ("lookup", "both") else None
+    loop = Loop(backend, retain, EagerSpeculation(model, lookup=lookup) if model or lookup else None, controls)
     started, cancelled = [], set()
     for action, value in script:
         other = started[value % len(started)][0] if started and action != "arrive" else None
@@ -356,7 +364,7 @@ def test_a_rule_that_breaks_under_speculation_does_not_fail_the_next_request():
         def mask(self, tokens, drafts):
             return [None, None][len(tokens + drafts)]
 
-    loop = Loop(FakeBackend(), 0, Speculation(LookupDrafter()))
+    loop = Loop(FakeBackend(), 0, Speculation(None, lookup=LookupDrafter()))
     _, broken = start(loop, Request([1], 9, rule=BreaksLater()))
     finish(loop)
     sequence, events = start(loop, Request([1, 2, 3], 4))

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.test_scheduler import (
-    EagerSpeculation,
     alone,
     assert_no_page_is_held,
     drawn,
+    eager,
     finish,
     modes,
     play,
@@ -39,7 +39,7 @@ def message(role, text):
 
 def chat_loop(drafter=None, retain=10_000, **limits):
     backend = FakeBackend(**{"page_size": 16, "pages": 400, "step_tokens": 64, "slots": 12, **limits})
-    return Loop(backend, retain, drafter and EagerSpeculation(drafter), CHAT)
+    return Loop(backend, retain, drafter and eager(drafter), CHAT)
 
 
 def run(loop, prompt, new_tokens=6):

@@ -11,7 +11,7 @@ from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Request, Sequence
-from unstall.engine.speculation import Speculation
+from unstall.engine.speculation import Guess, Speculation
 from unstall.ir.spec import share_chosen
 
 TOKENS = 400
@@ -48,8 +48,14 @@ def hardware(monkeypatch):
     return make
 
 
+def speculation(drafter, *growth):
+    if isinstance(drafter, ModelDrafter):
+        return Speculation(drafter, *growth)
+    return Speculation(None, *growth, lookup=drafter)
+
+
 def speed_up(backend, drafter):
-    loop = Loop(backend, 0, Speculation(drafter))
+    loop = Loop(backend, 0, speculation(drafter))
     sequence = Sequence(Request(PASSAGE, TOKENS), lambda event: None, list(PASSAGE))
     loop.scheduler.add(sequence)
     while loop.step():
@@ -96,7 +102,7 @@ def drafted_by_a_mixture(monkeypatch, drafter, *growth):
         clock[0] += with_experts(len(step.tokens)) if step.positions[-1] >= TOKENS else 0
 
     backend.before_step = charge
-    loop = Loop(backend, 0, Speculation(drafter, *growth))
+    loop = Loop(backend, 0, speculation(drafter, *growth))
     loop.scheduler.add(sequence := Sequence(Request(PASSAGE, 101), lambda event: None, list(PASSAGE)))
     while loop.step():
         pass
@@ -106,14 +112,15 @@ def drafted_by_a_mixture(monkeypatch, drafter, *growth):
 class Guessing:
     """Is right about the passage with a set chance."""
 
-    free = True
-
     def __init__(self, chance):
         self._chance, self._random = chance, random.Random(0)
 
     def guess(self, drafts):
         truths = [copying([*draft.sequence.tokens, *draft.tokens], 0) for draft in drafts]
-        return [(truth + (self._random.random() > self._chance), None) for truth in truths]
+        return [Guess(truth + (self._random.random() > self._chance), 1) for truth in truths]
+
+    def observe(self, batch, drawn):
+        pass
 
 
 def test_drafts_that_would_pay_in_a_dense_model_are_not_worth_their_experts(monkeypatch):
@@ -129,7 +136,7 @@ def test_sure_drafts_pay_for_their_experts(monkeypatch):
 
 def run_batch(backend, drafter, prompt, lengths):
     """Returns the time that it took."""
-    loop, started = Loop(backend, 0, drafter and Speculation(drafter)), time.perf_counter()
+    loop, started = Loop(backend, 0, drafter and speculation(drafter)), time.perf_counter()
     for length in lengths:
         loop.scheduler.add(Sequence(Request(prompt, length), lambda event: None, list(prompt)))
     while loop.step():

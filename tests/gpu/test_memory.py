@@ -241,7 +241,7 @@ def test_a_draft_model_grows_and_gives_back_too(cuda):
         runtime_of(model).engine.speculate(speculation)
         first = cuda.mapped
         assert first > own and tokens(model) == expected()
-        assert speculation._drafter._loop.backend.state.memory.units[None] >= 18
+        assert speculation._model._loop.backend.state.memory.units[None] >= 18
         model.release_memory()
         assert cuda.mapped == first
 

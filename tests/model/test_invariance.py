@@ -61,7 +61,10 @@ def test_a_turn_that_goes_on_from_inside_a_page_gets_the_bits_of_a_fresh_one(fol
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("options", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_drafts_never_change_the_tokens(folder, backend, options, monkeypatch):
-    monkeypatch.setattr(loading, "Speculation", EagerSpeculation)
+    def one_drafter(model, growth, lookup):
+        return EagerSpeculation(model, growth, None if model else lookup)
+
+    monkeypatch.setattr(loading, "Speculation", one_drafter)
     results = {}
     for name, draft in {"none": None, "lookup": "lookup", "itself": folder, "other": tiny("gpt2").folder}.items():
         with unstall.load(folder, backend=backend, draft=draft, **ONE_THREAD) as model:

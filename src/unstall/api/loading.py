@@ -1,5 +1,6 @@
 """`load`, in a straight line: options, checkpoint, layout, weights, back end, runtime."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -71,7 +72,7 @@ def load(
             bits, or 32 with dtype="float32".
         state_slots: how many recurrent states a hybrid model holds: three for each sequence that runs, and up to half
             for the prefix cache. By default eight, and as many more as take the KV cache's memory again.
-        prefix_cache: reuse what earlier prompts have computed.
+        prefix_cache: reuse what earlier prompts have computed, and draft from earlier replies.
         draft: "lookup", None, or a small model with the same vocabulary. It changes the speed, never the text.
             "auto" is "lookup" on the native back end and None on the other.
         vram_budget: the most to take on each GPU, as GiB or as text such as "5GB". By default, what is free.
@@ -149,12 +150,12 @@ def start(
         unless_loaded.callback(backend.close)
 
         native = placement.backend == "native"
-        if options.draft == "lookup" or (options.draft == "auto" and native):
-            drafter = LookupDrafter()
+        drafts = drafter or options.draft == "lookup" or (options.draft == "auto" and native)
         prompter = _prompter(checkpoint, options, settings.context, backend)
         retained = _retained_tokens(backend, options, allowed, prompter.context)
         growth = layout.growth()
-        loop = Loop(backend, retained, Speculation(drafter, growth) if drafter else None, _control_tokens(checkpoint))
+        speculation = new_speculation(drafter, growth, options) if drafts else None
+        loop = Loop(backend, retained, speculation, _control_tokens(checkpoint))
         unless_loaded.pop_all()
     return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement, growth))
 
@@ -167,7 +168,12 @@ def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Sp
     allowed = _sharing_budget(allowed_devices(options), model.placement)
     like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context)
     _, _, drafter = _open_draft(small, target, options, like, allowed, runtime.backend)
-    return Speculation(drafter, runtime.growth)
+    return new_speculation(drafter, runtime.growth, options)
+
+
+def new_speculation(model: Drafter | None, growth: Callable[[int], float], options: LoadOptions) -> Speculation:
+    """Lookup comes with every draft model. Like the prefix cache, remembered replies tell one caller of another."""
+    return Speculation(model, growth, LookupDrafter(remembers=options.prefix_cache))
 
 
 def _check_request(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices) -> tuple[str, ...]:

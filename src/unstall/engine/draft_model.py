@@ -1,22 +1,29 @@
 """Drafts from a small model, which follows each sequence through a loop of its own."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
 
 from unstall.backends.protocol import Backend
 from unstall.core.errors import warn
+from unstall.engine.batch import Batch
+from unstall.engine.draft_costs import MAX_DRAFTS
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Event, Sequence
-from unstall.engine.speculation import MAX_DRAFTS, Draft
+from unstall.engine.speculation import Draft, Guess
 from unstall.engine.state.boundaries import ControlTokens
 from unstall.engine.state.manager import Manager
+from unstall.ir.step import Drawn
 
-_CONFIDENCE_GRADES = 8
+
+def guess_of(drawn: Drawn) -> Guess:
+    """For a small model's draw, with `logprobs=0`. Its best token is the target's more often than it believes."""
+    assert drawn.logprobs is not None
+    belief = min(math.exp(drawn.logprobs.logprob), 0.99)
+    return Guess(drawn.token, 0.3 + 2 * belief / (1 - belief))
 
 
 class ModelDrafter:
-    free = False
+    depth: int | None = None
 
     def __init__(
         self, backend: Backend, context: int, vocabulary: int, retain_tokens: int, controls: ControlTokens | None = None
@@ -29,7 +36,7 @@ class ModelDrafter:
         self._events: dict[Sequence, Event] = {}
         self._room: dict[Manager, int] = {}  # what this round of guesses has not yet promised
 
-    def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
+    def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         for leader in [leader for leader in self._followers if leader.ended]:
             self._drop(leader)
         self._events = {}
@@ -38,6 +45,9 @@ class ModelDrafter:
         while self._loop.step():
             pass
         return [self._read(self._events.get(follower)) if follower else None for follower in followers]
+
+    def observe(self, batch: Batch, drawn: list[Drawn]) -> None:
+        """A follower catches up only when it is asked to guess."""
 
     def restart(self) -> None:
         self._loop.restart()
@@ -119,10 +129,10 @@ class ModelDrafter:
         )
         return Sequence(request, lambda event: self._events.update({event.sequence: event}), tokens)
 
-    def _read(self, event: Event | None) -> tuple[int, Hashable] | None:
+    def _read(self, event: Event | None) -> Guess | None:
         if event and event.error:
             warn(f"The draft model failed, so this generation goes on without it: {event.error}")
         drawn = event and event.drawn
         if not drawn or not drawn.logprobs or drawn.token >= self._vocabulary:
             return None
-        return drawn.token, round(math.exp(drawn.logprobs.logprob) * _CONFIDENCE_GRADES, 0)
+        return guess_of(drawn)

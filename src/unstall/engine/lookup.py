@@ -1,47 +1,193 @@
-"""Drafts from the text so far: what followed its latest words the last time they came."""
+"""Drafts from text that came before: what followed the sequence's latest tokens, in itself or in earlier replies.
 
-from collections.abc import Hashable
+Texts are strings of one character a token, so that `str.rfind` does the searching and there is no index to build.
+Each place whose suffix matches votes for the token after it, and the longer the match, the more votes it has.
+"""
 
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from unstall.engine.batch import Batch
 from unstall.engine.sequence import Sequence
-from unstall.engine.speculation import Draft
+from unstall.engine.speculation import Draft, Guess
+from unstall.ir.step import Drawn
 
-_MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
-_REACH = 16384  # tokens searched, which bounds the cost of a guess
-_CHARACTERS = 0x110000
+# These bound the memory, and the time of a search.
+REACH = 32768  # a sequence's own latest tokens
+REMEMBERED = 65536  # the latest tokens of earlier replies
+
+_LEAD_IN = 8  # of its prompt's last tokens are kept with a reply, so that its first ones can be guessed
+_BREAK = chr(0x10FFFF)  # between two replies. No token has this character
+_LONGEST = 32  # a longer match is no likelier to go on
+_SHORTEST_IN_REPLIES = 3  # shorter ones say little, and are slower to look for
+_PLACES_OF_A_LENGTH = 3  # once it has found these, the search wants longer matches
+# An edit breaks a long match, which then resumes a few tokens further on.
+_WORTH_RESUMING, _RESUMES_WITHIN, _RESUMED_BONUS = 8, 6, 4
+# The odds that a lone match goes on, by its length. They were fitted to chat, code, edits and agents' turns.
+_ODDS = np.interp(range(_LONGEST + 1), (0, 1, 2, 3, 4, 8, 16, 32), (0.5, 0.1, 0.5, 1.5, 2, 4, 9, 40)).tolist()
+
+
+class _Match(NamedTuple):
+    text: str
+    end: int  # where its guess is
+    length: int
+
+
+@dataclass(slots=True)
+class _Reading:
+    """What is known of one sequence."""
+
+    text: str = ""  # its latest tokens
+    tokens: int = 0  # how many it had then
+    matches: list[_Match] = field(default_factory=list)  # of those and then `drafted`
+    drafted: int = 0
+    source: _Match | None = None  # the last long match, as far as it held
+    strayed: int = 0  # tokens since then
 
 
 class LookupDrafter:
-    """Keeps each sequence as a string of one character a token, so that `str.rfind` does the searching."""
+    depth: int | None = None
 
-    free = True
+    def __init__(self, remembers: bool = False) -> None:
+        """Unless it `remembers` replies, no sequence's speed says anything of another's text."""
+        self._remembers = remembers
+        self._replies = ""
+        self._readings: dict[Sequence, _Reading] = {}
 
-    def __init__(self) -> None:
-        self._texts: dict[Sequence, str] = {}
-
-    def guess(self, drafts: list[Draft]) -> list[tuple[int, Hashable] | None]:
+    def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         return [self._guess(draft) for draft in drafts]
 
+    def observe(self, batch: Batch, drawn: list[Drawn]) -> None:
+        for entry in batch.entries:
+            sequence = entry.segment.sequence
+            if sequence not in self._readings:
+                self._retire_ended()  # a cancelled one ends between steps
+                self._readings[sequence] = _Reading()
+            if sequence.ended:
+                self._retire(sequence)
+
     def restart(self) -> None:
-        self._texts.clear()
+        self._retire_ended()
+        self._readings = {sequence: _Reading() for sequence in self._readings}
 
-    release_memory = close = restart
+    def release_memory(self) -> None:
+        self._readings, self._replies = {}, ""
 
-    def _guess(self, draft: Draft) -> tuple[int, Hashable] | None:
-        sequence = draft.sequence
-        if sequence not in self._texts:
-            self._texts = {other: text for other, text in self._texts.items() if not other.ended}
-        known = self._texts.get(sequence, "")
-        known = self._texts[sequence] = known + _as_text(sequence.tokens[len(known) :])
-        text = known[-_REACH:] + _as_text(draft.tokens)
-        guess, end = None, len(text) - 1
-        for length in _MATCH_LENGTHS:
-            start = text.rfind(text[-length:], 0, end)
-            if start < 0:
-                break
-            end = start + length  # a longer match ends no later than a shorter one
-            guess = ord(text[end]), length
-        return guess
+    close = release_memory
+
+    def _retire_ended(self) -> None:
+        for sequence in [sequence for sequence in self._readings if sequence.ended]:
+            self._retire(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        del self._readings[sequence]
+        if self._remembers and sequence.new_tokens > 1 and not sequence.request.steered:
+            reply = _as_text(sequence.tokens[-min(sequence.new_tokens + _LEAD_IN, REMEMBERED) :]) + _BREAK
+            # A reply that comes again moves to the end, and pushes no other out.
+            self._replies = (self._replies.replace(_BREAK + reply, _BREAK) or _BREAK) + reply
+            self._replies = self._replies[-REMEMBERED:]
+
+    def _guess(self, draft: Draft) -> Guess | None:
+        reading = self._readings.get(draft.sequence)
+        if reading is None:
+            reading = self._readings[draft.sequence] = _Reading()
+        if draft.tokens and reading.tokens == len(draft.sequence.tokens) and reading.drafted == len(draft.tokens) - 1:
+            reading.matches = _advanced(reading.matches, _character(draft.tokens[-1]))
+        else:
+            _catch_up(reading, draft.sequence.tokens)
+            reading.matches = []
+        reading.drafted = len(draft.tokens)
+        if not reading.matches:
+            reading.matches = self._search(reading, "".join(map(_character, draft.tokens)))
+        return _vote(reading.matches)
+
+    def _search(self, reading: _Reading, drafted: str) -> list[_Match]:
+        text = reading.text + drafted
+        suffix = text[-_LONGEST:]
+        matches = _find(suffix, text, 1)
+        if self._replies and len(suffix) >= _SHORTEST_IN_REPLIES:
+            matches += _find(suffix, self._replies, _SHORTEST_IN_REPLIES)
+        if reading.source and (reading.strayed or drafted):
+            matches += _resumed(suffix, reading.source, reading.strayed + len(drafted))
+        if matches and not drafted:
+            longest = max(matches, key=lambda match: match.length)
+            if longest.length >= _WORTH_RESUMING or (reading.source is None and longest.length >= 3):
+                reading.source, reading.strayed = longest, 0
+        return matches
+
+
+def _catch_up(reading: _Reading, tokens: list[int]) -> None:
+    count = min(len(tokens) - reading.tokens, REACH)
+    if not count:
+        return
+    new = _as_text(tokens[-count:])
+    reading.text, reading.tokens = (reading.text + new)[-REACH:], len(tokens)
+    if reading.source and not reading.strayed:
+        text, end, length = reading.source
+        held = 0
+        while held < count and text[end + held : end + held + 1] == new[held]:
+            held += 1
+        reading.source, reading.strayed = _Match(text, end + held, length), count - held
+    else:
+        reading.strayed += count
+
+
+def _find(suffix: str, text: str, shortest: int) -> list[_Match]:
+    """The latest matches, and the longest, in one pass from the text's end."""
+    matches: list[_Match] = []
+    stop, found = len(text) - 1, 0
+    while shortest <= len(suffix) and (start := text.rfind(suffix[-shortest:], 0, stop)) >= 0:
+        end = start + shortest
+        length = _length(suffix, text, end, shortest)
+        matches.append(_Match(text, end, length))
+        stop, found = end - 1, found + 1
+        if found == _PLACES_OF_A_LENGTH or length // 4 > shortest:
+            shortest, found = max(shortest + 1 + shortest // 2, length // 4), 0
+    return matches
+
+
+def _resumed(suffix: str, source: _Match, strayed: int) -> list[_Match]:
+    text, broke, _ = source
+    start = text.find(suffix[-1], broke, min(broke + _RESUMES_WITHIN, len(text) - 1))
+    if start >= 0:
+        return [_Match(text, start + 1, min(_length(suffix, text, start + 1, 1) + _RESUMED_BONUS, _LONGEST))]
+    # Perhaps one token took the place of another.
+    return [_Match(text, broke + 1, 0)] if strayed == 1 and broke + 1 < len(text) else []
+
+
+def _length(suffix: str, text: str, end: int, known: int) -> int:
+    if text.endswith(suffix, 0, end):
+        return len(suffix)
+    while known < end and text[end - known - 1] == suffix[-known - 1]:
+        known += 1
+    return known
+
+
+def _advanced(matches: list[_Match], character: str) -> list[_Match]:
+    return [
+        _Match(text, end + 1, min(length + 1, _LONGEST) if length else 1 + _RESUMED_BONUS)
+        for text, end, length in matches
+        if text[end] == character and end + 1 < len(text)
+    ]
+
+
+def _vote(matches: list[_Match]) -> Guess | None:
+    votes: dict[str, float] = {}
+    for text, end, length in matches:
+        votes[text[end]] = votes.get(text[end], 0.0) + _ODDS[length]
+    total = 1 + sum(votes.values())  # the one is for a token that no match has
+    votes.pop(_BREAK, None)
+    if not votes:
+        return None
+    winner = max(votes, key=votes.__getitem__)
+    return Guess(ord(winner), votes[winner] / (total - votes[winner]))
+
+
+def _character(token: int) -> str:
+    return chr(token % ord(_BREAK))
 
 
 def _as_text(tokens: list[int]) -> str:
-    return "".join([chr(token % _CHARACTERS) for token in tokens])
+    return "".join(map(_character, tokens))

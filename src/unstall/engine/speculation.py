@@ -4,29 +4,42 @@ A draft is accepted only when it equals the token drawn at its position, and dra
 text is the same with or without it. What is decided here is only how many guesses are worth their cost.
 """
 
+import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cache
+from typing import Literal, NamedTuple, Protocol
 
 from unstall.engine.batch import Batch
+from unstall.engine.draft_costs import MAX_DRAFTS, Average, StepCosts
 from unstall.engine.sequence import Sequence
 from unstall.ir.step import Drawn
 
-MAX_DRAFTS = 15
-_PLAIN_STEP_EVERY = 48  # costs are relative to a step with no drafts, which drifts as the text grows
-_PROBE_EVERY = 64  # when drafting has stopped paying, one guess now and then notices a change
+_PROBE_EVERY = 64  # when a model's guesses have stopped paying, one now and then notices a change
 _PROBE_SHARE = 0.01  # or more seldom, so that catching up with the text takes at most this share of the time
-_HOPEFUL_ROW_COST = 0.1
 _MARGIN = 1.1  # a row that only just seems to pay gains nothing, and loses if the estimates are kind
+_SURE = 0.8  # a model is not asked about a token that lookup gives this chance
+_AGREEMENT = 4  # multiplies the odds that lookup adds to a model's guess, when it makes the same one
+_BLEND = 0.5  # time is valued at the speed of this step and of the latest ones, in these shares
+
+Source = Literal["lookup", "model", "both"]
+
+
+class Guess(NamedTuple):
+    token: int
+    odds: float  # that it holds if those before it do. The drafter's own estimate, which measurement corrects
 
 
 class Drafter(Protocol):
-    free: bool  # guessing costs next to nothing, so only checking has to pay
+    depth: int | None  # of the hidden states that it wants for every row
 
-    def guess(self, drafts: list["Draft"]) -> list[tuple[int, Hashable] | None]:
-        """One more token for each draft, and its grade: guesses of one grade are about equally likely to hold."""
+    def guess(self, drafts: list["Draft"]) -> list[Guess | None]:
+        """One more token for each draft. Those before it may be another drafter's."""
+
+    def observe(self, batch: Batch, drawn: list[Drawn]) -> None:
+        """Called after each step has been committed, a prompt's too."""
 
     def restart(self) -> None: ...
 
@@ -39,154 +52,199 @@ class Drafter(Protocol):
 class Draft:
     sequence: Sequence
     tokens: list[int] = field(default_factory=list)
-    grades: list[Hashable] = field(default_factory=list)
-    worth_checking: int = 0  # the last guess may not be
-    chance: float = 1.0  # that all of those hold
+    claims: list[tuple[Source, float]] = field(default_factory=list)  # who guessed each, and at what odds
+    chances: list[float] = field(default_factory=list)  # that each holds, with all before it
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
 
 
 @dataclass(slots=True)
-class _Average:
-    """Follows its first samples quickly, then about the last `memory` of them."""
+class _Calibration:
+    """How much likelier a source's guesses have proved than it said: a logistic regression with only an intercept."""
 
-    value: float
-    memory: int
-    samples: float = 1
+    factor: float = 1.0
+    evidence: float = 2.0
 
-    def add(self, sample: float, weight: float = 1) -> None:
-        self.samples = min(self.samples + weight, self.memory)
-        self.value += (sample - self.value) * min(weight / self.samples, 1)
+    def chance(self, odds: float) -> float:
+        return 1 - 1 / (1 + odds * self.factor)
+
+    def add(self, odds: float, held: bool) -> None:
+        chance = self.chance(odds)
+        self.evidence = min(self.evidence + chance * (1 - chance), 12.0)
+        self.factor = min(max(self.factor * math.exp((held - chance) / self.evidence), 1e-4), 1e2)
 
 
 @dataclass
-class _Costs:
-    """For batches of about one size. The costs are shares of a step with no drafts."""
+class _Pace:
+    """Of batches of about one size."""
 
-    plain_seconds: _Average
-    row: _Average  # of checking one draft. One that needs more experts counts as several: see `_rows`
-    guess: _Average  # of one round of guesses
-    sequences: int  # in the batch that they describe now
-    since_plain: int = 0
-    since_guess: int = 0
+    costs: StepCosts
+    guess_cost: Average = field(default_factory=lambda: Average(0.0, memory=16, samples=0))  # of a model's round
+    speed_up: Average = field(default_factory=lambda: Average(1.0, memory=16))
+    since_guess: int = _PROBE_EVERY
     probe_after: float = _PROBE_EVERY
-
-    def resize(self, sequences: int, rows: float) -> None:
-        """A sequence costs about `rows`. Or a batch that has shrunk would seem to check its drafts for nothing."""
-        change = sequences - self.sequences
-        scale = 1 + change * min(self.row.value * rows, 1 / self.sequences)
-        self.plain_seconds.value *= scale
-        self.row.value /= scale
-        self.since_plain += 2 * _PLAIN_STEP_EVERY * abs(change) // self.sequences
-        self.sequences = sequences
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, growth: Callable[[int], float] = lambda tokens: 1.0) -> None:
-        """`growth` says how many times as long a step of this many tokens takes, for the experts that they choose."""
-        self._drafter, self._growth = drafter, growth
-        self._holds: dict[Hashable, _Average] = defaultdict(lambda: _Average(0.5, memory=32))
-        self._any_holds = _Average(0.75, memory=32)
-        self._costs: dict[int, _Costs] = {}
+    def __init__(
+        self, model: Drafter | None, growth: Callable[[int], float] = lambda tokens: 1.0, lookup: Drafter | None = None
+    ) -> None:
+        """`lookup`'s guesses cost next to nothing, so `model` is asked only where those are unsure.
+
+        `growth` says how many times as long a step of this many tokens takes, for the experts that they choose.
+        """
+        self._model, self._lookup, self._growth = model, lookup, cache(growth)
+        self._drafters = [drafter for drafter in (lookup, model) if drafter]
+        self.depth = model.depth if model else None
+        self._calibrations: dict[Source, _Calibration] = defaultdict(_Calibration)
+        self._recent = deque([0.75], maxlen=32)  # the chances of the model's latest guesses
+        self._paces: dict[int, _Pace] = {}
         self._drafts: dict[Sequence, Draft] = {}
 
     def propose(self, sequences: list[Sequence], spare_rows: int) -> list[list[int]]:
         drafts = [Draft(sequence) for sequence in sequences]
-        self._drafts = {draft.sequence: draft for draft in drafts}
-        costs = self._costs.get(len(sequences).bit_length())
-        if costs and costs.sequences != len(sequences):
-            costs.resize(len(sequences), self._rows(costs.sequences, 1))
-        if costs and costs.since_plain < _PLAIN_STEP_EVERY:
-            self._grow(drafts, costs, spare_rows)
-        return [draft.tokens[: draft.worth_checking] for draft in drafts]
+        self._drafts = dict(zip(sequences, drafts, strict=True))
+        if pace := self._paces.get(len(sequences).bit_length()):
+            pace.costs.resize(len(sequences))
+        if pace is None or pace.costs.wants_plain_step:
+            return [[] for _ in drafts]
+        spare_rows = min(spare_rows, pace.costs.most_drafts)
+        spent = self._grow(drafts, pace, spare_rows)
+        return _worth_checking(drafts, pace, spare_rows, spent)
 
     def observe(self, batch: Batch, drawn: list[Drawn], seconds: float) -> None:
         drafts, self._drafts = self._drafts, {}
+        for drafter in self._drafters:
+            drafter.observe(batch, drawn)
         # A proposal that never became a step says nothing about this one.
         if any(entry.segment.sequence not in drafts for entry in batch.entries):
             return
         for segment, _, draws in batch.entries:
             # The last draw also judges a guess that was not worth a row, so learning goes on while drafting does not.
             draft = drafts[segment.sequence]
-            for token, grade, index in zip(draft.tokens, draft.grades, draws, strict=False):
+            for token, (source, odds), index in zip(draft.tokens, draft.claims, draws, strict=False):
                 held = token == drawn[index].token
-                self._holds[grade].add(held)
-                self._any_holds.add(held)
+                self._calibrations[source].add(odds, held)
                 if not held:
                     break
-        self._learn_cost(len(batch.entries), len(batch.step.tokens) - len(batch.entries), seconds)
+        sequences = len(batch.entries)
+        rows = len(batch.step.tokens) - sequences
+        if pace := self._paces.get(sequences.bit_length()):
+            pace.costs.learn(rows, seconds)
+        elif not rows:
+            self._paces[sequences.bit_length()] = _Pace(StepCosts(sequences, seconds, self._growth))
 
     def restart(self) -> None:
         self._drafts = {}
-        self._drafter.restart()
+        for drafter in self._drafters:
+            drafter.restart()
 
     def release_memory(self) -> None:
-        self._drafter.release_memory()
+        for drafter in self._drafters:
+            drafter.release_memory()
 
     def close(self) -> None:
-        self._drafter.close()
+        for drafter in self._drafters:
+            drafter.close()
 
-    def _grow(self, drafts: list[Draft], costs: _Costs, spare_rows: int) -> None:
-        """Add guesses while each raises the expected tokens for each unit of time."""
-        tokens, spent, checked = float(len(drafts)), 1.0, 0
-
-        def cost_of(more: int) -> float:
-            return costs.row.value * (self._rows(len(drafts), checked + more) - self._rows(len(drafts), checked))
-
+    def _grow(self, drafts: list[Draft], pace: _Pace, spare_rows: int) -> float:
+        """Add a guess to each draft for as long as one may be worth a row. Returns what the guessing cost."""
+        costs = pace.costs
+        tokens, spent, rows = float(len(drafts)), 0.0, 0
         growing = [draft for draft in drafts if not draft.sequence.request.steered]
-        costs.since_guess += 1
-        if costs.row.samples == 1:  # until rows have been timed their cost is only a hope, on which few are staked
-            spare_rows = min(spare_rows, (len(drafts) + 1) // 2)
+        pace.since_guess += 1
         for depth in range(MAX_DRAFTS):
-            growing = [draft for draft in growing if depth + 1 < draft.sequence.tokens_left][:spare_rows]
-            hoped = self._any_holds.value * sum(draft.chance for draft in growing)
-            pays = hoped > (costs.guess.value + cost_of(len(growing))) * tokens / spent
-            if not growing or not (self._drafter.free or pays or costs.since_guess > costs.probe_after):
-                return
-            started = time.perf_counter()
-            guesses = self._drafter.guess(growing)
-            segment = (time.perf_counter() - started) / costs.plain_seconds.value
-            if depth or costs.since_guess <= 2:
-                costs.guess.add(min(segment, 2 * costs.guess.value + 0.1))
-            else:  # the time went on catching up with the text
-                costs.probe_after = max(_PROBE_EVERY, segment / _PROBE_SHARE)
-            costs.since_guess = 0
-            spent += costs.guess.value
-            for draft, guess in zip(growing, guesses, strict=True):
-                if guess is None:
-                    continue
-                draft.tokens.append(guess[0])
-                draft.grades.append(guess[1])
-                holds = self._holds[guess[1]].value
-                # A dear row may open the way to cheaper ones, so it is priced with the run that is to be expected.
-                chance, run = draft.chance * holds, int(1 / max(1 - holds, 1 / (MAX_DRAFTS - depth)))
-                if chance > _MARGIN * cost_of(run) / run * tokens / spent:
-                    draft.worth_checking, draft.chance = depth + 1, chance
-                    tokens, spent = tokens + chance, spent + cost_of(1)
-                    spare_rows, checked = spare_rows - 1, checked + 1
-            growing = [draft for draft in growing if draft.worth_checking > depth]
+            if rows >= spare_rows:
+                break
+            rate = _rate(tokens / (spent + costs.with_drafts[rows]), pace, len(drafts))
+            price = _MARGIN * rate * costs.cheapest_row(rows)  # in tokens
+            growing = [draft for draft in growing if draft.chance > price and depth + 1 < draft.sequence.tokens_left]
+            if not growing:
+                break
+            guesses: dict[Sequence, tuple[Source, Guess]] = {}
+            if self._lookup:
+                looked_up = zip(growing, self._lookup.guess(growing), strict=True)
+                guesses = {draft.sequence: ("lookup", guess) for draft, guess in looked_up if guess}
+            if self._model:
+                spent += self._ask_model(self._model, growing, guesses, pace, rate, price)
+            # The draw before it gives an end token, and none is wanted after it.
+            wanted = {one for one, (_, guess) in guesses.items() if guess.token not in one.request.end_tokens}
+            growing = [draft for draft in growing if draft.sequence in wanted]
+            for draft in growing:
+                source, (token, odds) = guesses[draft.sequence]
+                draft.tokens.append(token)
+                draft.claims.append((source, odds))
+                draft.chances.append(draft.chance * self._calibrations[source].chance(odds))
+                if draft.chance > price:
+                    tokens, rows = tokens + draft.chance, rows + 1
+        return spent
 
-    def _rows(self, sequences: int, drafts: int) -> float:
-        """What checking this many drafts costs, in rows that read no weights of their own.
+    def _ask_model(
+        self,
+        model: Drafter,
+        drafts: list[Draft],
+        guesses: dict[Sequence, tuple[Source, Guess]],
+        pace: _Pace,
+        rate: float,
+        price: float,
+    ) -> float:
+        """Improve on lookup's guesses, if the tokens to be gained are worth the time. Returns its cost."""
+        looked_up = self._calibrations["lookup"]
+        unsure, gain = [], 0.0
+        for draft in drafts:
+            chance = looked_up.chance(guesses[draft.sequence][1].odds) if draft.sequence in guesses else 0.0
+            if chance < _SURE:
+                unsure.append(draft)
+                to_beat = max(price / draft.chance, chance)
+                better = sum(hope - to_beat for hope in self._recent if hope > to_beat)
+                gain += draft.chance * better / len(self._recent)
+        pays = gain > rate * pace.guess_cost.value
+        if not unsure or not (pays or pace.since_guess > pace.probe_after):
+            return 0.0
+        started = time.perf_counter()
+        guessed = model.guess(unsure)
+        cost = (time.perf_counter() - started) / pace.costs.plain_seconds.value
+        if pace.since_guess <= 1:
+            pace.guess_cost.add(min(cost, 1.5 * pace.guess_cost.value + 0.05) if pace.guess_cost.samples else cost)
+        else:  # the time went on catching up with the text
+            pace.probe_after = max(_PROBE_EVERY, cost / _PROBE_SHARE)
+        pace.since_guess = 0
+        for draft, guess in zip(unsure, guessed, strict=True):
+            if guess:
+                source, guess = guesses[draft.sequence] = _combined(guess, guesses.get(draft.sequence))
+                self._recent.append(self._calibrations[source].chance(guess.odds))
+        return pace.guess_cost.value
 
-        In a mixture the first drafts cost most of a step each, and later ones less, as their experts are read already.
-        """
-        more_experts = self._growth(sequences + drafts) / self._growth(sequences) - 1
-        return drafts + more_experts * sequences / _HOPEFUL_ROW_COST
 
-    def _learn_cost(self, sequences: int, rows: int, seconds: float) -> None:
-        costs = self._costs.get(sequences.bit_length())
-        hopeful = _HOPEFUL_ROW_COST / sequences
-        if costs is None:
-            self._costs[sequences.bit_length()] = _Costs(
-                _Average(seconds, memory=4), _Average(hopeful, memory=16), _Average(0.0, memory=16), sequences
-            )
-        elif rows:
-            extra = max(seconds / costs.plain_seconds.value - 1, 0)
-            # Many rows stand out from the noise in a step's time better than few.
-            costs.row.add(min(extra, 1.5 * rows / sequences) / self._rows(sequences, rows), weight=min(rows, 4))
-            costs.since_plain += 1
-        else:
-            plain = costs.plain_seconds
-            plain.add(min(seconds, 1.5 * plain.value))  # another program's burst is not our cost
-            plain.value = min(plain.value, 1.25 * seconds)
-            costs.row.value += (hopeful - costs.row.value) / 256  # so that one bad spell does not end drafting for good
-            costs.since_plain = 0
+def _rate(now: float, pace: _Pace, sequences: int) -> float:
+    """The tokens that the time of one plain step is worth."""
+    return _BLEND * now + (1 - _BLEND) * pace.speed_up.value * sequences
+
+
+def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Source, Guess]:
+    if looked_up is None:
+        return "model", guess
+    other = looked_up[1]
+    if other.token == guess.token:
+        return "both", Guess(guess.token, guess.odds * (1 + _AGREEMENT * other.odds))
+    if other.odds > guess.odds:
+        return "lookup", Guess(other.token, other.odds / (1 + guess.odds))
+    return "model", Guess(guess.token, guess.odds / (1 + other.odds))
+
+
+def _worth_checking(drafts: list[Draft], pace: _Pace, spare_rows: int, spent: float) -> list[list[int]]:
+    """The likeliest guesses of all the drafts, and as many as give the most tokens for the time."""
+    ranked = sorted((-chance, index) for index, draft in enumerate(drafts) for chance in draft.chances)[:spare_rows]
+    costs = pace.costs.with_drafts[: len(ranked) + 1]
+    tokens = [float(len(drafts))]
+    for chance, _ in ranked:
+        tokens.append(tokens[-1] - chance / _MARGIN)
+    rate = _rate(max(t / (spent + c) for t, c in zip(tokens, costs, strict=True)), pace, len(drafts))
+    best = max(range(len(tokens)), key=lambda rows: tokens[rows] - rate * costs[rows])
+    pace.speed_up.add(tokens[best] / (spent + costs[best]) / len(drafts))
+    lengths = [0] * len(drafts)
+    for _, index in ranked[:best]:
+        lengths[index] += 1
+    return [draft.tokens[:length] for draft, length in zip(drafts, lengths, strict=True)]

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from unstall.api import loading
-from unstall.engine.lookup import LookupDrafter
 from unstall.engine.speculation import Speculation
 from unstall.formats.checkpoint import Checkpoint
 from unstall.hf.in_memory import checkpoint_of
@@ -43,7 +42,7 @@ class Runner:
             if assistant is not None:
                 draft: Speculation | None = self._assistant(assistant)
             elif lookup:
-                draft = self._lookup = self._lookup or Speculation(LookupDrafter(), self.runtime.growth)
+                draft = self._lookup = self._lookup or loading.new_speculation(None, self.runtime.growth, self.options)
             else:
                 draft = self._own_draft
             if draft is not self._draft:
