@@ -64,6 +64,11 @@ class BestSetting:
             self._settings = [self.winner]
         return figure
 
+    @property
+    def choices(self) -> str:
+        """The last turn's winner, in words."""
+        return ", ".join(f"{key} {'on' if on else 'off'}" for key, on in self.winner.items())
+
 
 @dataclass(frozen=True)
 class Ratio:

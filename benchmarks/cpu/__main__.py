@@ -20,6 +20,7 @@ from benchmarks.cpu.stages import (
     encodings,
     hand_loop,
     plan,
+    prefill,
     published,
     same_file,
     serving,
@@ -32,6 +33,7 @@ from benchmarks.turns import Unavailable
 
 # Besides those of `compare`: each stage's function of (bench, model), and the models that it is for.
 STAGES = {
+    **{f"prefill-{length}": (partial(prefill.run, length), MODELS) for length in prefill.OVER_LLAMA},
     "depth": (against_llama.depth, MODELS),
     "batch": (against_llama.batch, MODELS),
     "gguf": (same_file.run, MODELS),
@@ -55,6 +57,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def built_checkout(text: str) -> Path:
+    folder = Path(text).resolve()
+    if not any(folder.glob("src/unstall/_native*.so")):
+        raise argparse.ArgumentTypeError(f"{folder} has no compiled core in src/unstall; build it there first")
+    return folder
+
+
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     stages = [*compare.STAGES, *STAGES, *sparse.SHAPES, *encodings.SHAPES, *published.SHAPES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
@@ -66,6 +75,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--threads", type=positive, default=2)
     add("--everything", action="store_true", help="give every engine every turn, however slow")
     add("--smoke", action="store_true", help="very short lengths, only to show that everything runs")
+    add("--before", type=built_checkout, help="another checkout of unstall, for the prefill stages to beat")
     default = os.environ.get("UNSTALL_PEERS") or platformdirs.user_cache_path("unstall-peers")
     add("--peers", type=Path, default=default, help="folder for the peers and their models (also UNSTALL_PEERS)")
     add("--output", type=Path, help="folder for the results (default: results/cpu, or results/smoke)")
@@ -94,7 +104,16 @@ def main() -> None:
     output = options.output or ROOT / "results" / ("smoke" if options.smoke else "cpu")
     report = Report(output, options.threads, options.turns)
     peers = Peers(options.peers)
-    bench = Bench(peers, report, options.threads, options.turns, options.engines, options.everything, options.smoke)
+    bench = Bench(
+        peers,
+        report,
+        options.threads,
+        options.turns,
+        options.engines,
+        options.everything,
+        options.smoke,
+        options.before,
+    )
     for model in options.models:
         if "prepare" in options.stages:
             prepare(bench, model)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.cpu.prepare import Peers
@@ -49,20 +50,27 @@ class Bench:
     engines: Sequence[str] = tuple(TITLES)
     everything: bool = False
     smoke: bool = False
+    before: Path | None = None  # another checkout of unstall, built
 
     def tokens(self, count: int) -> int:
         """A length, cut short if the run is only to show that everything works."""
         return max(count // 16, 3) if self.smoke else count
 
-    def start(self, model: str, contender: Contender, **options: Any) -> Worker:
+    def start(self, model: str, contender: Contender, checkout: Path | None = None, **options: Any) -> Worker:
         """A new process with the model loaded and its threads and kernels started. The caller closes it."""
         engine = contender.engine
         path = self.peers.weights(engine, model, contender.precision)
         python = sys.executable if engine == "unstall" else self.peers.python(engine)
         log = self.peers.folder / "logs" / f"run-{model}-{engine}-{contender.precision}.log"
         module = f"benchmarks.cpu.workers.run_{engine.removesuffix('.cpp')}"
-        worker = Worker(python, module, log, self.peers.variables(engine))
+        variables = self.peers.variables(engine)
+        if checkout:
+            log, variables = log.with_suffix(".before.log"), {"PYTHONPATH": str(checkout / "src")}
+        worker = Worker(python, module, log, variables)
         worker.call("load", path=str(path), precision=contender.precision, threads=self.threads, **options)
+        if checkout and checkout not in Path(worker.call("source")).parents:
+            worker.close()
+            raise Unavailable(f"this environment imports its own unstall ahead of {checkout}; uninstall it")
         worker.call("generate", ids=fresh_ids(8, "warm-up", 0), count=3)
         return worker
 

@@ -95,7 +95,7 @@ def test_every_peer_is_checked_against_ours(model):
     assert set(lineup.WITH_IMATRIX) <= {pair.theirs for pair in lineup.pairs("quality", model)}
 
 
-@pytest.mark.parametrize("arguments", [["qualty"], ["--turns", "0"]])
+@pytest.mark.parametrize("arguments", [["qualty"], ["--turns", "0"], ["--before", "no-such-checkout"]])
 def test_bad_options_are_refused(arguments, capsys):
     with pytest.raises(SystemExit):
         parse(arguments)

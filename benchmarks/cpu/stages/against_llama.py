@@ -46,14 +46,7 @@ def batch(bench: Bench, model: str) -> None:
 
 
 def _write(bench: Bench, title: str, entrants: Mapping, figures: Mapping, failures: Mapping, limit: float) -> None:
-    rows = [
-        (
-            c,
-            f"{median(speeds):.1f}",
-            ", ".join(f"{key} {'on' if on else 'off'}" for key, on in entrants[c].winner.items()),
-        )
-        for c, speeds in figures.items()
-    ]
+    rows = [(c, f"{median(speeds):.1f}", entrants[c].choices) for c, speeds in figures.items()]
     bench.report.section(
         title,
         table(("Engine", "Tokens a second", "Best settings"), rows),

@@ -77,14 +77,15 @@ class Engine:
     def _decode(self, rows, outputs=1):
         """Runs rows of (token, position, sequence) and returns the logits of the last `outputs` of them."""
         batch = self.batch
-        if len(rows) > BATCH:
-            raise ValueError(f"at most {BATCH} tokens fit in a batch")
-        batch.n_tokens = len(rows)
-        for n, row in enumerate(rows):
-            batch.token[n], batch.pos[n], batch.seq_id[n][0] = row
-            batch.n_seq_id[n], batch.logits[n] = 1, n >= len(rows) - outputs
-        if status := llama.llama_decode(self.context, batch):
-            raise RuntimeError(f"llama_decode returned {status}")
+        if outputs > (len(rows) - 1) % BATCH + 1:
+            raise ValueError(f"only the last batch of up to {BATCH} tokens gives logits")
+        for first in range(0, len(rows), BATCH):
+            batch.n_tokens = min(BATCH, len(rows) - first)
+            for n, row in enumerate(rows[first : first + BATCH]):
+                batch.token[n], batch.pos[n], batch.seq_id[n][0] = row
+                batch.n_seq_id[n], batch.logits[n] = 1, first + n >= len(rows) - outputs
+            if status := llama.llama_decode(self.context, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
         return np.ctypeslib.as_array(llama.llama_get_logits(self.context), (outputs, self.vocabulary))
 
     def _empty_context(self, tokens, flash, sequences=1, unified=False):

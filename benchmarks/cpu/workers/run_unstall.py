@@ -26,6 +26,9 @@ class Engine:
             release = "from source"
         return {"version": f"{release}; kernels: {kernels}", "weight_bytes": placement.weight_bytes}
 
+    def source(self):
+        return unstall.__file__
+
     def generate(self, ids, count):
         return self.resume([], ids, count)
 
