@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "executor.h"
+#include "lossless.h"
 
 namespace nb = nanobind;
 using namespace unstall;
@@ -103,6 +104,16 @@ NB_MODULE(_native, module) {
                                        encoding_named(encoding), span(out));
                 });
             })
+        .def("pack_lossless",
+             [](SharedMachine& self, const Array<const uint8_t>& source, const std::string& source_kind, int columns,
+                const Array<uint8_t>& out, size_t exceptions_at) {
+                 size_t end = 0;
+                 without_gil([&] {
+                     end = pack_lossless(*self.machine, span(source), source_named(source_kind), columns, span(out),
+                                         exceptions_at);
+                 });
+                 return end;
+             })
         .def("split_panels",
              [](SharedMachine& self, const Array<const uint8_t>& panels, const std::string& encoding, int rows,
                 int columns, const Array<uint8_t>& out) {

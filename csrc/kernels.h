@@ -254,6 +254,8 @@ struct Kernels {
     void (*write_row)(const float* values, int count, float scale, bool accumulate, float* out);
     void (*modulate)(const float* values, const float* first, const float* second, int count, float scale, float* out);
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams, int prefetch_distance);
+    // Turns a panel of bfloat16, which it overwrites, into a `lossless` one and its exceptions.
+    void (*compress_panel)(uint8_t* plain, int columns, uint8_t* panel, uint32_t* exceptions);
 };
 
 }  // namespace unstall

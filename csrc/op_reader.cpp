@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lossless.h"
+
 namespace unstall {
 namespace {
 
@@ -37,7 +39,8 @@ struct OpReader {
         const WeightDescription& weight = weights[fields.index(name, weights.size())];
         const Encoding encoding = encoding_named(weight.encoding);
         require(weight.columns == columns, "a matrix has the wrong width");
-        require(weight.bytes.size == packed_bytes(encoding, weight.rows, columns),
+        require(weight.encoding == "lossless" ? is_whole_lossless(weight.bytes, weight.rows, columns)
+                                              : weight.bytes.size == packed_bytes(encoding, weight.rows, columns),
                 "a packed matrix has the wrong size");
         require(uintptr_t(weight.bytes.data) % 4 == 0, "a packed matrix is not aligned");
         return {weight.bytes.data, packed_bytes(encoding, 1, columns), weight.rows, columns, encoding,

@@ -19,6 +19,7 @@
 #endif
 
 #include "../kernels.h"
+#include "../lossless_panels.h"
 #include "../recurrent_kernels.h"
 #include "../sparse_kernels.h"
 
@@ -35,6 +36,7 @@ namespace {
 #include "gguf.h"
 #include "matmul.h"
 #include "pack.h"
+#include "lossless.h"
 #include "rotated.h"
 #include "mxfp4.h"
 #include "tables.h"
@@ -101,6 +103,7 @@ constexpr EncodingKernels kEncodings[] = {
     encoding<Float32>("float32", pack_floats<Float32, SourceKind::float32>, &kFloatNeurons<Float32Pairs>),
     encoding<Bfloat16>("bfloat16", pack_floats<Bfloat16, SourceKind::bfloat16>, &kFloatNeurons<Bfloat16Pairs>),
     encoding<Float16>("float16", pack_floats<Float16, SourceKind::float16>, &kFloatNeurons<Float16Pairs>),
+    encoding<Lossless>("lossless", nullptr, nullptr),
     encoding<Int8>("int8", pack_int8, nullptr),
     encoding<Int6>("int6", pack_centred<Int6>, nullptr),
     encoding<Int4>("int4", pack_with_minimum<Int4>, &kCodeNeurons<CodeRows<4, Int4Scales>, Int4>),
@@ -156,6 +159,7 @@ const Kernels UNSTALL_TABLE = {
     write_row,
     modulate,
     read_memory,
+    compress_panel,
 };
 
 }  // namespace unstall

@@ -51,6 +51,10 @@ INLINE I shift_right(I a, int n) { return _mm512_srli_epi32(a, uint8_t(n)); }
 INLINE I look_up_bytes(const uint8_t* table, I x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), x);
 }
+INLINE I join_bytes(I low, I high, int half) {
+    return half ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high);
+}
+INLINE I narrow_words(I first, I second) { return _mm512_packus_epi16(first, second); }
 
 #ifdef UNSTALL_VNNI
 #define UNSTALL_BYTE_DOT 1

@@ -65,6 +65,13 @@ INLINE I shift_right(I a, int n) { return vshlq_u32(a, vdupq_n_s32(-n)); }
 INLINE I look_up_bytes(const uint8_t* table, I x) {
     return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(x)));
 }
+INLINE I join_bytes(I low, I high, int half) {
+    const uint8x16_t a = vreinterpretq_u8_u32(low), b = vreinterpretq_u8_u32(high);
+    return vreinterpretq_u32_u8(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
+}
+INLINE I narrow_words(I first, I second) {
+    return vreinterpretq_u32_u8(vuzp1q_u8(vreinterpretq_u8_u32(first), vreinterpretq_u8_u32(second)));
+}
 
 INLINE I dot_bytes(I sum, I codes, I inputs) {
     return vreinterpretq_u32_s32(

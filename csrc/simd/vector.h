@@ -111,6 +111,31 @@ PARTWISE(I, operator<<(I a, int n), shift_left(a.part[i], n))
 PARTWISE(I, operator>>(I a, int n), shift_right(a.part[i], n))
 PARTWISE(I, look_up_bytes(const uint8_t* table, I x), look_up_bytes(table, x.part[i]))
 
+// These two move bytes within each four lanes. `narrow_words` gives the eight words of `first`, which are below 256, as
+// bytes, and then those of `second`. `join_bytes` makes words again of one `half` of such low and high bytes.
+#if defined(UNSTALL_AVX2) || defined(UNSTALL_AVX512) || defined(UNSTALL_NEON)
+PARTWISE(I, narrow_words(I first, I second), narrow_words(first.part[i], second.part[i]))
+PARTWISE(I, join_bytes(I low, I high, int half), join_bytes(low.part[i], high.part[i], half))
+#else
+INLINE I narrow_words(I first, I second) {
+    I result;
+    EACH_PART {
+        const uint32_t* words = (i % 4 < 2 ? first : second).part + i / 4 * 4 + i % 2 * 2;
+        result.part[i] = ((words[0] | words[0] >> 8) & 0xFFFF) | (words[1] | words[1] >> 8) << 16;
+    }
+    return result;
+}
+INLINE I join_bytes(I low, I high, int half) {
+    I result;
+    EACH_PART {
+        const int from = i / 4 * 4 + 2 * half + i % 4 / 2, shift = i % 2 * 16;
+        const auto spread = [](uint32_t bytes) { return (bytes & 0xFF) | (bytes & 0xFF00) << 8; };
+        result.part[i] = spread(low.part[from] >> shift) | spread(high.part[from] >> shift) << 8;
+    }
+    return result;
+}
+#endif
+
 #ifdef UNSTALL_BYTE_DOT
 PARTWISE(I, dot_bytes(I sum, I codes, I inputs), dot_bytes(sum.part[i], codes.part[i], inputs.part[i]))
 #else

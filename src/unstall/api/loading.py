@@ -9,6 +9,7 @@ from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_follo
 from unstall.api.prompts import Prompter, no_head
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
+from unstall.backends.lossless import check_lossless, lossless_on_torch
 from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout, quantising_again
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
@@ -61,7 +62,8 @@ def load(
     """Load a model from a hub name, a folder, a GGUF file or "owner/repository:Q4_K_M". A LoRA's loads its base too.
 
     Args:
-        quantize: "int8" or "int4". None keeps the checkpoint's precision.
+        quantize: "int8", "int4", or "lossless": a bfloat16 checkpoint's own values in about 12 bits. None keeps the
+            checkpoint's precision, and is "lossless" on processors where that is faster, unless `dtype` is given.
         dtype: "float32" (weights, arithmetic and KV cache: the parity mode), "bfloat16" or "float16".
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU when there is one, and more if it is too small.
         backend: "native" (C++ on the CPU) or "torch" (PyTorch on `device`).
@@ -132,9 +134,10 @@ def start(
     _download(checkpoint, backend_settings(checkpoint, options, allowed.device), allowed)
     if needs_head and not checkpoint.has_head:
         raise no_head(checkpoint.name)
+    check_lossless(checkpoint, options)  # only now, as the weights can settle the dtype
     settings = backend_settings(checkpoint, options, allowed.device)
     layout = _plan(checkpoint, settings, allowed)
-    notes += quantising_again(checkpoint, options)
+    notes += quantising_again(checkpoint, options) + lossless_on_torch(options, layout)
 
     with ExitStack() as unless_loaded:
         drafter: Drafter | None = None

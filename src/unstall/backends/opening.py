@@ -5,6 +5,7 @@ from functools import partial
 from warnings import catch_warnings, simplefilter
 
 from unstall.backends.devices import AllowedDevices
+from unstall.backends.lossless import lossless_by_default
 from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.protocol import Backend
 from unstall.core.errors import ArgumentError
@@ -41,6 +42,7 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
         state_slots=options.state_slots,
         n_cpu_moe=_n_cpu_moe(spec, options),
         kv_cache=options.kv_cache,
+        lossless_by_default=lossless_by_default(checkpoint, options),
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 _WORDS = {
-    "quantize": ("int8", "int4"),
+    "quantize": ("lossless", "int8", "int4"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "device": ("auto", "cpu", "cuda"),
     "backend": ("auto", "native", "torch"),

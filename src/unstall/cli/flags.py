@@ -30,7 +30,7 @@ def _generating(text: str, *names: str) -> Any:
 class LoadFlags:
     source: Annotated[str | None, Argument(metavar="MODEL", help=_SOURCES, show_default=False)] = None
     model: Annotated[str | None, _loading("Another way to give MODEL.", "--model", "-m")] = None
-    quantize: Annotated[str | None, _loading("int8 or int4.", "--quantize", "-q")] = None
+    quantize: Annotated[str | None, _loading("int8, int4 or lossless.", "--quantize", "-q")] = None
     dtype: Annotated[str | None, _loading("auto, float32, bfloat16 or float16.")] = None
     device: Annotated[str | None, _loading("auto, cpu, cuda or cuda:N.")] = None
     backend: Annotated[str | None, _loading("auto, native or torch.")] = None

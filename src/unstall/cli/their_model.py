@@ -26,6 +26,8 @@ def check_installed(flags: LoadFlags) -> None:
         raise ArgumentError("transformers has no --cpu-moe or --n-cpu-moe. Leave that out, or --transformers.")
     if flags.cache_type == "int8":
         raise ArgumentError("transformers has no --kv-cache int8. Leave that out, or --transformers.")
+    if LoadOptions.checked(quantize=flags.quantize).quantize == "lossless":
+        raise ArgumentError("transformers has no --quantize lossless. Leave it out, which gives the same values.")
     if flags.quantize:
         extras.require("--transformers with --quantize", (_ACCELERATE, _BITSANDBYTES))
     if flags.adapter:

@@ -103,6 +103,8 @@ def _reload(m: Measurements, **changes: Any) -> str:
     if m.interface == "command":
         return " ".join(f"--{name.replace('_', '-')} {value or 'none'}" for name, value in changes.items())
     kept = {"quantize": f"int{_bits(m)}"} if m.encoding in ("int4", "int8", "4-bit", "8-bit") else {}
+    if m.encoding == "lossless" and "dtype" not in changes:
+        kept["quantize"] = "lossless"
     if m.kv_cache != "auto":
         kept["kv_cache"] = m.kv_cache
     if m.has_adapter and not m.copyable:  # PEFT does not remember where it came from

@@ -8,6 +8,7 @@ import psutil
 
 from unstall.backends.devices import AllowedDevices, measured_cpu, native_cpu
 from unstall.backends.gpus import find_driver
+from unstall.backends.lossless import check_lossless, lossless_on_torch
 from unstall.backends.opening import backend_settings, idle_cpu_moe, quantising_again
 from unstall.backends.traits import gpu
 from unstall.core.errors import ArgumentError, CapacityError
@@ -113,6 +114,7 @@ class Forecast:
 def forecast(
     checkpoint: Checkpoint, options: LoadOptions, gpus: tuple[Device, ...], assumed: AssumedHardware
 ) -> Forecast:
+    check_lossless(checkpoint, options)
     settings, ranks = backend_settings(checkpoint, options), options.tensor_parallel
     gpus = tuple(map(AllowedDevices("torch", budget=options.vram_budget).limit, gpus))
     if gpus and ranks > len(gpus):
@@ -130,10 +132,11 @@ def forecast(
     outlooks = {
         width: _outlook(checkpoint, replace(settings, quantize=width), hardware, ranks, width == options.quantize)
         for width in (None, *get_args(Quantize))
+        if width != "lossless" or width == options.quantize  # it has the values of None
     }
     asked = outlooks[options.quantize]
     notes = (*asked.layout.notes, *idle_cpu_moe(checkpoint.spec, options, has_gpu=bool(gpus)))
-    notes += quantising_again(checkpoint, options)
+    notes += quantising_again(checkpoint, options) + lossless_on_torch(options, asked.layout)
     if options.vram_budget is not None and not gpus:
         notes += ("--vram-budget has no effect, as there is no GPU. Name one with --gpu.",)
     asked = replace(asked, layout=replace(asked.layout, notes=notes))

@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from unstall.backends import traits
+from unstall.backends.lossless import lossless_by_default
 from unstall.core.errors import UnstallError
 from unstall.doctor.records import GpuInfo, MachineInfo, Outlook
 from unstall.formats.checkpoint import Checkpoint
 from unstall.formats.memory import MemoryCheckpoint
 from unstall.ir.encodings import Blocks, FloatName, Quantize
+from unstall.load_options import LoadOptions
 from unstall.placement import hardware
 from unstall.placement.catalogue import find_gpu
 from unstall.placement.planner import find_layout
@@ -58,9 +60,11 @@ def from_checkpoint(checkpoint: Checkpoint, machine: MachineInfo, as_stored: boo
     if labels:  # it cannot be had wider
         choices = (None, "int4") if as_stored else ("int4",)
     stored = labels.most_common(1)[0][0] if labels else floats
-    outlooks = []
+    lossless, outlooks = lossless_by_default(checkpoint, LoadOptions()), []
     for quantize in choices:
-        settings = BackendSettings(floats, checkpoint.spec.context, quantize, stored=checkpoint.stored)
+        settings = BackendSettings(
+            floats, checkpoint.spec.context, quantize, stored=checkpoint.stored, lossless_by_default=lossless
+        )
         if layout := find_layout(checkpoint.spec, settings, hardware.Hardware(cpu, gpus)):
             device = max((partition.device for partition in layout.partitions), key=lambda device: device.is_gpu)
             outlooks.append(Outlook(quantize or stored, device.name, *layout.expected_seconds))

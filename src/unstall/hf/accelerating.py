@@ -63,8 +63,9 @@ class _Generate:
         context = LoadOptions.checked(context=self._keywords.get("context")).context
         checkpoint = checkpoint_of(model, "accelerate's model", context)
         like = {"device": "cpu" if model.device.type != "cuda" else str(model.device), "dtype": model.dtype}
-        if self._keywords.get("quantize"):
-            del like["dtype"]
+        in_bfloat16 = (checkpoint.stored_dtype, str(model.dtype)) == ("bfloat16", "torch.bfloat16")
+        if self._keywords.get("quantize") or (in_bfloat16 and like["device"] == "cpu"):
+            del like["dtype"]  # which would rule out lossless weights
         if "device" in self._keywords:
             like["device"] = device_name(self._keywords["device"])
         self._runner = Runner(checkpoint, LoadOptions.checked(**{**like, **self._keywords, "device": like["device"]}))

@@ -80,7 +80,7 @@ def read_pretrained(source: Any, keywords: dict[str, Any]) -> Pretrained:
         options,
         config,
         generation,
-        mapped or bool(options.quantize),
+        mapped or options.quantize in BITSANDBYTES_FLAGS,
         adapter_name if checkpoint.adapter else None,
     )
 

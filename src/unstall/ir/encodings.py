@@ -8,7 +8,7 @@ from unstall.core.frozen import frozen
 from unstall.ir.stores import StoreEncoding
 
 FloatName = Literal["float32", "bfloat16", "float16"]
-Quantize = Literal["int8", "int4"]
+Quantize = Literal["lossless", "int8", "int4"]
 # What a weight is for. "embedding" and "head" include the projections that lead in and out.
 # "rates" are the few rows that say how fast a recurrence learns and forgets.
 # An "expert" is one that a "router" chooses; a shared expert is an "mlp".
@@ -18,10 +18,12 @@ Role = Literal["embedding", "positions", "mixer", "rates", "mlp", "router", "exp
 @frozen
 class Floats:
     name: FloatName
+    lossless: bool = False  # the same values in about 12 bits, in each matrix that turns out to compress
+    known_as: str = ""  # by users, if not by its name
 
     @property
     def label(self) -> str:
-        return self.name
+        return self.known_as or self.name
 
 
 @frozen
@@ -67,6 +69,8 @@ Encoding = Floats | Blocks
 FLOAT32 = Floats("float32")
 BFLOAT16 = Floats("bfloat16")
 FLOAT16 = Floats("float16")
+LOSSLESS = Floats("bfloat16", lossless=True, known_as="lossless")
+LOSSLESS_UNASKED = Floats("bfloat16", lossless=True)  # a program that did not ask for it is still told "bfloat16"
 INT8 = Blocks("int8", 8, group=None)
 # Each group of columns, and of inputs, is mixed by a Hadamard rotation, so that the inputs can be rounded to bytes too.
 ROTATED8 = Blocks("rotated8", 8, group=32, variant_of="int8")
@@ -150,8 +154,13 @@ class Precision:
     cache: StoreEncoding = "operand"  # of keys and values
     skips_zeros: bool = False  # a ReLU MLP with no predictor is lowered to the sparse ops too
     rows_on_demand: bool = False  # the layers' embeddings, which outweigh the rest of a model, stay in the checkpoint
+    bfloat16: Floats = BFLOAT16  # how matrices of that type are held
 
     def encoding_of(self, name: str, role: Role) -> Encoding:
+        chosen = self._chosen(name, role)
+        return self.bfloat16 if chosen == BFLOAT16 else chosen
+
+    def _chosen(self, name: str, role: Role) -> Encoding:
         if role == "router":
             return FLOAT32  # rounding would change the choice
         by_role: dict[Role, Encoding] = {"embedding": self.head, "positions": self.positions, "head": self.head}

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Literal, NamedTuple
 
 from unstall.core.frozen import frozen
-from unstall.ir.encodings import Blocks, Encoding, Role
+from unstall.ir.encodings import Blocks, Encoding, Floats, Role
 from unstall.ir.spec import Norm
 
 # The things of which devices can each hold some: ranks divide all, and a GPU and the CPU divide neurons.
@@ -89,6 +89,11 @@ class Matrix(_Weight):
     @property
     def permuted(self) -> bool:
         return isinstance(self.encoding, Blocks) and self.encoding.permuted
+
+    @property
+    def may_compress(self) -> bool:
+        """Rows that are read singly stay in 16 bits."""
+        return isinstance(self.encoding, Floats) and self.encoding.lossless and not (self.by_neuron or self.on_demand)
 
 
 @frozen

@@ -151,7 +151,7 @@ def _cure(spec: ModelSpec, settings: BackendSettings, hardware: Hardware, ranks:
 
 
 def _narrower(settings: BackendSettings) -> Iterator[tuple[str, BackendSettings]]:
-    if settings.quantize is None:
+    if settings.quantize in (None, "lossless"):
         if (settings.dtype or settings.stored_dtype) == "float32":
             yield "dtype='bfloat16'", replace(settings, dtype="bfloat16")
         yield "quantize='int8'", replace(settings, quantize="int8")

@@ -1,11 +1,13 @@
 """The report of where a loaded model lives. Back ends fill it from what they really allocated."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
+from unstall.ir.encodings import LOSSLESS
 from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
 from unstall.passes.part_experts import routed_experts
@@ -20,6 +22,7 @@ class Part:
     kernels: str
     detail: str = ""  # which piece of the part this is, where devices share it
     expert_bytes: int = 0  # of `bytes`. A token reads only some of these
+    saved_bytes: int = 0  # by holding bfloat16 in 12 bits. They are not among `bytes`
 
 
 @frozen
@@ -81,7 +84,9 @@ class Placement:
         rows = [("part", "device", "size", "encoding", "kernels")]
         alike: dict[Part, list[Part]] = {}
         for part in self.parts:
-            alike.setdefault(replace(part, name=part.name.partition(".")[0], bytes=0, expert_bytes=0), []).append(part)
+            alike.setdefault(
+                replace(part, name=part.name.partition(".")[0], bytes=0, expert_bytes=0, saved_bytes=0), []
+            ).append(part)
         for kind, parts in alike.items():
             name = kind.name
             if layers := [int(part.name.partition(".")[2]) for part in parts if "." in part.name]:
@@ -92,9 +97,11 @@ class Placement:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
+        saved = sum(part.saved_bytes for part in self.parts)
+        lossless = f" (lossless, from {format_bytes(self.weight_bytes + saved)})" if saved else ""
         cache = "int8 KV cache" if self.kv_cache == "int8" else "KV cache"
         summary = (
-            f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}; "
+            f"{self.backend} back end{threads}; weights {format_bytes(self.weight_bytes)}{lossless}; "
             f"{cache} up to {self.cache_tokens:,} tokens ({format_bytes(self.cache_bytes - self.state_bytes)})"
         )
         if self.state_slots:
@@ -121,19 +128,30 @@ def _runs(numbers: list[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def parts_for(program: Program, sizes: Mapping[str, int], device: str, kernels: str) -> tuple[Part, ...]:
-    """From the bytes that each weight was given."""
+def parts_for(
+    program: Program, sizes: Mapping[str, int], device: str, kernels: str, saved: Mapping[str, int] | None = None
+) -> tuple[Part, ...]:
+    """From the bytes that each weight was given, and those that `lossless` saved of each that it compressed."""
+    saved = saved or {}
+
+    def label(matrix: Matrix) -> str:
+        stayed = matrix.encoding == LOSSLESS and matrix.name not in saved
+        return matrix.encoding.name if stayed else matrix.encoding.label
+
     totals: dict[str, int] = {}
+    savings: Counter[str] = Counter()
     encodings: dict[str, set[str]] = {}
     experts = {op.up.part: sum(sizes[matrix.name] for matrix in op.matrices) for op in routed_experts(program.ops)}
     for weight in program.weights:
         totals[weight.part] = totals.get(weight.part, 0) + sizes[weight.name]
+        savings[weight.part] += saved.get(weight.name, 0)
         if isinstance(weight, Matrix) and weight.role not in ("positions", "router"):
-            encodings.setdefault(weight.part, set()).add(weight.encoding.label)
+            encodings.setdefault(weight.part, set()).add(label(weight))
     if (last := program.ops[-1]).out.rows == "outputs" and last.matrices:
-        encodings.setdefault("head", {last.matrices[0].encoding.label})  # a tied one has only its norm to itself
+        encodings.setdefault("head", {label(last.matrices[0])})  # a tied one has only its norm to itself
+    labels = {part: "+".join(sorted(encodings.get(part, ["float32"]))) for part in totals}
     return tuple(
-        Part(part, device, size, "+".join(sorted(encodings.get(part, ["float32"]))), kernels, "", experts.get(part, 0))
+        Part(part, device, size, labels[part], kernels, "", experts.get(part, 0), savings[part])
         for part, size in totals.items()
     )
 

@@ -23,6 +23,7 @@ class BackendSettings:
     state_slots: int | None = None  # None: in proportion to the KV cache
     n_cpu_moe: int = 0  # the experts of this many first layers stay in RAM, whatever room a GPU has
     kv_cache: KvCache = "auto"
+    lossless_by_default: bool = False  # with no `quantize`, the native back end holds bfloat16 in 12 bits
 
     @property
     def cache_encoding(self) -> StoreEncoding:

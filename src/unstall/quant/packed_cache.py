@@ -79,8 +79,11 @@ def entries() -> list[CacheEntry]:
     return sorted(found, key=lambda entry: -entry.used)
 
 
-def cached(key: object, title: str, size: int, threads: int, build: Callable[[], np.ndarray]) -> np.ndarray:
-    """The `size` bytes that `build` gives, perhaps read-only. The `repr` of `key` must change whenever they would."""
+def cached(key: object, title: str, size: int | None, threads: int, build: Callable[[], np.ndarray]) -> np.ndarray:
+    """The bytes that `build` gives, perhaps read-only. The `repr` of `key` must change whenever they would.
+
+    `size` is None where only `build` can tell it.
+    """
     if not (bound := limit()):
         return build()
     path = folder() / f"{hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]}.unstall"
@@ -104,10 +107,12 @@ def cached(key: object, title: str, size: int, threads: int, build: Callable[[],
     return content
 
 
-def _read(path: Path, size: int, threads: int) -> np.ndarray:
+def _read(path: Path, size: int | None, threads: int) -> np.ndarray:
     # The size is checked first, as touching a mapping past the end of its file would kill the process.
     with path.open("rb") as file:
-        if (found := os.fstat(file.fileno()).st_size) != size + _LABEL_BYTES:
+        found = os.fstat(file.fileno()).st_size
+        size = max(found - _LABEL_BYTES, 1) if size is None else size
+        if found != size + _LABEL_BYTES:
             raise ValueError(f"it has {found:,} bytes, not {size + _LABEL_BYTES:,}")
         memory = mmap.mmap(file.fileno(), size + _LABEL_BYTES, access=mmap.ACCESS_READ)
     if hasattr(mmap, "MADV_HUGEPAGE"):

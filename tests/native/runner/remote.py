@@ -67,6 +67,10 @@ class _Machine:
     def pack(self, *arguments):
         (arguments[-1][:],) = self._remote.call("pack", self.index, *arguments, returns=(np.uint8,))
 
+    def pack_lossless(self, *arguments):
+        arguments[-2][:], end = self._remote.call("pack_lossless", self.index, *arguments, returns=(np.uint8, float))
+        return int(end[0])
+
     def split_panels(self, *arguments):
         (arguments[-1][:],) = self._remote.call("split_panels", self.index, *arguments, returns=(np.uint8,))
 

@@ -11,6 +11,7 @@
 #endif
 
 #include "executor.h"
+#include "lossless.h"
 
 using namespace unstall;
 
@@ -79,6 +80,17 @@ struct Runner {
         reply("", out);
     }
 
+    void pack_lossless() {
+        Machine& machine = *machines.at(size_t(number()));
+        const auto source = array<uint8_t>();
+        const std::string from = text();
+        const int columns = number();
+        auto out = array<uint8_t>();
+        const size_t end = unstall::pack_lossless(machine, span(source), source_named(from), columns,
+                                                  {out.data(), out.size()}, size_t(number()));
+        reply("", out, std::vector<double>{double(end)});
+    }
+
     void split_panels() {
         Machine& machine = *machines.at(size_t(number()));
         const auto panels = array<uint8_t>();
@@ -124,6 +136,7 @@ struct Runner {
 
     void answer(const std::string& call) {
         if (call == "pack") return pack();
+        if (call == "pack_lossless") return pack_lossless();
         if (call == "split_panels") return split_panels();
         if (call == "open") return open();
         if (call == "run") return run();

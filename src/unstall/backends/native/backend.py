@@ -14,6 +14,7 @@ from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
 from unstall.backends.native.on_demand import OnDemandTable
+from unstall.backends.native.packing import saved_bytes
 from unstall.backends.native.serialize import OpLabel, SerializedProgram
 from unstall.backends.protocol import Finished, Group, Handle
 from unstall.backends.taps import run_step
@@ -87,7 +88,8 @@ class NativeBackend:
         self.limits = limits
         self._pools = list(limits.pools)
         sizes_of = {name: values.size for name, values in packed.items()}
-        parts = parts_for(program, sizes_of, "cpu", pool.kernels)
+        saved = {each.name: size for each in program.matrices if (size := saved_bytes(each, packed[each.name]))}
+        parts = parts_for(program, sizes_of, "cpu", pool.kernels, saved)
         self.placement = Placement(
             "native", parts, limits.pages * limits.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
         )

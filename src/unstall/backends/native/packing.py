@@ -4,7 +4,7 @@ Packed bytes are plain arrays with no pointers in them, and have the same layout
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -15,11 +15,12 @@ import numpy as np
 import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
-from unstall.backends.traits.native import order_bytes
+from unstall.backends.traits.native import order_bytes, packed_rows
 from unstall.core.progress import progress
 from unstall.core.sizes import divide_up
-from unstall.ir.encodings import Blocks
-from unstall.ir.operands import Matrix, Vector
+from unstall.ir.encodings import BFLOAT16, Blocks
+from unstall.ir.operands import Matrix, Vector, Weight
+from unstall.ir.ops import Experts, Linear
 from unstall.ir.program import Program
 from unstall.ir.weights import Source, Weights
 from unstall.quant.codes import Codes
@@ -31,6 +32,8 @@ LAYOUT = "panels-2"  # a new name is due whenever the packed bytes change their 
 _PANEL_ROWS, _BLOCK_COLUMNS = 16, 32
 _ALIGNMENT = 64
 _CHUNK_VALUES = 2**23  # read at a time; also how long Ctrl-C may have to wait
+_MOST_LOSSLESS_COLUMNS = 2**20  # as in csrc/lossless_panels.h
+_WEIGHTS_PER_EXCEPTION = 128  # at least. With more exceptions, of four bytes each, a matrix stays in 16 bits
 _UNIFORM = np.empty(0, np.float32)
 # `CodeBlock`, of csrc/kernels.h.
 _CODE_BLOCK = np.dtype(
@@ -60,13 +63,25 @@ CODE = _code_digest()  # now, as an upgrade may change the files under a running
 
 
 def total_size(program: Program) -> int:
-    return _starts(program)[-1]
+    """At most. Matrices that compress leave the end of it untouched."""
+    return starts_of([_room_for(weight) for weight in program.weights])[-1]
 
 
-def divide(program: Program, memory: np.ndarray) -> dict[str, np.ndarray]:
-    """Each weight's share of `total_size` bytes, in the order in which a step reads them."""
-    places = zip(program.weights, _starts(program), strict=False)
-    return {weight.name: memory[start : start + NATIVE.weight_bytes(weight)] for weight, start in places}
+def starts_of(sizes: Sequence[int]) -> list[int]:
+    """Of weights that lie one after another, and then their end."""
+    return [0, *accumulate(map(_aligned, sizes))]
+
+
+def divide(program: Program, memory: np.ndarray, sizes: Sequence[int] | None = None) -> dict[str, np.ndarray]:
+    """Each weight's bytes, in the order in which a step reads them. `sizes` are needed if any matrix compressed."""
+    sizes = sizes or [_room_for(weight) for weight in program.weights]
+    places = zip(program.weights, starts_of(sizes), sizes, strict=False)
+    return {weight.name: memory[start : start + size] for weight, start, size in places}
+
+
+def saved_bytes(matrix: Matrix, packed: np.ndarray) -> int:
+    """Not 0 if it is in the kernels' `lossless` encoding."""
+    return _room_for(matrix) - packed.size if matrix.may_compress else 0
 
 
 def pack_weights(
@@ -80,16 +95,64 @@ def pack_weights(
 
     `importance` gives, for any matrix, the mean square of each of its inputs. Codes are chosen to suit it.
     """
-    packed = divide(program, reserve(total_size(program)) if memory is None else memory)
-    with progress("Loading weights", sum(out.size for out in packed.values())) as advance:
-        for weight in program.weights:
-            source, out = weights[weight.name], packed[weight.name]
+    memory = reserve(total_size(program)) if memory is None else memory
+    places = {weight.name: place for place, weight in enumerate(program.weights)}
+    partners, plain = _partners(program), set[str]()
+    sizes: list[int] = []
+    start = 0
+    with progress("Loading weights", total_size(program)) as advance:
+        while len(sizes) < len(places):
+            weight = program.weights[len(sizes)]
+            source, out = weights[weight.name], memory[start : start + _room_for(weight)]
+            size = out.size
             if isinstance(weight, Vector):
                 out.view(np.float32)[:] = read_floats(weight, source, 0, weight.size)
                 source.release()
+            elif weight.may_compress and weight.name not in plain:
+                size = _compress(machine, weight, source, out, advance)
+                if not size:  # go back, and pack it and its partner in 16 bits
+                    both = (weight.name, partners.get(weight.name, weight.name))
+                    plain.update(both)
+                    del sizes[min(places[name] for name in both) :]
+                    start = starts_of(sizes)[-1]
+                    continue
             elif not weight.on_demand:
                 pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
-    return packed
+            sizes.append(size)
+            start += _aligned(size)
+    return divide(program, memory, sizes)
+
+
+def _partners(program: Program) -> dict[str, str]:
+    """A gate and the matrix that it gates are read by one kernel, so both compress or neither does."""
+    partners: dict[str, str] = {}
+    for op in program.ops:
+        if isinstance(op, Linear | Experts) and op.gate:
+            gated = op.weight if isinstance(op, Linear) else op.up
+            partners |= {op.gate.name: gated.name, gated.name: op.gate.name}
+    return partners
+
+
+def _compress(
+    machine: _native.Machine, matrix: Matrix, source: Source, out: np.ndarray, advance: Callable[[float], None]
+) -> int:
+    """Packs it as `lossless`, and returns how much of `out` that takes. 0 if it does not compress."""
+    if matrix.columns > _MOST_LOSSLESS_COLUMNS:
+        return 0
+    panel_bytes = _native.packed_bytes("lossless", 1, matrix.columns)
+    end = divide_up(packed_rows(matrix), _PANEL_ROWS) * panel_bytes
+    room = out[: end + 4 * (matrix.rows * matrix.columns // _WEIGHTS_PER_EXCEPTION)]
+    at = 0
+    for start, stop, plain in _chunks(matrix, out):
+        rows = read_floats(matrix, source, start, stop)
+        end = at + machine.pack_lossless(rows.view(np.uint8), rows.dtype.name, matrix.columns, room[at:], end - at)
+        at += divide_up(stop - start, _PANEL_ROWS) * panel_bytes
+        del rows
+        source.release()
+        if end > room.size:
+            return 0
+        advance(plain.size)
+    return end
 
 
 def pack_matrix(
@@ -130,7 +193,7 @@ def panels_and_orders(matrix: Matrix, packed: np.ndarray) -> tuple[np.ndarray, n
 def _chunks(matrix: Matrix, out: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
     """Runs of rows, each within one expert, and the bytes that they are packed into."""
     panel = replace(matrix, rows=_PANEL_ROWS, count=1)
-    panel_bytes = NATIVE.weight_bytes(panel) - order_bytes(panel)
+    panel_bytes = _room_for(panel) - order_bytes(panel)
     panels = max(1, _CHUNK_VALUES // (_PANEL_ROWS * matrix.columns))
     for expert, packed in enumerate(np.split(out, matrix.count)):
         first = expert * matrix.expert_rows
@@ -139,8 +202,15 @@ def _chunks(matrix: Matrix, out: np.ndarray) -> Iterator[tuple[int, int, np.ndar
             yield first + start, first + stop, packed[start // _PANEL_ROWS * panel_bytes :][: panels * panel_bytes]
 
 
-def _starts(program: Program) -> list[int]:
-    return [0, *accumulate(size + -size % _ALIGNMENT for size in map(NATIVE.weight_bytes, program.weights))]
+def _room_for(weight: Weight) -> int:
+    """Its size if it does not compress."""
+    if isinstance(weight, Matrix) and weight.may_compress:
+        weight = replace(weight, encoding=BFLOAT16)
+    return NATIVE.weight_bytes(weight)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str, np.ndarray | None]:

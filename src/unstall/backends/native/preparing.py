@@ -6,10 +6,13 @@ import numpy as np
 
 from unstall.backends.native.backend import NativeBackend, ThreadPool, start_pool
 from unstall.backends.native.host import reserve
-from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, total_size
+from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, saved_bytes, starts_of, total_size
 from unstall.backends.native.trial import NativeTrial
 from unstall.backends.protocol import Backend, Group
-from unstall.core.errors import CapacityError
+from unstall.core.errors import CapacityError, warn
+from unstall.core.sizes import format_bytes
+from unstall.ir.encodings import LOSSLESS
+from unstall.ir.program import Program
 from unstall.placement.layout import Partition
 from unstall.quant.calibration import calibrate
 from unstall.quant.packed_cache import cached, limit
@@ -25,7 +28,9 @@ def open_partition(
     pool = threads_of.pool if isinstance(threads_of, NativeBackend) else None
     pool = pool or start_pool(partition.device.threads)
     try:
-        packed = divide(partition.program, _cached_or_packed(pool, partition, supply, group))
+        memory = _cached_or_packed(pool, partition, supply, group)
+        packed = divide(partition.program, memory, _sizes_in(memory, partition.program))
+        _warn_if_little_compressed(partition.program, packed)
         return NativeBackend(
             pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
         )
@@ -38,25 +43,49 @@ def open_partition(
 
 def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupply, group: Group | None) -> np.ndarray:
     program = partition.program
-    size = total_size(program)
+    size, table_bytes = total_size(program), _table_bytes(program)
 
     def pack() -> np.ndarray:
-        memory = reserve(size)
+        memory = reserve(size + table_bytes)
         packed = pack_weights(pool.machine, program, supply.weights, supply.importance, memory)
         if supply.needs_trial:
             calibrate(NativeTrial(pool, partition, supply.weights, packed, group), supply.calibration)
-        return memory
+        if not table_bytes:
+            return memory
+        sizes = [each.size for each in packed.values()]
+        end = starts_of(sizes)[-1]
+        memory[end : end + table_bytes].view(np.int64)[:] = sizes
+        return memory[: end + table_bytes]
 
     # Ranks calibrate together, so one of them must not skip that for having found its weights in the cache.
     if supply.identity is None or (group is not None and supply.needs_trial):
         return pack()
-    if not (partition.settings.quantize or _worth_copying(size)):
+    if not (partition.settings.quantize in ("int8", "int4") or _worth_copying(size)):
         return pack()
     origin = (supply.identity, partition.cut_name, program.spec, program.weights, supply.calibration)
     packer = (LAYOUT, CODE, pool.kernels)  # instruction sets round differently, which can tip a code either way
     encodings = Counter(matrix.encoding.label for matrix in program.matrices)
     title = f"{supply.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
-    return cached((origin, packer), title, size, pool.threads, pack)
+    return cached((origin, packer), title, None if table_bytes else size, pool.threads, pack)
+
+
+def _warn_if_little_compressed(program: Program, packed: dict[str, np.ndarray]) -> None:
+    asked = [matrix for matrix in program.matrices if matrix.encoding == LOSSLESS and matrix.may_compress]
+    stayed = sum(packed[matrix.name].size for matrix in asked if not saved_bytes(matrix, packed[matrix.name]))
+    if stayed > sum(packed[matrix.name].size for matrix in asked) / 10:
+        warn(
+            f"With quantize='lossless', {format_bytes(stayed)} of the weights stay in 16 bits, as too many of their "
+            "values are zero or far from the rest. For fewer bytes, pass quantize='int8'."
+        )
+
+
+def _table_bytes(program: Program) -> int:
+    """Where the weights' sizes depend on their values, a table of them comes last."""
+    return 8 * len(program.weights) if any(matrix.may_compress for matrix in program.matrices) else 0
+
+
+def _sizes_in(memory: np.ndarray, program: Program) -> list[int]:
+    return list(memory[memory.size - _table_bytes(program) :].view(np.int64).tolist())
 
 
 def _worth_copying(size: int) -> bool:

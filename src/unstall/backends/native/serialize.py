@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unstall.backends.native.packing import panels_and_orders
+from unstall.backends.native.packing import panels_and_orders, saved_bytes
 from unstall.backends.traits.native import packed_rows, row_stride, step_rows
 from unstall.core.errors import UnsupportedError
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight, WeightedNorm
@@ -183,7 +183,8 @@ class SerializedProgram:
                 self.weights.append(("vector", 1, weight.size, self._packed[weight.name]))
             else:
                 panels, orders = panels_and_orders(weight, self._packed[weight.name])
-                self.weights.append((weight.encoding.name, packed_rows(weight), weight.columns, panels))
+                encoding = "lossless" if saved_bytes(weight, panels) else weight.encoding.name
+                self.weights.append((encoding, packed_rows(weight), weight.columns, panels))
                 if weight.permuted:
                     self.weights.append(("order", weight.count, weight.columns, orders))
         return self._indices[weight]

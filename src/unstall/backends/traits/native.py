@@ -9,6 +9,7 @@ import unstall._native as _native
 from unstall.core.errors import CheckpointError, UnsupportedError
 from unstall.core.frozen import frozen
 from unstall.core.sizes import divide_up, round_up
+from unstall.ir import encodings
 from unstall.ir.encodings import E4M3, INT4, INT6, INT8, ROTATED8, Blocks, Encoding, Floats, Precision
 from unstall.ir.operands import Buffer, Matrix, Vector, Weight
 from unstall.ir.ops import Attend, Experts, Linear, Op
@@ -57,11 +58,12 @@ class NativeTraits:
             head,
             floats,
             settings.stored,
-            keeps_floats=settings.dtype is None and settings.quantize is None,
+            keeps_floats=settings.dtype is None and settings.quantize not in _QUANTISED,
             keeps_blocks=settings.dtype != "float32",
             cache=settings.cache_encoding,
             skips_zeros=True,
             rows_on_demand=True,
+            bfloat16=_bfloat16(settings),
         )
 
     def check(self, program: Program) -> None:
@@ -81,6 +83,7 @@ class NativeTraits:
                 )
 
     def weight_bytes(self, weight: Weight) -> int:
+        """A matrix that may compress is taken to, with no exceptions. Trained weights have next to none."""
         if isinstance(weight, Vector):
             return weight.nbytes
         encoding = weight.encoding
@@ -91,7 +94,8 @@ class NativeTraits:
             )
         if weight.on_demand:
             return 0
-        return _matrix_bytes(encoding.name, packed_rows(weight), weight.columns, weight.by_neuron) + order_bytes(weight)
+        name = "lossless" if weight.may_compress else encoding.name
+        return _matrix_bytes(name, packed_rows(weight), weight.columns, weight.by_neuron) + order_bytes(weight)
 
     def staging_bytes(self, ops: Sequence[Op]) -> int:
         return 0
@@ -147,6 +151,12 @@ class NativeTraits:
 
 
 NATIVE = NativeTraits()
+
+
+def _bfloat16(settings: BackendSettings) -> Floats:
+    if settings.quantize == "lossless":
+        return encodings.LOSSLESS
+    return encodings.LOSSLESS_UNASKED if settings.lossless_by_default and not settings.quantize else encodings.BFLOAT16
 
 
 def row_stride(buffer: Buffer) -> int:

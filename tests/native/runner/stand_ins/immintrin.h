@@ -95,6 +95,10 @@ LANES(shuffle, (const Wide& a, int order), 16, u, a.u[k / 4 * 4 + (order >> k % 
 LANES(shuffle_fours, (const Wide& a, const Wide& b, int order), 16, u,
       (k < 8 ? a : b).u[(order >> k / 4 * 2 & 3) * 4 + k % 4])
 LANES(shuffle_bytes, TWO, 64, bytes, b.bytes[k] < 0 ? int8_t(0) : a.bytes[k / 16 * 16 + (b.bytes[k] & 15)])
+LANES(join_bytes, (const Wide& a, const Wide& b, int half), 64, bytes,
+      (k % 2 ? b : a).bytes[k / 16 * 16 + 8 * half + k % 16 / 2])
+static inline uint8_t saturate_unsigned(int x) { return uint8_t(x < 0 ? 0 : x > 255 ? 255 : x); }
+LANES(narrow_unsigned, TWO, 64, unsigned_bytes, saturate_unsigned((k % 16 < 8 ? a : b).words[k / 16 * 8 + k % 8]))
 LANES(repeat_four, (const Wide& a), 16, u, a.u[k % 4])
 LANES(add_words, TWO, 32, words, int16_t(a.words[k] + b.words[k]))
 LANES(pair_bytes, TWO, 32, words, saturate(int(dot(a, b, 2 * k, 2))))
@@ -169,6 +173,9 @@ STAND_IN float reduce(Wide x, bool sum) {
 #define _mm512_shuffle_epi32 stand_in::shuffle
 #define _mm512_shuffle_f32x4 stand_in::shuffle_fours
 #define _mm512_shuffle_epi8 stand_in::shuffle_bytes
+#define _mm512_unpacklo_epi8(a, b) stand_in::join_bytes(a, b, 0)
+#define _mm512_unpackhi_epi8(a, b) stand_in::join_bytes(a, b, 1)
+#define _mm512_packus_epi16 stand_in::narrow_unsigned
 #define _mm512_broadcast_i32x4(x) stand_in::repeat_four(stand_in::widen(x))
 #define _mm512_add_epi16 stand_in::add_words
 #define _mm512_maddubs_epi16 stand_in::pair_bytes

@@ -33,7 +33,7 @@ class Kept:
         for cause, sizes in self.decoded.items():
             cost = (
                 f"They are then quantised again, to {quantize}, at some loss."
-                if quantize
+                if quantize in ("int8", "int4")
                 else f"As 16-bit floats they take {format_bytes(2 * sum(sizes))}, and time in proportion. "
                 "quantize= makes them small again, at some loss."
             )
