@@ -5,6 +5,7 @@ The reference is transformers in float32, with the weights as that package decod
 """
 
 import argparse
+import os
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -27,12 +28,21 @@ from unstall.load_options import LoadOptions
 
 MOST_DIVERGENCE, MOST_BYTES = 0.02, 1.2
 _REFERENCE = "reference.npy"
+_FEW_TOKENS = 1024
 
 
-def write(name: str, source: str, layers: int | None, ids: list[int], folder: Path) -> None:
+def cut_down(source: str, layers: int, folder: Path) -> str:
+    """The first layers, and few enough tokens that Triton's interpreter does not spend its time on the head."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=layers)
+    model.resize_token_embeddings(_FEW_TOKENS)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return str(folder)
+
+
+def write(name: str, source: str, ids: list[int], folder: Path) -> None:
     def original(dtype: torch.dtype) -> transformers.PreTrainedModel:
-        depth = {"num_hidden_layers": layers} if layers else {}
-        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **depth)
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -60,13 +70,14 @@ def back_ends(names: list[str]) -> Iterator[tuple[str, dict[str, object]]]:
         yield "native", {"backend": "native"}
     if "torch" in names:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        yield f"torch on {device}", {"backend": "torch", "device": device}
+        is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        yield "Triton's interpreter" if is_interpreted else f"torch on {device}", {"backend": "torch", "device": device}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
-    parser.add_argument("--layers", type=int, help="only the first so many")
+    parser.add_argument("--layers", type=int, help=f"only the first so many, and the first {_FEW_TOKENS} tokens")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--formats", nargs="+", choices=WRITERS, default=list(WRITERS))
     parser.add_argument("--backends", nargs="*", choices=("native", "torch"), default=["native", "torch"])
@@ -78,12 +89,15 @@ def main() -> None:
     warnings.simplefilter("error", UnstallWarning)  # such as of a matrix that is decoded
     report = Report(arguments.output, torch.get_num_threads(), turns=1)
     ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(texts()["prose"]).input_ids[: arguments.tokens]
+    source, home = arguments.model, arguments.output / f"{Path(arguments.model).name}-{arguments.layers or 'all'}"
+    if arguments.layers:
+        source, ids = cut_down(source, arguments.layers, home / "original"), [token % _FEW_TOKENS for token in ids]
 
     engines, rows, found = dict(back_ends(arguments.backends)), [], []
     for name in arguments.formats:
-        folder = arguments.output / f"{Path(arguments.model).name}-{arguments.layers or 'all'}-{len(ids)}" / name
+        folder = home / f"{name}-{len(ids)}"
         if not (folder / _REFERENCE).exists():
-            write(name, arguments.model, arguments.layers, ids, folder)
+            write(name, source, ids, folder)
         results = [measure(folder, ids, **options) for options in engines.values()]
         figures = [text for divergence, held in results for text in (f"{divergence:.4f}", f"{held:.2f}")]
         package = WRITERS[name][0]
