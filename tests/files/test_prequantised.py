@@ -98,7 +98,7 @@ def test_families_that_fuse_cut_and_reorder_modules(variant, name, tmp_path):
         assert expected_before_download(made) == stored
 
 
-@pytest.mark.parametrize("name", ["fp8-blocks", "fp8-whole", "w4a16", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8-blocks", "fp8-whole", "w4a16", "nvfp4", "nf4-nested"])
 def test_experts_in_one_tensor(name, tmp_path):
     stored = labels(assert_same_weights(written(tmp_path, name, "qwen3-moe", fused=True)))
     assert {stored[f"layers.1.expert_{part}"] for part in ("gate", "up", "down")} == {FORMATS[name].label}

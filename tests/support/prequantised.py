@@ -110,9 +110,10 @@ def mxfp4(rng, rows, columns):
     return {"weight_packed": pairs, "weight_scale": exponents}, values * 2.0 ** (exponents.repeat(32, 1) - 127.0)
 
 
-def nf4(rng, rows, columns, nested=False, storage=np.uint8):
-    codes, table = rng.integers(0, 16, rows * columns, np.uint8), np.array(NF4, np.float32)
-    blocks, state = -(-len(codes) // 64), {"quant_type": "nf4", "blocksize": 64, "shape": [rows, columns]}
+def nf4(rng, rows, columns, nested=False, storage=np.uint8, experts=()):
+    shape = (*experts, rows, columns)
+    codes, table = rng.integers(0, 16, np.prod(shape), np.uint8), np.array(NF4, np.float32)
+    blocks, state = -(-len(codes) // 64), {"quant_type": "nf4", "blocksize": 64, "shape": shape}
     maxima = _scales(rng, blocks, columns, 1)
     tensors = {"weight": (16 * codes[::2] + codes[1::2]).view(storage)[:, None], "weight.absmax": maxima}
     if nested:
@@ -123,7 +124,7 @@ def nf4(rng, rows, columns, nested=False, storage=np.uint8):
         maxima = steps[inner] * outer.repeat(256)[:blocks] + offset
     tensors |= {"weight.quant_map": table}
     tensors["weight.quant_state.bitsandbytes__nf4"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    return tensors, (table[codes] * maxima.repeat(64)[: len(codes)]).reshape(rows, columns)
+    return tensors, (table[codes] * maxima.repeat(64)[: len(codes)]).reshape(shape)
 
 
 class Format(NamedTuple):
@@ -204,6 +205,10 @@ def write(original, parent, config, writers):
         writer = next((writer for pattern, writer in writers.items() if re.fullmatch(pattern, module)), None)
         if writer is None or weight.ndim < 2:
             tensors[key] = weight
+        elif weight.ndim == 3 and getattr(writer, "func", writer) is nf4:  # one run of codes for all the experts
+            parts, values = writer(rng, *weight.shape[1:], experts=weight.shape[:1])
+            tensors |= {part.replace("weight", key): one for part, one in parts.items()}
+            floats[key] = values.astype(np.float32)
         elif weight.ndim == 3:
             parts, values = zip(*(writer(rng, *weight.shape[1:]) for _ in weight), strict=True)
             names = {part: part.replace("weight", key) for part in parts[0] if "weight" in part}

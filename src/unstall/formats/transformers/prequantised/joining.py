@@ -17,6 +17,7 @@ from unstall.ir.weights import Source
 
 # A tensor that holds all experts is no module's weight, and its scales' names carry on from its own.
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_|$)(\w*)")
+_FUSED_NF4 = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)")
 _OF_A_WEIGHT = ("packed", "shape", "scale", "scale_inv", "scale_2", "global_scale", "zero_point", "g_idx", "format")
 _FUSED_PARTS = {"": "weight", **{part: f"weight_{part}" for part in _OF_A_WEIGHT}}
 # Other engines round activations, keys and values with these. Leaving them unrounded is no less exact.
@@ -66,6 +67,8 @@ def join_modules(name: str, tensors: Mapping[str, Source], declared: Declared) -
 def _split(key: str) -> tuple[str, str]:
     if ".experts." in key and (fused := _FUSED.fullmatch(key)):
         return fused[1], _FUSED_PARTS.get(fused[2], fused[2])
+    if ".experts." in key and (fused := _FUSED_NF4.fullmatch(key)):
+        return fused[1], f"weight.{fused[2]}"
     module, weight, rest = key.partition(".weight.")
     if weight:
         return module, f"weight.{rest}"
