@@ -18,13 +18,20 @@ void AttentionTasks::find_runs(const Step& step) {
     }
 }
 
+int AttentionTasks::count_units(int block) const {
+    int units = 0;
+    for (const TokenRun& run : runs_)
+        units += shape.kv_heads * divide_up(run.count * (shape.heads / shape.kv_heads), block);
+    return units;
+}
+
 void AttentionTasks::share_out(const Step& step, int threads) {
     find_runs(step);
     const int group = shape.heads / shape.kv_heads;
-    int units = 0;
-    for (const TokenRun& run : runs_) units += shape.kv_heads * divide_up(run.count * group, kQueryBlock);
-    const bool split = threads > 1 && units < kUnitsPerThread * threads;
-    stores_first = shape.kv_parts && (step.tokens.size() > size_t(step.sequences()) || group > kQueryBlock);
+    int block = shape.query_size ? kFewestQueries : kQueryBlock;  // latents' queries are long, and must stay in L1
+    while (block > kFewestQueries && threads > 1 && count_units(block) < kLongUnitsPerThread * threads) block /= 2;
+    const bool split = threads > 1 && count_units(block) < kUnitsPerThread * threads;
+    stores_first = shape.kv_parts && (step.tokens.size() > size_t(step.sequences()) || group > block);
     const bool stores = shape.kv_parts && !stores_first;
 
     tasks.clear();
@@ -33,8 +40,9 @@ void AttentionTasks::share_out(const Step& step, int threads) {
     for (const TokenRun& run : runs_) {
         const int queries = run.count * group, position = step.positions[size_t(run.token)];
         for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-            for (int first = 0; first < queries; first += kQueryBlock, ++unit) {
-                const QueryRange range{kv_head, first, std::min(kQueryBlock, queries - first)};
+            // The last queries have the most keys. They go first, so that the phase ends on short tasks.
+            for (int first = (queries - 1) / block * block; first >= 0; first -= block, ++unit) {
+                const QueryRange range{kv_head, first, std::min(block, queries - first)};
                 const int oldest =
                     shape.window ? std::max(0, position + first / group + 1 - shape.window) / kSegment : 0;
                 const int newest = (position + (first + range.count - 1) / group) / kSegment,

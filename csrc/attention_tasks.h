@@ -28,6 +28,8 @@ struct AttentionTask {
 struct AttentionTasks {
     static constexpr size_t kPartialFloats = size_t(8) << 20;  // splitting stops short of needing more
     static constexpr int kUnitsPerThread = 4;                  // with this many, splitting gains nothing
+    // A task of more queries is a little quicker for each, but the others wait longer for the last one.
+    static constexpr int kFewestQueries = kQueryBlock / 4, kLongUnitsPerThread = 8;
 
     explicit AttentionTasks(const Op& op) : shape(op.attention), draws_only(op.out->outputs) {}
 
@@ -45,6 +47,7 @@ struct AttentionTasks {
 
 private:
     void find_runs(const Step&);
+    int count_units(int block) const;
 
     std::vector<TokenRun> runs_;
 };

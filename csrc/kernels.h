@@ -55,12 +55,12 @@ constexpr int kSegment = 256;
 
 // The most queries in an attention task, which reads each key and value once for all of them, and the largest head.
 // Together they size the task's arrays, which must fit in its scratch memory.
-constexpr int kQueryBlock = 24;
+constexpr int kQueryBlock = 96;
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxLatentSize = 576;  // with its rotated key
 
 // The bytes of scratch memory that each thread has for a task. The kernels that use it assert that it is enough.
-constexpr size_t kKernelScratch = 168 << 10;
+constexpr size_t kKernelScratch = 768 << 10;
 
 template <class T>
 static constexpr T divide_up(T count, T unit) {

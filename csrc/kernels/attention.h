@@ -6,6 +6,7 @@
 
 constexpr int kQueryTile = least(6, kAccumulators);
 constexpr int kHeadFloats = kMaxLatentSize + kBlock;  // room for a head and a vector's overhang
+constexpr int kSegmentPages = kSegment / kPageSize;
 constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 
 // The rows lie far apart, and were mostly written by other cores.
@@ -41,12 +42,39 @@ void read_head(const SequenceView& view, int token, int head, const Norm* norm, 
     }
 }
 
+INLINE uint8_t* head_in_page(const SequenceView& view, int page, int kv_head) {
+    return view.cache + size_t(view.pages[page]) * view.page_bytes + view.attention->cache_offset +
+           size_t(kv_head) * view.attention->head_bytes;
+}
+
 template <class T>
 INLINE T* keys_of(const SequenceView& view, int page, int kv_head) {
-    const Attention& attention = *view.attention;
-    return (T*)(view.cache + size_t(view.pages[page]) * view.page_bytes + attention.cache_offset +
-                size_t(kv_head) * attention.head_bytes + (kCoded<T> ? kScaleBytes : 0));
+    return (T*)(head_in_page(view, page, kv_head) + (kCoded<T> ? kScaleBytes : 0));
 }
+
+// Fetches the pages that come next, while a segment is worked on. It takes a line from each in turn, as fewer streams
+// would keep too few requests in flight, and it keeps pace with all of the work, so that memory is never idle.
+struct Lookahead {
+    const uint8_t* pages[kSegmentPages];
+    int fetched, due, bytes;  // of each
+
+    // After a head's last page comes the next head's first.
+    void start(const SequenceView& view, int kv_head, int segment, int oldest, int newest) {
+        const int first = oldest / kPageSize, last = newest / kPageSize;
+        for (int i = 0, page = least((segment + 1) * kSegmentPages, last + 1); i < kSegmentPages; ++i, ++page) {
+            pages[i] = page <= last ? head_in_page(view, page, kv_head)
+                                    : head_in_page(view, least(first + page - last - 1, last), kv_head + 1);
+        }
+        fetched = due = 0, bytes = int(view.attention->head_bytes);
+    }
+
+    INLINE void advance(int count) {
+        for (due = least(due + count, bytes); fetched < due; fetched += kCacheLine) {
+            UNROLL
+            for (int i = 0; i < kSegmentPages; ++i) prefetch_stream(pages[i], size_t(fetched));
+        }
+    }
+};
 
 void read_key_and_value(const SequenceView& view, int token, int kv_head, float* key, float* value) {
     const Attention& attention = *view.attention;
@@ -77,7 +105,7 @@ void store_token(const SequenceView& view, int token, int kv_head) {
 }
 
 // out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
-template <int Q, int V, int kLeftStride, int kOutStride, class T>
+template <int Q, int V, int kLeftStride, int kOutStride, bool kFetches = true, class T>
 NOINLINE void small_matmul(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out,
                            const void* ahead) {
     constexpr int W = V * kParts, kBytes = V * kLanes * sizeof(T);
@@ -91,7 +119,7 @@ NOINLINE void small_matmul(const float* left, const T* right, int right_stride, 
     UNROLL_TWICE
     for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
         UNROLL
-        for (int line = 0; line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
+        for (int line = 0; kFetches && line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
         // The shorter side of the tile stays in registers while the longer one passes by.
         UNROLL
         for (int outer = 0; outer < kLong; ++outer) UNROLL
@@ -149,36 +177,54 @@ struct Queries {
         }
     }
 
-    // Turns a row of scores into weights. `first`, `stop` and the row count keys from `base`.
-    void softmax(const Attention& attention, int q, int base, int first, int stop, float* row, float* tail) const {
-        const auto score_at = [&](int key) { return load(row + key); };
-        softmax(attention, q, base, first, stop, row, tail, score_at, [](int, F weight) { return weight; });
+    // Caps and biases query q's scores, hides those that it may not see, and returns the largest. `first` starts a
+    // vector. It, `stop` and the row count keys from `base`.
+    INLINE float finish_scores(const Attention& attention, int q, int base, int first, int stop, float* row) const {
+        const int low = oldest[q] - base, high = position[q] + 1 - base;
+        const F hidden = splat(-kInfinity);
+        for (int key = first; attention.soft_cap != 0 && key < stop; key += kLanes)
+            store(row + key, soft_cap(load(row + key), attention.soft_cap));
+        for (int key = first; attention.slopes && key < stop; key += kLanes)
+            store(row + key, fma(lane_numbers() + splat(float(key + 1 - high)), splat(slopes[q]), load(row + key)));
+        for (int key = first; key < least(low, stop); key += kLanes)
+            store(row + key, if_less(lane_numbers(), splat(float(low - key)), hidden, load(row + key)));
+        for (int key = most(high, first) & -kLanes; key < stop; key += kLanes)
+            store(row + key, first_lanes(load(row + key), high - key, -kInfinity));
+        F largest = hidden;
+        UNROLL_TWICE
+        for (ptrdiff_t key = first; key < stop; key += kLanes) largest = max(load(row + key), largest);
+        return max_lanes(largest);
     }
 
-    // The same, with each vector of scores from `score_at(key)`. The row gets what `adjust(key, weights)` returns.
-    template <class Score, class Adjust>
-    INLINE void softmax(const Attention& attention, int q, int base, int first, int stop, float* row, float* tail,
-                        const Score& score_at, const Adjust& adjust) const {
-        const int low = oldest[q] - base, high = position[q] + 1 - base;
-        F largest = splat(-kInfinity), sum = zero();
-        first = first / kLanes * kLanes;
-        for (int key = first; key < stop; key += kLanes) {
-            F x = score_at(key);
-            if (attention.soft_cap != 0) x = soft_cap(x, attention.soft_cap);
-            if (attention.slopes) x = fma(lane_numbers() + splat(float(key + 1 - high)), splat(slopes[q]), x);
-            if (key < low) x = if_less(lane_numbers(), splat(float(low - key)), splat(-kInfinity), x);
-            x = first_lanes(x, high - key, -kInfinity);
-            largest = max(x, largest);
-            store(row + key, x);
+    // Turns the scores of `count` queries from q on into weights, and writes the tails of their results. A row gets
+    // what `adjust(place, key, weights)` returns.
+    template <int kStride, class Adjust>
+    INLINE void softmax(const Attention& attention, int q, int count, int base, int first, int stop,
+                        float (*rows)[kStride], float (*results)[kPartialFloats], const Adjust& adjust) const {
+        const int tail = round_up(attention.head_size, kLanes);
+        first &= -kLanes;
+        for (int i = 0; i < count; ++i) results[i][tail] = finish_scores(attention, q + i, base, first, stop, rows[i]);
+        for (int i = 0; i < count; ++i) {
+            const F shift = splat(results[i][tail] > -kInfinity ? results[i][tail] : 0);
+            F sum = zero();
+            UNROLL_TWICE
+            for (ptrdiff_t key = first; key < stop; key += kLanes) {
+                const F weight = exp(load(rows[i] + key) - shift);
+                sum = sum + weight;
+                store(rows[i] + key, adjust(rows[i] + key, size_t(key), weight));
+            }
+            results[i][tail + 1] = sum_lanes(sum);
         }
-        const float top = max_lanes(largest);
-        const F shift = splat(top > -kInfinity ? top : 0);
-        for (int key = first; key < stop; key += kLanes) {
-            const F weight = exp(load(row + key) - shift);
-            sum = sum + weight;
-            store(row + key, adjust(key, weight));
-        }
-        tail[0] = top, tail[1] = sum_lanes(sum);
+    }
+
+    // The same with the weights as they are. Meanwhile it fetches the next tile's rows, which a prompt has in L2.
+    template <int kStride>
+    NOINLINE void softmax(const Attention& attention, int q, int count, int base, int first, int stop,
+                          float (*rows)[kStride], float (*results)[kPartialFloats]) const {
+        softmax(attention, q, count, base, first, stop, rows, results, [](const float* place, size_t, F weight) {
+            prefetch(place, kQueryTile * kStride * sizeof(float));
+            return weight;
+        });
     }
 
     // Fills `partials` for queries q to q + Q. False if none of them sees this segment.
@@ -201,7 +247,7 @@ struct Queries {
                                                                      ahead + key * size);
             }
         }
-        for (int i = 0; i < Q; ++i) softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded);
+        softmax(attention, q, Q, base, first, stop, scores, partials);
 
         constexpr int kValueVectors = value_vectors(Q);
         for (int page = first_page; page <= last_page; ++page) {
@@ -219,10 +265,10 @@ struct Queries {
         return true;
     }
 
-    // Hands each query's result over one segment to `take`.
+    // Hands each query's result over one segment to `take`, from query `first` on.
     template <class T, class Take>
-    void attend(const SequenceView& view, QueryRange range, int segment, const Take& take) {
-        for (int q = 0; q < range.count; q += kQueryTile) {
+    void attend(const SequenceView& view, QueryRange range, int segment, const Take& take, int first = 0) {
+        for (int q = first; q < range.count; q += kQueryTile) {
             const int count = least(kQueryTile, range.count - q);
             bool seen = false;
             with_count<kQueryTile>(count, [&](auto tile) {

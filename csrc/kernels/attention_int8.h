@@ -5,8 +5,6 @@
 // page has keys as (padded size / 4, kPageSize, 4), then values as (kPageSize / 4, padded size, 4).
 #pragma once
 
-constexpr int kSegmentPages = kSegment / kPageSize;
-
 // The most that a query's element or a weight becomes. kMaxHeadSize products with codes then fit in a sum.
 constexpr int kLargestFactor = 127 * 256;
 static_assert(int64_t(kLargestFactor) * 127 * kMaxHeadSize <= INT32_MAX && kSegment <= kMaxHeadSize);
@@ -46,31 +44,6 @@ struct Factors {
         }
         unit = largest / kLargestFactor;
         start = largest < kInfinity ? uint32_t(int(sum_lanes(sum))) * uint32_t(-kCodeCentre) : 0;
-    }
-};
-
-// Fetches the pages that come next, while a segment is worked on. It takes a line from each in turn, as fewer streams
-// would keep too few requests in flight, and it keeps pace with all of the work, so that memory is never idle.
-struct Lookahead {
-    const uint8_t* pages[kSegmentPages];
-    int fetched, due, bytes;  // of each
-
-    // After a head's last page comes the next head's first.
-    void start(const SequenceView& view, int kv_head, int segment, int oldest, int newest) {
-        const int first = oldest / kPageSize, last = newest / kPageSize;
-        for (int i = 0, page = least((segment + 1) * kSegmentPages, last + 1); i < kSegmentPages; ++i, ++page) {
-            pages[i] = (const uint8_t*)first_scales(
-                keys_of<uint8_t>(view, page <= last ? page : least(first + page - last - 1, last), kv_head));
-            if (page > last) pages[i] += view.attention->head_bytes;
-        }
-        fetched = due = 0, bytes = int(view.attention->head_bytes);
-    }
-
-    INLINE void advance(int count) {
-        for (due = least(due + count, bytes); fetched < due; fetched += kCacheLine) {
-            UNROLL
-            for (int i = 0; i < kSegmentPages; ++i) prefetch_stream(pages[i], size_t(fetched));
-        }
     }
 };
 
@@ -175,20 +148,19 @@ struct CodedQueries : Queries {
             }
         }
         const int from = first / kLanes * kLanes;
-        for (int i = 0; i < Q; ++i) {
-            const auto score_at = [&](int key) {
-                ahead.advance(kSoftmaxPace);
-                const F scale = load(first_scales(keys[key / kPageSize]) + key % kPageSize);
-                return load(scores[i] + key) * scale;
-            };
-            const auto scaled = [&](int key, F weight) {
-                ahead.advance(kSoftmaxPace);
-                const F scale = load(second_scales(keys[key / kPageSize]) + key % kPageSize);
-                return if_less(zero(), weight, weight * scale, zero());  // an unseen key's scale may be NaN
-            };
-            softmax(attention, q + i, base, first, stop, scores[i], partials[i] + padded, score_at, scaled);
-            weights[i].round(scores[i], from, stop);
+        float value_scales[kSegment];
+        for (int key = from; key < stop; key += kLanes) {
+            ahead.advance(kSoftmaxPace);
+            const F scale = load(first_scales(keys[key / kPageSize]) + key % kPageSize);
+            UNROLL
+            for (int i = 0; i < Q; ++i) store(scores[i] + key, load(scores[i] + key) * scale);
+            store(value_scales + key, load(second_scales(keys[key / kPageSize]) + key % kPageSize));
         }
+        softmax(attention, q, Q, base, first, stop, scores, partials, [&](const float*, size_t key, F weight) {
+            ahead.advance(kSoftmaxPace);
+            return if_less(zero(), weight, weight * load(value_scales + key), zero());  // an unseen key's may be NaN
+        });
+        for (int i = 0; i < Q; ++i) weights[i].round(scores[i], from, stop);
 
         constexpr int kValueVectors = quad_vectors(Q);
         for (int i = 0; i < padded; i += kValueVectors * kLanes) {

@@ -143,7 +143,7 @@ struct LatentQueries : Queries {
     void weigh(const SequenceView& view, int q, int base, int keys) {
         const Attention& attention = *view.attention;
         const int padded = round_up(attention.head_size, kLanes), stride = latent_stride(attention);
-        for (int i = 0; i < Q; ++i) softmax(attention, q + i, base, 0, keys, all_scores[q + i], partials[i] + padded);
+        softmax(attention, q, Q, base, 0, keys, all_scores + q, partials);
         constexpr int kVectors = value_vectors(Q);
         for (int first = 0; first < keys; first += kPageSize) {
             const T* rows = keys_of<T>(view, (base + first) / kPageSize, 0);

@@ -45,6 +45,7 @@ namespace {
 #include "fp8.h"
 #include "kv_codes.h"
 #include "attention.h"
+#include "attention_prompt.h"
 #include "attention_int8.h"
 #include "latent.h"
 #include "recurrent.h"
@@ -133,7 +134,7 @@ constexpr EncodingKernels kEncodings[] = {
 
 template <class T>
 constexpr AttentionKernels attention_kernels() {
-    return {store_token<T>, attend<T, Queries>, attend_segment<T, Queries>, merge_segments};
+    return {store_token<T>, attend<T, PromptQueries>, attend_segment<T, PromptQueries>, merge_segments};
 }
 
 constexpr AttentionKernels kCodedAttention = {store_token_codes, attend<int8_t, CodedQueries>,

@@ -66,6 +66,12 @@ def test_across_segments(spec, cache):
     check(spec, cache, [128, 125, 1, 1, 1, 1, 7, 128, 117, 9, 1, 3], [100, 100, 100, 100, 100, 22])
 
 
+@pytest.mark.parametrize(("size", "window"), [(64, None), (144, None), (72, 90), (16, 300)])
+def test_a_prompt_has_the_bits_of_a_few_tokens_at_a_time(size, window, cache):
+    spec = Attention(2, 1, size, size**-0.5, rotary(size), window=window)
+    check(spec, cache, [5] * 112, [128, 101, 128, 64, 128, 11])
+
+
 def test_one_kv_head_under_many_queries(cache):
     check(Attention(29, 1, 4, 0.5, rotary(4)), cache, [128, 127, 1, 1, 2], [120, 120, 19])
 
