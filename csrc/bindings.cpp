@@ -114,6 +114,8 @@ NB_MODULE(_native, module) {
                  });
                  return end;
              })
+        .def("rest", [](SharedMachine& self) { self.machine->pool.rest(); })
+        .def("rouse", [](SharedMachine& self) { self.machine->pool.rouse(); })
         .def("split_panels",
              [](SharedMachine& self, const Array<const uint8_t>& panels, const std::string& encoding, int rows,
                 int columns, const Array<uint8_t>& out) {

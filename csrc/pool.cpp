@@ -42,7 +42,7 @@ struct Pool::Crew {
     Team::Counter done;
     alignas(128) std::atomic<uint64_t> open_job{0};  // the number of the job that may be joined; 0 for none
     std::atomic<int> inside{0}, sleepers{0};
-    std::atomic<bool> stopping{false};
+    std::atomic<bool> stopping{false}, resting{false};
     const std::function<void(Team&)>* job = nullptr;
     uint64_t jobs = 0;
     std::mutex turn, bed;
@@ -79,7 +79,7 @@ struct Pool::Crew {
         const auto called = [&] { return (number = open_job) > last || stopping; };
         Backoff backoff;
         for (auto bedtime = std::chrono::steady_clock::now() + kAwake; !called(); backoff.wait()) {
-            if (std::chrono::steady_clock::now() < bedtime) continue;
+            if (!resting && std::chrono::steady_clock::now() < bedtime) continue;
             std::unique_lock lock(bed);
             ++sleepers;
             if (!called()) alarm.wait(lock);
@@ -104,6 +104,7 @@ struct Pool::Crew {
         const os::FloatMode mode;
         for (Team::Counter& share : shares) share.value.store(0, std::memory_order_relaxed);
         done.value.store(0, std::memory_order_relaxed);
+        resting = false;
         job = &next;
         open_job = ++jobs;
         if (sleepers) wake();
@@ -129,5 +130,13 @@ Pool::Crew& Pool::crew() {
 }
 
 void Pool::run(const std::function<void(Team&)>& job) { crew().run(job); }
+
+void Pool::rest() { crew().resting = true; }
+
+void Pool::rouse() {
+    Crew& current = crew();
+    current.resting = false;
+    if (current.sleepers) current.wake();
+}
 
 }  // namespace unstall

@@ -76,6 +76,10 @@ public:
     // nothing.
     void run(const std::function<void(Team&)>& job);
 
+    // Hints, from any thread: that other work needs the cores until the next job, and that a job is about to come.
+    void rest();
+    void rouse();
+
 private:
     struct Crew;
     Crew& crew();

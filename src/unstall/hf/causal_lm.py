@@ -73,8 +73,11 @@ class CausalLM(AdapterMethods, torch.nn.Module):
                 "The config sets output_router_logits, but unstall gives no router logits and adds no auxiliary loss. "
                 "Set model.config.output_router_logits = False, or use transformers for this call."
             )
-        self._runner.dismiss_torch_workers()
-        return forward(self._runner.runtime, *arguments, **{**asked, **keywords})
+        runner = self._runner
+        runner.take_the_cores()
+        output = forward(runner.runtime, *arguments, **{**asked, **keywords})
+        runner.leave_the_cores()
+        return output
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         """As transformers' `generate`. Any number of threads may call it at once, and they share steps."""

@@ -66,11 +66,22 @@ class Runner:
         finally:
             set_threads(before)
 
-    def dismiss_torch_workers(self) -> None:
-        """Those of this thread, which still spin after a script's own softmax. OpenMP brings them back when needed."""
+    def take_the_cores(self) -> None:
+        """From this thread's OpenMP workers, which still spin after a script's softmax. They come back when needed."""
         pause, host = self._openmp("omp_pause_resource"), self._openmp("omp_get_initial_device")
         if pause and host:
             pause(_SOFT_PAUSE, host())
+        if pool := self._pool():
+            pool.machine.rouse()
+
+    def leave_the_cores(self) -> None:
+        """For the script's torch ops. If our threads still spun, torch's would crowd onto the caller's core."""
+        if pool := self._pool():
+            pool.machine.rest()
+
+    def _pool(self) -> Any:
+        """The native back end's threads, if they are in this process."""
+        return getattr(self.runtime.backend, "pool", None)
 
     def _openmp(self, name: str) -> Any:
         """One of its functions, if its workers compete with the model's."""
