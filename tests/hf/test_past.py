@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -329,10 +330,36 @@ def test_a_mistake_is_named_and_leaves_the_cache_as_it_was(mistake, message):
 def test_keys_and_values_pass_neither_in_nor_out():
     model, oracle = pair()
     ours, theirs = (one(IDS, use_cache=True).past_key_values for one in pair())
-    for mistake in (lambda: ours.layers[1].keys, lambda: list(ours), lambda: oracle(IDS, past_key_values=ours)):
+    keys = ours.layers[1].keys
+    for mistake in (
+        lambda: keys[:, :, :3],
+        lambda: keys.clone(),
+        lambda: torch.cat([keys, keys]),
+        lambda: setattr(ours.layers[1], "keys", torch.ones(1)),
+        lambda: oracle(IDS, past_key_values=ours),
+    ):
         with pytest.raises(UnstallError, match="keys and values"):
             mistake()
     for foreign in (theirs, tuple(theirs)):
         for call in (model, accelerate(random_model("llama")).generate):
             with pytest.raises(UnstallError, match="not filled itself"):
                 call(TEXT, past_key_values=foreign)
+
+
+def test_a_loop_can_read_the_length_from_the_shape_of_the_keys():
+    shapes = []
+    for model in pair():
+        past = model(**ROWS, use_cache=True).past_key_values
+        past.crop(-2)
+        shapes.append([past.layers[-1].keys.shape, *((layer[0].size(2), layer[1].size()) for layer in past)])
+    assert shapes[0] == shapes[1]
+
+
+def test_between_two_calls_the_models_threads_leave_the_cores_to_the_script(monkeypatch):
+    model = load(threads=2)
+    backend = loop_of(model).backend
+    machine = Mock(wraps=backend.pool.machine)
+    monkeypatch.setattr(backend, "pool", backend.pool._replace(machine=machine))
+    for ids in (IDS, TEXT[:, 50:]):
+        assert torch.equal(model(ids).logits, pair()[0](ids).logits)
+    assert machine.method_calls == [("rouse", (), {}), ("rest", (), {})] * 2

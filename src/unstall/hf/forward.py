@@ -90,7 +90,7 @@ def forward(
         fields["hidden_states"] = _hidden_states(rows, new, spec)
     # Only now, so that a call that fails leaves the cache as it was.
     if asked_for_cache or use_cache is None:
-        cache = write_past(cache, Past(whole, tuple(claims)), len(spec.layers))
+        cache = write_past(cache, Past(whole, tuple(claims)), spec)
     if asked_for_cache:
         output: Any = CausalLMOutputWithPast(**fields, **{CACHE_FIELD: cache})
     else:

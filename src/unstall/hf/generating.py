@@ -84,9 +84,9 @@ def generate(
                 streamer.end()
         raise
     if keeps_cache:
-        output[CACHE_FIELD] = write_past(cache, past, len(runtime.checkpoint.spec.layers))
+        output[CACHE_FIELD] = write_past(cache, past, runtime.checkpoint.spec)
     elif settings.return_dict_in_generate and settings.use_cache is not False:
-        hide_cache_in(output, write_past(None, past, len(runtime.checkpoint.spec.layers)))
+        hide_cache_in(output, write_past(None, past, runtime.checkpoint.spec))
     if streamer is not None:
         streamer.end()
     if output.sequences.shape[1] - job.batch.width == job.room < job.wanted_tokens:

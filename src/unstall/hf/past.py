@@ -19,8 +19,11 @@ from unstall.engine.sequence import Claim
 from unstall.hf.batch import Batch
 from unstall.hf.rejections import rejection, unsupported
 from unstall.hf.versions import CACHE_FIELD, CROP_0_KEEPS_ALL
+from unstall.ir.spec import Attention, ModelSpec
 
 CACHE_NAMES = ("past_key_values", "cache")  # the second is transformers' newer name
+
+Heads = tuple[int, int] | None  # how many a layer's keys have, and their size. None without plain attention
 
 
 @frozen
@@ -68,13 +71,14 @@ def read_past(cache: Any) -> Past | None:
     return None
 
 
-def write_past(cache: Any, past: Past, layers: int) -> Any:
+def write_past(cache: Any, past: Past, spec: ModelSpec) -> Any:
     """Into the caller's cache, or else a new one. Returns that cache."""
     if not can_hold_past(cache):
         cache = DynamicCache()
     if not cache.layers or not isinstance(cache.layers[0], _Layer):
-        first = _FirstLayer(getattr(cache.layers[0], "max_cache_len", -1) if cache.layers else -1)
-        cache.layers = [first, *(_Layer(first) for _ in range(layers - 1))]
+        heads = [_heads(layer.mixer) for layer in spec.layers]
+        first = _FirstLayer(heads[0], getattr(cache.layers[0], "max_cache_len", -1) if cache.layers else -1)
+        cache.layers = [first, *(_Layer(each, first) for each in heads[1:])]
     cache.layers[0].past = past
     return cache
 
@@ -88,18 +92,53 @@ def weakly(claim: Claim | None) -> ref[Claim] | None:
     return ref(claim) if claim else None
 
 
+def _heads(mixer: Any) -> Heads:
+    return (mixer.kv_heads, mixer.head_size) if isinstance(mixer, Attention) else None
+
+
+def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise unsupported(
+        "reading or writing a cache's keys and values, which stay in the engine",
+        "Use its get_seq_length, crop, reorder_cache or copy.deepcopy, and pass it only to unstall's models.",
+    )
+
+
+class _OnlyShape:
+    """Stands for a layer's keys or values, as many loops ask their shape for the length of the cache."""
+
+    def __init__(self, *shape: int) -> None:
+        self.shape = torch.Size(shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse()
+
+    __getitem__ = __setitem__ = __array__ = _refuse
+    __torch_function__: Any = classmethod(_refuse)
+
+
 class _Layer(CacheLayerMixin):
     """A cache passes each change to all its layers. Only the first makes it, and the others report its state."""
 
     is_sliding = False
     is_croppable = True
 
-    def __init__(self, first: "_FirstLayer") -> None:
-        self._first = first
+    def __init__(self, heads: Heads, first: "_FirstLayer") -> None:
+        self._heads, self._first = heads, first
+
+    def _stand_in(self) -> _OnlyShape | None:
+        if self._heads is None:
+            _refuse()
+        count, size = self._heads
+        return _OnlyShape(self.batch_size, count, self.get_seq_length(), size) if self.past else None
+
+    keys = values = property(_stand_in, _refuse)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("keys", "values"):
-            self._refuse()
         if name in ("past", "max_cache_len"):
             return getattr(self._first, name)
         raise AttributeError(f"A layer of unstall's cache has no attribute {name!r}.")
@@ -120,12 +159,6 @@ class _Layer(CacheLayerMixin):
 
     get_max_cache_shape = get_max_length
 
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise unsupported(
-            "reading or writing a cache's keys and values, which stay in the engine",
-            "Use its get_seq_length, crop, reorder_cache or copy.deepcopy, and pass it only to unstall's models.",
-        )
-
     update = lazy_initialization = get_mask_sizes = _refuse
 
     def _leave_to_first(self, *arguments: Any, **keywords: Any) -> None:
@@ -135,7 +168,8 @@ class _Layer(CacheLayerMixin):
 
 
 class _FirstLayer(_Layer):
-    def __init__(self, max_cache_len: int) -> None:
+    def __init__(self, heads: Heads, max_cache_len: int) -> None:
+        self._heads = heads
         self.past: Past | None = None
         self.max_cache_len = max_cache_len  # of a `StaticCache`
 
