@@ -122,6 +122,8 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
     bad = {
         "JSON: Expecting ',' delimiter: column 15": '{"prompt": "a"',
         "must be a JSON object": "[1]",
+        "is an array, or is indented": "[",
+        'can go under "metadata"': {"prompt": "a", "url": "its source"},
         "levels deep": "[" * 5000,
         "past the limit": json.dumps({"prompt": "a" * 20_000}),
         "not UTF-8": '{"prompt": "LATIN"}',
@@ -189,6 +191,30 @@ def test_mended_added_and_retried_lines_are_done_once(job):
     assert (summary["written"], summary["errors"]) == (3, 1)
     assert job.run("--retry-errors")["written"] == 1
     assert sorted(job.texts()) == ["a", "b", "c", "d", "long"]
+
+
+def test_the_order_of_a_lines_keys_changes_nothing(job):
+    job.write([{"prompt": "a", "max_tokens": 1, "metadata": {"label": 1, "by": "me"}}])
+    assert job.run()["errors"] == 0
+    job.write([json.dumps(json.loads(job.input.read_text()), sort_keys=True)])
+    assert job.run()["earlier"] == 1
+
+
+def test_a_prompt_may_be_a_chat(job):
+    job.write([{name: CHAT, "max_tokens": 4, "temperature": 0} for name in ("prompt", "messages")])
+    job.run()
+    first, second = (result["response"]["body"]["choices"][0]["message"] for result in job.results())
+    assert first == second
+
+
+def test_a_line_removed_from_among_those_without_ids_is_refused_with_a_cure_that_works(job):
+    first, last = ({"prompt": text, "max_tokens": 1} for text in "ab")
+    job.write([first, "bad", last])
+    job.run()
+    job.write([first, last])
+    job.refuses("go by their place, .* put {} for any removed")
+    job.write([first, {}, last])
+    assert job.run()["earlier"] == 2
 
 
 def test_refusals_come_before_the_load_and_change_no_file(job, monkeypatch):

@@ -15,7 +15,7 @@ from unstall.api.reader import Reader
 from unstall.api.runtime import Runtime
 from unstall.batch.lines import Line
 from unstall.core import checks
-from unstall.core.errors import ArgumentError, UnstallError
+from unstall.core.errors import UNKNOWN_PARAMETER, ArgumentError, UnstallError
 from unstall.protocols import embeddings
 from unstall.protocols.body import Ignored, check_body
 from unstall.protocols.completions import TextBody
@@ -26,6 +26,7 @@ from unstall.protocols.reply import Piece, Reply
 
 # Options of `generate` that a plain line may have, though OpenAI's bodies lack them.
 _LIBRARY_OPTIONS = ("max_new_tokens", "choices", "regex", "grammar", "split_reasoning")
+_OWN_DATA = ' Data of your own, such as a label, can go under "metadata".'
 
 
 class Answer(NamedTuple):
@@ -56,7 +57,8 @@ class Answerer:
             path = checks.choice("url", line.path, [*GENERATING, embeddings.PATH])
             return self._prepare_generating(path, line) if path in GENERATING else self._prepare_embedding(line)
         except HttpError as error:
-            raise UnstallError(str(error), parameter=error.param, code=error.code) from None
+            cure = _OWN_DATA if line.is_plain and error.code == UNKNOWN_PARAMETER else ""
+            raise UnstallError(f"{error}{cure}", parameter=error.param, code=error.code) from None
 
     def _prepare_generating(self, path: str, line: Line) -> tuple[list[Task], Respond]:
         prompter, given = self._runtime.prompter, dict(line.body)

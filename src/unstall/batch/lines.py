@@ -19,11 +19,13 @@ from unstall.protocols.errors import HttpError
 
 STANDARD_STREAM = "-"
 KEY_DIGITS = 24
+ROW_PREFIX = "row-"  # of the id that a plain line gets if it has none
 
 _BLANKS = " \t\r\n\ufeff"  # files that were joined have a byte-order mark at each seam
 _ENVELOPE = ("custom_id", "method", "url", "body")
 # The key that says which route a plain line is for.
 _PLAIN_PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
+_ONE_A_LINE = "Give each request one line. For a file that is an array, or is indented: jq -c 'arrays[], objects' FILE"
 
 
 @frozen
@@ -92,12 +94,12 @@ def _read(text: str, is_whole: bool, number: int, row: int) -> Line:
     path, is_plain = "", False
     try:
         content = fields = _parse(text, is_whole)
-        is_plain = "body" not in fields and "url" not in fields
-        custom_id = _custom_id(fields, f"row-{row}" if is_plain else None)
+        is_plain = fields.keys().isdisjoint(("body", "url")) or not fields.keys().isdisjoint(_PLAIN_PATHS)
+        custom_id = _custom_id(fields, f"{ROW_PREFIX}{row}" if is_plain else None)
         path, body = _plain_request(fields) if is_plain else _enveloped_request(fields)
     except (ArgumentError, HttpError) as error:
         fault = str(error).replace(": line 1 column", ": column")  # the JSON parser saw only this line
-    identity = json.dumps([custom_id, row if custom_id is None else None, content])
+    identity = json.dumps([custom_id, row if custom_id is None else None, content], sort_keys=True)
     key = hashlib.sha256(identity.encode()).hexdigest()[:KEY_DIGITS]
     return Line(number, key, custom_id, len(text), path, body, is_plain, fault)
 
@@ -109,7 +111,12 @@ def _parse(text: str, is_whole: bool) -> dict[str, Any]:
         text.encode()
     except UnicodeEncodeError:
         raise ArgumentError("It is not UTF-8. Save the file as UTF-8.") from None
-    return parse_object("It", text)
+    try:
+        return parse_object("It", text)
+    except ArgumentError as error:
+        if text == "{" or text.startswith("["):
+            raise ArgumentError(f"{error} {_ONE_A_LINE}") from None
+        raise
 
 
 def _custom_id(fields: dict[str, Any], default: str | None) -> str | int:
@@ -125,7 +132,11 @@ def _plain_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     paths = [path for name, path in _PLAIN_PATHS.items() if fields.get(name) is not None]
     if len(paths) != 1:
         raise ArgumentError("It must have either prompt or messages, or else OpenAI's custom_id, url and body.")
-    return paths[0], {name: value for name, value in fields.items() if name not in ("custom_id", "id")}
+    body = {name: value for name, value in fields.items() if name not in ("custom_id", "id")}
+    match body.get("prompt"):
+        case [{"role": _}, *_]:  # a chat, as `generate` takes it
+            return _PLAIN_PATHS["messages"], body | {"messages": body["prompt"], "prompt": None}
+    return paths[0], body
 
 
 def _enveloped_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:

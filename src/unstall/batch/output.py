@@ -22,7 +22,7 @@ from typing import Any
 import filelock
 
 from unstall.batch.ledger import Ledger
-from unstall.batch.lines import KEY_DIGITS, STANDARD_STREAM, Line
+from unstall.batch.lines import KEY_DIGITS, ROW_PREFIX, STANDARD_STREAM, Line
 from unstall.core.errors import ArgumentError, CapacityError, UnstallError, warn
 
 _ID = re.compile(rf"batch_req_(?P<key>[0-9a-f]{{{KEY_DIGITS}}})(?P<settings>[0-9a-f]+)")
@@ -153,17 +153,23 @@ def _read_earlier(name: str, path: Path, ledger: Ledger, settings: str, retry_er
             if is_error and (retry_errors or is_done is None):  # a bad line may since have been mended
                 earlier.drop(span)
             elif is_done is None:
-                raise ArgumentError(
-                    f"{name} belongs to another input: its line {number} answers "
-                    f"{reprlib.repr(result.get('custom_id'))}, which this input lacks or asks differently. Give -o "
-                    "another name, or delete that line to go on."
-                )
+                raise _of_another_input(name, number, result.get("custom_id"))
             else:
                 ledger.mark_done(found["key"])
                 earlier.results += 1
                 earlier.errors += is_error
                 earlier.has_other_settings |= not is_error and found["settings"] != settings
     return earlier
+
+
+def _of_another_input(name: str, number: int, custom_id: Any) -> ArgumentError:
+    message = (
+        f"{name} belongs to another input: its line {number} answers {reprlib.repr(custom_id)}, which this input "
+        "lacks or asks differently. Give -o another name, or delete that line to go on."
+    )
+    if str(custom_id).startswith(ROW_PREFIX):
+        message += " Lines without ids go by their place, so add new ones at the end, and put {} for any removed."
+    return ArgumentError(message)
 
 
 def _foreign(name: str, number: int) -> ArgumentError:
