@@ -48,6 +48,7 @@ def test_base64_and_the_librarys_options(server, model):
         ({"input": "llama " * 5000}, "input", "set truncate"),
         ({"input": ["a"] * 2049}, "input", "the limit is 2,048"),
         ({"input": [[90000]]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": [[5, 6]], "model": "text-embedding-ada-002"}, "input", "check_embedding_ctx_length=False"),
         ({"input": "a", "dimensions": 0}, "dimensions", "from 1 to 64"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format", "'float' or 'base64'"),
         ({"input": "a", "prompt_name": "query"}, "prompt_name", "names no prompts"),

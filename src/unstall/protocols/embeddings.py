@@ -16,7 +16,8 @@ from unstall.protocols.errors import HttpError
 PATH = "/v1/embeddings"
 MAX_INPUTS = 2048  # OpenAI's
 
-_OTHER_TOKENIZER = " If the ids are another tokenizer's, send text: in LangChain, set check_embedding_ctx_length=False."
+_OPENAIS_MODELS = ("text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large")
+_SEND_TEXT = "Send text: in LangChain, set check_embedding_ctx_length=False."
 
 
 class EmbeddingsBody(Body):
@@ -44,6 +45,11 @@ class EmbeddingsBody(Body):
 
     def prepare(self, embedder: Embedder) -> list[Embedding]:
         """At least one. Every refusal comes from here."""
+        if self.model in _OPENAIS_MODELS and not all(isinstance(text, str) for text in self.input):
+            # Within a large vocabulary they would pass for ours, and give vectors of nonsense.
+            raise HttpError(
+                400, f"The request has token ids for {self.model}, not for this model. {_SEND_TEXT}", "input"
+            )
         if isinstance(self.prompt, str) and len(self.prompt) * len(self.input) > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES:,} characters"
             raise HttpError(
@@ -56,7 +62,7 @@ class EmbeddingsBody(Body):
             return embedder.prepare(self.input, options)
         except (ArgumentError, UnsupportedError) as error:
             has_foreign_ids = "token id " in str(error) and not any(isinstance(text, str) for text in self.input)
-            message = str(error) + (_OTHER_TOKENIZER if has_foreign_ids else "")
+            message = str(error) + (f" Are the ids another tokenizer's? {_SEND_TEXT}" if has_foreign_ids else "")
             raise HttpError(400, message, error.parameter or "input", error.code) from None
 
     def reply(self, model_name: str, vectors: Iterable[np.ndarray], prompt_tokens: int) -> dict[str, Any]:
