@@ -299,3 +299,10 @@ def test_it_works_between_pipes_and_without_the_servers_packages(job):
     out, told = piped.communicate(json.dumps({"messages": CHAT, "max_tokens": 2}))
     assert json.loads(out)["response"]["body"]["object"] == "chat.completion"
     assert "1 of 1 lines are done" in told
+
+
+@posix
+def test_a_pipe_that_the_disk_cannot_hold_is_refused_with_a_cure(job):
+    setup = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
+    told = job.start("-i", "-", setup=setup, stdin=subprocess.PIPE).communicate('{"prompt": "a"}\n' * 200)[1]
+    assert "set TMPDIR" in told and not job.output.exists()

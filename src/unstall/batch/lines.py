@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from unstall.core import checks
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, CapacityError
 from unstall.core.frozen import frozen
 from unstall.protocols.body import MAX_BODY_BYTES, parse_object
 from unstall.protocols.errors import HttpError
@@ -75,15 +75,26 @@ def open_input(name: str) -> Iterator[Input]:
         except OSError as error:
             raise ArgumentError(f"Cannot read {name}: {error.strerror}. Give -i a file of JSON lines.") from None
         if name == STANDARD_STREAM or not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
-            file.seek(0)
+            file = stack.enter_context(_copy_of(file))
         head = file.read(4)
         if head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"PAR1")):
             raise ArgumentError(f"{name} is compressed, or is Parquet. Give JSON lines, as in: zcat FILE | ... -i -")
         encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
         text = stack.enter_context(io.TextIOWrapper(file, encoding, "surrogateescape"))
         yield Input("standard input" if name == STANDARD_STREAM else name, text)
+
+
+def _copy_of(pipe: IO[bytes]) -> IO[bytes]:
+    try:
+        with ExitStack() as unless_copied:
+            file = unless_copied.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+            file.seek(0)
+            unless_copied.pop_all()
+    except OSError as error:
+        cure = "Free some space, set TMPDIR, or give -i a file."
+        raise CapacityError(f"Cannot copy the input to a temporary file: {error.strerror}. {cure}") from None
+    return file
 
 
 def _read(text: str, is_whole: bool, number: int, row: int) -> Line:
