@@ -116,7 +116,7 @@ endif()
 add_library(unstall_core STATIC
   csrc/attention_tasks.cpp csrc/executor.cpp csrc/machine.cpp csrc/op_reader.cpp csrc/os.cpp csrc/pool.cpp
   csrc/executor_experts.cpp csrc/executor_latent.cpp csrc/executor_recurrent.cpp csrc/executor_sparse.cpp
-  csrc/lossless.cpp csrc/program.cpp csrc/routing.cpp csrc/sampler.cpp csrc/step.cpp)
+  csrc/lossless.cpp csrc/program.cpp csrc/routing.cpp csrc/sampler.cpp csrc/shares.cpp csrc/step.cpp)
 target_include_directories(unstall_core PUBLIC csrc)
 target_link_libraries(unstall_core PUBLIC unstall_flags Threads::Threads)
 foreach(name IN LISTS vector_sets ITEMS portable)

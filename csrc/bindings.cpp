@@ -92,8 +92,11 @@ NB_MODULE(_native, module) {
 
     nb::class_<SharedMachine>(module, "Machine")
         .def("__init__",
-             [](SharedMachine* self, const std::string& instruction_set, int threads) {
-                 new (self) SharedMachine{std::make_shared<Machine>(instruction_set, threads)};
+             [](SharedMachine* self, const std::string& instruction_set, int threads,
+                const std::vector<std::pair<int, std::vector<int>>>& described) {
+                 std::vector<Node> nodes;
+                 for (const auto& [count, cpus] : described) nodes.push_back({count, cpus});
+                 new (self) SharedMachine{std::make_shared<Machine>(instruction_set, threads, nodes)};
              })
         .def(
             "pack",

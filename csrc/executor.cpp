@@ -185,7 +185,7 @@ void Executor::replay(Team& team, size_t first, size_t stop) {
     for (size_t pool = 0; !step_.copies.empty() && pool < program_.pools.size(); ++pool) copy_pages(team, pool);
 
     using Clock = std::chrono::steady_clock;
-    const bool timed = team.index == 0 && !seconds_.empty();
+    const bool timed = team.leads && !seconds_.empty();
     Clock::time_point last = timed ? Clock::now() : Clock::time_point();
     const auto lap = [&](size_t index) {
         const Clock::time_point start = std::exchange(last, Clock::now());
@@ -265,21 +265,23 @@ void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
 
     // A narrow matrix is read in fewer streams, which makes more tasks, if the threads would otherwise lack them.
     const int streams = rows == 1 && outputs < 16 * kLanes * team.size ? 2 : kernels_.streams_for(rows);
-    const int groups = divide_up(divide_up(outputs, kLanes), streams / (op.linear.gate.bytes ? 2 : 1));
+    const int group_size = streams / (op.linear.gate.bytes ? 2 : 1);
+    const int groups = divide_up(divide_up(outputs, kLanes), group_size);
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
     const int wanted_blocks =
         std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
     const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
     const auto task_for = [&](int task) {
         const int first_row = task % blocks * block_rows;
+        const PanelGroup panels = team.shares.panels_of(task / blocks, groups, group_size);
         return MatmulTask{&op.linear,
                            inputs,
                            rows,
                            first_row,
                            std::min(block_rows, rows - first_row),
                            streams,
-                           task / blocks,
-                           groups,
+                           panels.first_panel,
+                           panels.panel_stride,
                            out.row(0) + op.first_column,
                            out.stride,
                            mine.scratch.data()};
@@ -288,7 +290,7 @@ void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
     if (rows <= kFewRows) format.warm_up(task_for(team.first_task(team.index, groups)));
     if (rows > kPrivateRows) each_row(team, rows, prepare);
     bool prepared = rows > kPrivateRows;
-    team.each(groups * blocks, [&](int task) {
+    team.each_alike(groups * blocks, [&](int task) {
         for (int row = 0; !prepared && row < rows; ++row) prepare(row);
         prepared = true;
         run_task(task_for(task));

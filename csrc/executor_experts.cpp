@@ -3,6 +3,7 @@
 // An expert is an ordinary matrix, and its batch of tokens the rows of an ordinary matmul. The number of a phase's tasks
 // cannot depend on the routes, which a thread that is behind must not read. So the batches are laid end to end by their
 // cost, and each task takes an equal stretch: a few panels of one expert in a decode, or several experts in a prompt.
+// With several NUMA nodes, each does so for its own part of every expert, so that all are busy whichever are chosen.
 #include <algorithm>
 #include <cstring>
 
@@ -52,11 +53,12 @@ template <class Fill>
 void Executor::multiply_batches(Team& team, const Linear& first, const Buffer& out, const Fill& fill) {
     const EncodingKernels& format = kernels_.encodings[int(first.weight.encoding)];
     const Workspace& mine = workspaces_[size_t(team.index)];
-    const int64_t tasks = kTasksPerThread * team.size;
     const Visits::Batch* filled = nullptr;
-    team.each(int(tasks), [&](int task) {
+    team.each_alike(kTasksPerThread * team.size, [&](int index) {
         const std::vector<Visits::Batch>& batches = visits_.batches();
         if (batches.empty()) return;
+        const Run node = team.shares.node_with(index, kTasksPerThread * team.size);
+        const int64_t tasks = kTasksPerThread * node.count, task = index - kTasksPerThread * node.first;
         // Places are costs times `tasks`, which keeps them whole.
         const int64_t length = batches.back().start + batches.back().cost, begin = task * length, end = begin + length;
         const auto is_past = [&](const Visits::Batch& batch) { return (batch.start + batch.cost) * tasks <= begin; };
@@ -64,13 +66,16 @@ void Executor::multiply_batches(Team& team, const Linear& first, const Buffer& o
         for (; batch != batches.end() && batch->start * tasks < end; ++batch) {
             const Linear linear = expert_of(first, batch->expert);
             const int streams = kernels_.streams_for(batch->rows);
-            const int groups = divide_up(divide_up(linear.weight.rows, kLanes), streams / (linear.gate.bytes ? 2 : 1));
+            const int group_size = streams / (linear.gate.bytes ? 2 : 1);
+            const Run part = team.shares.tasks_of(node, divide_up(divide_up(linear.weight.rows, kLanes), group_size));
+            const int groups = part.count, first_panel = part.first * group_size;
             const auto group_at = [&](int64_t place) {
                 return int(std::clamp<int64_t>((place - batch->start * tasks) * groups / (batch->cost * tasks), 0, groups));
             };
             for (int group = group_at(begin), stop = group_at(end); group < stop; ++group) {
-                const MatmulTask piece{&linear, mine.batch.data(), batch->rows, 0, batch->rows, streams, group, groups,
-                                       out.row(batch->first), out.stride, mine.scratch.data()};
+                const MatmulTask piece{&linear, mine.batch.data(), batch->rows, 0, batch->rows, streams,
+                                       first_panel + group, groups, out.row(batch->first), out.stride,
+                                       mine.scratch.data()};
                 if (filled != &*batch) {
                     format.warm_up(piece);
                     fill(*(filled = &*batch), linear, mine.batch.data());

@@ -73,8 +73,14 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("this processor or build lacks the instruction set " + name);
 }
 
-int checked_threads(int threads) {
+int checked_threads(int threads, const std::vector<Node>& nodes) {
     require(threads >= 1 && threads <= kMaxThreads, "the number of threads is out of range");
+    int64_t placed = 0;
+    for (const Node& node : nodes) {
+        require(node.threads >= 1, "a node has no thread");
+        placed += node.threads;
+    }
+    require(nodes.empty() || placed == threads, "the nodes' threads do not add up");
     return threads;
 }
 
@@ -134,8 +140,8 @@ size_t packed_bytes(Encoding encoding, int rows, int columns) {
 
 int shift_of(Encoding encoding) { return any_kernels().encodings[int(encoding)].shift; }
 
-Machine::Machine(const std::string& instruction_set, int threads)
-    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+Machine::Machine(const std::string& instruction_set, int threads, const std::vector<Node>& nodes)
+    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads, nodes), nodes) {}
 
 void Machine::pack(Span<const uint8_t> source, SourceKind source_kind, int columns, Span<const float> importance,
                    Encoding encoding, Span<uint8_t> out) {

@@ -39,7 +39,7 @@ size_t neuron_bytes(Encoding, int rows, int columns);  // with a row for each ne
 
 class Machine {
 public:
-    Machine(const std::string& instruction_set, int threads);
+    Machine(const std::string& instruction_set, int threads, const std::vector<Node>& nodes = {});
 
     // Packs whole rows into panels. `importance` is empty, or says what an error in each column costs.
     void pack(Span<const uint8_t> source, SourceKind, int columns, Span<const float> importance, Encoding,

@@ -11,6 +11,7 @@
 #include <intrin.h>
 #include <windows.h>
 #else
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
@@ -71,6 +72,23 @@ long process_id() {
     return long(getpid());
 #endif
 }
+
+#ifdef __linux__
+int current_cpu() { return sched_getcpu(); }
+
+// A refusal leaves the thread where it may be. backends/native/numa.py has tried the same call, and reports it.
+void keep_thread_on(const std::vector<int>& cpus) {
+    cpu_set_t allowed[8192 / CPU_SETSIZE], kept[8192 / CPU_SETSIZE] = {};  // the most that Linux is built for
+    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
+    for (const int cpu : cpus) {
+        if (CPU_ISSET_S(size_t(cpu), sizeof allowed, allowed)) CPU_SET_S(size_t(cpu), sizeof kept, kept);
+    }
+    sched_setaffinity(0, sizeof kept, kept);  // which refuses an empty set
+}
+#else
+int current_cpu() { return -1; }
+void keep_thread_on(const std::vector<int>&) {}
+#endif
 
 #ifdef X86
 namespace {

@@ -42,6 +42,12 @@ std::vector<std::string> runnable_sets();
 
 long process_id();
 
+// The CPU that the calling thread is on, or -1. This and the next do something only on Linux.
+int current_cpu();
+
+// Narrows the calling thread's CPUs to those of them that are listed, if any are.
+void keep_thread_on(const std::vector<int>& cpus);
+
 // A pause for a thread that is spinning.
 void relax();
 

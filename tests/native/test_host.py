@@ -205,7 +205,7 @@ def test_bandwidth_is_that_of_the_best_way_to_read(undisturbed, monkeypatch):
             return memory.size / (20e9 if streams == 4 else 8e9)
 
     monkeypatch.setattr(native.machine, "available_memory", lambda: 0)  # a small buffer
-    monkeypatch.setattr(native.machine, "start_machine", lambda kernels, threads: Clocked())
+    monkeypatch.setattr(native.machine, "start_machine", lambda kernels, threads, nodes: Clocked())
     assert native.measure_bandwidth(2, undisturbed) == pytest.approx(20e9)
 
 

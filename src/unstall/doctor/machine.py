@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from unstall.backends import native
-from unstall.backends.native import host
+from unstall.backends.native import host, numa, topology
 from unstall.doctor import nvml, probe
 from unstall.doctor.outlook import published_bandwidth
-from unstall.doctor.records import GpuInfo, MachineInfo, Trouble
+from unstall.doctor.records import GpuInfo, MachineInfo, NumaInfo, Trouble
 
 PROBE_SECONDS = 90  # a first launch compiles C and PTX, after importing torch from a disk that may be cold
 _BY_HAND = "To see more, run: python -m unstall.doctor.probe"
@@ -29,6 +29,7 @@ def examine_machine(root: Path = Path("/")) -> MachineInfo:
     cores, quota, installed = host.usable_cores(root), host.cpu_quota(root), os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else installed
     memory, limit = psutil.virtual_memory().total, host.memory_limit(root)
+    kinds = topology.core_kinds(root)
     machine = MachineInfo(
         processor=_processor(),
         instruction_set=native.instruction_set(),
@@ -42,8 +43,26 @@ def examine_machine(root: Path = Path("/")) -> MachineInfo:
         memory_limit=limit if limit is not None and limit < memory else None,
         torch=_version("torch"),
         triton=_version("triton"),
+        core_kinds=tuple(kinds) if max(kinds) < sum(kinds) else (),
+        spared_cores=host.spared_cores(kinds),
+        numa=_examine_nodes(cores, root),
     )
     return with_gpus(machine)
+
+
+def _examine_nodes(threads: int, root: Path) -> NumaInfo | None:
+    if (installed := topology.installed_nodes(root)) == 1:
+        return None
+    plan = numa.plan_nodes(threads, root)
+    return NumaInfo(
+        installed,
+        len(topology.usable_nodes(root)),
+        placed=bool(plan.threads),
+        switched_off=not numa.is_wanted(),
+        policy=plan.policy,
+        balancing=topology.balances_pages(root),
+        trouble=Trouble(plan.obstacle, plan.cure) if plan.obstacle else None,
+    )
 
 
 def with_gpus(machine: MachineInfo) -> MachineInfo:

@@ -39,6 +39,17 @@ class Trouble:
 
 
 @frozen
+class NumaInfo:
+    installed_nodes: int
+    usable_nodes: int
+    placed: bool  # each node holds the weights that its threads read
+    switched_off: bool = False
+    policy: str | None = None  # the user's, for memory
+    balancing: bool = False  # the kernel's
+    trouble: Trouble | None = None
+
+
+@frozen
 class MachineInfo:
     processor: str
     instruction_set: str
@@ -57,6 +68,9 @@ class MachineInfo:
     card_trouble: Trouble | None = None  # why PyTorch cannot use the first GPU
     triton_launched_on: str | None = None
     triton_trouble: Trouble | None = None
+    core_kinds: tuple[int, ...] = ()  # performance, efficiency and low-power cores, where there are several kinds
+    spared_cores: int = 0  # low-power ones that `cores` leaves out
+    numa: NumaInfo | None = None  # where there are several nodes
 
 
 @frozen

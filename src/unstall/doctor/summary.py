@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from unstall.core.frozen import frozen
 from unstall.core.sizes import counted, format_bytes
 from unstall.doctor.findings import HEALTHY, Finding, ms
-from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, WeightGroup, is_gpu
+from unstall.doctor.records import GpuInfo, MachineInfo, Measurements, NumaInfo, WeightGroup, is_gpu
 
 
 @frozen
@@ -94,6 +94,8 @@ def machine_facts(machine: MachineInfo) -> list[tuple[str, str]]:
     return [
         ("processor", f"{machine.processor}, with the {machine.instruction_set} kernels"),
         ("cores", f"{machine.cores} usable, of {machine.installed_cpus} logical{quota}"),
+        *_under("core kinds", _core_kinds(machine)),
+        *_under("NUMA", _numa(machine.numa) if machine.numa else []),
         ("memory", f"{format_bytes(machine.available_bytes)} free of {format_bytes(machine.memory_bytes)}{limit}"),
         ("bandwidth", f"{gigabytes(machine.bandwidth)}, measured"),
         *([("gpu", f"{count} x {name}" if count > 1 else name) for name, count in gpus] or [("gpu", "none")]),
@@ -132,6 +134,37 @@ def printable(text: str) -> str:
 
 def _rate(tokens: float) -> str:
     return f"{tokens:,.{0 if tokens >= 10 else 1 if tokens >= 1 else 2}f}"
+
+
+def _under(name: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else name, line) for index, line in enumerate(lines)]
+
+
+def _core_kinds(machine: MachineInfo) -> list[str]:
+    if not machine.core_kinds:
+        return []
+    counts = zip(machine.core_kinds, ("performance", "efficiency", "low-power"), strict=True)
+    lines = [", ".join(f"{count} {kind}" for count, kind in counts if count) + "; each gets work by its speed"]
+    if machine.spared_cores and not machine.cpu_quota:
+        lines.append(f"The low-power ones are left out. To try them: threads={sum(machine.core_kinds)}")
+    return lines
+
+
+def _numa(numa: NumaInfo) -> list[str]:
+    nodes = f"{numa.usable_nodes} of {numa.installed_nodes} nodes"
+    if numa.trouble:
+        return [f"{nodes}; weights are not placed on them:", numa.trouble.cause, numa.trouble.cure]
+    if numa.switched_off:
+        return [f"{nodes}; weights are not placed on them", "To place them: unset UNSTALL_NUMA"]
+    if numa.policy:
+        advice = ["To keep weights near their threads, set no memory policy"] * (numa.usable_nodes > 1)
+        return [f"{nodes}; weights follow the policy {numa.policy}", *advice]
+    if numa.usable_nodes == 1:
+        return [f"{nodes}; weights are kept on it", "Allow more nodes for more bandwidth"]
+    if not numa.placed:
+        return [f"{nodes}; weights are not placed, with under 2 threads a node"]
+    advice = ["Page balancing adds faults. Try: sysctl kernel.numa_balancing=0"] * numa.balancing
+    return [f"{nodes}; each holds the weights that its threads read", *advice]
 
 
 def _gpu(gpu: GpuInfo) -> str:

@@ -71,6 +71,7 @@ class Placement:
     state_slots: int = 0  # how many recurrent states it can hold
     snapshots: int = 0  # how many of those the prefix cache may keep
     kv_cache: str = "auto"  # or "int8"
+    numa_nodes: int = 0  # that the CPU's threads and weights are divided among; 0 where the system places them
 
     @property
     def state_bytes(self) -> int:
@@ -97,6 +98,7 @@ class Placement:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
+        threads += f" on {self.numa_nodes} NUMA nodes" if self.numa_nodes else ""
         saved = sum(part.saved_bytes for part in self.parts)
         lossless = f" (lossless, from {format_bytes(self.weight_bytes + saved)})" if saved else ""
         cache = "int8 KV cache" if self.kv_cache == "int8" else "KV cache"

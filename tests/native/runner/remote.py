@@ -61,7 +61,7 @@ class Remote:
 
 
 class _Machine:
-    def __init__(self, remote, instruction_set, threads):
+    def __init__(self, remote, instruction_set, threads, nodes):  # the system places the runner's threads
         self._remote, self.index = remote, int(remote.call("start", instruction_set, threads)[0][0])
 
     def pack(self, *arguments):

@@ -13,6 +13,7 @@ import unstall._native as _native
 from unstall.backends.native.draws import Draws
 from unstall.backends.native.host import usable_cores
 from unstall.backends.native.machine import instruction_set, start_machine
+from unstall.backends.native.numa import NodePlan, plan_nodes
 from unstall.backends.native.on_demand import OnDemandTable
 from unstall.backends.native.packing import saved_bytes
 from unstall.backends.native.serialize import OpLabel, SerializedProgram
@@ -35,6 +36,7 @@ class ThreadPool(NamedTuple):
     machine: _native.Machine
     kernels: str
     threads: int
+    numa: NodePlan = NodePlan()
 
 
 class TracedStep(NamedTuple):
@@ -91,7 +93,13 @@ class NativeBackend:
         saved = {each.name: size for each in program.matrices if (size := saved_bytes(each, packed[each.name]))}
         parts = parts_for(program, sizes_of, "cpu", pool.kernels, saved)
         self.placement = Placement(
-            "native", parts, limits.pages * limits.page_size, executor.cache_bytes(), pool.threads, _notes(pool)
+            "native",
+            parts,
+            limits.pages * limits.page_size,
+            executor.cache_bytes(),
+            pool.threads,
+            _notes(pool),
+            numa_nodes=len(pool.numa.threads),
         )
 
     def submit(self, step: Step) -> Handle:
@@ -223,7 +231,8 @@ class NativeBackend:
 
 def start_pool(threads: int | None) -> ThreadPool:
     kernels, threads = instruction_set(), threads or usable_cores()
-    pool = ThreadPool(start_machine(kernels, threads), kernels, threads)
+    numa = plan_nodes(threads)
+    pool = ThreadPool(start_machine(kernels, threads, numa.seats), kernels, threads, numa)
     for note in _notes(pool):
         warn(note)
     return pool
@@ -231,10 +240,10 @@ def start_pool(threads: int | None) -> ThreadPool:
 
 def _notes(pool: ThreadPool) -> tuple[str, ...]:
     if pool.kernels != "portable":
-        return ()
+        return pool.numa.notes
     cure = (
         "Unset UNSTALL_ISA to use the vector ones."
         if len(_native.instruction_sets()) > 1
         else "The vector ones need AVX2, or NEON with the dot product. This processor or this build lacks them."
     )
-    return (f"Running on the portable kernels, which are several times slower. {cure}",)
+    return (f"Running on the portable kernels, which are several times slower. {cure}", *pool.numa.notes)

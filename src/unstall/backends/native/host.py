@@ -1,56 +1,59 @@
 """The cores and memory that this process may really use, which in a container is less than the machine has."""
 
 import mmap
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
-_ROOT = Path("/")
-_HUGE_PAGE = 2**21
+from unstall.backends.native.topology import ROOT, CoreKinds, core_kinds, read
+
+HUGE_PAGE = 2**21
 # Threads that have yet to start reserve a stack and a heap each, though they touch little of them.
 _ADDRESSES_FOR_THREADS = 2**28
 
 
-def usable_cores(root: Path = _ROOT) -> int:
+def usable_cores(root: Path = ROOT) -> int:
     """Physical cores, as a second thread on a core only competes for its memory and multipliers."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    kinds = core_kinds(root)
+    cores = sum(kinds) - spared_cores(kinds)
     return max(1, min(cores, int(cpu_quota(root) or cores)))  # rounded down: a throttled thread stalls the rest
 
 
-def cpu_quota(root: Path = _ROOT) -> float | None:
+def spared_cores(kinds: CoreKinds) -> int:
+    """Low-power cores share no cache with the rest, so every phase waits longer for them. A few are not worth that."""
+    return kinds.low_power if 4 * kinds.low_power <= sum(kinds) else 0
+
+
+def cpu_quota(root: Path = ROOT) -> float | None:
     """How many CPUs' worth of time a container may use."""
     quotas = []
     for group in _cgroups(root, "cpu"):
         quota = (
-            _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+            read(group / "cpu.max") or f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
         ).split()
         if len(quota) == 2 and all(word.isdecimal() and int(word) for word in quota):
             quotas.append(int(quota[0]) / int(quota[1]))
     return min(quotas, default=None)
 
 
-def memory_limit(root: Path = _ROOT) -> int | None:
+def memory_limit(root: Path = ROOT) -> int | None:
     limits = (_memory_limit(group) for group in _cgroups(root, "memory"))
     return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
 
 
-def available_memory(root: Path = _ROOT) -> int:
+def available_memory(root: Path = ROOT) -> int:
     available = min([psutil.virtual_memory().available, *_reservable(root)])
     for group in _cgroups(root, "memory"):
         limit = _memory_limit(group)
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        used = read(group / "memory.current") or read(group / "memory.usage_in_bytes")
         if limit.isdecimal() and used.isdecimal():
             # Cached files count as used, but give way when the memory is wanted.
-            counts = dict(line.partition(" ")[::2] for line in _read(group / "memory.stat").splitlines())
+            counts = dict(line.partition(" ")[::2] for line in read(group / "memory.stat").splitlines())
             cached = sum(
                 int(counts.get(f"total_{key}", counts.get(key, 0))) for key in ("active_file", "inactive_file")
             )
@@ -63,14 +66,26 @@ def reserve(size: int) -> np.ndarray:
     try:
         if sys.platform == "win32":
             return np.frombuffer(mmap.mmap(-1, size), np.uint8)
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(str(error)) from None
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # a kernel without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
-    return array[-array.ctypes.data % _HUGE_PAGE :][:size]
+    allow_huge_pages(array, True)
+    return array[-array.ctypes.data % HUGE_PAGE :][:size]
+
+
+def allow_huge_pages(memory: np.ndarray, allowed: bool) -> None:
+    """For pages that are yet to be touched. `memory` starts on a page."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        mapping, offset = mapping_of(memory)
+        with suppress(OSError):  # a kernel without them
+            mapping.madvise(mmap.MADV_HUGEPAGE if allowed else mmap.MADV_NOHUGEPAGE, offset, memory.size)
+
+
+def mapping_of(memory: np.ndarray) -> tuple[mmap.mmap, int]:
+    """The mapping that an array is a view of, and how far into it the array starts."""
+    whole: Any = memory if isinstance(memory.base, memoryview) else memory.base
+    return whole.base.obj, memory.ctypes.data - whole.ctypes.data
 
 
 def _reservable(root: Path) -> Iterator[int]:
@@ -84,14 +99,14 @@ def _reservable(root: Path) -> Iterator[int]:
             if limit != resource.RLIM_INFINITY:
                 left = limit - taken
                 yield left - min(_ADDRESSES_FOR_THREADS, left // 4)
-    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
-        kibibytes = dict(line.split()[:2] for line in _read(root / "proc/meminfo").splitlines())
+    if read(root / "proc/sys/vm/overcommit_memory") == "2":
+        kibibytes = dict(line.split()[:2] for line in read(root / "proc/meminfo").splitlines())
         yield 1024 * (int(kibibytes["CommitLimit:"]) - int(kibibytes["Committed_AS:"]))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders, in both versions of cgroups, of our group and of those above it, whose limits also bind."""
-    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", f"1:{controller}:/"]:
+    for line in read(root / "proc/self/cgroup").splitlines() or ["0::/", f"1:{controller}:/"]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
@@ -99,11 +114,4 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _memory_limit(group: Path) -> str:
-    return _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
+    return read(group / "memory.max") or read(group / "memory.limit_in_bytes")

@@ -1,12 +1,14 @@
 """Chooses the kernels, starts the threads, and measures how fast they can read memory."""
 
 import os
-from itertools import cycle
+from collections.abc import Sequence
+from itertools import cycle, pairwise
 
 import numpy as np
 
 import unstall._native as _native
 from unstall.backends.native.host import available_memory, reserve
+from unstall.backends.native.numa import place, plan_nodes
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError
 from unstall.load_options import MAX_THREADS
@@ -29,10 +31,11 @@ def instruction_set() -> str:
     return name
 
 
-def start_machine(kernels: str, threads: int) -> _native.Machine:
+def start_machine(kernels: str, threads: int, nodes: Sequence[tuple[int, Sequence[int]]] = ()) -> _native.Machine:
+    """`nodes` has, for each NUMA node, how many of the threads are kept on it, and its CPUs."""
     threads = checks.whole_number("threads", threads, 1, MAX_THREADS)
     try:
-        return _native.Machine(kernels, threads)
+        return _native.Machine(kernels, threads, nodes)
     except RuntimeError as error:
         raise CapacityError(f"The system would not start {threads} threads ({error}). Pass fewer threads.") from None
 
@@ -42,14 +45,17 @@ def measure_bandwidth(threads: int, undisturbed: bool = False) -> float:
 
     `undisturbed` times pieces so short that some escape a busy machine's scheduler, and takes the ninth decile.
     """
-    machine = start_machine(_native.instruction_sets()[0], threads)
+    numa = plan_nodes(threads)
+    machine = start_machine(_native.instruction_sets()[0], threads, numa.seats)
     # Touching a fresh gigabyte can take a second, which a person would wait for. Few cores come with small caches.
     most = min(2**30, threads * 192 * 2**20) if undisturbed else 2**30
-    memory = reserve(max(2**26, min(most, available_memory() // 2)))
+    memory = reserve(max(2**26, min(most, available_memory() // 2)) // 2**20 * 2**20)
     memory[::4096] = 1  # pages that were never written would all be the one page of zeros
+    count = 64 >> min(6, (threads - 1).bit_length()) if undisturbed else 1
+    memory, _ = place(memory, pairwise(range(0, memory.size + 1, memory.size // count)), numa)
     patterns = [(streams, distance) for streams in (1, 2, 4, 8) for distance in (0, 512, 1536)]
     if undisturbed:
-        pieces = np.split(memory[: memory.size // 2**20 * 2**20], 64 >> min(6, (threads - 1).bit_length()))
+        pieces = np.split(memory, count)
         turns = zip(cycle(pieces), patterns * max(1, len(pieces) // 3))
         rates = sorted(piece.size / machine.time_reading(piece, *pattern) for piece, pattern in turns)
         return rates[len(rates) * 9 // 10]

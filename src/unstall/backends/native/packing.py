@@ -84,6 +84,13 @@ def saved_bytes(matrix: Matrix, packed: np.ndarray) -> int:
     return _room_for(matrix) - packed.size if matrix.may_compress else 0
 
 
+def bytes_of_panels(matrix: Matrix, packed: np.ndarray) -> int:
+    """Without the exceptions or the orders that follow them."""
+    if saved_bytes(matrix, packed):
+        return _native.packed_bytes("lossless", packed_rows(matrix), matrix.columns)
+    return packed.size - order_bytes(matrix)
+
+
 def pack_weights(
     machine: _native.Machine,
     program: Program,

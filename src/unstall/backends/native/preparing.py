@@ -1,17 +1,31 @@
 """Gets a model's packed weights, from the cache or by packing and calibrating, and opens the back end on them."""
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from unstall.backends.native.backend import NativeBackend, ThreadPool, start_pool
 from unstall.backends.native.host import reserve
-from unstall.backends.native.packing import CODE, LAYOUT, divide, pack_weights, saved_bytes, starts_of, total_size
+from unstall.backends.native.numa import Span, place
+from unstall.backends.native.packing import (
+    CODE,
+    LAYOUT,
+    bytes_of_panels,
+    divide,
+    pack_weights,
+    saved_bytes,
+    starts_of,
+    total_size,
+)
 from unstall.backends.native.trial import NativeTrial
 from unstall.backends.protocol import Backend, Group
 from unstall.core.errors import CapacityError, warn
 from unstall.core.sizes import format_bytes
 from unstall.ir.encodings import LOSSLESS
+from unstall.ir.operands import Matrix
 from unstall.ir.program import Program
 from unstall.placement.layout import Partition
 from unstall.quant.calibration import calibrate
@@ -29,9 +43,10 @@ def open_partition(
     pool = pool or start_pool(partition.device.threads)
     try:
         memory = _cached_or_packed(pool, partition, supply, group)
+        memory, notes = place(memory, _matrices_in(memory, partition.program), pool.numa)
         packed = divide(partition.program, memory, _sizes_in(memory, partition.program))
         _warn_if_little_compressed(partition.program, packed)
-        return NativeBackend(
+        backend = NativeBackend(
             pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
         )
     except MemoryError:
@@ -39,6 +54,18 @@ def open_partition(
             "The system would not reserve memory for this model and its KV cache. "
             "Pass a smaller cache_tokens, kv_cache='int8', or quantize='int4'."
         ) from None
+    for note in notes:
+        warn(note)
+    backend.placement = replace(backend.placement, notes=(*backend.placement.notes, *notes))
+    return backend
+
+
+def _matrices_in(memory: np.ndarray, program: Program) -> Iterator[Span]:
+    """Each expert counts as a matrix."""
+    packed = divide(program, memory, _sizes_in(memory, program))
+    for matrix in (weight for weight in program.weights if isinstance(weight, Matrix) and not weight.on_demand):
+        start, size = packed[matrix.name].ctypes.data - memory.ctypes.data, bytes_of_panels(matrix, packed[matrix.name])
+        yield from pairwise(range(start, start + size + 1, size // matrix.count))
 
 
 def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupply, group: Group | None) -> np.ndarray:
