@@ -83,6 +83,7 @@ void without_gil(const Work& work) {
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
     module.def("instruction_sets", instruction_sets);
+    module.def("request_amx", request_amx);
     module.def("packed_bytes", [](const std::string& encoding, int rows, int columns) {
         return packed_bytes(encoding_named(encoding), rows, columns);
     });

@@ -67,7 +67,7 @@ Executor::Executor(std::shared_ptr<Machine> machine, const Description& descript
             case Op::pick: break;  // each thread's own scratch is all that these need
         }
     }
-    inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)));
+    inputs_ = os::Memory(input_bytes * size_t(std::max(program_.step_tokens, program_.step_draws)) + kInputsOverrun);
     segment_sums_ = os::Memory(sums_bytes);
     rates_ = os::Memory(rates_bytes * size_t(program_.step_tokens));
     const size_t row_bytes = size_t(round_up(width, kBlock)) * sizeof(float);
@@ -124,7 +124,13 @@ std::vector<int32_t> Executor::run(const StepArrays& arrays, size_t first, size_
     for (std::atomic<int>& finished : finished_segments_) finished.store(0, std::memory_order_relaxed);
     drawn_.resize(program_.logits && stop > program_.ops.size() ? step_.draws.size() : 0);
     store_history();
-    machine_->pool.run([&](Team& team) { replay(team, first, stop); });
+    machine_->pool.run([&](Team& team) {
+        // Some libraries set a thread's shapes once, and count on them to stay. With none set, this releases AMX.
+        AmxShapes found;
+        if (kernels_.get_amx_shapes) kernels_.get_amx_shapes(found);
+        replay(team, first, stop);
+        if (kernels_.set_amx_shapes) kernels_.set_amx_shapes(found);
+    });
     return drawn_;
 }
 

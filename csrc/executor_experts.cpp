@@ -37,7 +37,7 @@ void Executor::reserve_for_mixtures() {
     router_logits_ = os::Memory(logits);
     hidden_ = os::Memory(hidden);
     results_ = os::Memory(results);
-    for (Workspace& workspace : workspaces_) workspace.batch = os::Memory(batch * kRowBlock);
+    for (Workspace& workspace : workspaces_) workspace.batch = os::Memory(batch * kRowBlock + kInputsOverrun);
 }
 
 void Executor::route(Team& team, const Op& op, int rows) {

@@ -12,7 +12,7 @@ int most_outputs(const Op& op) { return round_up(op.linear.weight.rows / op.head
 size_t input_bytes(const Op& op, const Kernels& kernels, int rows) {
     const EncodingKernels& format = kernels.encodings[int(op.linear.weight.encoding)];
     const size_t chunks = size_t(divide_up(op.linear.weight.columns, format.chunk_columns));
-    return round_up<size_t>(chunks * format.chunk_bytes * size_t(rows), 64);
+    return round_up<size_t>(chunks * format.chunk_bytes * size_t(rows), 64) + kInputsOverrun;
 }
 
 }  // namespace

@@ -44,6 +44,11 @@ constexpr int kFewRows = 12;
 // read and written for every chunk, and for four panels those of 96 rows already take 24 KB.
 constexpr int kRowBlock = 96;
 
+// AMX multiplies this many rows at once, however few a task has left. So a matmul may read that many chunks past the end
+// of its inputs, and drops what comes of them.
+constexpr int kAmxRows = 16;
+constexpr size_t kInputsOverrun = kAmxRows * 1024;
+
 // The tokens in a page of the KV cache. A page's keys are transposed, so each element of a head is two whole vectors.
 constexpr int kPageSize = 32;
 
@@ -171,6 +176,7 @@ struct EncodingKernels {
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
     void (*warm_up)(const MatmulTask&);  // starts to fetch the task's first weights
     void (*multiply)(const MatmulTask&);
+    void (*multiply_with_amx)(const MatmulTask&);  // takes its place in the set `amx`
     const NeuronKernels* neurons;  // null if the sparse ops lack it
 };
 
@@ -240,6 +246,13 @@ struct ScoreKernels {
     int (*draw)(const float* scores, const int32_t* tokens, int count, float floor, uint64_t key);
 };
 
+// What the instruction LDTILECFG reads. A thread has one, which other libraries may have set.
+struct alignas(64) AmxShapes {
+    uint8_t palette, start_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+};
+
 struct RecurrentKernels;  // recurrent_kernels.h
 
 struct Kernels {
@@ -256,6 +269,9 @@ struct Kernels {
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams, int prefetch_distance);
     // Turns a panel of bfloat16, which it overwrites, into a `lossless` one and its exceptions.
     void (*compress_panel)(uint8_t* plain, int columns, uint8_t* panel, uint32_t* exceptions);
+    // Null unless the matmuls use AMX, and so change their thread's shapes.
+    void (*get_amx_shapes)(AmxShapes&);
+    void (*set_amx_shapes)(const AmxShapes&);
 };
 
 }  // namespace unstall

@@ -9,7 +9,7 @@
 namespace unstall {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni,
-    kernels_avx512bf16, kernels_neon;
+    kernels_avx512bf16, kernels_amx, kernels_neon;
 
 const bool streams_into_l1 = os::features().streams_into_l1;
 const bool quick_subnormals = os::features().quick_subnormals;
@@ -40,6 +40,9 @@ const InstructionSet kBuiltSets[] = {
 #ifdef UNSTALL_HAS_avx512bf16
     {"avx512bf16", &kernels_avx512bf16},
 #endif
+#ifdef UNSTALL_HAS_amx
+    {"amx", &kernels_amx},
+#endif
 #ifdef UNSTALL_HAS_neon
     {"neon", &kernels_neon},
 #endif
@@ -68,7 +71,9 @@ const Kernels& any_kernels() {
 
 const Kernels& kernels_named(const std::string& name) {
     for (const InstructionSet& set : usable_sets()) {
-        if (name == set.name) return *set.kernels;
+        if (name != set.name) continue;
+        require(name != "amx" || request_amx() == 0, "the system does not let this process use AMX");
+        return *set.kernels;
     }
     throw std::invalid_argument("this processor or build lacks the instruction set " + name);
 }
@@ -109,6 +114,14 @@ std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const InstructionSet& set : usable_sets()) names.push_back(set.name);
     return names;
+}
+
+int request_amx() {
+#ifdef UNSTALL_EMULATED
+    return 0;
+#else
+    return os::request_amx();
+#endif
 }
 
 Encoding encoding_named(const std::string& name) {

@@ -29,6 +29,8 @@ inline void require(bool condition, const char* complaint) {
 // Those that this build has and this processor runs, best first.
 std::vector<std::string> instruction_sets();
 
+int request_amx();  // as in os.h
+
 Encoding encoding_named(const std::string& name);
 SourceKind source_named(const std::string& name);
 

@@ -1,5 +1,6 @@
 #include "os.h"
 
+#include <cerrno>
 #include <cstring>
 #include <new>
 #include <utility>
@@ -21,6 +22,9 @@
 #include <xmmintrin.h>
 #ifndef _MSC_VER
 #include <cpuid.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
 #endif
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -135,6 +139,8 @@ Features features() {
     found.avx512 = found.avx2 && has(saved_registers(), 0xE6) && has(first.b, kFoundation | kDq | kBw | kVl);
     found.avx512_vnni = found.avx512 && has(first.c, 1u << 11);
     found.avx512_bf16 = found.avx512_vnni && has(second.a, 1u << 5);
+    constexpr unsigned kAmxTile = 1u << 24, kAmxInt8 = 1u << 25;
+    found.amx = found.avx512_vnni && has(saved_registers(), 0x60000) && has(first.d, kAmxTile | kAmxInt8);
     found.slow_bf16 = cpuid(0, 0).b == 0x756E6547;  // "Genu", of GenuineIntel
     found.streams_into_l1 = !found.slow_bf16 && (cpuid(1, 0).a >> 20 & 0xFF) >= 26 - 15;  // AMD's family 26 is Zen 5
     found.quick_subnormals = cpuid(0, 0).b == 0x68747541;  // "Auth", of AuthenticAMD
@@ -177,9 +183,19 @@ FloatMode::~FloatMode() { (void)saved_; }
 
 #endif
 
+int request_amx() {
+#if defined(X86) && defined(__linux__)
+    constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older headers lack their names
+    return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? 0 : errno;
+#else
+    return ENOSYS;
+#endif
+}
+
 std::vector<std::string> runnable_sets() {
     const Features found = features();
     std::vector<std::string> names;
+    if (found.amx) names.push_back("amx");
     if (found.avx512_bf16 && !found.slow_bf16) names.push_back("avx512bf16");
     if (found.avx512_vnni) names.push_back("avx512vnni");
     if (found.avx512_bf16 && found.slow_bf16) names.push_back("avx512bf16");

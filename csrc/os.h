@@ -31,7 +31,7 @@ private:
 
 // What both the processor and the operating system support.
 struct Features {
-    bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon_dot;
+    bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, amx, neon_dot;
     bool slow_bf16;  // Intel's bfloat16 dot product does half the work a cycle of its float32 multiply-add
     bool streams_into_l1, quick_subnormals;  // as in kernels.h
 };
@@ -39,6 +39,10 @@ Features features();
 
 // The instruction sets that this processor runs, best first, whether or not a build has their kernels.
 std::vector<std::string> runnable_sets();
+
+// Linux lets a process use AMX only once it has asked, as every signal then takes 8 KB more of a stack. Returns 0, or
+// the `errno` of a refusal.
+int request_amx();
 
 long process_id();
 

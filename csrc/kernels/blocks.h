@@ -378,9 +378,15 @@ struct Groups : Scales {
         return Scales::finish(header, fma(code, scale, Scales::minimum(header, block, piece)));
     }
 
+    // With kSigned, the middle is taken from each code, and no sum needs a start.
+    template <bool kSigned = false>
     INLINE static void unpack(const uint8_t* header, const uint8_t* block, uint8_t* out) {
         UNROLL
-        for (int step = 0; step < Dot::kSteps; ++step, out += kVectorBytes) store_int(out, codes(block, step));
+        for (int step = 0; step < Dot::kSteps; ++step, out += kVectorBytes) {
+            const I quad = codes(block, step);
+            if constexpr (!kSigned || !kCentred) store_int(out, quad);
+            else store_int(out, (quad + splat_int((128 - kMiddle) * kEachByte)) ^ splat_int(128 * kEachByte));
+        }
         UNROLL
         for (int run = 0; run < kRuns; ++run, out += kVectorBytes) store_int(out, multiplier(header, block, run));
         UNROLL

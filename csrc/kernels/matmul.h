@@ -190,6 +190,14 @@ NOINLINE void write_panels(const MatmulTask& task, const float* sums, int output
 }
 
 template <class Format>
+INLINE void add_products(const Matmul<Format>& matmul) {
+    const MatmulTask& task = matmul.task;
+    if (task.input_rows == 1 && task.streams == streams_for(1)) matmul.template multiply_few<streams_for(1), 1>();
+    else if (task.input_rows <= kFewRows) matmul.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
+    else matmul.multiply_many();
+}
+
+template <class Format, void (*kAddProducts)(const Matmul<Format>&) = add_products<Format>>
 void multiply(const MatmulTask& task) {
     const Linear& linear = *task.linear;
     const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
@@ -199,9 +207,7 @@ void multiply(const MatmulTask& task) {
         matmul.panels[stream] = panel_of(task, stream, streams);
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
-    if (task.input_rows == 1 && streams == streams_for(1)) matmul.template multiply_few<streams_for(1), 1>();
-    else if (task.input_rows <= kFewRows) matmul.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
-    else matmul.multiply_many();
+    kAddProducts(matmul);
     if constexpr (Format::kHeaderBytes > 0) {
         for (int stream = 0; stream < streams; ++stream) {
             float* sum = sums + stream * kPanelSums;

@@ -1,4 +1,5 @@
-// All the kernels, compiled once for each instruction set. The build names the one symbol that this exports.
+// All the kernels, compiled once for each instruction set. The build names the table that this exports. With
+// UNSTALL_AMX there is a second, `kernels_amx`, which shares all but some matmuls with the first.
 //
 // Everything else is in an unnamed namespace, and nothing here may use the C++ library's templates or inline
 // functions: the linker could hand this object's copy to code that runs on a processor without its instructions.
@@ -52,6 +53,10 @@ namespace {
 #include "scores.h"
 #include "neurons.h"
 #include "sparse.h"
+#ifdef UNSTALL_AMX
+#include "../simd/amx.h"
+#include "amx.h"
+#endif
 
 // A row of the table. The sizes and the matmul follow from the format.
 template <class Format>
@@ -77,7 +82,10 @@ constexpr EncodingKernels encoding(const char* name, Packer from_floats, const N
         row.prepare = prepare<Chunk, Format::kInputRuns.count, Format::kInputRuns.centre>;
     }
     row.warm_up = warm_up;
-    row.multiply = multiply<Format>;
+    row.multiply = row.multiply_with_amx = multiply<Format>;
+#ifdef UNSTALL_AMX
+    if constexpr (suits_amx<Format>()) row.multiply_with_amx = multiply_with_amx<Format>;
+#endif
     row.neurons = neurons;
     return row;
 }
@@ -145,12 +153,11 @@ constexpr AttentionKernels latent_kernels() {
     return {store_latent<T>, attend<T, LatentQueries>, attend_segment<T, LatentQueries>, merge_segments};
 }
 
-}  // namespace
+constexpr int kEncodingCount = int(sizeof kEncodings / sizeof kEncodings[0]);
 
-extern const Kernels UNSTALL_TABLE;
-const Kernels UNSTALL_TABLE = {
+constexpr Kernels kKernels = {
     kEncodings,
-    int(sizeof kEncodings / sizeof kEncodings[0]),
+    kEncodingCount,
     streams_for,
     {attention_kernels<float>(), attention_kernels<Half>(), kCodedAttention},
     {latent_kernels<float>(), latent_kernels<Half>(), latent_kernels<int8_t>()},
@@ -161,6 +168,37 @@ const Kernels UNSTALL_TABLE = {
     modulate,
     read_memory,
     compress_panel,
+    nullptr,
+    nullptr,
 };
+
+#ifdef UNSTALL_AMX
+constexpr struct AmxEncodings {
+    EncodingKernels rows[kEncodingCount] = {};
+    constexpr AmxEncodings() {
+        for (int i = 0; i < kEncodingCount; ++i) {
+            rows[i] = kEncodings[i];
+            rows[i].multiply = rows[i].multiply_with_amx;
+        }
+    }
+} kAmxEncodings;
+
+constexpr Kernels with_amx(Kernels kernels) {
+    kernels.encodings = kAmxEncodings.rows;
+    kernels.get_amx_shapes = get_amx_shapes;
+    kernels.set_amx_shapes = set_amx_shapes;
+    return kernels;
+}
+#endif
+
+}  // namespace
+
+extern const Kernels UNSTALL_TABLE;
+const Kernels UNSTALL_TABLE = kKernels;
+
+#ifdef UNSTALL_AMX
+extern const Kernels kernels_amx;
+const Kernels kernels_amx = with_amx(kKernels);
+#endif
 
 }  // namespace unstall

@@ -7,6 +7,7 @@ import pytest
 
 from tests.native.runner.builds import WINE, build, targets
 from tests.native.runner.remote import Remote
+from tests.support.matrix import FULL_MATRIX
 from unstall import _native
 from unstall.backends.native import backend, machine, packing
 
@@ -19,6 +20,9 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("any_set"):
         here = here[:1]
         elsewhere = [("sanitized", "avx2"), (WINE, "avx2")]
+    elif (for_amx := bool(metafunc.definition.get_closest_marker("amx"))) or not FULL_MATRIX:
+        # That set is mostly avx512vnni's code, and its own tests hold the rest to the same bits.
+        here, elsewhere = ([case for case in cases if (case[1] == "amx") == for_amx] for cases in (here, elsewhere))
     if metafunc.definition.get_closest_marker("in_process"):
         elsewhere = []
     cases = [pytest.param((kind, name), id=name) for kind, name in here]

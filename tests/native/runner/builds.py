@@ -14,7 +14,7 @@ from unstall import _native
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-X86_SETS = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16")
+X86_SETS = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16", "amx")
 WINE = "wine"  # the kind of runner that .ci/cross builds for Windows
 
 
@@ -50,7 +50,7 @@ BUILDS = {
 def targets():
     """Each kind of runner, with each of its instruction sets."""
     on_linux = [(kind, name) for kind, recipe in BUILDS.items() for name in recipe.sets]
-    return on_linux + [(WINE, name) for name in (*X86_SETS, "portable")]
+    return on_linux + [(WINE, name) for name in (*X86_SETS, "portable") if name != "amx"]
 
 
 def build(kind):

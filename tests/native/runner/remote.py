@@ -53,6 +53,9 @@ class Remote:
     def instruction_sets(self):
         return self.call("instruction_sets", returns=(np.uint8,))[0].tobytes().decode().split()
 
+    def request_amx(self):
+        return int(self.call("request_amx")[0][0])
+
     def packed_bytes(self, encoding, rows, columns):
         return int(self.call("packed_bytes", encoding, rows, columns)[0][0])
 

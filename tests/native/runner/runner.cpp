@@ -140,6 +140,7 @@ struct Runner {
         if (call == "split_panels") return split_panels();
         if (call == "open") return open();
         if (call == "run") return run();
+        if (call == "request_amx") return reply_with(double(request_amx()));
         if (call == "instruction_sets") {
             std::string names;
             for (const std::string& name : instruction_sets()) names += name + " ";

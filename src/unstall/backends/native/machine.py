@@ -1,5 +1,6 @@
 """Chooses the kernels, starts the threads, and measures how fast they can read memory."""
 
+import errno
 import os
 from collections.abc import Sequence
 from itertools import cycle, pairwise
@@ -10,10 +11,10 @@ import unstall._native as _native
 from unstall.backends.native.host import available_memory, reserve
 from unstall.backends.native.numa import place, plan_nodes
 from unstall.core import checks
-from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError
+from unstall.core.errors import ArgumentError, CapacityError, UnsupportedError, warn
 from unstall.load_options import MAX_THREADS
 
-INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
+INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
 
 
 def instruction_set() -> str:
@@ -22,13 +23,34 @@ def instruction_set() -> str:
     wanted = os.environ.get("UNSTALL_ISA", "").strip()
     name = "".join(filter(str.isalnum, wanted.lower()))  # people write AVX-512 and avx512_vnni
     if not wanted or name == "auto":
+        if usable[0] == "amx" and (refusal := _amx_refusal()):
+            warn(f"Prompts will be read more slowly, without AMX. {refusal} UNSTALL_ISA={usable[1]} hides this.")
+            return usable[1]
         return usable[0]
     cure = f"Unset it, or choose from {', '.join(usable)}."
     if name not in INSTRUCTION_SETS:
         raise ArgumentError(f"UNSTALL_ISA is {wanted!r}, which is no instruction set. {cure}")
     if name not in usable:
         raise UnsupportedError(f"UNSTALL_ISA is {wanted!r}, which this processor or this build lacks. {cure}")
+    if name == "amx" and (refusal := _amx_refusal()):
+        raise UnsupportedError(f"UNSTALL_ISA is {wanted!r}. {refusal} Or unset it.")
     return name
+
+
+def _amx_refusal() -> str | None:
+    """Asks the system for AMX. That changes the whole process, so it waits until those kernels are wanted."""
+    code = _native.request_amx()
+    if code == errno.ENOSPC:
+        return (
+            "Linux refused AMX, as a thread has a signal stack that is too small for its registers. "
+            "Give sigaltstack at least 16 KiB."
+        )
+    if code:
+        return (
+            f"The system refused AMX ({os.strerror(code)}). "
+            "It needs Linux 5.16 or later, and a sandbox must allow arch_prctl."
+        )
+    return None
 
 
 def start_machine(kernels: str, threads: int, nodes: Sequence[tuple[int, Sequence[int]]] = ()) -> _native.Machine:
@@ -45,8 +67,8 @@ def measure_bandwidth(threads: int, undisturbed: bool = False) -> float:
 
     `undisturbed` times pieces so short that some escape a busy machine's scheduler, and takes the ninth decile.
     """
-    numa = plan_nodes(threads)
-    machine = start_machine(_native.instruction_sets()[0], threads, numa.seats)
+    numa, kernels = plan_nodes(threads), next(name for name in _native.instruction_sets() if name != "amx")
+    machine = start_machine(kernels, threads, numa.seats)
     # Touching a fresh gigabyte can take a second, which a person would wait for. Few cores come with small caches.
     most = min(2**30, threads * 192 * 2**20) if undisturbed else 2**30
     memory = reserve(max(2**26, min(most, available_memory() // 2)) // 2**20 * 2**20)

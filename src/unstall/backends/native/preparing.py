@@ -90,9 +90,11 @@ def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupp
     if not (partition.settings.quantize in ("int8", "int4") or _worth_copying(size)):
         return pack()
     origin = (supply.identity, partition.cut_name, program.spec, program.weights, supply.calibration)
-    packer = (LAYOUT, CODE, pool.kernels)  # instruction sets round differently, which can tip a code either way
+    # Instruction sets round differently, which can tip a code either way. These two do not.
+    kernels = "avx512vnni" if pool.kernels == "amx" else pool.kernels
+    packer = (LAYOUT, CODE, kernels)
     encodings = Counter(matrix.encoding.label for matrix in program.matrices)
-    title = f"{supply.name}, {encodings.most_common(1)[0][0]}, {pool.kernels}"
+    title = f"{supply.name}, {encodings.most_common(1)[0][0]}, {kernels}"
     return cached((origin, packer), title, None if table_bytes else size, pool.threads, pack)
 
 

@@ -126,6 +126,64 @@ STAND_IN float reduce(Wide x, bool sum) {
 
 }  // namespace stand_in
 
+// In place of simd/amx.h. They trap where the processor would: on a register with no shape, or on shapes that disagree.
+#define UNSTALL_AMX_STAND_INS
+namespace amx {
+
+struct State {
+    struct {
+        uint8_t header[16];
+        uint16_t row_bytes[16];
+        uint8_t rows[16];
+    } shapes;
+    stand_in::Wide registers[8][16];
+};
+static thread_local State state;
+
+STAND_IN int rows_of(int index) {
+    if (state.shapes.header[0] != 1 || !state.shapes.rows[index]) __builtin_trap();
+    return state.shapes.rows[index];
+}
+
+template <class Shapes>
+STAND_IN void load_shapes(const Shapes& shapes) {
+    state = State{};
+    memcpy(&state.shapes, &shapes, sizeof shapes);
+}
+template <class Shapes>
+STAND_IN void store_shapes(Shapes& shapes) {
+    memcpy(&shapes, &state.shapes, sizeof shapes);
+}
+template <int kIndex>
+STAND_IN void clear() {
+    for (int r = 0; r < rows_of(kIndex); ++r) state.registers[kIndex][r] = stand_in::Wide{};
+}
+template <int kIndex>
+STAND_IN void load(const void* rows, ptrdiff_t stride) {
+    for (int r = 0; r < rows_of(kIndex); ++r)
+        memcpy(&state.registers[kIndex][r], (const char*)rows + r * stride, state.shapes.row_bytes[kIndex]);
+}
+template <int kIndex>
+STAND_IN void store(void* rows, ptrdiff_t stride) {
+    for (int r = 0; r < rows_of(kIndex); ++r)
+        memcpy((char*)rows + r * stride, &state.registers[kIndex][r], state.shapes.row_bytes[kIndex]);
+}
+template <int kSums, int kInputs, int kCodes>
+STAND_IN void dot_bytes() {
+    const int rows = rows_of(kSums), depth = 4 * rows_of(kCodes), bytes = state.shapes.row_bytes[kSums];
+    if (rows_of(kInputs) != rows || state.shapes.row_bytes[kInputs] != depth || state.shapes.row_bytes[kCodes] != bytes)
+        __builtin_trap();
+    auto& all = state.registers;
+    for (int r = 0; r < rows; ++r) {
+        for (int k = 0; k < depth; ++k) {
+            for (int lane = 0; lane < bytes / 4; ++lane)
+                all[kSums][r].u[lane] += uint32_t(all[kInputs][r].bytes[k] * all[kCodes][k / 4].bytes[4 * lane + k % 4]);
+        }
+    }
+}
+
+}  // namespace amx
+
 #undef _mm512_cmp_ps_mask
 #undef _mm512_cvtps_ph
 #undef _mm512_shuffle_epi32
