@@ -182,6 +182,12 @@ def test_an_early_gptq_checkpoint(tmp_path):
         checkpoint_of(made.folder).open_weights()
 
 
+def test_the_name_that_autogptq_gives_its_file(tmp_path):
+    made = written(tmp_path, "gptq")
+    (made.folder / "model.safetensors").rename(made.folder / "gptq_model-4bit-64g.safetensors")
+    assert assert_same_weights(made).is_downloaded
+
+
 def test_a_symmetric_file_marked_with_the_wrong_version(tmp_path):
     assert_same_weights(written(tmp_path, "gptq", first={LINEAR + "$": partial(files.gptq, less=0)}))
 

@@ -9,12 +9,14 @@ from unstall.files.folder import Files
 from unstall.files.safetensors import read_safetensors
 from unstall.files.tensor_file import StoredTensor, TensorFile
 
-WEIGHT_FILES = (
+_USUAL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_AUTO_GPTQ_FILES = (f"gptq_model-{bits}bit-{group}g.safetensors" for bits in (4, 8) for group in (128, 64, 32, -1))
+WEIGHT_FILES = (*_USUAL_FILES, *_AUTO_GPTQ_FILES)
 _SHARD = re.compile(r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)")
 
 
@@ -60,6 +62,6 @@ def _no_weights(files: Files) -> Exception:
         index = WEIGHT_FILES[1] if shards[0].endswith(".safetensors") else WEIGHT_FILES[3]
         return CheckpointError(f"{files.name} has shards but not their index, {index}. Download or copy it too.")
     return CheckpointError(
-        f"{files.name} has no weights: none of {', '.join(WEIGHT_FILES)} is there. "
+        f"{files.name} has no weights: none of {', '.join(_USUAL_FILES)} is there. "
         "Download them, or save the model with save_pretrained."
     )
