@@ -4,7 +4,9 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
+import llguidance
 import pytest
 from fastapi.testclient import TestClient
 from typer.testing import CliRunner
@@ -198,6 +200,18 @@ def test_the_order_of_a_lines_keys_changes_nothing(job):
     assert job.run()["errors"] == 0
     job.write([json.dumps(json.loads(job.input.read_text()), sort_keys=True)])
     assert job.run()["earlier"] == 1
+
+
+def test_what_the_lines_repeat_is_validated_once(job, monkeypatch):
+    validate = Mock(wraps=llguidance.LLMatcher.validate_grammar_with_warnings)
+    monkeypatch.setattr(llguidance.LLMatcher, "validate_grammar_with_warnings", validate)
+    schema = SCHEMA | {"title": "in no other test"}
+    tool = {"type": "function", "function": TOOL | {"parameters": schema}}
+    kinds = [{"json_schema": schema}, {"tools": [tool]}, {"choices": ["only", "here"]}]
+    job.write([{"messages": CHAT, "max_tokens": 1} | kind for kind in kinds] * 5)
+    assert job.run()["errors"] == 0
+    grammars = [call.args[0] for call in validate.call_args_list]
+    assert len(grammars) == len(set(grammars)) > 1
 
 
 def test_a_prompt_may_be_a_chat(job):

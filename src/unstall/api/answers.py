@@ -8,7 +8,7 @@ from typing import Any
 from unstall.core import checks
 from unstall.core.errors import ArgumentError, warn
 from unstall.core.frozen import frozen
-from unstall.text.json_schema import MAX_SCHEMA_CHARACTERS, enforceable, llguidance_cause
+from unstall.text.json_schema import MAX_SCHEMA_CHARACTERS, enforceable, llguidance_cause, validate_grammar
 
 ANSWER_OPTIONS = ("json_schema", "choices", "regex", "grammar")
 
@@ -120,9 +120,7 @@ def _check_length(option: str, characters: int, limit: int) -> None:
 
 def _check_compiles(option: str, grammar: str) -> None:
     """By itself, so that a fault is not blamed on the tools or reasoning that it is later joined to."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    failed, messages = validate_grammar(grammar)
     if failed:
         line = re.match(r"(?:at )?(\d+)\(", messages[0])
         place = f" at line {line[1]}" if line and option == "grammar" else ""

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from unstall.core import checks
@@ -19,6 +20,7 @@ MAX_PROPERTIES = 2000
 MAX_PATTERN_PROPERTIES = 64
 # Under `minProperties`, its time grows with nearly the cube of an object's optional properties.
 MAX_COUNTED_PROPERTIES = 200
+_KEPT_VERDICTS = 128
 
 # A space, or a line break and an indent. Given unlimited white space, a model at a loss writes nothing else.
 _LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
@@ -86,11 +88,18 @@ def read_schema(schema: Mapping[str, Any] | str, name: str) -> dict[str, Any]:
     return parsed
 
 
-def _compile(schema: dict[str, Any]) -> tuple[str | None, list[str]]:
-    """llguidance's error, or else its warnings."""
+@lru_cache(maxsize=_KEPT_VERDICTS)
+def validate_grammar(grammar: str) -> tuple[bool, tuple[str, ...]]:
+    """Whether llguidance refuses it, and its messages. That takes milliseconds, and a job's lines repeat it."""
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings("start: %json " + json.dumps(schema))
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return failed, tuple(messages)
+
+
+def _compile(schema: dict[str, Any]) -> tuple[str | None, list[str]]:
+    """llguidance's error, or else its warnings."""
+    failed, messages = validate_grammar("start: %json " + json.dumps(schema))
     causes = [llguidance_cause(message) for message in messages]
     return (causes[0], []) if failed else (None, causes)
 
