@@ -12,7 +12,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.report import TARGET_COLUMNS, table, target
 from benchmarks.turns import Ratio, take_turns
@@ -99,40 +101,64 @@ def kills(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
     ]
 
 
+class Timed(NamedTuple):
+    lines_a_second: float
+    share_in_steps: float  # of its time. The machine's drift hardly moves this
+    steps: int
+    tokens: int
+
+
 def speed(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
     """One loaded model serves all. The job's time includes checking its input, and writing and syncing its output."""
     import unstall
     from unstall.batch.job import open_job
     from unstall.model import runtime_of
 
-    def timed(name: str):
-        def lines_a_second(turn: int) -> float:
-            prompts = chats(arguments.lines, str(turn))
-            runtime_of(model).loop.restart()  # empties the prefix cache
-            source = write_job(folder / "timed", prompts)
-            start = time.perf_counter()
-            if name == "unstall batch":
-                with open_job(str(source), str(folder / f"timed-{turn}"), {}, retry_errors=False) as job:
-                    job.run(model, arguments.model, {}, progress=False)
-                done = job.summary.written - job.summary.errors
-            else:
-                results = getattr(model, name)(prompts, progress=False, **OPTIONS)
-                done = sum(1 for _ in results)
-            assert done == len(prompts)
-            return done / (time.perf_counter() - start)
+    steps: list[tuple[float, int]] = []
 
-        return lines_a_second
+    def timed_step(step):
+        start = time.perf_counter()
+        handle = submit(step)
+        steps.append((time.perf_counter() - start, len(step.tokens)))
+        return handle
+
+    def run(name: str, turn: int) -> Timed:
+        prompts = chats(arguments.lines, str(turn))
+        runtime_of(model).loop.restart()  # empties the prefix cache
+        source = write_job(folder / "timed", prompts)
+        steps.clear()
+        start = time.perf_counter()
+        if name == "unstall batch":
+            with open_job(str(source), str(folder / f"timed-{turn}"), {}, retry_errors=False) as job:
+                job.run(model, arguments.model, {}, progress=False)
+            done = job.summary.written - job.summary.errors
+        else:
+            done = sum(1 for _ in getattr(model, name)(prompts, progress=False, **OPTIONS))
+        seconds = time.perf_counter() - start
+        assert done == len(prompts)
+        in_steps, tokens = map(sum, zip(*steps, strict=True))
+        return Timed(done / seconds, in_steps / seconds, len(steps), tokens)
 
     names = ("unstall batch", "generate_batch", "generate_each")
     with unstall.load(arguments.model, device="cpu", quantize="int8", threads=arguments.threads) as model:
         model.generate_batch(chats(32, "warm"), progress=False, **OPTIONS)
-        rates, _ = take_turns({name: timed(name) for name in names}, arguments.turns)
-    print({name: [round(rate, 1) for rate in each] for name, each in rates.items()}, file=sys.stderr)
-    return [
-        target(f"`{name}` over `generate_batch`, on {arguments.lines:,} lines", ratio, 0.95)
-        for name in names[::2]
-        for ratio in [Ratio.of(rates[name], rates["generate_batch"])]
-    ]
+        backend = runtime_of(model).backend
+        submit, backend.submit = backend.submit, timed_step
+        runs, _ = take_turns({name: partial(run, name) for name in names}, arguments.turns)
+
+    def ratio(name: str, figure: str) -> Ratio | None:
+        return Ratio.of(*([getattr(each, figure) for each in runs[one]] for one in (name, "generate_batch")))
+
+    print({name: [round(one.lines_a_second, 1) for one in each] for name, each in runs.items()}, file=sys.stderr)
+    rows = []
+    for name in names[::2]:
+        label = f"`{name}` over `generate_batch`"
+        rows += [
+            target(f"{label}: lines a second", ratio(name, "lines_a_second"), 0.95),
+            target(f"{label}: share of the time in steps", ratio(name, "share_in_steps"), 0.95),
+            *(target(f"{label}: {count}", ratio(name, count), 1.05, at_most=True) for count in ("steps", "tokens")),
+        ]
+    return rows
 
 
 def main() -> None:
