@@ -6,7 +6,7 @@ from dataclasses import field
 from typing import Any, Literal, get_args
 
 from unstall.core import checks
-from unstall.core.errors import ArgumentError
+from unstall.core.errors import ArgumentError, UnsupportedError
 from unstall.core.frozen import frozen
 from unstall.core.sizes import parse_gibibytes
 from unstall.ir.encodings import FloatName, Quantize
@@ -68,6 +68,11 @@ class LoadOptions:
                 f"{options.cpu_moe_keyword} keeps experts in RAM, and tensor_parallel shards them over the GPUs. "
                 "Choose one: with tensor_parallel=1, several GPUs still share the layers."
             )
+        if options.draft == "mtp" and options.tensor_parallel > 1:
+            raise UnsupportedError(
+                "draft='mtp' shares the model's head, and tensor_parallel shards that. Use draft='lookup' or a small "
+                "model; or tensor_parallel=1, with which several GPUs still share the layers."
+            )
         return options
 
     @property
@@ -76,7 +81,7 @@ class LoadOptions:
 
     @property
     def draft_model(self) -> ModelName | None:
-        return None if self.draft in ("auto", "lookup") else self.draft
+        return None if self.draft in ("auto", "lookup", "mtp") else self.draft
 
 
 def _quantize(name: str, value: Any) -> str | None:
@@ -97,8 +102,8 @@ def kv_cache_named(name: str, value: Any) -> KvCache:
 
 def _draft(name: str, value: Any) -> ModelName | None:
     if not isinstance(value, str | os.PathLike | None):
-        raise checks.refuse(name, value, "'auto', 'lookup', None, or a small model's hub name or folder")
-    words = {"auto": "auto", "lookup": "lookup", "none": None}
+        raise checks.refuse(name, value, "'auto', 'lookup', 'mtp', None, or a small model's hub name or folder")
+    words = {"auto": "auto", "lookup": "lookup", "mtp": "mtp", "none": None}
     return words.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 

@@ -75,7 +75,8 @@ def load(
         state_slots: how many recurrent states a hybrid model holds: three for each sequence that runs, and up to half
             for the prefix cache. By default eight, and as many more as take the KV cache's memory again.
         prefix_cache: reuse what earlier prompts have computed, and draft from earlier replies.
-        draft: "lookup", None, or a small model with the same vocabulary. It changes the speed, never the text.
+        draft: "lookup", "mtp" (the checkpoint's own draft head), None, or a small model with the same vocabulary. It
+            changes the speed, never the text.
             "auto" is "lookup" on the native back end and None on the other.
         vram_budget: the most to take on each GPU, as GiB or as text such as "5GB". By default, what is free.
             What does not fit runs on the CPU: in a mixture of experts, the first layers' experts.
@@ -152,6 +153,10 @@ def start(
         backend, placement = _open(checkpoint, replace(layout, notes=(*notes, *layout.notes)), allowed, draft_backend)
         unless_loaded.callback(backend.close)
 
+        if settings.draft_head:
+            drafter, placement = _open_draft_head(checkpoint, layout, backend, placement)
+            unless_loaded.callback(drafter.close)
+
         native = placement.backend == "native"
         drafts = drafter or options.draft == "lookup" or (options.draft == "auto" and native)
         prompter = _prompter(checkpoint, options, settings.context, backend)
@@ -169,7 +174,7 @@ def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Sp
     target = runtime.checkpoint
     _check_vocabularies(small, target)
     allowed = _sharing_budget(allowed_devices(options), model.placement)
-    like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context)
+    like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context, draft_head=None)
     _, _, drafter = _open_draft(small, target, options, like, allowed, runtime.backend)
     return new_speculation(drafter, runtime.growth, options)
 
@@ -199,6 +204,8 @@ def _download(checkpoint: Checkpoint, settings: BackendSettings, allowed: Allowe
     if not checkpoint.is_downloaded:
         _plan(checkpoint, settings, allowed)
         checkpoint.download()
+    if settings.draft_head:
+        checkpoint.draft_head().download()
 
 
 def _plan(checkpoint: Checkpoint, settings: BackendSettings, allowed: AllowedDevices) -> Layout:
@@ -276,6 +283,18 @@ def _reserving(allowed: AllowedDevices, target: Layout) -> AllowedDevices:
 def _sharing_budget(allowed: AllowedDevices, other: Placement) -> AllowedDevices:
     """A draft model and its target share each budget. Both count the CUDA context, which errs on the safe side."""
     return replace(allowed, taken={device.device: device.total for device in other.devices})
+
+
+def _open_draft_head(
+    checkpoint: Checkpoint, layout: Layout, model: Backend, placement: Placement
+) -> tuple[Drafter, Placement]:
+    from unstall.backends.draft_head import open_draft_head, with_draft_head
+    from unstall.engine.draft_head import HeadDrafter
+
+    backend = open_draft_head(layout, checkpoint, model)
+    own_layers = len(checkpoint.draft_head().spec.layers)
+    drafter = HeadDrafter(backend, own_layers, model.limits, len(checkpoint.spec.layers))
+    return drafter, with_draft_head(placement, backend.placement)
 
 
 def _open_draft(

@@ -15,7 +15,7 @@ from unstall.ir.spec import Alibi, Attention, ModelSpec
 from unstall.load_options import LoadOptions
 from unstall.passes.part_experts import mixture_layers
 from unstall.placement.layout import Layout
-from unstall.placement.settings import BackendSettings
+from unstall.placement.settings import BackendSettings, DraftHeadSettings
 from unstall.quant.calibration import Sequences, calibration_ids, needs_calibration
 from unstall.quant.supply import WeightSupply
 
@@ -43,7 +43,16 @@ def backend_settings(checkpoint: Checkpoint, options: LoadOptions, device: str =
         n_cpu_moe=_n_cpu_moe(spec, options),
         kv_cache=options.kv_cache,
         lossless_by_default=lossless_by_default(checkpoint, options),
+        draft_head=_draft_head(checkpoint, options),
     )
+
+
+def _draft_head(checkpoint: Checkpoint, options: LoadOptions) -> DraftHeadSettings | None:
+    if options.draft != "mtp":
+        return None
+    head = checkpoint.draft_head()
+    ends = {name: encoding for name, encoding in checkpoint.stored.items() if name in ("embedding", "head")}
+    return DraftHeadSettings(head.spec, {**head.stored, **ends})
 
 
 def idle_cpu_moe(spec: ModelSpec, options: LoadOptions, has_gpu: bool) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
 class PartitionBackend(Backend, Protocol):
     """Runs one device's share of a model, a stretch at a time. A step is `begin`, `advance` to the end, `finish`."""
 
@@ -75,6 +76,9 @@ class PartitionBackend(Backend, Protocol):
         """
 
     def finish(self) -> Handle: ...
+
+    def lend(self, matrix: str) -> Any:
+        """One of its matrices as it holds it, for `WeightSupply.borrowed`."""
 
 
 class Group(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from unstall.backends.protocol import Handle, PartitionBackend, StartAgain
 from unstall.backends.taps import Tapping
-from unstall.ir.step import NO_PAGE, SLOTS, Limits, Paging, Pool, Step, first_step
+from unstall.ir.step import SLOTS, Limits, Pool, Step, first_step
 from unstall.placement.layout import Layout, Run, Send
 from unstall.placement.report import Placement, joined
 
@@ -48,6 +48,11 @@ class SplitBackend:
             placements.append(replace(own, parts=parts, devices=(partition.footprint,)))
         return joined("split", placements)
 
+    @property
+    def sampler(self) -> PartitionBackend:
+        """The one that has the head."""
+        return self._backends[self._sampler]
+
     def submit(self, step: Step) -> Handle:
         try:
             with self._only_gpu.holding(step) if self._only_gpu else nullcontext():
@@ -72,7 +77,7 @@ class SplitBackend:
 
     def _run(self, step: Step) -> Handle:
         for index, backend in enumerate(self._backends):
-            own = _in_smaller_pages(step, self.limits.page_size // backend.limits.page_size)
+            own = step.in_smaller_pages(self.limits.page_size // backend.limits.page_size)
             backend.begin(own if index == self._sampler else own._replace(draws=()))
         in_transit: deque[Callable[[], np.ndarray]] = deque()
         tapping = Tapping(step) if step.taps else None
@@ -86,19 +91,4 @@ class SplitBackend:
                 in_transit.append(backend.send(leg.buffer))
             else:
                 backend.receive(leg.buffer, in_transit.popleft()(), leg.add)
-        sampler = self._backends[self._sampler]
-        return tapping.finish(sampler) if tapping else sampler.finish()
-
-
-def _in_smaller_pages(step: Step, pieces: int) -> Step:
-    if pieces == 1:
-        return step
-
-    def divided(paging: Paging) -> Paging:
-        tables = np.maximum(paging.tables[..., None] * pieces + np.arange(pieces, dtype=np.int32), NO_PAGE)
-        copies = [(old * pieces + at, new * pieces + at) for old, new in paging.copies for at in range(pieces)]
-        return Paging(tables.reshape(len(tables), -1), tuple(copies))
-
-    tables, copies = divided(step.paging(None))
-    windows = {window: divided(paging) for window, paging in step.windows.items()}
-    return step._replace(page_tables=tables, copies=copies, windows=windows)
+        return tapping.finish(self.sampler) if tapping else self.sampler.finish()

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from unstall.backends.protocol import Handle, PartitionBackend
-from unstall.ir.program import Program
+from unstall.ir.program import Program, stream_of
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.step import Drawn, Step
 
@@ -48,6 +48,8 @@ class Tapping:
 def run_step(backend: PartitionBackend, program: Program, step: Step) -> Handle:
     """For a back end that runs a program from end to end. Of a group of ranks, only the first answers taps."""
     backend.begin(step)
+    if step.hidden is not None:
+        backend.receive(stream_of(program.spec), step.hidden, add=False)
     if not (step.taps and program.samples):
         backend.advance(0, len(program.ops))
         return backend.finish()

@@ -13,7 +13,7 @@ _WORDS = {
     "activation": ("relu",),
     "action": ("list", "clear"),
 }
-_MODELS = {"source": (), "model": (), "tokenizer": (), "adapter": (), "draft": ("auto", "lookup", "none")}
+_MODELS = {"source": (), "model": (), "tokenizer": (), "adapter": (), "draft": ("auto", "lookup", "mtp", "none")}
 
 
 def with_completion(command: Callable[..., None]) -> Callable[..., None]:

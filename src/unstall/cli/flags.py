@@ -40,7 +40,7 @@ class LoadFlags:
     kv_cache: Annotated[list[str] | None, _loading("auto or int8, for both keys and values.", *_KV_CACHE_FLAGS)] = None
     state_slots: Annotated[int | None, _loading("How many recurrent states a hybrid model holds.")] = None
     prefix_cache: Annotated[bool, _loading("Reuse what earlier prompts computed.")] = True
-    draft: Annotated[str | None, _loading("auto, lookup, none or a small model.")] = None
+    draft: Annotated[str | None, _loading("auto, lookup, mtp, none or a small model.")] = None
     vram_budget: Annotated[str | None, _loading("The most to take on each GPU: GiB, or as in 4500M.")] = None
     n_cpu_moe: Annotated[int | None, _loading("Keep the first N layers' experts in RAM.", "--n-cpu-moe", "-ncmoe")] = (
         None

@@ -52,14 +52,18 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
             given[name] = parse("--" + name.replace("_", "-"), given[name])
             if not given[name]:
                 raise ArgumentError(f"--{name} must be more than 0. For the CPU alone, use --gpus 0.")
-    if loading.draft or loading.adapter:
-        raise ArgumentError("plan counts one model with no draft, and an adapter changes nothing. Leave those out.")
+    drafts_itself = (loading.draft or "").strip().lower() == "mtp"
+    if (loading.draft and not drafts_itself) or loading.adapter:
+        raise ArgumentError(
+            "plan counts one model with no draft but its own (mtp), and an adapter changes nothing. Leave those out."
+        )
     if hardware.gpus is None and (hardware.gpu or hardware.vram):
         given["gpus"] = loading.tensor_parallel
     assumed = AssumedHardware(**given)
     backend = checks.choice("--backend", loading.backend or "auto", ("auto", "native", "torch"))
     device = checks.choice("--device", (loading.device or "auto").partition(":")[0], ("auto", "cpu", "cuda"))
     gpus = () if hardware.gpus == 0 or device == "cpu" or backend == "native" else gpus_for(assumed)
+    unsharded = loading.cpu_moe or loading.n_cpu_moe or drafts_itself
     options = LoadOptions.checked(
         quantize=loading.quantize,
         dtype=loading.dtype,
@@ -71,7 +75,8 @@ def plan(loading: LoadFlags, hardware: HardwareFlags, as_json: JsonFlag = False)
         vram_budget=loading.vram_budget,
         n_cpu_moe=loading.n_cpu_moe,
         cpu_moe=loading.cpu_moe,
-        tensor_parallel=loading.tensor_parallel or (1 if loading.cpu_moe or loading.n_cpu_moe else hardware.gpus or 1),
+        draft=loading.draft or "auto",
+        tensor_parallel=loading.tensor_parallel or (1 if unsharded else hardware.gpus or 1),
         revision=loading.revision,
         activation=loading.activation,
     )

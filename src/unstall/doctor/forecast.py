@@ -92,6 +92,8 @@ class Forecast:
         lines = [f"These are estimates for one sequence, {costs.DEPTH} tokens in, with no draft."]
         lines += map(_basis, devices.values())
         layout = self.asked.layout
+        if layout.partitions[0].settings.draft_head:
+            lines.append("The sizes count the draft head. What it saves depends on the text.")
         if len(layout.partitions) > 1:
             lines.append("The time that devices take to exchange rows has not been measured on real GPUs.")
         if any(matrix.by_neuron for partition in layout.partitions for matrix in partition.program.matrices):
@@ -180,6 +182,8 @@ def holdings(partition: Partition) -> str:
         words.append(f"experts of {counted(experts, 'layer')}")
     if partition.program.samples:
         words.append("head")
+    if partition.draft_head:
+        words.append("draft head")
     return ", ".join(words)
 
 

@@ -72,6 +72,7 @@ def bytes_read(model: Model, tokens: int = 1) -> list[tuple[Part, int]]:
         if spec.head.tied or part.name != "embedding"
         else (part, 0)
         for part in placement.parts
+        if part.name != "draft_head"  # drafts are off
     ]
 
     def share_read(device: str) -> float:

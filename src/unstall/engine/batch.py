@@ -85,7 +85,12 @@ class BatchEntry(NamedTuple):
 class Batch(NamedTuple):
     step: Step
     entries: list[BatchEntry]
-    tapped: list[Segment]  # for each of the step's taps
+    tapped: list[Segment]  # for each of the step's taps, but for a drafter's
+
+    def tapping_all(self, depth: int) -> "Batch":
+        """With a last tap, of every row."""
+        taps = (*self.step.taps, Tap(range(len(self.step.tokens)), (depth,)))
+        return self._replace(step=self.step._replace(taps=taps))
 
 
 def make_batch(segments: list[Segment], cache: Cache) -> Batch:
@@ -112,7 +117,7 @@ def make_batch(segments: list[Segment], cache: Cache) -> Batch:
         if segment.stop >= len(sequence.tokens) and sequence.request.max_new_tokens:
             for offset, position in enumerate(range(segment.stop - 1, sequence.stored)):
                 mask = segment.masks[offset] if segment.masks else None
-                draws.append(_draw(sequence.request, first_row + position, index, position, mask))
+                draws.append(draw_for(sequence.request, first_row + position, index, position, mask))
         entries.append(
             BatchEntry(segment, range(first_draw, sequence.last_draw), range(sequence.last_draw, len(draws)))
         )
@@ -121,7 +126,7 @@ def make_batch(segments: list[Segment], cache: Cache) -> Batch:
     return Batch(Step(*arrays, draws=tuple(draws), taps=tuple(taps), **state), entries, tapped)
 
 
-def _draw(request: Request, row: int, sequence: int, position: int, mask: np.ndarray | None) -> Draw:
+def draw_for(request: Request, row: int, sequence: int, position: int, mask: np.ndarray | None) -> Draw:
     prompt_length = len(request.prompt)
     too_early_to_end = position + 1 - prompt_length < request.min_new_tokens and request.end_tokens
     return Draw(

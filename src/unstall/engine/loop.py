@@ -39,7 +39,8 @@ class Loop:
 
     def speculate(self, speculation: Speculation | None) -> None:
         """Change the drafter between two steps. The old one stays open, for as long as its owner keeps it."""
-        if self._in_flight:
+        # A drafter that reads hidden states has missed those of the pages that were written without it.
+        if self._in_flight or (speculation and speculation.depth is not None):
             self.restart()
         elif self.speculation:
             self.speculation.restart()
@@ -98,6 +99,8 @@ class Loop:
             batch = self.scheduler.batch(self.speculation.propose if self.speculation else None)
             started = time.perf_counter()
             if batch is not None:
+                if self.speculation and self.speculation.depth is not None:
+                    batch = batch.tapping_all(self.speculation.depth)
                 self._in_flight.append((batch, self.backend.submit(batch.step)))
                 self.steps += 1
                 if len(self._in_flight) < self._depth:

@@ -97,7 +97,7 @@ class Scheduler:
 
     def commit(self, batch: Batch, drawn: list[Drawn]) -> None:
         now = time.perf_counter()
-        for segment, hidden in zip(batch.tapped, drawn[len(batch.step.draws) :], strict=True):
+        for segment, hidden in zip(batch.tapped, drawn[len(batch.step.draws) :], strict=False):
             if not segment.sequence.ended:
                 self._report_hidden(segment, hidden, now)
         for segment, scored, draws in batch.entries:

@@ -146,6 +146,17 @@ def architecture_of(name: str, values: Mapping[str, Any], context: int | None = 
     return replace(architecture, longest_context=longest, towers=FAMILIES[kind].towers + architecture.towers)
 
 
+def draft_head_of(name: str, values: Mapping[str, Any], context: int | None = None) -> Architecture:
+    """For a config that `architecture_of` has passed, of one of `types_with_draft_heads`."""
+    family = FAMILIES[values["model_type"]]
+    assert family.draft_head is not None
+    return family.draft_head.read(Config(name, values, context), family.read)
+
+
+def types_with_draft_heads() -> list[str]:
+    return [kind for kind, family in FAMILIES.items() if family.draft_head]
+
+
 def tokenizer_class(values: Mapping[str, Any], declared: str | None) -> str | None:
     """The class that transformers would read this model's tokenizer with; None for its generic one."""
     family = FAMILIES.get(str(values.get("model_type")))

@@ -1,8 +1,9 @@
 """Applying a weight map, and an adapter, to a checkpoint's tensors. Every shape is checked here."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, get_args
 
 from unstall.core.errors import CheckpointError, UnsupportedError, warn
@@ -122,7 +123,8 @@ def bind(
     weights = {}
     for weight, shape in weight_shapes(architecture.spec).items():
         entry, layer = entry_for(architecture, weight)
-        finder = _Finder(name, stored, updates, used, layer, "bias" if weight.endswith(".bias") else "weight")
+        kind = "bias" if weight.endswith(".bias") else "weight"
+        finder = _Finder(name, stored, updates, used, partial(architecture.module, layer=layer), kind)
         weights[weight] = finder(entry, shape) if isinstance(entry, str) else entry.build(finder, shape)
 
     adapted = [*replaced, *(f"{module}.weight" for module in updates)]
@@ -154,11 +156,11 @@ class _Finder:
     stored: Mapping[str, Source]
     updates: Mapping[str, Update]
     used: set[str]  # gains each tensor that is found
-    layer: str
+    in_layer: Callable[[str], str]
     kind: str
 
     def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
-        module = self._in_layer(module)
+        module = self.in_layer(module)
         key = f"{module}.{self.kind}"
         # A quantiser makes an ordinary linear layer of one that was stored as (inputs, outputs).
         transposed = transposed and not isinstance(self.stored.get(key), CodedSource)
@@ -168,14 +170,11 @@ class _Finder:
         return self.updates[module].merge(source) if module in self.updates else source
 
     def shape_of(self, module: str) -> Shape | None:
-        source = self.stored.get(f"{self._in_layer(module)}.weight")
+        source = self.stored.get(f"{self.in_layer(module)}.weight")
         return None if source is None else tuple(source.shape)
 
     def refuse(self, module: str, fault: str) -> NoReturn:
-        raise CheckpointError(f"In {self.name}, {self._in_layer(module)} {fault}")
-
-    def _in_layer(self, module: str) -> str:
-        return module.replace(".N.", f".{self.layer}.")
+        raise CheckpointError(f"In {self.name}, {self.in_layer(module)} {fault}")
 
 
 def _checked(name: str, key: str, source: Source | None, shape: Shape) -> Source:

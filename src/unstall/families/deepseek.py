@@ -6,6 +6,7 @@ from typing import Any
 
 from unstall.core.errors import warn
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, ORIGINAL_CONTEXT, Config, Values
+from unstall.families.draft_heads import DEEPSEEK_HEAD
 from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
@@ -269,8 +270,9 @@ FAMILIES = (
         old_types=("kimi_k2",),
         has_experts=True,
         gguf=(GgufForm("deepseek2", _from_gguf),),
+        draft_head=DEEPSEEK_HEAD,
     ),
-    Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM", glm4_moe_lite, has_experts=True),
+    Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM", glm4_moe_lite, has_experts=True, draft_head=DEEPSEEK_HEAD),
     Family(
         "mistral4",
         "Mistral4ForCausalLM",

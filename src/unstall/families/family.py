@@ -5,6 +5,7 @@ from dataclasses import field
 
 from unstall.core.frozen import frozen
 from unstall.families.config import Config, Values
+from unstall.families.draft_heads import DraftHeadForm
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.weight_map import Architecture
 
@@ -49,6 +50,7 @@ class Family:
     tokenizer_class: str | None = None  # what transformers' AutoTokenizer falls back on. None: its generic class
     overrules_tokenizer: bool = False  # it takes that class whatever the checkpoint declares
     gguf: tuple[GgufForm, ...] = ()
+    draft_head: DraftHeadForm | None = None
 
 
 def rename(values: Values, **new_names: str) -> None:

@@ -1,6 +1,7 @@
 """GLM-4.5 to 4.7: Llama with half of each head rotated, and DeepSeek-V3's experts after the first layers."""
 
 from unstall.families.config import Config, Values
+from unstall.families.draft_heads import DEEPSEEK_HEAD
 from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
@@ -46,5 +47,6 @@ FAMILIES = (
         has_experts=True,
         overrules_tokenizer=True,
         gguf=(GgufForm("glm4moe", _from_gguf, tensors={"mlp_norm": ("post_attention_norm",)}),),
+        draft_head=DEEPSEEK_HEAD,
     ),
 )

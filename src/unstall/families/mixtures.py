@@ -78,7 +78,7 @@ def with_experts(
 
 
 def with_drafting_layers(config: Config, architecture: Architecture) -> Architecture:
-    """Some checkpoints go on with layers that only draft tokens. Those change no logits, and are never read."""
+    """Some checkpoints go on with the layers of a draft head. Those change no logits, and are read apart."""
     own = len(architecture.spec.layers)
     drafting = config.count("num_nextn_predict_layers", 1, MAX_LAYERS, least=0)
     return replace(architecture, towers=tuple(f"layers.{index}" for index in range(own, own + drafting)))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unstall.families.config import MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, Config, Values
+from unstall.families.draft_heads import DraftHeadForm
 from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm, rename
 from unstall.families.gguf_settings import GgufSettings
@@ -185,8 +186,28 @@ def _from_gguf(settings: GgufSettings) -> Values:
     return values
 
 
+def _check_draft_layers(config: Config) -> None:
+    for key in ("mtp_layers_block_type", "mtp_hybrid_override_pattern"):
+        kinds = config.get(key, "*E")
+        if not isinstance(kinds, list | str) or [_OTHER_NAMES.get(str(kind), kind) for kind in kinds] != _DRAFT_LAYERS:
+            config.refuse(key, "A draft head must have attention and then experts. Use draft='lookup'.")
+
+
+_DRAFT_LAYERS = [_ATTENTION, _EXPERTS]
+_DRAFT_HEAD = DraftHeadForm(
+    {"layers_block_type": _DRAFT_LAYERS},
+    "layers.0.eh_proj",
+    {"token_norm": "layers.0.enorm", "hidden_norm": "layers.0.hnorm", "final_norm": "layers.1.final_layernorm"},
+    tower="mtp",
+    usual_count=0,
+    check=_check_draft_layers,
+)
 # The converter reorders the elements of queries and keys alike, which changes no score where nothing rotates.
-_GGUF_TENSORS = {"mlp_norm": ("attn_norm",), "to_experts": ("ffn_latent_down",), "from_experts": ("ffn_latent_up",)}
+_GGUF_TENSORS = {
+    "mlp_norm": ("post_attention_norm", "attn_norm"),  # a draft head's two layers share a block
+    "to_experts": ("ffn_latent_down",),
+    "from_experts": ("ffn_latent_up",),
+}
 
 FAMILIES = (
     Family(
@@ -198,5 +219,6 @@ FAMILIES = (
         has_experts=True,
         activation_key="mlp_hidden_act",
         gguf=tuple(GgufForm(name, _from_gguf, tensors=_GGUF_TENSORS) for name in ("nemotron_h", "nemotron_h_moe")),
+        draft_head=_DRAFT_HEAD,
     ),
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unstall.families.config import MAX_HEADS, Config, Values
+from unstall.families.draft_heads import QWEN_HEAD
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
 from unstall.families.llama import WEIGHTS, llama_like, rms_norm
@@ -119,5 +120,6 @@ FAMILIES = (
         activation_key=None,
         tokenizer_class="Qwen3_5Tokenizer",
         gguf=(GGUF,),
+        draft_head=QWEN_HEAD,
     ),
 )

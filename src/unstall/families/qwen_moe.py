@@ -5,6 +5,7 @@ from functools import partial
 
 from unstall.families import qwen, qwen3_5
 from unstall.families.config import Config, Values
+from unstall.families.draft_heads import QWEN_HEAD
 from unstall.families.expert_weights import ExpertLayout
 from unstall.families.family import Family, GgufForm
 from unstall.families.gguf_settings import GgufSettings
@@ -142,6 +143,7 @@ FAMILIES = (
         towers=("mtp",),
         activation_key=None,
         gguf=(replace(qwen3_5.GGUF, name="qwen3next", config=_hybrid_from_gguf, tiled_heads=False),),
+        draft_head=QWEN_HEAD,
     ),
     _family(
         "qwen3_5_moe_text",
@@ -153,5 +155,6 @@ FAMILIES = (
         tokenizer_class="Qwen3_5Tokenizer",
         overrules_tokenizer=True,
         gguf=(replace(qwen3_5.GGUF, name="qwen35moe", config=_hybrid_from_gguf),),
+        draft_head=QWEN_HEAD,
     ),
 )

@@ -178,9 +178,15 @@ class Architecture:
     spec: ModelSpec
     weights: Mapping[str, Entry]
     renamed: Mapping[str, str] = field(default_factory=dict)  # old to new, for any one part of a dotted name
-    towers: tuple[str, ...] = ()  # as in `Family`, and any layers that only draft tokens, such as `layers.46`
+    towers: tuple[str, ...] = ()  # as in `Family`, and the layers of a draft head, such as `layers.46`
     longest_context: int = 0  # what `context=` may ask for, where RoPE scaling reaches past the spec's
     unused: frozenset[str] = frozenset()  # modules that a checkpoint may have, though the model never reads them
+    moved: tuple[str, str] = ("", "")  # a draft head's modules that begin with the first are stored under the second
+
+    def module(self, name: str, layer: str) -> str:
+        """What a checkpoint calls a module of the map, in this layer."""
+        name, (old, new) = name.replace(".N.", f".{layer}."), self.moved
+        return new + name.removeprefix(old) if name.startswith(old) else name
 
 
 def separate_qkv(prefix: str, attention: Attention, gate: str = "gate_proj") -> Stacked:

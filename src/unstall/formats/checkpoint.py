@@ -13,6 +13,7 @@ from unstall.load_options import ModelName
 from unstall.text import Tokenizer
 
 if TYPE_CHECKING:
+    from unstall.formats.draft_head import DraftHead
     from unstall.formats.embedding import EmbeddingSettings
 
 
@@ -55,6 +56,12 @@ class Checkpoint(Protocol):
         from unstall.formats.embedding import EmbeddingSettings
 
         return EmbeddingSettings()
+
+    def draft_head(self) -> "DraftHead":
+        """The same one on every call. If it is known to have none, raises the error that says so."""
+        from unstall.formats.draft_head import no_draft_head
+
+        raise no_draft_head(self.name, "transformers keeps none in memory, so only a model loaded by name has one")
 
     def with_adapter(self, adapter: ModelName | None) -> "Checkpoint":
         """The same base model with this LoRA in place of any that it has, or with none."""

@@ -13,7 +13,7 @@ from unstall.hf.criteria import Criteria
 from unstall.hf.job import make_job
 from unstall.hf.past import hide_cache_in, read_past, take_cache, write_past
 from unstall.hf.processors import Processors
-from unstall.hf.rejections import rejection
+from unstall.hf.rejections import rejection, unsupported
 from unstall.hf.requests import beyond_engine
 from unstall.hf.rows import generate_rows
 from unstall.hf.runner import Runner
@@ -56,6 +56,8 @@ def generate(
         custom_criteria = _callables("stopping_criteria", stopping_criteria)
         runner = find_runner()
         runtime = runner.runtime
+        if getattr(settings, "use_mtp", None) and runner.options.draft != "mtp":
+            raise unsupported("use_mtp on this model", "Load it with draft='mtp', and every call then drafts so.")
         ids = input_ids if inputs is None else inputs
         keeps_cache = cache is not None or bool(keywords.get("use_cache") and settings.return_dict_in_generate)
         job = make_job(

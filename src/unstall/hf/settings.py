@@ -43,7 +43,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "token_healing": (False,),
     "assistant_early_exit": (),
     "assistant_ensemble_weight": (),
-    "use_mtp": (False,),
     "speculation_type": (),
 }
 _UNSUPPORTED_INPUTS = (

@@ -77,6 +77,7 @@ class Matrix(_Weight):
     on_demand: bool = False  # a table that is not loaded: each step reads its tokens' rows from the checkpoint
     count: int = 1  # of the experts whose rows it stacks, one after another
     streamed: bool = False  # it stays in RAM, and is copied to its device by each step that runs its op
+    borrowed: bool = False  # a draft head's that is not loaded: its model has it already, on the same device
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -361,6 +361,8 @@ class Embedding:
     learned_positions: bool = False  # a table of `ModelSpec.context` rows, added after any projection
     width: int | None = None  # when it differs from the model's, projections lead in and out
     norm: Norm | None = None  # comes last
+    # A draft head's: token_join(norm(embedding)) + hidden_join(norm(h)), where each step brings its rows of h.
+    joins: Norm | None = None
 
 
 @frozen

@@ -141,6 +141,7 @@ class Step(NamedTuple):
     windows: Mapping[int, Paging] = {}
     slots: Slots | None = None  # only a program with slot stores needs them
     taps: tuple[Tap, ...] = ()  # their results follow those of the draws
+    hidden: np.ndarray | None = None  # (tokens, width), float32: a draft head's stream as the step begins
 
     def paging(self, pool: int | None) -> Paging:
         if pool is None:
@@ -155,6 +156,20 @@ class Step(NamedTuple):
             return 1 + max(int(slots.max()) for slots in self.slots) if self.slots else 0
         tables, copies = self.paging(pool)
         return 1 + max([int(tables.max()), *map(max, copies)])
+
+    def in_smaller_pages(self, pieces: int) -> "Step":
+        """For a back end that has so many pages for each of these."""
+        if pieces == 1:
+            return self
+
+        def divided(paging: Paging) -> Paging:
+            tables = np.maximum(paging.tables[..., None] * pieces + np.arange(pieces, dtype=np.int32), NO_PAGE)
+            copies = [(old * pieces + at, new * pieces + at) for old, new in paging.copies for at in range(pieces)]
+            return Paging(tables.reshape(len(tables), -1), tuple(copies))
+
+        tables, copies = divided(self.paging(None))
+        windows = {window: divided(paging) for window, paging in self.windows.items()}
+        return self._replace(page_tables=tables, copies=copies, windows=windows)
 
     def without_copies(self) -> "Step":
         """To run it again, once they have been made."""

@@ -1,6 +1,7 @@
 """From a `ModelSpec` to a `Program`. The weights' names, which families map checkpoints onto, are fixed here.
 
     embedding, positions, project_in, embedding_norm, project_out, final_norm, head
+    {token, hidden}_{norm, join}                    how a draft head begins
     layers.N.{qkv, out, gate, up, down}
     layers.N.{attention_norm, mlp_norm}             before each branch; after it in a post-norm layer
     layers.N.{attention_out_norm, mlp_out_norm}     after each branch, in a sandwich or with no norm before it
@@ -93,7 +94,8 @@ def lower_layers(spec: ModelSpec, precision: Precision) -> tuple[tuple[Op, ...],
 
 def checkpoint_weights(spec: ModelSpec) -> tuple[Weight, ...]:
     """What a checkpoint must supply."""
-    return lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32)).weights
+    weights = lower(spec, Precision(FLOAT32, FLOAT32, FLOAT32)).weights
+    return tuple(weight for weight in weights if not (isinstance(weight, Matrix) and weight.borrowed))
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -101,6 +103,8 @@ def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
+    if spec.embedding.joins:
+        return _joined_embedding(spec, spec.embedding.joins, precision)
     stream, table = stream_of(spec), _table(spec, precision)
     embedded = stream if spec.embedding.width is None else Buffer("embedded", table.columns)
     ops: list[Op] = [Embed(embedded, table, "token", spec.embedding.scale)]
@@ -116,6 +120,19 @@ def lower_embedding(spec: ModelSpec, precision: Precision) -> list[Op]:
     if spec.layers and spec.layers[0].embedding:
         ops += _layer_embeddings(spec, spec.layers[0].embedding, precision)
     return ops
+
+
+def _joined_embedding(spec: ModelSpec, norm: Norm, precision: Precision) -> list[Op]:
+    """The stream begins with `Step.hidden`."""
+    weights, stream = WeightMaker(precision, "embedding"), stream_of(spec)
+    embedded, hidden = (Buffer(name, spec.width, dtype="float32") for name in ("embedded", "given"))
+    of_token = weights.linear("token_join", stream, embedded, norm=weights.norm("token_norm", norm, spec.width))
+    return [
+        Embed(embedded, _table(spec, precision), "token"),
+        Normalize(hidden, stream, weights.norm("hidden_norm", norm, spec.width)),
+        weights.linear("hidden_join", stream, hidden),
+        replace(of_token, accumulate=True),
+    ]
 
 
 def _layer_embeddings(spec: ModelSpec, embedding: LayerEmbedding, precision: Precision) -> list[Op]:
@@ -137,7 +154,7 @@ def lower_head(spec: ModelSpec, precision: Precision) -> list[Op]:
         ops.append(weights.linear("project_out", projected, source, norm=norm))
         source, norm = projected, None
     head = weights.linear("head", logits_of(spec), source, spec.head.bias, norm)
-    weight = table if spec.head.tied else head.weight
+    weight = table if spec.head.tied else replace(head.weight, borrowed=table.borrowed)
     return [*ops, replace(head, weight=weight, scale=spec.head.scale, soft_cap=spec.head.soft_cap)]
 
 
@@ -337,4 +354,5 @@ def _sparse_mlp(mlp: Mlp, weights: WeightMaker, stream: Buffer, norm: WeightedNo
 
 
 def _table(spec: ModelSpec, precision: Precision) -> Matrix:
-    return WeightMaker(precision, "embedding").matrix("embedding", spec.vocabulary, spec.embedding.width or spec.width)
+    table = WeightMaker(precision, "embedding").matrix("embedding", spec.vocabulary, spec.output_width)
+    return replace(table, borrowed=spec.embedding.joins is not None)

@@ -8,7 +8,9 @@ from unstall.ir.weights import Source, Weights
 
 
 def sources_for(program: Program, weights: Weights) -> Weights:
-    return {weight.name: _source(op, weight, weights) for op in program.ops for weight in op.weights}
+    borrowed = {matrix.name for matrix in program.matrices if matrix.borrowed}
+    loaded = ((op, weight) for op in program.ops for weight in op.weights if weight.name not in borrowed)
+    return {weight.name: _source(op, weight, weights) for op, weight in loaded}
 
 
 def _source(op: Op, weight: Weight, weights: Weights) -> Source:

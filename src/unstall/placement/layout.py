@@ -16,6 +16,7 @@ from unstall.ir.stores import History
 from unstall.ir.weights import Weights
 from unstall.passes.part_experts import routed_experts
 from unstall.placement import costs
+from unstall.placement.draft_head import head_limits, head_program
 from unstall.placement.hardware import Device
 from unstall.placement.report import Footprint, divides_neurons
 from unstall.placement.settings import BackendSettings
@@ -79,6 +80,16 @@ class Partition:
         limits = self.limits.with_cache(tokens, program.stores, settings.context)
         return replace(self, limits=with_slots(limits, program.spec, settings, tokens, self.device.backend.is_host))
 
+    @cached_property
+    def draft_head(self) -> "Partition | None":
+        """If there is one beside it. The sizes below count it too."""
+        head = self.settings.draft_head
+        if head is None or not self.program.samples:
+            return None
+        settings = replace(self.settings, stored=head.stored, draft_head=None)
+        program = head_program(head.spec, self.device.precision(settings), self.program)
+        return Partition(replace(self.device, context_bytes=0), program, settings, head_limits(self.limits))
+
     @property
     def state_bytes(self) -> int:
         return self.device.state_bytes(self.program.stores, self.limits.slots + self.device.backend.spare_slots)
@@ -87,7 +98,8 @@ class Partition:
     def cache_bytes(self) -> int:
         """The pages and the slots."""
         backend, limits = self.device.backend, self.limits
-        return self.state_bytes + sum(
+        size = self.state_bytes + (self.draft_head.cache_bytes if self.draft_head else 0)
+        return size + sum(
             (pages + backend.spare_pages) * backend.page_bytes(limits.stores_in(pool, self.program.stores))
             for pool, pages in limits.pools.items()
         )
@@ -103,6 +115,7 @@ class Partition:
         size += sum(to_come[pool] * backend.page_bytes(limits.stores_in(pool, stores)) for pool in limits.pools)
         # The history is whole from the start.
         size -= to_come[None] * backend.page_bytes([store for store in stores if isinstance(store, History)])
+        size += self.draft_head.growth_bytes if self.draft_head else 0
         return max(0, size - backend.mapping_bytes(stores, self.device))
 
     def tokens_within(self, size: int) -> int:
@@ -117,9 +130,13 @@ class Partition:
         working = backend.working_bytes(self.program, device, self.settings, self.limits)
         streaming = self.copies + backend.staging_bytes(ops)
         working += backend.rounding_bytes(ops, device) + streaming
+        weights = device.weight_bytes(ops)
+        if self.draft_head:
+            weights += self.draft_head.footprint.weights
+            working += self.draft_head.footprint.working
         return Footprint(
             device.name,
-            device.weight_bytes(ops),
+            weights,
             self.cache_bytes,
             working,
             device.memory,

@@ -15,7 +15,7 @@ from unstall.passes.part_experts import routed_experts
 
 @frozen
 class Part:
-    name: str  # "embedding", "layers.N" or "head"
+    name: str  # "embedding", "layers.N", "head" or "draft_head"
     device: str  # "cpu" or "cuda:N"
     bytes: int
     encoding: str
@@ -145,6 +145,8 @@ def parts_for(
     encodings: dict[str, set[str]] = {}
     experts = {op.up.part: sum(sizes[matrix.name] for matrix in op.matrices) for op in routed_experts(program.ops)}
     for weight in program.weights:
+        if isinstance(weight, Matrix) and weight.borrowed:
+            continue
         totals[weight.part] = totals.get(weight.part, 0) + sizes[weight.name]
         savings[weight.part] += saved.get(weight.name, 0)
         if isinstance(weight, Matrix) and weight.role not in ("positions", "router"):

@@ -21,6 +21,7 @@ from unstall.passes.part_experts import Parted, mixture_layers, part_experts
 from unstall.placement import costs, streaming
 from unstall.placement.hardware import Device
 from unstall.placement.knapsack import Option, cheapest_upgrades, frontier
+from unstall.placement.layout import Partition
 from unstall.placement.neurons import Counts, Ranking
 from unstall.placement.settings import BackendSettings
 from unstall.placement.slots import with_slots
@@ -291,6 +292,9 @@ class Search:
         # A layer that shares keys and values is not charged for them, so any device must have room for a copy.
         shared = set(stores_of(op for op in ops if not op.writes_stores))
         repeated = [op for op in ops if op.writes_stores and shared.intersection(op.stores)]
+        if at == ends.head and self._settings.draft_head:
+            head = Partition(device, Program(self._spec, tuple(end_ops)), self._settings, limits).draft_head
+            overhead += head.footprint.total if head else 0
         return device.memory - working - overhead - self._cost([*end_ops, *repeated], at, {}).bytes
 
     def _cost(self, ops: Sequence[Op], at: int, active: costs.Active) -> _Cost:

@@ -5,7 +5,14 @@ from dataclasses import field
 
 from unstall.core.frozen import frozen
 from unstall.ir.encodings import Encoding, FloatName, Quantize
+from unstall.ir.spec import ModelSpec
 from unstall.ir.stores import KvCache, StoreEncoding
+
+
+@frozen
+class DraftHeadSettings:
+    spec: ModelSpec
+    stored: Mapping[str, Encoding] = field(hash=False)
 
 
 @frozen
@@ -24,6 +31,7 @@ class BackendSettings:
     n_cpu_moe: int = 0  # the experts of this many first layers stay in RAM, whatever room a GPU has
     kv_cache: KvCache = "auto"
     lossless_by_default: bool = False  # with no `quantize`, the native back end holds bfloat16 in 12 bits
+    draft_head: DraftHeadSettings | None = None  # it goes where the model's head does
 
     @property
     def cache_encoding(self) -> StoreEncoding:

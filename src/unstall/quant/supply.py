@@ -1,5 +1,9 @@
 """What a back end is given to make its packed weights from, and how it reads them."""
 
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any
+
 import numpy as np
 
 from unstall.core.errors import CheckpointError, UnsupportedError
@@ -17,6 +21,7 @@ class WeightSupply:
     identity: str | None = None  # changes whenever the weights do. None: nothing made from them may be cached
     calibration: Sequences = ()  # the text that codes are fitted to. Empty: every column counts alike
     importance: Importance | None = None  # what that text gave, for a part of a split, which cannot run it alone
+    borrowed: Mapping[str, Any] = field(default_factory=dict)  # what `PartitionBackend.lend` gave for each such matrix
 
     @property
     def needs_trial(self) -> bool:

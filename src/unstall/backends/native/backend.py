@@ -66,6 +66,7 @@ class NativeBackend:
         fetched = {name: table.packed for name, table in self._tables.items()}
         serialized = SerializedProgram(program, {**packed, **fetched}, limits)
         self._program, self._group, self._indices = program, group, serialized.indices
+        self._packed = packed
         self._usual, self._places = serialized.usual, serialized.places
         self._last_hidden = serialized.last_hidden, serialized.last_hidden_out
         self._products_for_taps = sum(bool(op.calibrated) for op in serialized.for_taps)
@@ -154,6 +155,9 @@ class NativeBackend:
     def finish(self) -> Finished:
         return Finished(self._drawn)
 
+    def lend(self, matrix: str) -> np.ndarray:
+        return self._packed[matrix]
+
     def _stretches(self, first: int, stop: int) -> list[range]:
         """The executor's ops for these of the program."""
         if (first, stop) == (0, len(self._places)) and not self._step.taps:
@@ -221,7 +225,7 @@ class NativeBackend:
 
     def close(self) -> None:
         self._executor = self.pool = None
-        self._tables, self._description = {}, ()
+        self._tables, self._packed, self._description = {}, {}, ()
 
     def _open_executor(self) -> _native.Executor:
         if self._executor is None:

@@ -81,7 +81,7 @@ def divide(program: Program, memory: np.ndarray, sizes: Sequence[int] | None = N
 
 def saved_bytes(matrix: Matrix, packed: np.ndarray) -> int:
     """Not 0 if it is in the kernels' `lossless` encoding."""
-    return _room_for(matrix) - packed.size if matrix.may_compress else 0
+    return _room_for(replace(matrix, borrowed=False)) - packed.size if matrix.may_compress else 0
 
 
 def bytes_of_panels(matrix: Matrix, packed: np.ndarray) -> int:
@@ -110,6 +110,9 @@ def pack_weights(
     with progress("Loading weights", total_size(program)) as advance:
         while len(sizes) < len(places):
             weight = program.weights[len(sizes)]
+            if isinstance(weight, Matrix) and weight.borrowed:
+                sizes.append(0)
+                continue
             source, out = weights[weight.name], memory[start : start + _room_for(weight)]
             size = out.size
             if isinstance(weight, Vector):

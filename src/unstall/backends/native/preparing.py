@@ -46,6 +46,7 @@ def open_partition(
         memory, notes = place(memory, _matrices_in(memory, partition.program), pool.numa)
         packed = divide(partition.program, memory, _sizes_in(memory, partition.program))
         _warn_if_little_compressed(partition.program, packed)
+        packed |= supply.borrowed
         backend = NativeBackend(
             pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
         )
@@ -63,7 +64,9 @@ def open_partition(
 def _matrices_in(memory: np.ndarray, program: Program) -> Iterator[Span]:
     """Each expert counts as a matrix."""
     packed = divide(program, memory, _sizes_in(memory, program))
-    for matrix in (weight for weight in program.weights if isinstance(weight, Matrix) and not weight.on_demand):
+    for matrix in program.weights:
+        if not isinstance(matrix, Matrix) or matrix.on_demand or matrix.borrowed:
+            continue
         start, size = packed[matrix.name].ctypes.data - memory.ctypes.data, bytes_of_panels(matrix, packed[matrix.name])
         yield from pairwise(range(start, start + size + 1, size // matrix.count))
 

@@ -17,6 +17,7 @@ from unstall.backends.torch.drawn_rows import first_for_draws, narrow_to_draws
 from unstall.backends.torch.faults import has_fallback
 from unstall.backends.torch.graphs import Capture, CudaGraph, Graphs, empty_torchs_cache
 from unstall.backends.torch.inputs import Inputs, Stager
+from unstall.backends.torch.layouts import DeviceMatrix
 from unstall.backends.torch.matrices import DeviceWeights
 from unstall.backends.torch.outputs import Pending, mark, to_host
 from unstall.backends.torch.plain import PlainOps
@@ -158,6 +159,9 @@ class TorchBackend:
     def finish(self) -> Handle:
         with self._stepping(self._step):
             return self._finish()
+
+    def lend(self, matrix: str) -> DeviceMatrix:
+        return self.state.matrices[matrix]
 
     def grow(self, pool: Pool, units: int) -> bool:
         with driver.beside_captures(self._config.device):

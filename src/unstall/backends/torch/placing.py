@@ -22,7 +22,7 @@ from unstall.quant.supply import WeightSupply
 
 
 def place_weights(config: TorchConfig, supply: WeightSupply, group: Group | None = None) -> DeviceWeights:
-    placed, device, importance = DeviceWeights({}, {}), config.device, supply.importance or {}
+    placed, device, importance = DeviceWeights(dict(supply.borrowed), {}), config.device, supply.importance or {}
     after_the_caller(device)
     with (
         on_device(config, "loading the model", LOADING_CURE),
@@ -33,6 +33,8 @@ def place_weights(config: TorchConfig, supply: WeightSupply, group: Group | None
             return placed
         staging, streamed = Staging(config.program, device), {}
         for weight in config.program.weights:
+            if weight.name in supply.borrowed:
+                continue
             name, source = weight.name, supply.weights[weight.name]
             if isinstance(weight, Matrix):
                 into = staging.place(weight) if weight.streamed else None

@@ -92,7 +92,7 @@ class NativeTraits:
                 f"{weight.name} has {weight.columns} columns, which are not whole {encoding.name.upper()} blocks of "
                 f"{encoding.span}. Use a file of another type."
             )
-        if weight.on_demand:
+        if weight.on_demand or weight.borrowed:
             return 0
         name = "lossless" if weight.may_compress else encoding.name
         return _matrix_bytes(name, packed_rows(weight), weight.columns, weight.by_neuron) + order_bytes(weight)

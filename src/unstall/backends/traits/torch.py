@@ -71,7 +71,9 @@ class TorchTraits:
     def weight_bytes(self, weight: Weight) -> int:
         if isinstance(weight, Vector):
             return weight.nbytes
-        return 0 if weight.streamed else sum(tensor.nbytes for tensor in matrix_tensors(weight).values())
+        if weight.streamed or weight.borrowed:
+            return 0
+        return sum(tensor.nbytes for tensor in matrix_tensors(weight).values())
 
     def staging_bytes(self, ops: Sequence[Op]) -> int:
         return staging_bytes(ops)

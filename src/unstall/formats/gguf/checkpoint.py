@@ -23,6 +23,7 @@ from unstall.load_options import LoadOptions, ModelName
 from unstall.passes.lower import weight_shapes
 
 if TYPE_CHECKING:
+    from unstall.formats.draft_head import DraftHead
     from unstall.formats.embedding import EmbeddingSettings
 
 _NO_ADAPTER = f"adapter= cannot be merged into a GGUF file, whose weights are already rounded. {USE_ORIGINAL}"
@@ -77,6 +78,9 @@ class GgufCheckpoint(Checkpoint):
 
         return EmbeddingSettings(pooling_of(self._model) or "last")
 
+    def draft_head(self) -> "DraftHead":
+        return self._draft_head
+
     def with_adapter(self, adapter: ModelName | None) -> Checkpoint:
         if adapter is not None:
             raise UnsupportedError(_NO_ADAPTER)
@@ -84,6 +88,12 @@ class GgufCheckpoint(Checkpoint):
 
     def reopener(self) -> Callable[[], Checkpoint]:
         return partial(_reopen, self.name, self._model.files, self._model.parts, self._options)
+
+    @cached_property
+    def _draft_head(self) -> "DraftHead":
+        from unstall.formats.gguf.draft_head import GgufDraftHead
+
+        return GgufDraftHead(self, self._model, self._values, self._options.context)
 
     @cached_property
     def _neuron_counts(self) -> Sequence[np.ndarray] | None:

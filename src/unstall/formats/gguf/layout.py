@@ -63,6 +63,7 @@ _BY_MIXER: dict[type, dict[str, str]] = {
     Mamba2: _OF_RECURRENCES,
 }
 _WHOLE_NAMES = {"decay_rates": "ssm_a", "step_bias": "ssm_dt.bias", "skip": "ssm_d"}  # nothing is added to these
+_OF_DRAFT_HEADS = {"token_norm": "enorm", "hidden_norm": "hnorm", "final_norm": "shared_head_norm"}
 
 
 @frozen
@@ -76,12 +77,17 @@ class RowRun:
     flattened: Literal["by rows", "by columns"] | None = None  # where the file has a matrix for a vector
     row_shape: tuple[int, ...] | None = None  # where rows do not lie along the first axis alone, as experts' do not
     scale: float = 1.0  # multiplies the file's values
+    columns: range | None = None  # where it takes only some
 
 
-def fit(model: Gguf, spec: ModelSpec) -> ModelSpec:
-    """With what only the tensors say: which biases there are, whether the head is its own, and the predictors."""
+def fit(model: Gguf, spec: ModelSpec, block: int | None = None) -> ModelSpec:
+    """With what only the tensors say: which biases there are, whether the head is its own, and the predictors.
+
+    All the layers of a draft head are in one `block`.
+    """
     head = replace(spec.head, tied="output.weight" not in model.tensors, bias="output.bias" in model.tensors)
-    return replace(spec, layers=tuple(_fit_layer(model, *each) for each in enumerate(spec.layers)), head=head)
+    layers = tuple(_fit_layer(model, block or index, layer) for index, layer in enumerate(spec.layers))
+    return replace(spec, layers=layers, head=head)
 
 
 def _fit_mixer(model: Gguf, index: int, mixer: Mixer | None) -> Mixer | None:
@@ -126,7 +132,7 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     shapes = {name: shape for name, shape in weight_shapes(spec).items() if name not in family_of(model)[1].weightless}
     layout = {name: _runs(model, spec, name, shape) for name, shape in shapes.items()}
     used = {run.tensor for runs in layout.values() for run in runs} | set(ROTARY_TENSORS)
-    used |= _drafting_tensors(model, len(spec.layers))
+    used |= drafting_tensors(model, len(spec.layers))
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.mixer, Attention) and layer.mixer.shares is not None:  # a file may have these all the same
             used |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
@@ -140,18 +146,34 @@ def lay_out(model: Gguf, spec: ModelSpec) -> dict[str, list[RowRun]]:
     return layout
 
 
-def _drafting_tensors(model: Gguf, layers: int) -> set[str]:
-    """Layers that only draft tokens follow the model's own, and change no logits."""
+def lay_out_draft_head(model: Gguf, spec: ModelSpec, block: int) -> dict[str, list[RowRun]]:
+    def whole(tensor: str, *shape: int) -> RowRun:
+        _check_shape(model, tensor, shape)
+        return RowRun(tensor, range(shape[0]))
+
+    width, prefix = spec.width, f"blk.{block}.nextn."
+    in_layers = {name: shape for name, shape in weight_shapes(spec).items() if name.startswith("layers.")}
+    join = whole(f"{prefix}eh_proj.weight", width, 2 * width)
+    return {
+        **{name: _runs(model, spec, name, shape, block) for name, shape in in_layers.items()},
+        **{name: [whole(f"{prefix}{tensor}.weight", width)] for name, tensor in _OF_DRAFT_HEADS.items()},
+        "token_join": [replace(join, columns=range(width))],
+        "hidden_join": [replace(join, columns=range(width, 2 * width))],
+    }
+
+
+def drafting_tensors(model: Gguf, layers: int) -> set[str]:
+    """A draft head's blocks follow the model's own, and change no logits."""
     if f"blk.{layers}.nextn.eh_proj.weight" not in model.tensors:
         return set()
     own = tuple(f"blk.{index}." for index in range(layers))
     return {name for name in model.tensors if name.startswith("blk.") and not name.startswith(own)}
 
 
-def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> list[RowRun]:
+def _runs(model: Gguf, spec: ModelSpec, name: str, shape: tuple[int, ...], block: int | None = None) -> list[RowRun]:
     weight, suffix = (name.removesuffix(".bias"), "bias") if name.endswith(".bias") else (name, "weight")
     *place, part = weight.split(".")
-    prefix = f"blk.{place[1]}." if place else ""
+    prefix = f"blk.{block or place[1]}." if place else ""
     rows, form = shape[0], family_of(model)[1]
 
     def has(tensor: str) -> bool:

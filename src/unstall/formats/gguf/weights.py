@@ -16,7 +16,7 @@ from unstall.formats.gguf.layout import RowRun
 from unstall.formats.gguf.parts import Gguf
 from unstall.ir.encodings import FLOAT16, FLOAT32, Blocks, Encoding, FloatName, Floats, lacks_sparse_kernels
 from unstall.ir.spec import GatedMlp, ModelSpec, PlainMlp
-from unstall.ir.views import Joined, Recomputed, Rescaled, Transposed
+from unstall.ir.views import Columns, Joined, Recomputed, Rescaled, Transposed
 from unstall.ir.weights import CodedRows, Source, Weights
 from unstall.quant.gguf_blocks import GgufBlocks
 
@@ -41,7 +41,7 @@ class GgufWeights:
             up = gate.replace("gate", "up")
             kept[gate] = kept[up] = common_encoding(kept[gate], kept[up])
         for name, runs in self._matrices.items():
-            if runs[0].transposed and isinstance(kept[name], Blocks):  # blocks run along the file's rows
+            if isinstance(encoding := kept[name], Blocks) and not _has_whole_blocks(runs[0], encoding):
                 kept[name] = FLOAT16
         self._not_sparse = [name for name in _predicted_matrices(spec) if lacks_sparse_kernels(kept.get(name))]
         kept |= dict.fromkeys(self._not_sparse)
@@ -66,6 +66,8 @@ class GgufWeights:
             rows = _Rows(model.file_of(run.tensor), model.tensors[run.tensor], run)
             if run.scale != 1:
                 return Rescaled(rows, run.scale, 0.0)
+            if run.columns:
+                return Columns(rows, run.columns)
             if run.transposed:
                 return Transposed(rows)
             return Recomputed(rows, _FLATTENINGS[run.flattened]) if run.flattened else rows
@@ -109,6 +111,12 @@ def _predicted_matrices(spec: ModelSpec) -> list[str]:
     mlps = {at: layer.mlp for at, layer in enumerate(spec.layers) if isinstance(layer.mlp, PlainMlp | GatedMlp)}
     sparse = [at for at, mlp in mlps.items() if mlp.predictor]
     return [f"layers.{at}.{part}" for at in sparse for part in ("gate", "up", "down_t")]
+
+
+def _has_whole_blocks(run: RowRun, encoding: Blocks) -> bool:
+    """Blocks run along the file's rows."""
+    is_cut = run.columns is not None and (encoding.span is None or len(run.columns) % encoding.span)
+    return not (run.transposed or is_cut)
 
 
 def _row_shape(extent: Extent, run: RowRun) -> tuple[int, ...]:

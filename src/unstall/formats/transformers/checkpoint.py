@@ -1,7 +1,7 @@
 """A config.json with safetensors or .bin files, and perhaps a LoRA."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from unstall.core.errors import ArgumentError, CheckpointError, warn
@@ -24,6 +24,7 @@ from unstall.load_options import LoadOptions, ModelName
 from unstall.text.reading import VOCABULARY_FILES
 
 if TYPE_CHECKING:
+    from unstall.formats.draft_head import DraftHead
     from unstall.formats.embedding import EmbeddingSettings
     from unstall.formats.transformers.prequantised.keeping import Kept
 
@@ -105,12 +106,21 @@ class TransformersCheckpoint(Checkpoint):
         config = self._base.json(CONFIG) or {}
         return read_settings(self._with_modules() or self._base, config, self.spec.output_width, self.has_head)
 
+    def draft_head(self) -> "DraftHead":
+        return self._draft_head
+
     def with_adapter(self, adapter: ModelName | None) -> Checkpoint:
         files = None if adapter is None else find_adapter(adapter, self._options)
         return TransformersCheckpoint(self._named, self._base, files, self._options)
 
     def reopener(self) -> Callable[[], Checkpoint]:
         return partial(TransformersCheckpoint, self._named, self._base, self._adapter_files, self._options)
+
+    @cached_property
+    def _draft_head(self) -> "DraftHead":
+        from unstall.formats.transformers.draft_head import TransformersDraftHead
+
+        return TransformersDraftHead(self, self._base, self._values, self._quantiser, self._options.context)
 
     def _with_modules(self) -> Files | None:
         for files in (self._named, self._base):

@@ -1,8 +1,9 @@
 """What the weights are expected to be, from the config alone. A plan needs that before any are downloaded."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -29,7 +30,7 @@ def expected_weights(architecture: Architecture, rules: Sequence[Rule], adapted:
     for weight in checkpoint_weights(architecture.spec):
         if isinstance(weight, Matrix) and weight.role not in ("embedding", "positions"):
             entry, layer = entry_for(architecture, weight.name)
-            find = _Finder(matcher, adapted, layer)
+            find = _Finder(matcher, adapted, partial(architecture.module, layer=layer))
             weights[weight.name] = (
                 find(entry, weight.shape) if isinstance(entry, str) else entry.build(find, weight.shape)
             )
@@ -81,10 +82,10 @@ class _Finder:
 
     matcher: _Matcher
     adapted: Collection[str]
-    layer: str
+    in_layer: Callable[[str], str]
 
     def __call__(self, module: str, shape: Shape, transposed: bool = False) -> Source:
-        module = module.replace(".N.", f".{self.layer}.")
+        module = self.in_layer(module)
         name = _FUSED.sub(lambda fused: f".experts.0.{fused[1].removeprefix('gate_')}_proj", module)
         is_linear = len(shape) == 2 or name != module  # quantisers pass over other tensors of all experts
         encoding = self.matcher.encoding_of(name) if is_linear and name not in self.adapted else None
