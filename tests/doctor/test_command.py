@@ -78,7 +78,7 @@ def test_bash_completes_commands_flags_values_and_downloaded_models(tmp_path):
     assert shown.splitlines() == [
         "doctor",
         "--transformers --trace",
-        "int8 int4",
+        "lossless int8 int4",
         "some-org/some-model",
         "v100-16g v100-32g",
     ]
