@@ -141,8 +141,9 @@ def speed(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
 
     names = ("unstall batch", "generate_batch", "generate_each")
     with unstall.load(arguments.model, device="cpu", quantize="int8", threads=arguments.threads) as model:
-        model.generate_batch(chats(32, "warm"), progress=False, **OPTIONS)
         backend = runtime_of(model).backend
+        # Enough to touch the cache's pages, which would otherwise slow whichever goes first.
+        model.generate_batch(chats(min(arguments.lines, 200), "warm"), progress=False, **OPTIONS)
         submit, backend.submit = backend.submit, timed_step
         runs, _ = take_turns({name: partial(run, name) for name in names}, arguments.turns)
 
