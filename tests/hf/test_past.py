@@ -5,6 +5,7 @@ import gc
 import pickle
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache, StaticCache
@@ -13,6 +14,7 @@ from tests.hf.pairs import QUIET, TRANSFORMERS, assert_idle, load, loop_of, padd
 from tests.support.checkpoints import random_model, tiny
 from unstall import UnstallError, UnstallWarning
 from unstall.hf import accelerate
+from unstall.hf.batch import read_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -363,3 +365,12 @@ def test_between_two_calls_the_models_threads_leave_the_cores_to_the_script(monk
     for ids in (IDS, TEXT[:, 50:]):
         assert torch.equal(model(ids).logits, pair()[0](ids).logits)
     assert machine.method_calls == [("rouse", (), {}), ("rest", (), {})] * 2
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (0, 1), (1,)])
+def test_a_steps_logits_are_copied_only_if_they_must_be_rearranged(order):
+    results = np.arange(12, dtype=np.float32)
+    rows = [results[4 * at : 4 * at + 4] for at in order]
+    stacked = read_batch(IDS, None, 300).stack(rows).numpy()
+    assert np.array_equal(stacked, np.stack(rows))
+    assert np.shares_memory(stacked, results) == (order in [(0, 1, 2), (1,)])

@@ -10,6 +10,8 @@ from unstall.core.errors import ArgumentError
 from unstall.core.frozen import frozen
 from unstall.hf.rejections import rejection
 
+_CPU = torch.device("cpu")
+
 
 class _EmptyInput(RuntimeError, IndexError):
     """Which of the two transformers raises depends on its version."""
@@ -51,13 +53,26 @@ class Batch:
     def tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.copy()).to(self.device)
 
-    def stack(self, rows: list[Any]) -> torch.Tensor:
-        """The rows that a back end kept, as one float32 tensor."""
-        if isinstance(rows[0], np.ndarray):
-            return torch.from_numpy(rows[0][None] if len(rows) == 1 else np.stack(rows)).to(self.device)
+    def stack(self, rows: list[Any], shape: tuple[int, ...] = (-1,)) -> torch.Tensor:
+        """The rows that a back end kept, as one float32 tensor. `shape` is that of all but its last axis."""
+        if isinstance(rows[0], np.ndarray):  # shaped by numpy, as a torch op costs tens of microseconds after a step
+            stacked = torch.from_numpy(_stacked(rows).reshape(*shape, len(rows[0])))
+            return stacked if self.device == _CPU else stacked.to(self.device)
         for row in rows if rows[0].is_cuda else ():  # or the next step could reuse it before this stream has read it
             row.record_stream(torch.cuda.current_stream(row.device))
-        return torch.stack(rows).to(self.device)
+        return torch.stack(rows).to(self.device).unflatten(0, shape)
+
+
+def _stacked(rows: list[np.ndarray]) -> np.ndarray:
+    """With no copy, if they are one step's whole result, in order."""
+    if len(rows) == 1:
+        return rows[0]
+    whole = rows[0].base
+    if isinstance(whole, np.ndarray) and whole.dtype == rows[0].dtype and whole.shape == (len(rows) * len(rows[0]),):
+        places = whole.reshape(len(rows), -1)
+        if all(row.ctypes.data == place.ctypes.data for row, place in zip(rows, places, strict=True)):
+            return places
+    return np.stack(rows)
 
 
 def read_batch(
@@ -74,7 +89,7 @@ def read_batch(
         raise rejection(kind, f"input_ids must have the shape (rows, tokens), not {tuple(input_ids.shape)}.")
     if not input_ids.numel():
         raise rejection(_EmptyInput, "input_ids is empty. Give at least one token to continue from.")
-    ids = input_ids.cpu().numpy().astype(np.int64)
+    ids = (input_ids if input_ids.is_cpu else input_ids.cpu()).numpy().astype(np.int64)
     if attention_mask is None:
         real = np.ones(ids.shape, bool) if padding is None else ids != padding
     elif not isinstance(attention_mask, torch.Tensor):

@@ -61,7 +61,8 @@ def forward(
     else:
         raise unsupported(f"a {type(cache).__name__} as past_key_values", "Pass a DynamicCache(), or use_cache=True.")
     check_positions(whole, whole.width - new.width, position_ids, cache_position)
-    kept = new.columns(slice(-checks.whole_number("logits_to_keep", logits_to_keep, 0), None))
+    last = checks.whole_number("logits_to_keep", logits_to_keep, 0)
+    kept = new.columns(slice(-last, None)) if 0 < last < new.width else new
     prompts = whole.prompts()
     runtime.prompter.room_after(max(prompts, key=len), least=0)
 
@@ -114,7 +115,7 @@ def _run(runtime: Runtime, requests: dict[int, Request]) -> dict[int, _Row]:
 
 def _logits(rows: dict[int, _Row], kept: Batch, vocabulary: int) -> torch.Tensor:
     if sum(kept.lengths()) == kept.real.size:
-        return kept.stack([one for row in rows.values() for one in row.logits]).view(kept.rows, kept.width, vocabulary)
+        return kept.stack([one for row in rows.values() for one in row.logits], kept.ids.shape)
     logits = torch.zeros(kept.rows, kept.width, vocabulary, dtype=torch.float32, device=kept.device)
     for index, row in rows.items():
         if kept.real[index].any():
