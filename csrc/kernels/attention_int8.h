@@ -32,12 +32,12 @@ struct Factors {
     float unit;
     uint32_t start;  // of a sum, which takes the codes' centre out of it
 
-    // From whole vectors, `first` to `stop`.
-    void round(const float* values, int first, int stop) {
-        const float largest = largest_size(values + first, stop - first);
+    // From whole vectors, `first` to `stop`, whose `largest_size` is given.
+    INLINE void round(const float* values, int first, int stop, float largest) {
         const F inverse = splat(largest > 1e-30f ? kLargestFactor / largest : 0);
         F sum = zero();
-        for (int i = first; i < stop; i += kLanes) {
+        UNROLL_TWICE
+        for (ptrdiff_t i = first; i < stop; i += kLanes) {
             const F x = nearest(load(values + i) * inverse);
             store_factors(bytes + 2 * i, x);
             sum = sum + x;
@@ -122,10 +122,18 @@ struct CodedQueries : Queries {
 
     void read(const SequenceView& view, QueryRange range) {
         Queries::read(view, range);
+        const int size = view.attention->head_size;
         for (int q = 0; q < range.count; ++q) {
-            hadamard(heads[q], view.attention->head_size);
-            rounded[q].round(heads[q], 0, view.attention->head_size);
+            hadamard(heads[q], size);
+            rounded[q].round(heads[q], 0, size, largest_size(heads[q], size));
         }
+    }
+
+    // Every row's largest is found first, as each takes long to arrive.
+    NOINLINE void round_weights(int count, int first, int stop) {
+        float largest[kQueryTile];
+        for (int i = 0; i < count; ++i) largest[i] = largest_size(scores[i] + first, stop - first);
+        for (int i = 0; i < count; ++i) weights[i].round(scores[i], first, stop, largest[i]);
     }
 
     // Fills `partials` for queries q to q + Q. False if none of them sees this segment.
@@ -157,10 +165,10 @@ struct CodedQueries : Queries {
             store(value_scales + key, load(second_scales(keys[key / kPageSize]) + key % kPageSize));
         }
         softmax(attention, q, Q, base, first, stop, scores, partials, [&](const float*, size_t key, F weight) {
-            ahead.advance(kSoftmaxPace);
+            if (Q < kQueryTile) ahead.advance(kSoftmaxPace);  // a whole tile is too busy to wait for memory
             return if_less(zero(), weight, weight * load(value_scales + key), zero());  // an unseen key's may be NaN
         });
-        for (int i = 0; i < Q; ++i) weights[i].round(scores[i], from, stop);
+        round_weights(Q, from, stop);
 
         constexpr int kValueVectors = quad_vectors(Q);
         for (int i = 0; i < padded; i += kValueVectors * kLanes) {

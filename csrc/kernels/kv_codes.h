@@ -49,7 +49,7 @@ INLINE float largest_size(const float* x, int count) {
     F largest = zero(), spoilt = zero();
     for (int i = 0; i < count; i += kLanes) {
         largest = max(abs(load(x + i)), largest);
-        spoilt = spoilt + load(x + i) * zero();
+        spoilt = fma(load(x + i), zero(), spoilt);
     }
     return max_lanes(largest) + sum_lanes(spoilt);
 }
