@@ -62,6 +62,22 @@ INLINE void round_group(const float* source, int columns, float limit, float& sc
     scale = top * (1 / limit) + sum * 0;
 }
 
+// Joins each lane with the one kDistance from it: `a`'s in the lower of the two, and `b`'s in the upper.
+template <int kDistance, class Join>
+INLINE F join_lanes(F a, F b, const Join& join) {
+    const F numbers = lane_numbers(), partners = swap_lanes<kDistance>(numbers);
+    return join(if_less(numbers, partners, a, b), swap_lanes<kDistance>(if_less(numbers, partners, b, a)));
+}
+
+// Lane i of the result joins all the lanes of x[i]. That takes half the work of eight reductions.
+template <class Join>
+INLINE F reduce_eight(const F (&x)[8], const Join& join) {
+    const F low = join_lanes<2>(join_lanes<1>(x[0], x[1], join), join_lanes<1>(x[2], x[3], join), join);
+    const F high = join_lanes<2>(join_lanes<1>(x[4], x[5], join), join_lanes<1>(x[6], x[7], join), join);
+    const F halves = join_lanes<4>(low, high, join);
+    return join(halves, swap_lanes<8>(halves));
+}
+
 // Signed bytes, with a scale for each block.
 struct alignas(32) ByteChunk {
     static constexpr int kColumns = kSpan, kGroup = kBlock, kGroups = kColumns / kGroup;
@@ -70,14 +86,34 @@ struct alignas(32) ByteChunk {
     float sums[kGroups];           // of the rounded values, for the weights' minimums
     uint32_t starts[2 * kGroups];  // of each run's sum, if there is a centre
 
+    // As `round_group` does, but with a lane for each group wherever that has one number.
     INLINE void fill(const float* source, int columns, Runs runs) {
-        for (int group = 0; group < columns / kGroup; ++group) {
-            float scale, sum;
-            round_group(source + group * kGroup, kGroup, 127, scale, sum,
-                        [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
-            scales[group] = scale;
-            sums[group] = sum * scale;
+        F each[kGroups];
+        UNROLL
+        for (int g = 0; g < kGroups; ++g) {
+            const float* group = source + g * kGroup;
+            each[g] = g * kGroup < columns ? max(abs(load(group + kLanes)), max(abs(load(group)), zero())) : zero();
         }
+        const F tops = reduce_eight(each, [](F a, F b) { return max(a, b); });
+        float numbers[kLanes];
+        store(numbers, if_less(splat(1e-30f), tops, splat(127.f) / tops, zero()));
+        forget_memory();
+        UNROLL
+        for (int g = 0; g < kGroups; ++g) {
+            each[g] = zero();
+            if (g * kGroup >= columns) continue;
+            const F low = nearest(load(source + g * kGroup) * splat(numbers[g]));
+            const F high = nearest(load(source + g * kGroup + kLanes) * splat(numbers[g]));
+            store_bytes(codes + g * kGroup, to_int(low));
+            store_bytes(codes + g * kGroup + kLanes, to_int(high));
+            each[g] = low + high;
+        }
+        const F totals = reduce_eight(each, [](F a, F b) { return a + b; });
+        const F steps = tops * splat(1 / 127.f) + totals * zero();
+        store(numbers, steps);
+        memcpy(scales, numbers, sizeof scales);
+        store(numbers, totals * steps);
+        memcpy(sums, numbers, sizeof sums);
         fill_starts(columns, runs);
     }
 
