@@ -93,6 +93,8 @@ void Executor::prepare_row(Team& team, const Linear& linear, const float* source
     const Workspace& mine = workspaces_[size_t(team.index)];
     const int columns = linear.weight.columns;
     float *values = mine.row.data<float>(), *gathered = mine.gathered.data<float>();
+    if (norm.kind == NormKind::none && columns % kBlock == 0 && !linear.weight.order)
+        return format.prepare(source, columns, row, rows, inputs);  // which works while other cores' lines arrive
     kernels_.normalize(source, columns, norm, values);
     if (!linear.weight.order) return format.prepare(values, columns, row, rows, inputs);
     const auto gather = [&](const int32_t* order, uint8_t* out) {
@@ -329,10 +331,10 @@ void Executor::attend(Team& team, const Op& op) {
     uint8_t* scratch = workspaces_[size_t(team.index)].scratch.data();
     if (shared.stores_first) {
         // A head's keys for a page share cache lines, so one thread writes a run of them.
-        const int rows = int(step_.tokens.size()), runs = divide_up(rows, kPageSize);
-        team.each(op.attention.kv_heads * runs, [&](int task) {
-            for (int row = task % runs * kPageSize, stop = std::min(rows, row + kPageSize); row < stop; ++row) {
-                kernels.store(view(op, {step_.sequence_of[size_t(row)], row, row, 1}), 0, task / runs);
+        const int rows = int(step_.tokens.size()), heads = op.attention.kv_heads;
+        team.each(heads * divide_up(rows, kPageSize), [&](int task) {
+            for (int row = task / heads * kPageSize, stop = std::min(rows, row + kPageSize); row < stop; ++row) {
+                kernels.store(view(op, {step_.sequence_of[size_t(row)], row, row, 1}), 0, task % heads);
             }
         });
     }

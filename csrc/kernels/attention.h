@@ -9,6 +9,15 @@ constexpr int kHeadFloats = kMaxLatentSize + kBlock;  // room for a head and a v
 constexpr int kSegmentPages = kSegment / kPageSize;
 constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 
+INLINE const float* head_in_row(const SequenceView& view, int token, int head) {
+    return view.qkv + size_t(token) * view.qkv_stride + head * view.attention->head_size;
+}
+
+// For what is needed a whole task later.
+INLINE void fetch_far(const void* start, size_t bytes) {
+    for (size_t line = 0; line < bytes; line += kCacheLine) prefetch_stream(start, line);
+}
+
 // The rows lie far apart, and were mostly written by other cores.
 INLINE void fetch_head(const SequenceView& view, int token, int head) {
     const int size = view.attention->head_size;
@@ -20,7 +29,7 @@ INLINE void fetch_head(const SequenceView& view, int token, int head) {
 void read_head(const SequenceView& view, int token, int head, const Norm* norm, float* out) {
     const Attention& attention = *view.attention;
     const int size = attention.head_size, half = attention.frequencies;
-    const float* source = view.qkv + size_t(token) * view.qkv_stride + head * size;
+    const float* source = head_in_row(view, token, head);
     for (int i = 0; i < round_up(size, kBlock); i += kLanes) {
         const F x = first_lanes(load(source + i), size - i, 0);
         store(out + i, attention.clip != 0 ? clamp(x, -attention.clip, attention.clip) : x);
@@ -82,6 +91,13 @@ void read_key_and_value(const SequenceView& view, int token, int kv_head, float*
     const int value_head = attention.heads + (attention.kv_parts - 1) * attention.kv_heads + kv_head;
     fetch_head(view, token, value_head);
     fetch_head(view, token + 1, attention.heads + kv_head);
+    if (kv_head + 1 < attention.kv_heads) {  // the next task's, for the same tokens
+        fetch_far(head_in_row(view, token, attention.heads + kv_head + 1), size_t(size) * sizeof(float));
+        fetch_far(head_in_row(view, token, value_head + 1), size_t(size) * sizeof(float));
+        const int position = view.first_position + token;
+        const size_t share = attention.head_bytes / kPageSize;
+        fetch_far(head_in_page(view, position / kPageSize, kv_head + 1) + size_t(position % kPageSize) * share, share);
+    }
     read_head(view, token, attention.heads + kv_head, &attention.key_norm, key);
     read_head(view, token, value_head, nullptr, value);
     if (attention.value_epsilon == 0) return;

@@ -52,9 +52,19 @@ struct PromptQueries : Queries {
         }
     }
 
+    // Fetches where a tile's results will go, and the next task's queries, which are those before this one's.
+    static void fetch_rows(const SequenceView& view, QueryRange range, int first) {
+        const int size = view.attention->head_size, group = view.attention->heads / view.attention->kv_heads;
+        for (int q = range.first + first; q < range.first + first + kQueryTile; ++q) {
+            const int head = range.kv_head * group + q % group, earlier = q / group - range.count / group;
+            fetch_far(view.out + size_t(q / group) * view.out_stride + head * size, size_t(size) * sizeof(float));
+            if (earlier >= 0) fetch_far(head_in_row(view, earlier, head), size_t(size) * sizeof(float));
+        }
+    }
+
     // Fills `all_scores` and `all_partials` for the first `count` queries, which are whole tiles.
     template <class T>
-    void attend_tiles(const SequenceView& view, int kv_head, int count, int base) {
+    void attend_tiles(const SequenceView& view, QueryRange range, int count, int base) {
         const Attention& attention = *view.attention;
         const int size = attention.head_size, padded = round_up(size, kLanes);
         const Seen all = seen_by(0, count, base);
@@ -64,7 +74,7 @@ struct PromptQueries : Queries {
         const auto each_page = [&](int key, const auto& take) {
             for (int at = 0; at < kSquare && key + at < all.stop; at += kPageSize)
                 if (key + at + kPageSize > all.first)
-                    take(keys_of<T>(view, (base + key + at) / kPageSize, kv_head), at);
+                    take(keys_of<T>(view, (base + key + at) / kPageSize, range.kv_head), at);
         };
         // Calls `take(q, from, stop, fresh)` for each tile that sees any of the square at `key`.
         const auto each_tile = [&](int key, const auto& take) {
@@ -90,6 +100,7 @@ struct PromptQueries : Queries {
         }
         for (int q = 0; q < count; q += kQueryTile) {
             const Seen seen = seen_by(q, kQueryTile, base);
+            if (position[range.count - 1] < base + kSegment) fetch_rows(view, range, q);
             softmax(attention, q, kQueryTile, base, seen.first, seen.stop, all_scores + q, all_partials + q);
         }
         for (int key = all.first / kSquare * kSquare; key < all.stop; key += kSquare) {
@@ -112,7 +123,7 @@ struct PromptQueries : Queries {
         const int many = range.count < kPromptQueries ? 0 : range.count / kQueryTile * kQueryTile;
         if (many) {
             ahead.start(view, range.kv_head, segment, oldest[0], position[range.count - 1]);
-            attend_tiles<T>(view, range.kv_head, many, segment * kSegment);
+            attend_tiles<T>(view, range, many, segment * kSegment);
             for (int q = 0; q < many; ++q) take(q, all_partials[q]);
         }
         Queries::attend<T>(view, range, segment, take, many);
