@@ -7,6 +7,7 @@
 constexpr int kQueryTile = least(6, kAccumulators);
 constexpr int kHeadFloats = kMaxLatentSize + kBlock;  // room for a head and a vector's overhang
 constexpr int kSegmentPages = kSegment / kPageSize;
+constexpr int kRunsAhead = 3;  // of a page's keys or values, that a decode asks for
 constexpr int kPartialFloats = partial_floats(kMaxHeadSize);
 
 INLINE const float* head_in_row(const SequenceView& view, int token, int head) {
@@ -61,19 +62,22 @@ INLINE T* keys_of(const SequenceView& view, int page, int kv_head) {
     return (T*)(head_in_page(view, page, kv_head) + (kCoded<T> ? kScaleBytes : 0));
 }
 
+// For a task that reads from page `first` to page `last`. After those come the next head's.
+INLINE const uint8_t* head_to_come(const SequenceView& view, int page, int kv_head, int first, int last) {
+    return page <= last ? head_in_page(view, page, kv_head)
+                        : head_in_page(view, least(first + page - last - 1, last), kv_head + 1);
+}
+
 // Fetches the pages that come next, while a segment is worked on. It takes a line from each in turn, as fewer streams
 // would keep too few requests in flight, and it keeps pace with all of the work, so that memory is never idle.
 struct Lookahead {
     const uint8_t* pages[kSegmentPages];
     int fetched, due, bytes;  // of each
 
-    // After a head's last page comes the next head's first.
     void start(const SequenceView& view, int kv_head, int segment, int oldest, int newest) {
         const int first = oldest / kPageSize, last = newest / kPageSize;
-        for (int i = 0, page = least((segment + 1) * kSegmentPages, last + 1); i < kSegmentPages; ++i, ++page) {
-            pages[i] = page <= last ? head_in_page(view, page, kv_head)
-                                    : head_in_page(view, least(first + page - last - 1, last), kv_head + 1);
-        }
+        for (int i = 0, page = least((segment + 1) * kSegmentPages, last + 1); i < kSegmentPages; ++i, ++page)
+            pages[i] = head_to_come(view, page, kv_head, first, last);
         fetched = due = 0, bytes = int(view.attention->head_bytes);
     }
 
@@ -120,10 +124,11 @@ void store_token(const SequenceView& view, int token, int kv_head) {
     for (int i = 0; i < size; i += kLanes) store_finite(values + slot * padded + i, load(value + i));
 }
 
-// out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors), while the bytes at `ahead` are fetched.
+// out (Q x V vectors) (+)= left (Q x depth) times right (depth x V vectors). Meanwhile as many bytes are fetched from
+// `ahead`, and with AVX-512 from `far` too, which keeps more requests in flight than L1 has room for.
 template <int Q, int V, int kLeftStride, int kOutStride, bool kFetches = true, class T>
 NOINLINE void small_matmul(const float* left, const T* right, int right_stride, int depth, bool fresh, float* out,
-                           const void* ahead) {
+                           const void* ahead = nullptr, const void* far = nullptr) {
     constexpr int W = V * kParts, kBytes = V * kLanes * sizeof(T);
     constexpr int kLong = most(Q, W), kShort = least(Q, W);
     raw::F sum[Q][W];
@@ -135,7 +140,10 @@ NOINLINE void small_matmul(const float* left, const T* right, int right_stride, 
     UNROLL_TWICE
     for (ptrdiff_t k = 0; k < depth; ++k, right += right_stride) {
         UNROLL
-        for (int line = 0; kFetches && line < kBytes; line += kCacheLine) prefetch(ahead, size_t(k * kBytes + line));
+        for (int line = 0; kFetches && line < kBytes; line += kCacheLine) {
+            prefetch(ahead, size_t(k * kBytes + line));
+            if (kParts == 1) prefetch_stream(far, size_t(k * kBytes + line));
+        }
         // The shorter side of the tile stays in registers while the longer one passes by.
         UNROLL
         for (int outer = 0; outer < kLong; ++outer) UNROLL
@@ -251,30 +259,39 @@ struct Queries {
         const int first = most(oldest[q] - base, 0), stop = least(position[q + Q - 1] + 1 - base, kSegment);
         if (first >= stop) return false;
         const int first_page = first / kPageSize, last_page = (stop - 1) / kPageSize;
-        const auto keys = [&](int page) { return keys_of<T>(view, base / kPageSize + page, kv_head); };
-        const auto values = [&](int page) { return keys(page) + size * kPageSize; };
+
+        // Keys and values in the order in which they are read, and on into the next segment.
+        const int pages = last_page + 1 - first_page;
+        const T* runs[2 * kSegmentPages + kRunsAhead];
+        for (int i = 0; i < pages; ++i) {
+            runs[i] = keys_of<T>(view, base / kPageSize + first_page + i, kv_head);
+            runs[pages + i] = runs[i] + size * kPageSize;
+        }
+        for (int i = 0; i < kRunsAhead; ++i) {
+            runs[2 * pages + i] = (const T*)head_to_come(view, base / kPageSize + last_page + 1 + i, kv_head,
+                                                         oldest[q] / kPageSize, position[q + Q - 1] / kPageSize);
+        }
+        const T** run = runs;
 
         constexpr int kKeyVectors = least(kPageSize / kLanes, kAccumulators / Q);
-        for (int page = first_page; page <= last_page; ++page) {
-            const T* ahead = page < last_page ? keys(page + 1) : values(first_page);
+        for (int page = first_page; page <= last_page; ++page, ++run) {
             for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
-                small_matmul<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], keys(page) + key, kPageSize, size, true,
+                small_matmul<Q, kKeyVectors, kHeadFloats, kSegment>(heads[q], run[0] + key, kPageSize, size, true,
                                                                     scores[0] + page * kPageSize + key,
-                                                                     ahead + key * size);
+                                                                    run[1] + key * size, run[kRunsAhead] + key * size);
             }
         }
         softmax(attention, q, Q, base, first, stop, scores, partials);
 
         constexpr int kValueVectors = value_vectors(Q);
-        for (int page = first_page; page <= last_page; ++page) {
+        for (int page = first_page; page <= last_page; ++page, ++run) {
             const int from = most(first, page * kPageSize), count = least(stop, (page + 1) * kPageSize) - from;
-            const T* ahead = page < last_page ? values(page + 1) : keys(page + (base + stop <= position[q + Q - 1]));
-            const T* rows = values(page) + from % kPageSize * padded;
+            const T* rows = run[0] + from % kPageSize * padded;
             for (int i = 0; i < padded; i += kValueVectors * kLanes) {
                 with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
                     small_matmul<Q, decltype(vectors)::value, kSegment, kPartialFloats>(
                         scores[0] + from, rows + i, padded, count, page == first_page, partials[0] + i,
-                        ahead + i * kPageSize);
+                        run[1] + i * kPageSize, run[kRunsAhead] + i * kPageSize);
                 });
             }
         }

@@ -51,6 +51,12 @@ struct Factors {
 // of scores. They share a page out as a decode's time is shared.
 constexpr int kProductPace = 20, kSoftmaxPace = 48;
 
+// Rows of quads, and how far it is to their like in the page that is read next.
+struct QuadRows {
+    const uint8_t* first;
+    ptrdiff_t next_page;
+};
+
 // out (Q x V vectors) = factors `first` to `stop` of each row of `left`, times codes. It takes the factors a whole
 // vector at a time. Those from k on meet the four rows of quads at `codes_at(k)`.
 template <int Q, int V, int kOutStride, class Codes>
@@ -64,7 +70,8 @@ NOINLINE void multiply_quads(const Factors* left, int first, int stop, Codes cod
         for (int q = 0; q < Q; ++q) UNROLL
         for (int w = 0; w < W; ++w) sum[q][w] = sweep ? raw::shift_left(sum[q][w], 8) : raw::splat_int(left[q].start);
         for (ptrdiff_t k = first; k < stop; k += kLanes) {
-            const uint8_t *row = codes_at(size_t(k)), *factors = left->bytes + 2 * k + sweep * kLanes;
+            const QuadRows rows = codes_at(size_t(k));
+            const uint8_t *row = rows.first, *factors = left->bytes + 2 * k + sweep * kLanes;
             UNROLL
             for (int step = 0; step < kLanes / 4 * kProducts; ++step) {
                 UNROLL
@@ -74,6 +81,10 @@ NOINLINE void multiply_quads(const Factors* left, int first, int stop, Codes cod
                     const raw::I factor = raw::splat_int(read<uint32_t>(factors + q * sizeof(Factors) + 4 * step));
                     sum[q][w] = add_quads(sum[q][w], raw::load_int(row + 4 * w * kWidth), factor, step % kProducts);
                     raw::pin(sum[q][w]);
+                }
+                if (kParts == 1 && Q < kQueryTile && step % kProducts == 0) {  // `ahead` brings them only to L2
+                    UNROLL
+                    for (int v = 0; v < V; ++v) prefetch(row, size_t(rows.next_page + v * kVectorBytes));
                 }
                 row = reread((step + 1) % kProducts ? row : row + stride);
             }
@@ -144,13 +155,17 @@ struct CodedQueries : Queries {
         const int first = most(oldest[q] - base, 0), stop = least(position[q + Q - 1] + 1 - base, kSegment);
         if (first >= stop) return false;
         const int first_page = first / kPageSize, last_page = (stop - 1) / kPageSize;
-        const uint8_t* keys[kSegmentPages];
+        const uint8_t* keys[kSegmentPages + 1];
+        for (int page = first_page; page <= last_page; ++page)
+            keys[page] = keys_of<uint8_t>(view, base / kPageSize + page, kv_head);
 
         constexpr int kKeyVectors = least(kPageSize / kLanes, quad_vectors(Q));
         for (int page = first_page; page <= last_page; ++page) {
-            const uint8_t* codes = keys[page] = keys_of<uint8_t>(view, base / kPageSize + page, kv_head);
+            const uint8_t* next = page < last_page ? keys[page + 1] : keys[first_page] + kPageSize * padded;
             for (int key = 0; key < kPageSize && page * kPageSize + key < stop; key += kKeyVectors * kLanes) {
-                const auto codes_at = [start = codes + 4 * key](size_t element) { return start + element * kPageSize; };
+                const auto codes_at = [start = keys[page] + 4 * key, next_page = next - keys[page]](size_t element) {
+                    return QuadRows{start + element * kPageSize, next_page};
+                };
                 multiply_quads<Q, kKeyVectors, kSegment>(rounded + q, 0, padded, codes_at, 4 * kPageSize,
                                                          scores[0] + page * kPageSize + key, ahead);
             }
@@ -170,10 +185,12 @@ struct CodedQueries : Queries {
         });
         round_weights(Q, from, stop);
 
+        keys[last_page + 1] = keys[last_page];
         constexpr int kValueVectors = quad_vectors(Q);
         for (int i = 0; i < padded; i += kValueVectors * kLanes) {
             const auto codes_at = [&keys, padded, i](size_t key) {
-                return keys[key / kPageSize] + (kPageSize + key % kPageSize) * size_t(padded) + 4 * i;
+                const uint8_t* const* page = keys + key / kPageSize;
+                return QuadRows{page[0] + (kPageSize + key % kPageSize) * size_t(padded) + 4 * i, page[1] - page[0]};
             };
             with_count<kValueVectors>((padded - i) / kLanes, [&](auto vectors) {
                 multiply_quads<Q, decltype(vectors)::value, kPartialFloats>(weights, from, stop, codes_at, 4 * padded,

@@ -47,7 +47,7 @@ struct PromptQueries : Queries {
         for (int i = 0; i < columns; i += kSquareVectors * kLanes) {
             with_count<kSquareVectors>(divide_up(columns - i, kLanes), [&](auto vectors) {
                 small_matmul<kQueryTile, decltype(vectors)::value, kLeftStride, kOutStride, false>(
-                    left, right + i, kSquare, depth, fresh, out + i, nullptr);
+                    left, right + i, kSquare, depth, fresh, out + i);
             });
         }
     }
