@@ -230,7 +230,7 @@ def test_too_large_a_head_is_refused():
     [("Llama-7B", (4.94, 2.88, 2.20)), ("Falcon-7B", (5.37, 3.00, 2.34)), ("Llama-1B", (1.06, 0.71, 0.62))],
 )
 def test_the_range_holds_what_an_h100_measured(name, measured):
-    """The milliseconds of benchmarks/FIGURES.md, which the cost model was fitted to."""
+    """The milliseconds of the kernels at commit ee3a892, which the cost model was fitted to."""
     hardware = Hardware(cpu(), gpus(80, bandwidth=3350e9, capability=(9, 0)))
     for quantize, milliseconds in zip((None, "int8", "int4"), measured, strict=True):
         low, high = find_layout(REAL[name].spec, BackendSettings("bfloat16", 2048, quantize), hardware).expected_seconds

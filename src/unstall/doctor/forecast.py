@@ -252,4 +252,4 @@ def _basis(device: Device) -> str:
         return f"The CPU reads {rate} ({how})."
     if device.best_effort:
         return f"{device.label} is a best-effort GPU: the kernels use no tensor cores there, and may miss its {rate}."
-    return f"The {rate} of {device.label} is not measured; the share of it that is reached comes from runs on an H100."
+    return f"The {rate} of {device.label} is not measured; the share that is reached is from older kernels on an H100."
