@@ -1,1 +1,1 @@
-"""The tests and the benchmark for an NVIDIA GPU. Run `python -m benchmarks.gpu`."""
+"""Proves an NVIDIA GPU. Run `python -m benchmarks.gpu`."""

@@ -1,77 +1,76 @@
-"""Runs each stage in a process of its own, as a CUDA fault spoils its process, and rewrites the report after each."""
+"""Proves a GPU, with no network. benchmarks/README.md describes the stages."""
 
 import argparse
-import json
 import os
-import subprocess
 import sys
-from importlib.util import find_spec
+import time
 from pathlib import Path
 
-from benchmarks.gpu.results import render
+from benchmarks.gpu.jobs import Setting
+from benchmarks.gpu.kit import unpack_wheels
 from benchmarks.report import ROOT
 
-STAGES = ("tests", "Llama-7B", "compiled", "StarCoder-15B", "Falcon-7B", "Replit-3B", "Llama-1B")
-STAGE_SECONDS = 480
-_DESCRIPTION = "Test and time unstall on the first GPU. CUDA_VISIBLE_DEVICES chooses another."
+STAGE_MINUTES = 9
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=_DESCRIPTION)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)}; by default all")
-    parser.add_argument("--out", type=Path, default=ROOT / "results" / "gpu", help="where the results go")
-    parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, to try the command itself")
+    parser = _parser()
     options = parser.parse_args(arguments)
-    if unknown := set(options.stages) - set(STAGES):
-        parser.error(f"no stage is called {min(unknown)}. Choose from {', '.join(STAGES)}.")
-    folder = options.out.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
+    out = (options.out or ROOT / "results" / ("gpu-toy" if options.toy else "gpu")).resolve()
+    llama, peers = (folder and folder.resolve() for folder in (options.llama, options.peers))
+    setting = Setting(out, options.toy, options.cpu or options.toy, llama, peers, options.mebibytes)
+    _use_the_checkout(unpack_wheels(setting))
 
-    failed = False
-    for stage in options.stages or STAGES:
-        print(f"== {stage}", flush=True)
-        (folder / f"{stage}.jsonl").write_text("")
-        failure = _run(_command(stage, folder, options.toy), folder / f"{stage}.log")
-        print(failure or "passed", flush=True)
-        failed |= failure is not None
-        with (folder / f"{stage}.jsonl").open("a") as file:
-            print(json.dumps({"stage": stage, "outcome": failure or "passed"}), file=file)
-        files = [file for name in STAGES if (file := folder / f"{name}.jsonl").exists()]
-        report = render([json.loads(line) for file in files for line in file.read_text().splitlines()])
-        (folder / "report.md").write_text(report, encoding="utf-8")
-    print(report)
-    return int(failed)
+    # These need the paths above.
+    from benchmarks.gpu.results import Results
+    from benchmarks.gpu.running import Runner
+    from benchmarks.gpu.stages import stages_for
 
+    stages = stages_for(setting)
+    if unknown := set(options.stages) - set(stages):
+        parser.error(f"no stage is called {min(unknown)}. Choose from {', '.join(stages)}.")
+    names = options.stages or [name for name in stages if name != "prepare" or options.toy]
+    results = Results(setting, stages)
+    chosen = {name: [job for job in stages[name].jobs if options.only in job.name] for name in names}
+    if not any(chosen.values()):
+        parser.error(f"no job of those stages has {options.only!r} in its name.")
 
-def _command(stage: str, folder: Path, toy: bool) -> list[str]:
-    if stage != "tests":
-        return ["benchmarks.gpu.stages", stage, str(folder / f"{stage}.jsonl"), "toy" if toy else "real"]
-    workers = ["-n", str(_workers())] if find_spec("xdist") else []
-    return ["pytest", "tests/gpu", "--confcutdir=tests/gpu", "-m", "gpu", "-v", "--tb=short", *workers]
+    runner, end = Runner(setting, results), time.monotonic() + 60 * options.minutes
+    for name, jobs in chosen.items():
+        left = [job for job in jobs if not (options.resume and results.has_ended(job))]
+        if left and time.monotonic() < end:
+            print(f"== {name}", flush=True)
+            runner.run(left, stages[name].side_by_side, min(end, time.monotonic() + 60 * STAGE_MINUTES))
 
-
-def _workers() -> int:
-    """Nearly all of the tests' time goes on compiling, so they use every core that has 4 GiB of the GPU to itself."""
-    import torch
-
-    memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-    return max(1, min(os.cpu_count() or 1, memory // 2**32))
+    jobs = [job for jobs in chosen.values() for job in jobs]
+    print(f"\n{results.summary()}\n\nThe report is {out / 'report.md'}.")
+    if unfinished := sum(not results.has_ended(job) for job in jobs):
+        print(f"Time ran out with {unfinished} jobs left. To go on, run the command again with --resume.")
+    return int(not all(map(results.has_passed, jobs)))
 
 
-def _run(module_and_arguments: list[str], log: Path) -> str | None:
-    """Why it failed, if it did. The checkout's own source is used, so nothing has to be installed or compiled."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-    command, environment = (
-        [sys.executable, "-m", *module_and_arguments],
-        {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
-    )
-    try:
-        with log.open("w") as file:
-            output = {"stdout": file, "stderr": subprocess.STDOUT}
-            status = subprocess.run(command, cwd=ROOT, env=environment, timeout=STAGE_SECONDS, **output).returncode
-    except subprocess.TimeoutExpired:
-        return f"stopped after {STAGE_SECONDS} s; see {log.name}"
-    return f"failed with status {status}; see {log.name}" if status else None
+def _parser() -> argparse.ArgumentParser:
+    about = "Test and time unstall on the first GPU. CUDA_VISIBLE_DEVICES chooses another."
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=about)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help="see benchmarks/README.md. By default all but prepare")
+    add("--only", default="", metavar="TEXT", help="only the jobs with this in their names")
+    add("--minutes", type=float, default=float("inf"), help="stop after this long in all")
+    add("--resume", action="store_true", help="leave out the jobs that have ended, whether or not they passed")
+    add("--out", type=Path, help="for the results, the kit and the builds. By default results/gpu")
+    add("--llama", type=Path, help="a folder that has llama-bench and llama-batched-bench, so that none is built")
+    add("--peers", type=Path, default=os.environ.get("UNSTALL_PEERS"), help="for prepare: as in benchmarks.cpu")
+    add("--mebibytes", type=float, help="for prepare: round the trained weights until the kit is no larger")
+    add("--cpu", action="store_true", help="put the CPU in the GPU's place")
+    add("--toy", action="store_true", help="the same, with tiny models and a stand-in for llama.cpp")
+    return parser
+
+
+def _use_the_checkout(wheels: Path) -> None:
+    """Here and in every process that is started, so that nothing has to be installed."""
+    paths = [str(ROOT / "src"), str(ROOT), str(wheels)]
+    sys.path[:0] = paths
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
 
 
 if __name__ == "__main__":

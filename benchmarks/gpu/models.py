@@ -93,6 +93,7 @@ def falcon(vocabulary: int, width: int, layers: int, heads: int) -> Subject:
 
 
 REAL = {
+    "Llama-8B": llama(128256, 4096, 32, 32, 8, 14336, tied=False),
     "Llama-7B": llama(32000, 4096, 32, 32, 32, 11008, tied=False),
     "StarCoder-15B": starcoder(49152, 6144, 40, 48),
     "Falcon-7B": falcon(65024, 4544, 32, 71),
@@ -100,6 +101,7 @@ REAL = {
     "Llama-1B": llama(128256, 2048, 16, 32, 8, 8192, tied=True),
 }
 TOY = {
+    "Llama-8B": llama(256, 64, 1, 4, 2, 96, tied=False),
     "Llama-7B": llama(256, 64, 1, 2, 2, 96, tied=False),
     "StarCoder-15B": starcoder(256, 64, 1, 2),
     "Falcon-7B": falcon(256, 48, 1, 3),

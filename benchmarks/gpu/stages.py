@@ -1,188 +1,129 @@
-"""The timed stages. Each figure is written as soon as it is known."""
+"""Every job and its targets. The stages that show the most for their time come first."""
 
-import gc
-import json
-import random
-import statistics
-import sys
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from importlib.metadata import version
-from itertools import count
-from typing import Any
+from benchmarks.gpu.jobs import Job, Setting, Stage, Target
+from benchmarks.gpu.rounding import IMPORTED
 
-import torch
+SEPARATE_NORMS, INT8_PREFILL = {"UNSTALL_FOLD_NORMS": "0"}, {"UNSTALL_INT8_PREFILL": "1"}
+SHARES = {"bfloat16": 0.92, "int8": 0.82, "int4": 0.65}  # of the bandwidth, for an 8B on an H100
+DENSE, EXPERTS = "Llama-8B", "Qwen3-30B-A3B"
+_AHEAD = Target("Prefill over llama.cpp", 1), Target("Decode over llama.cpp", 1)
+_BOTH_CACHES = ("auto", "int8")
 
-import unstall
-from benchmarks.gpu.models import REAL, TOY, Subject, random_weights
-from unstall.api.loading import start
-from unstall.backends.devices import live_gpu
-from unstall.backends.gpus import choose_device
-from unstall.backends.torch import measure_bandwidth
-from unstall.core.errors import CapacityError
-from unstall.formats.memory import MemoryCheckpoint
-from unstall.load_options import LoadOptions
-from unstall.placement.settings import BackendSettings
-from unstall.placement.sizing import fit_whole
-
-Figures = dict[str, Any]
-SAMPLED = {"temperature": 0.6, "top_p": 0.95, "repetition_penalty": 1.15}
-_seeds = count()
+# In nats. The first is for the very values that transformers has, so that only the arithmetic differs.
+_ARITHMETIC_KL, _EIGHT_BIT_KL, _FOUR_BIT_KL = 0.01, 0.03, 0.3
 
 
-@dataclass(frozen=True)
-class Sizes:
-    prompt: int = 128
-    new: int = 128
-    long_prompt: int = 1920
-    batches: tuple[int, ...] = (4, 16, 64)
-    turns: int = 3
-
-
-def run_stage(stage: str, device: str, toy: bool) -> Iterator[Figures]:
-    name = "Llama-7B" if stage == "compiled" else stage
-    subject, sizes = (TOY[name], Sizes(4, 4, 20, (2,), 1)) if toy else (REAL[name], Sizes())
-    machine = {
-        "gpu": torch.cuda.get_device_name(device) if device != "cpu" else "CPU",
-        "bandwidth": measure_bandwidth(device),
-        "software": ", ".join(f"{package} {version(package)}" for package in ("torch", "triton", "transformers")),
+def stages_for(setting: Setting) -> dict[str, Stage]:
+    whole = [(DENSE, kind) for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")] + [(EXPERTS, "Q4_K_M")]
+    split = [(DENSE, "Q4_K_M", "split"), (EXPERTS, "Q4_K_M", "experts in RAM")]
+    host = [(DENSE, "Q4_0"), (DENSE, "Q8_0"), (EXPERTS, "Q4_K_M")]
+    return {
+        "prepare": Stage([Job("the kit", "kit.pack")]),
+        "setup": Stage([Job("unpacking and the core", "kit.set_up")]),
+        "guest": Stage(_guest()),
+        "trained": Stage(_trained(), side_by_side=True),
+        "8B": Stage(_eight_billion()),
+        "start": Stage([_start(model) for model in ("trained", DENSE)]),
+        "kernels": Stage([_tests("kernels")]),
+        "tests": Stage([_tests("graphs, splits and ranks"), _tests("memory")]),
+        "llama-build": Stage([Job("building llama.cpp", "kit.build_llama")]),
+        "llama": Stage([_against_llama(*file, "whole") for file in whole]),
+        "split": Stage([_against_llama(*each) for each in split]),
+        "long": Stage(_long(setting)),
+        "offline": Stage([Job(f"offline, {kind}", "llama.offline", (DENSE, kind)) for kind in ("BF16", "Q4_K_M")]),
+        "host": Stage([_against_llama(*file, "host") for file in host]),
+        "families": Stage([_tests("families and formats")]),
+        "encodings": Stage(_encodings(setting)),
+        "tiles": Stage(_tiles(setting)),
+        "Llama-7B": Stage([_shape("Llama-7B", Target("Over compiled transformers", 1.15))]),
+        "StarCoder-15B": Stage([_shape("StarCoder-15B", Target("int8 over bfloat16", 1.5))]),
+        **{name: Stage([_shape(name)]) for name in ("Falcon-7B", "Replit-3B", "Llama-1B")},
     }
-    common = {"stage": stage, "model": name, "batch": subject.batch, **machine}
-    if stage == "compiled":
-        yield common | _transformers(subject, sizes, device, compiled=True)
-        return
-    for quantize in (None, "int8", "int4"):
-        _release()
-        try:
-            for figures in _unstall(name, subject, sizes, device, quantize):
-                yield common | figures
-        except CapacityError as error:
-            yield common | {"engine": quantize or "bfloat16", "notes": [str(error)]}
-    _release()
-    try:
-        yield common | _transformers(subject, sizes, device, compiled=False)
-    except torch.OutOfMemoryError:
-        yield common | {"engine": "transformers", "notes": ["It does not fit on the GPU."]}
 
 
-def _unstall(name: str, subject: Subject, sizes: Sizes, device: str, quantize: str | None) -> Iterator[Figures]:
-    """Ever fuller figures, the one that the targets judge first."""
-    spec = subject.spec
-    if device != "cpu" and not fit_whole(spec, live_gpu(device), BackendSettings("bfloat16", spec.context, quantize)):
-        raise CapacityError("It does not fit on the GPU.")  # and a split's speed would not be the GPU's
-    checkpoint = MemoryCheckpoint(name, spec, "bfloat16", random_weights(spec, device))
-    with start(
-        checkpoint, LoadOptions.checked(device=device, backend="torch", quantize=quantize, prefix_cache=False)
-    ) as model:
-
-        def generate(batch: int, length: int, new: int, **options: Any) -> list[Any]:
-            prompts = _prompts(subject, batch, length)
-            return [c.timings for c in model.generate_batch(prompts, max_new_tokens=new, ignore_eos=True, **options)]
-
-        def decode(batch: int, length: int = sizes.prompt, **options: Any) -> float:
-            """Milliseconds a step, for the sequence that starts last and so waits for nobody's prompt."""
-            return 1000 / max(t.decode_tokens_per_second for t in generate(batch, length, sizes.new, **options))
-
-        figures = {
-            "engine": quantize or "bfloat16",
-            "bytes": _bytes_read(model, subject),
-            "step_ms": _median(sizes, lambda: decode(subject.batch)),
-            "notes": model.placement.notes,
-        }
-        yield figures
-        figures["prefill"] = _median(sizes, lambda: generate(1, sizes.long_prompt, 1)[0].prefill_tokens_per_second)
-        if name == "Llama-7B":
-            # A batch that overfills the cache would run as a smaller one, so it is left out.
-            short = sizes.prompt // 4
-            most = model.placement.cache_tokens // (short + sizes.new + 16)
-            figures["loads"] = {
-                "sampled": _median(sizes, lambda: decode(1, **SAMPLED)),
-                f"after {sizes.long_prompt:,} tokens": _median(sizes, lambda: decode(1, sizes.long_prompt)),
-                **{
-                    f"batch {n}": _median(sizes, partial(decode, n, short)) if n <= most else None
-                    for n in sizes.batches
-                },
-            }
-        yield figures
+def _never(column: str) -> Target:
+    return Target(column, 0, at_most=True, form="{:.0f}", fails=True)
 
 
-def _bytes_read(model: Any, subject: Subject) -> int:
-    """The weights that every step reads whole. Keys, values and tables that are only looked up earn no credit."""
-    spec, parts = subject.spec, {part.name: part.bytes for part in model.placement.parts}
-    positions = 2 * spec.context * spec.width * spec.embedding.learned_positions
-    return sum(parts.values()) - (positions if spec.head.tied else parts["embedding"])
+def _divergences(limit: float) -> tuple[Target, ...]:
+    return tuple(Target(f"KL, {part}", limit, True, "{:.4f}", fails=True) for part in ("reading", "replying"))
 
 
-def _transformers(subject: Subject, sizes: Sizes, device: str, compiled: bool) -> Figures:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    dtype = torch.bfloat16 if device == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    config = AutoConfig.for_model(**subject.config, bos_token_id=None, eos_token_id=None, use_cache=True)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    # With a static cache, `generate` compiles the decode step itself, CUDA graphs included.
-    options = {"cache_implementation": "static"} if compiled else {}
-    new = sizes.new if compiled else max(2, sizes.new // 4)
-
-    def generate(batch: int, length: int, new: int) -> list[float]:
-        ids, clock = torch.tensor(_prompts(subject, batch, length), device=device), _Clock()
-        model.generate(ids, max_new_tokens=new, do_sample=False, streamer=clock, **options)
-        return clock.times
-
-    def decode() -> float:
-        _, first, *rest = generate(subject.batch, sizes.prompt, new)
-        return 1000 * (rest[-1] - first) / len(rest)
-
-    def prefill() -> float:
-        begun, first = generate(1, sizes.long_prompt, 1)
-        return sizes.long_prompt / (first - begun)
-
-    if not compiled:
-        return {"engine": "transformers", "step_ms": _median(sizes, decode), "prefill": _median(sizes, prefill)}
-    step_ms = _median(sizes, decode)
-    if device != "cpu" and not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
-        raise RuntimeError("transformers did not compile its step, so this is not the baseline that it claims to be.")
-    return {"engine": "transformers, compiled", "step_ms": step_ms}
+def _guest() -> list[Job]:
+    small = Target("GiB after loading", 2, at_most=True, form="{:.2f}")
+    return [
+        Job("memory", "guest.memory", targets=(small, _never("Replies that changed"))),
+        Job("beside a thread that trains", "guest.beside_training", targets=(_never("Its errors"),)),
+    ]
 
 
-class _Clock:
-    """A streamer that notes when the prompt, and then each token, reaches the host."""
+def _trained() -> list[Job]:
+    def job(weights: str, limit: float, *more: Target, label: str = "", cache: str = "auto", **variables: str) -> Job:
+        name = ", ".join(filter(None, ("trained", weights, label)))
+        return Job(name, "trained.compare", (weights, cache), (*more, *_divergences(limit)), variables)
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        """Nothing is buffered."""
-
-
-def _prompts(subject: Subject, batch: int, length: int) -> list[list[int]]:
-    rng = random.Random(next(_seeds))
-    return [rng.choices(range(3, subject.spec.vocabulary), k=length) for _ in range(batch)]
-
-
-def _median(sizes: Sizes, measure: Callable[[], float]) -> float:
-    measure()  # compiles and captures
-    return statistics.median(measure() for _ in range(sizes.turns))
+    perplexity = Target("Perplexity's difference", 0.005, at_most=True, form="{:.2%}", fails=True)
+    rounded = {"int8": _EIGHT_BIT_KL, "int4": _FOUR_BIT_KL}
+    return [
+        *(job(dtype, _ARITHMETIC_KL, perplexity) for dtype in ("bfloat16", "float16")),
+        job("bfloat16", _ARITHMETIC_KL, perplexity, label="separate norms", **SEPARATE_NORMS),
+        job("bfloat16", _EIGHT_BIT_KL, label="8-bit cache", cache="int8"),
+        *(job(name, limit) for name, limit in rounded.items()),
+        *(
+            job(name, limit, label="8-bit prefill", **INT8_PREFILL)
+            for name, limit in (rounded | {"q4_0": _EIGHT_BIT_KL}).items()
+        ),
+        *(job(name, _ARITHMETIC_KL) for name in IMPORTED),
+    ]
 
 
-def _release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _eight_billion() -> list[Job]:
+    """One switch changes only short steps and the other only long ones, so one load times both."""
+    usual = [
+        Job(f"8B, {name}", "shapes.alone", (DENSE, name), (Target("Of bandwidth", share, form="{:.0%}"),))
+        for name, share in SHARES.items()
+    ]
+    both = SEPARATE_NORMS | INT8_PREFILL
+    switched = [Job(f"8B, {name}, switched", "shapes.alone", (DENSE, name), variables=both) for name in SHARES]
+    return usual + switched
 
 
-def record(stage: str, path: str, scale: str) -> None:
-    for figures in run_stage(stage, choose_device("cpu" if scale == "toy" else "cuda"), scale == "toy"):
-        with open(path, "a") as file:
-            print(json.dumps(figures), file=file)
+def _start(model: str) -> Job:
+    limits = {"Cold, seconds": 30, "Warm, seconds": 10}
+    targets = tuple(Target(column, seconds, at_most=True, form="{:.1f}") for column, seconds in limits.items())
+    return Job(f"first text, {model}", "guest.first_text", (model,), targets)
 
 
-if __name__ == "__main__":
-    try:
-        record(*sys.argv[1:])
-    except unstall.UnstallError as error:
-        sys.exit(str(error))
+def _tests(suite: str) -> Job:
+    return Job(f"tests of {suite}", "suites.run", (suite,), (_never("Failed"),))
+
+
+def _against_llama(model: str, kind: str, way: str) -> Job:
+    return Job(f"{model}, {kind}, {way}", "llama.compare", (model, kind, way), _AHEAD)
+
+
+def _long(setting: Setting) -> list[Job]:
+    context, limits = setting.sizes.long_context, _divergences(_EIGHT_BIT_KL)
+    return [
+        *(
+            Job(f"long, trained, {cache} cache", "trained.compare", ("bfloat16", cache, context), limits)
+            for cache in _BOTH_CACHES
+        ),
+        *(Job(f"long, {cache} cache", "llama.long", (DENSE, "Q4_K_M", cache)) for cache in _BOTH_CACHES),
+    ]
+
+
+def _encodings(setting: Setting) -> list[Job]:
+    names = ["bfloat16", "int8", "int4", *(name for name in IMPORTED if not name.endswith(("_g32", "_g64")))]
+    names = ["q4_0"] if setting.toy else [*names, "nf4_g64"]  # the interpreter is slow
+    return [Job(f"matmuls, {name}", "tiles.matmuls", (name,), needs_kernels=True) for name in names]
+
+
+def _tiles(setting: Setting) -> list[Job]:
+    matmuls = ["int4"] if setting.toy else ["bfloat16", "int8", "int4", "q4_k", "q8_0"]
+    sweeps = [*(("matmul", name) for name in matmuls), ("attention", "bfloat16"), ("experts", "q4_0")]
+    return [Job(f"tiles, {', '.join(sweep)}", "tiles.sweep", sweep, needs_kernels=True) for sweep in sweeps]
+
+
+def _shape(name: str, *targets: Target) -> Job:
+    return Job(f"{name} against transformers", "shapes.against_transformers", (name,), targets)

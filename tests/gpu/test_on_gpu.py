@@ -10,15 +10,16 @@ import torch
 
 from benchmarks.gpu import models
 from tests.gpu.blocks import EVERY_ENCODING, block_weights, predicted
-from tests.gpu.harness import NEEDS_KERNELS, carried, compare_ops, conversation, one_layer, open_tiny
+from tests.gpu.harness import NEEDS_KERNELS, assert_close, carried, compare_ops, conversation, one_layer, open_tiny
 from tests.gpu.hybrids import PUBLISHED
+from tests.gpu.mixtures import MIXTURES
 from tests.gpu.replays import SPEC, compare_replays, steps
 from tests.support.specs import HYBRID_SPECS, make_step, random_weights
 from unstall.api.loading import start
 from unstall.backends.torch import free_bytes, toolchain
 from unstall.core.errors import CapacityError, UnstallWarning
 from unstall.formats.memory import MemoryCheckpoint
-from unstall.ir.ops import Convolve, Linear, Recur, SparseDown, SparseUp
+from unstall.ir.ops import Attend, Convolve, Experts, Linear, Recur, SparseDown, SparseUp
 from unstall.ir.sampling import Sampling
 from unstall.load_options import LoadOptions
 
@@ -27,10 +28,11 @@ GPU = "cuda:0"
 KINDS = ["gguf", "sparse", "sparse-gguf", "sparse-int8", "sparse-int4"]
 
 
-def open_real(name, quantize, layers=1):
+def open_real(name, quantize, layers=1, **settings):
     spec = models.REAL[name].spec
     spec = replace(spec, layers=spec.layers[:layers], vocabulary=8000)
-    return spec, open_tiny(spec, "bfloat16", quantize, weights=models.random_weights(spec, GPU), cache_tokens=2048)
+    weights = models.random_weights(spec, GPU)
+    return spec, open_tiny(spec, "bfloat16", quantize, weights=weights, cache_tokens=2048, **settings)
 
 
 def open_kind(kind):
@@ -55,6 +57,27 @@ def tiny_model(**keywords):
 def test_kernels_at_real_shapes(name, quantize):
     spec, backend = open_real(name, quantize)
     compare_ops(backend, conversation(spec, (900, 40, 9, 1), (1, 1, 1, 1), (1, 0, 0, 0)))
+
+
+@pytest.mark.parametrize("name", ["Llama-8B", "Falcon-7B"])
+def test_the_int8_cache_at_real_shapes(name):
+    spec, backend = open_real(name, None, kv_cache="int8")
+    compare_ops(backend, conversation(spec, (900, 40, 9, 1), (1, 1, 1, 1), (1, 0, 0, 0)), only=Attend)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "gpt-oss-20b", "Nemotron-3-Nano"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_experts_at_real_shapes(name, quantize):
+    spec = MIXTURES[name]
+    backend = open_tiny(spec, "bfloat16", quantize, weights=models.random_weights(spec, GPU), cache_tokens=2048)
+    compare_ops(backend, conversation(spec, (500, 12), (8, 8), (1, 1), (1, 0)), only=Experts)
+
+
+def test_hidden_states_match_the_cpus():
+    texts = [[1, 2, 3], [*range(1, 100)], [7]]
+    with tiny_model(device="cpu", backend="torch") as cpu, tiny_model() as gpu:
+        for _ in range(3):  # eagerly, then captured, then replayed
+            assert_close(gpu.embed(texts, "mean"), cpu.embed(texts, "mean"), 1e-4)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
@@ -147,6 +170,7 @@ def test_graphs_outlive_the_workspaces_that_torch_clears():
     assert torch.equal(backend.submit(step).result()[0].logits, expected)
 
 
+@pytest.mark.whole_gpu
 def test_the_steady_state_neither_allocates_nor_waits():
     backend = open_tiny(SPEC)
     step = make_step(([1], 0, [0]), sampling=Sampling(1.0, top_p=0.9, repetition_penalty=1.1), keep_logits=False)
@@ -217,6 +241,7 @@ def test_close_gives_the_memory_back():
     assert torch.cuda.memory_reserved() <= before + 2**26
 
 
+@pytest.mark.whole_gpu
 def test_the_cache_grows_under_its_graphs_and_gives_memory_back():
     spec = replace(one_layer(models.REAL["Llama-7B"].spec), vocabulary=8000)
     checkpoint = MemoryCheckpoint("layer", spec, "bfloat16", models.random_weights(spec, GPU))
@@ -263,6 +288,7 @@ def test_a_thread_that_trains_sees_no_error_while_we_load_capture_and_generate()
         training.result()
 
 
+@pytest.mark.whole_gpu
 def test_a_cache_too_large_for_the_gpu_is_refused():
     pytest.importorskip("unstall._native", reason="the planner asks the compiled core whether the CPU could help")
     with pytest.raises(CapacityError, match="Lower cache_tokens to"):
