@@ -276,12 +276,23 @@ void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
     const int group_size = streams / (op.linear.gate.bytes ? 2 : 1);
     const int groups = divide_up(divide_up(outputs, kLanes), group_size);
     // Blocks of rows are a multiple of every tile's, and smaller if the threads would otherwise lack tasks.
+    const bool amx = format.suits_amx && kernels_.set_amx_shapes && rows > kFewRows;
+    const int tallest = amx ? kAmxRowBlock : kRowBlock, unit = amx ? kAmxRows : kFewRows;
     const int wanted_blocks =
-        std::max(divide_up(rows, kRowBlock), std::min(divide_up(4 * team.size, groups), rows / (2 * kFewRows)));
-    const int block_rows = round_up(divide_up(rows, wanted_blocks), kFewRows), blocks = divide_up(rows, block_rows);
+        std::max(divide_up(rows, tallest), std::min(divide_up(4 * team.size, groups), rows / (2 * unit)));
+    const int block_rows = round_up(divide_up(rows, wanted_blocks), unit), blocks = divide_up(rows, block_rows);
     const auto task_for = [&](int task) {
-        const int first_row = task % blocks * block_rows;
-        const PanelGroup panels = team.shares.panels_of(task / blocks, groups, group_size);
+        int group = task / blocks, block = task % blocks;
+        if (amx) {
+            // It reads inputs faster than L3 gives them. So a node takes all its groups for one block of rows, which
+            // stays in L2, and then reads their weights again for the next.
+            const Run own = team.shares.groups_beside(group, groups);
+            const int place = task - own.first * blocks;
+            group = own.first + place % own.count;
+            block = place / own.count;
+        }
+        const int first_row = block * block_rows;
+        const PanelGroup panels = team.shares.panels_of(group, groups, group_size);
         return MatmulTask{&op.linear,
                            inputs,
                            rows,

@@ -49,6 +49,9 @@ constexpr int kRowBlock = 96;
 constexpr int kAmxRows = 16;
 constexpr size_t kInputsOverrun = kAmxRows * 1024;
 
+// AMX keeps few of a task's sums in L1 at a time, so its tasks may have more rows than kRowBlock.
+constexpr int kAmxRowBlock = 128;
+
 // The tokens in a page of the KV cache. A page's keys are transposed, so each element of a head is two whole vectors.
 constexpr int kPageSize = 32;
 
@@ -170,13 +173,14 @@ struct EncodingKernels {
     size_t gguf_bytes;                 // which take this much in a GGUF file
     size_t chunk_bytes;                // a prepared row of activations takes this much
     int chunk_columns;                 // for each run of this many columns
+    bool suits_amx;                    // its matmul uses AMX, in the set that has it
 
     Packer from_floats, from_codes, from_gguf, from_pairs;  // null where it cannot be made from such rows
     void (*decode_row)(const Matrix&, int row, float* values);
     void (*prepare)(const float* values, int columns, int row, int rows, uint8_t* inputs);
     void (*warm_up)(const MatmulTask&);  // starts to fetch the task's first weights
     void (*multiply)(const MatmulTask&);
-    void (*multiply_with_amx)(const MatmulTask&);  // takes its place in the set `amx`
+    void (*multiply_with_amx)(const MatmulTask&);  // the same, or what takes its place in the set `amx`
     const NeuronKernels* neurons;  // null if the sparse ops lack it
 };
 

@@ -43,9 +43,14 @@ public:
     Run node_with(int task, int tasks) const;
     Run tasks_of(Run node, int tasks) const;
 
+    // The groups of a matmul's panels that are on the same node as this one.
+    Run groups_beside(int group, int groups) const {
+        return nodes_.size() == 1 ? Run{0, groups} : tasks_of(node_with(group, groups), groups);
+    }
+
     // A group's panels are far apart, but all on the node that has the group.
     PanelGroup panels_of(int group, int groups, int panels_in_group) const {
-        const Run run = nodes_.size() == 1 ? Run{0, groups} : tasks_of(node_with(group, groups), groups);
+        const Run run = groups_beside(group, groups);
         return {run.first * panels_in_group + group - run.first, run.count};
     }
 

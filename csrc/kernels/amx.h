@@ -26,29 +26,34 @@ void set_amx_shapes(const AmxShapes& wanted) {
 // `to_float` for totals within 2^22 of zero, without the multiplier that it would take.
 INLINE F small_to_float(I x) { return as_float(x + as_int(splat(kRounder))) - splat(kRounder); }
 
-// One chunk of kAmxPanels unpacked panels, on its way through all of a task's rows.
+// Up to a span of kAmxPanels unpacked panels, on its way through all of a task's rows.
 //
 // A block takes four turns: its operands are loaded, they are multiplied, the totals are stored, and they are scaled.
 // Each of those is slow to finish, so four blocks are under way at once, even from one panel or tile to the next.
 template <bool kMinimum, bool kSpanWide>
-struct AmxChunk {
+struct AmxSweep {
     using Unpacked = UnpackedGroups<Arithmetic<ByteDot, 1, false, false, kMinimum>>;
     static constexpr int kBytes = Unpacked::kBlockBytes, kBlocks = kSpan / kBlock;
+    static constexpr ptrdiff_t kRowBytes = sizeof(ByteChunk), kRowFloats = kRowBytes / sizeof(float);
+    static constexpr ptrdiff_t kSumsAfterScales = (offsetof(ByteChunk, sums) - offsetof(ByteChunk, scales)) / sizeof(float);
 
     struct Pair {  // of blocks
         const uint8_t* codes;
-        const uint8_t* inputs;  // the first row's
-        const uint8_t* later;   // the packed weights that take its place in the next chunk
+        const uint8_t* inputs;  // the first row's,
+        const float* scales;    // and their scales
+        const uint8_t* later;   // the packed weights that take its place in the next sweep
     };
 
     alignas(kCacheLine) uint32_t totals[2][kAmxRows][kLanes];
+    F factors[kAmxPanels];                     // each panel's, for a span; or else for the last sweep
     Pair pairs[kAmxPanels * kBlocks / 2 + 2];  // in their order, and then the next tile's first two
     int blocks, pair_count;
     int fetched_bytes;  // of each pair's `later`, by each tile
+    bool is_first, is_last;
 
     template <int kOdd>
     INLINE static void load_operands(const Pair& pair, int row) {
-        amx::load<kInputsRegister + kOdd>(pair.inputs + size_t(row) * sizeof(ByteChunk) + kOdd * kBlock, sizeof(ByteChunk));
+        amx::load<kInputsRegister + kOdd>(pair.inputs + row * kRowBytes + kOdd * kBlock, kRowBytes);
         amx::load<kCodesRegister + kOdd>(pair.codes + kOdd * kBytes, kVectorBytes);
     }
 
@@ -65,17 +70,43 @@ struct AmxChunk {
 
     // As `add_run` does, or `gather_run`.
     template <int kOdd, int R>
-    INLINE void scale(const Pair& pair, const ByteChunk* inputs, ptrdiff_t b, F (&sums)[R]) const {
-        const uint8_t* block = pair.codes + kOdd * kBytes;
-        const F multiplier = as_float(Unpacked::multiplier(nullptr, block, 0));
-        const F minimum = Unpacked::minimum(nullptr, block, 0);
+    INLINE void scale(const uint8_t* codes, const float* scales, F (&sums)[R]) const {
+        const F multiplier = as_float(Unpacked::multiplier(nullptr, codes + kOdd * kBytes, 0));
+        const F minimum = Unpacked::minimum(nullptr, codes + kOdd * kBytes, 0);
         UNROLL
         for (int r = 0; r < R; ++r) {
             const F total = small_to_float(load_int(totals[kOdd][r]));
+            const float* own = scales + r * kRowFloats + kOdd;
             if constexpr (kSpanWide) sums[r] = fma(total, multiplier, sums[r]);
-            else sums[r] = fma(total * multiplier, splat(inputs[r].scales[b]), sums[r]);
-            if constexpr (kMinimum && !kSpanWide) sums[r] = fma(minimum, splat(inputs[r].sums[b]), sums[r]);
+            else sums[r] = fma(total * multiplier, splat(*own), sums[r]);
+            if constexpr (kMinimum && !kSpanWide) sums[r] = fma(minimum, splat(own[kSumsAfterScales]), sums[r]);
         }
+    }
+
+    // As `add_span` does. The subtotals become the sums.
+    template <int R>
+    INLINE void end_span(int p, int row, const float* before, F (&sums)[R]) const {
+        const Pair& start = pairs[p * kBlocks / 2];
+        const ByteChunk* inputs = (const ByteChunk*)start.inputs + row;
+        UNROLL
+        for (int r = 0; r < R; ++r)
+            sums[r] = fma(sums[r] * factors[p], splat(inputs[r].scales[0]), is_first ? zero() : load(before + r * kLanes));
+        for (int b = 0; kMinimum && b < kBlocks; ++b) {
+            const F minimum = Unpacked::minimum(nullptr, start.codes + b * kBytes, 0);
+            UNROLL
+            for (int r = 0; r < R; ++r) sums[r] = fma(minimum, splat(inputs[r].sums[b]), sums[r]);
+        }
+    }
+
+    // A pair's share of the inputs that are `distance` bytes after the first row's. The panels take some rows each.
+    INLINE static void fetch_inputs(const Pair& pair, int p, ptrdiff_t left, ptrdiff_t distance) {
+        constexpr int kRows = kAmxRows / kAmxPanels, kScaleRows = kRows / (kBlocks / 2);
+        distance += p * kRows * kRowBytes;
+        UNROLL
+        for (int r = 0; r < kRows; ++r) prefetch(pair.inputs, size_t(distance + r * kRowBytes));
+        distance += (left - 1) / 2 * kScaleRows * kRowBytes;
+        UNROLL
+        for (int r = 0; r < kScaleRows; ++r) prefetch(pair.scales, size_t(distance + r * kRowBytes));
     }
 
     // Gets the first three blocks under way.
@@ -92,42 +123,43 @@ struct AmxChunk {
     INLINE void go_on_after(int rows) {
         for (int i = 0; i < 2; ++i) {
             pairs[pair_count + i].codes = pairs[i].codes;
-            pairs[pair_count + i].inputs = pairs[i].inputs + size_t(rows) * sizeof(ByteChunk);
+            pairs[pair_count + i].inputs = pairs[i].inputs + rows * kRowBytes;
         }
     }
 
     // Adds to the sums of R rows from `row` on. AMX multiplies kAmxRows whatever R is.
     template <int R>
-    NOINLINE void tile(int row, const Slice* panels, float* sums) {
-        const ByteChunk* inputs = (const ByteChunk*)pairs[0].inputs + row;
-        const ptrdiff_t count = blocks, first_fetched = row / kAmxRows * fetched_bytes, fetched = fetched_bytes;
+    NOINLINE void tile(int row, ptrdiff_t next_inputs, float* sums) {
+        const ptrdiff_t fetched = fetched_bytes, first_fetched = row / kAmxRows * fetched;
         const Pair* pair = pairs;
         NO_UNROLL
         for (int p = 0; p < kAmxPanels; ++p, sums += kPanelSums) {
             F kept[R];
             UNROLL
-            for (int r = 0; r < R; ++r) kept[r] = kSpanWide ? zero() : load(sums + r * kLanes);
-            for (ptrdiff_t b = 0; b < count; b += 2, ++pair) {
+            for (int r = 0; r < R; ++r) kept[r] = zero();
+            if (!kSpanWide && !is_first) {
+                UNROLL
+                for (int r = 0; r < R; ++r) kept[r] = load(sums + r * kLanes);
+            }
+            for (ptrdiff_t left = blocks; left > 0; left -= 2, ++pair) {
+                const uint8_t* codes = pair->codes;
+                const float* scales = pair->scales + row * kRowFloats;
                 multiply<0>();
                 load_operands<1>(pair[1], row);
                 store_totals<1>();
-                for (ptrdiff_t i = 0; i < fetched; i += kCacheLine) prefetch_stream(pair->later, size_t(first_fetched + i));
-                scale<0>(*pair, inputs, b, kept);
+                for (ptrdiff_t i = 0; i < fetched; i += kCacheLine) prefetch(pair->later, size_t(first_fetched + i));
+                scale<0>(codes, scales, kept);
                 multiply<1>();
                 load_operands<0>(pair[2], row);
                 store_totals<0>();
-                if (b + 1 < count) scale<1>(*pair, inputs, b + 1, kept);
+                fetch_inputs(*pair, p, left, next_inputs);
+                if (left > 1) scale<1>(codes, scales, kept);
             }
             if constexpr (kSpanWide) {
-                const F factor = SpanDot::factor(panels[p].header);
+                end_span(p, row, sums, kept);
+            } else if (is_last) {
                 UNROLL
-                for (int r = 0; r < R; ++r)
-                    kept[r] = fma(kept[r] * factor, splat(inputs[r].scales[0]), load(sums + r * kLanes));
-                for (int b = 0; kMinimum && b < kBlocks; ++b) {
-                    const F minimum = Unpacked::minimum(nullptr, panels[p].blocks + b * kBytes, 0);
-                    UNROLL
-                    for (int r = 0; r < R; ++r) kept[r] = fma(minimum, splat(inputs[r].sums[b]), kept[r]);
-                }
+                for (int r = 0; r < R; ++r) kept[r] = kept[r] * factors[p];
             }
             UNROLL
             for (int r = 0; r < R; ++r) store(sums + r * kLanes, kept[r]);
@@ -135,53 +167,61 @@ struct AmxChunk {
     }
 };
 
-template <class Format>
-void add_amx_products(const Matmul<Format>& matmul) {
-    using Chunk = AmxChunk<Format::Math::kMinimum, Format::Math::Dot::kSpanWide>;
-    constexpr int kBlocks = Chunk::kBlocks;
-    constexpr int kPairBytes = 2 * (int(span_bytes<Format>()) / kBlocks + Format::kSharedBytes);  // at most
-    const MatmulTask& task = matmul.task;
-    uint8_t* unpacked = (uint8_t*)(matmul.sums + kMaxStreams * kPanelSums);
-    Chunk chunk;
-    chunk.fetched_bytes = round_up(divide_up(kPairBytes, divide_up(task.rows, kAmxRows)), kCacheLine);
-    set_amx_shapes(kBlockShapes);
-    for (int first = 0; first < task.streams; first += kAmxPanels) {
-        for (int block = 0; block < matmul.blocks; block += kBlocks) {
-            const int count = chunk.blocks = least(kBlocks, matmul.blocks - block);
-            const uint8_t* inputs = (const uint8_t*)matmul.inputs(block);
-            Slice panels[kAmxPanels];
-            chunk.pair_count = 0;
-            for (int p = 0; p < kAmxPanels; ++p) {
-                const Slice packed = matmul.open(first + p, block);
-                const uint8_t* later = matmul.slice(first + p, block + count).blocks;
-                uint8_t* out = unpacked + p * kBlocks * Chunk::kBytes;
-                panels[p] = {packed.header, out};
-                for (int b = 0; b < count; ++b, out += Chunk::kBytes) {
-                    const Slice each = blocks_after<Format>(packed, b, packed.shift);
-                    Format::template unpack<true>(each.header, each.blocks, out);
-                    if (b % 2 == 0) chunk.pairs[chunk.pair_count++] = {out, inputs + b * kBlock, later + b / 2 * kPairBytes};
-                }
-            }
-            chunk.start();
-            for (int row = 0; row < task.rows; row += kAmxRows) {
-                const int rows = least(kAmxRows, task.rows - row);
-                chunk.go_on_after(row + rows < task.rows ? rows : 0);
-                for (int stream = first; block == 0 && stream < least(first + kAmxPanels, matmul.outputs); ++stream)
-                    matmul.fetch_outputs(stream, row, row + rows);
-                // Only even heights are compiled. The sums of a row too many are never read.
-                with_count<kAmxRows / 2>(divide_up(rows, 2), [&](auto half) {
-                    chunk.template tile<2 * decltype(half)::value>(row, panels,
-                                                                   matmul.sums + first * kPanelSums + row * kLanes);
-                });
-            }
+// Unpacks a sweep's blocks, from `first` on, of the streams from `stream` on.
+template <class Format, class Sweep>
+INLINE void unpack_sweep(const Matmul<Format>& matmul, int stream, int first, Sweep& sweep) {
+    constexpr int kPairBytes = 2 * (int(span_bytes<Format>()) / Sweep::kBlocks + Format::kSharedBytes);  // at most
+    uint8_t* out = (uint8_t*)(matmul.sums + kMaxStreams * kPanelSums);
+    sweep.fetched_bytes = round_up(divide_up(kPairBytes, divide_up(matmul.task.rows, kAmxRows)), kCacheLine);
+    sweep.pair_count = 0;
+    for (int p = 0; p < kAmxPanels; ++p) {
+        const uint8_t* header = matmul.slice(stream + p, first).header;
+        sweep.factors[p] = Format::Math::Dot::kSpanWide ? SpanDot::factor(header) : Format::finish(header, splat(1.f));
+        const uint8_t* later = matmul.slice(stream + p, first + sweep.blocks).blocks;
+        for (unsigned b = unsigned(first), stop = b + unsigned(sweep.blocks); b < stop; ++b, out += Sweep::kBytes) {
+            const Slice block = matmul.slice(stream + p, int(b));
+            Format::template unpack<true>(block.header, block.blocks, out);
+            if (b % 2) continue;
+            const ByteChunk* inputs = matmul.inputs(int(b));
+            const unsigned place = b % Sweep::kBlocks;
+            sweep.pairs[sweep.pair_count++] = {out, inputs->codes + place * kBlock, inputs->scales + place, later};
+            later += kPairBytes;
         }
     }
 }
 
 template <class Format>
 void multiply_with_amx(const MatmulTask& task) {
-    if (task.input_rows <= kFewRows) multiply<Format>(task);
-    else multiply<Format, add_amx_products<Format>>(task);
+    using Sweep = AmxSweep<Format::Math::kMinimum, Format::Math::Dot::kSpanWide>;
+    if (task.input_rows <= kFewRows) return multiply<Format>(task);
+    const Matmul<Format> matmul(task);
+    const int blocks = matmul.blocks;
+    // The sweeps are of one length, as a short one is slow for its size.
+    const int length = round_up(divide_up(blocks, divide_up(blocks, Sweep::kBlocks)), 2);
+    Sweep sweep;
+    set_amx_shapes(kBlockShapes);
+    for (int stream = 0; stream < task.streams; stream += kAmxPanels) {
+        for (int first = 0; first < blocks; first += length) {
+            sweep.blocks = least(length, blocks - first);
+            sweep.is_first = first == 0;
+            sweep.is_last = first + length >= blocks;
+            unpack_sweep(matmul, stream, first, sweep);
+            sweep.start();
+            const ptrdiff_t next_sweep = matmul.inputs(sweep.is_last ? 0 : first + length) - matmul.inputs(first);
+            for (int row = 0; row < task.rows; row += kAmxRows) {
+                const int stop = least(row + kAmxRows, task.rows);
+                sweep.go_on_after(stop < task.rows ? kAmxRows : 0);
+                for (int p = stream; sweep.is_last && p < least(stream + kAmxPanels, matmul.outputs); ++p)
+                    matmul.fetch_outputs(p, row, stop);
+                // Only even heights are compiled. The sums of a row too many are never read.
+                with_count<kAmxRows / 2>(divide_up(stop - row, 2), [&](auto half) {
+                    sweep.template tile<2 * decltype(half)::value>(row, (stop < task.rows ? stop : next_sweep) * Sweep::kRowBytes,
+                                                                  matmul.sums + stream * kPanelSums + row * kLanes);
+                });
+            }
+        }
+    }
+    write_panels(task, matmul.sums, matmul.outputs);
 }
 
 // With a scale for each half of a block, there would be as much scaling as AMX saves.

@@ -12,7 +12,8 @@
 // and what FormatDefaults has. Every tile adds to an output in the same order, so its shape changes no bit.
 #pragma once
 
-constexpr int kPanelSums = kRowBlock * kLanes;  // the floats between two panels' sums, in a task's scratch memory
+// The floats between two panels' sums, in a task's scratch memory. The spare rows keep them in different sets of L1.
+constexpr int kPanelSums = (kAmxRowBlock + 16) * kLanes;
 constexpr int kCacheLine = 64;
 
 struct FormatDefaults {

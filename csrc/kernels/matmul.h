@@ -69,6 +69,15 @@ struct Matmul {
     int outputs;  // the streams that are not the gate's
     float* sums;
 
+    INLINE explicit Matmul(const MatmulTask& given)
+        : task(given),
+          panels{},
+          blocks(divide_up(task.linear->weight.columns, kBlock)),
+          outputs(task.linear->gate.bytes ? task.streams / 2 : task.streams),
+          sums((float*)task.scratch) {
+        for (int stream = 0; stream < task.streams; ++stream) panels[stream] = panel_of(task, stream, task.streams);
+    }
+
     Slice slice(int stream, int block) const { return slice_of<Format>(panels[stream], block, task.linear->weight.shift); }
 
     // The same for a chunk that is decoded next. Each stream's chunks are opened once, and in order.
@@ -167,15 +176,26 @@ NOINLINE void write_panel(const MatmulTask& task, int panel, const float* sums, 
     const Linear& linear = *task.linear;
     const F bias = linear.bias ? load(linear.bias + panel * kLanes) : zero();
     const F gate_bias = linear.gate_bias ? load(linear.gate_bias + panel * kLanes) : zero();
-    for (int row = 0; row < task.rows; ++row) {
-        F y = load(sums + row * kLanes) + bias;
-        if (gate_sums) y = activate_gated(load(gate_sums + row * kLanes) + gate_bias, y, linear.activation);
+    const auto write = [&](const auto& finish) {
+        const size_t stride = task.out_stride;
+        const bool accumulate = linear.accumulate;
+        float* out = task.out + size_t(task.first_row) * stride + panel * kLanes;
+        for (int at = 0, stop = task.rows * kLanes; at < stop; at += kLanes, out += stride) {
+            const F y = finish(load(sums + at) + bias, at);
+            store(out, accumulate ? load(out) + y : y);
+        }
+    };
+    // The two usual cases have short loops of their own, in which many rows can wait for their cache lines at once.
+    const bool unscaled = linear.scale == 1 && linear.soft_cap == 0;
+    if (unscaled && !gate_sums && linear.activation == Activation::none) return write([](F y, int) { return y; });
+    if (unscaled && gate_sums && linear.activation == Activation::silu)
+        return write([&](F y, int at) { return activate_gated(load(gate_sums + at) + gate_bias, y, Activation::silu); });
+    write([&](F y, int at) {
+        if (gate_sums) y = activate_gated(load(gate_sums + at) + gate_bias, y, linear.activation);
         else y = activate(y, linear.activation);
         if (linear.scale != 1) y = y * splat(linear.scale);
-        if (linear.soft_cap != 0) y = soft_cap(y, linear.soft_cap);
-        float* out = task.out + size_t(task.first_row + row) * task.out_stride + panel * kLanes;
-        store(out, linear.accumulate ? load(out) + y : y);
-    }
+        return linear.soft_cap != 0 ? soft_cap(y, linear.soft_cap) : y;
+    });
 }
 
 NOINLINE void write_panels(const MatmulTask& task, const float* sums, int outputs) {
@@ -190,24 +210,16 @@ NOINLINE void write_panels(const MatmulTask& task, const float* sums, int output
 }
 
 template <class Format>
-INLINE void add_products(const Matmul<Format>& matmul) {
-    const MatmulTask& task = matmul.task;
-    if (task.input_rows == 1 && task.streams == streams_for(1)) matmul.template multiply_few<streams_for(1), 1>();
-    else if (task.input_rows <= kFewRows) matmul.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
-    else matmul.multiply_many();
-}
-
-template <class Format, void (*kAddProducts)(const Matmul<Format>&) = add_products<Format>>
 void multiply(const MatmulTask& task) {
-    const Linear& linear = *task.linear;
-    const int streams = task.streams, outputs = linear.gate.bytes ? streams / 2 : streams;
-    Matmul<Format> matmul{task, {}, divide_up(linear.weight.columns, kBlock), outputs, (float*)task.scratch};
+    const Matmul<Format> matmul(task);
+    const int streams = task.streams;
     float* sums = matmul.sums;
     for (int stream = 0; stream < streams; ++stream) {
-        matmul.panels[stream] = panel_of(task, stream, streams);
         for (int row = 0; row < task.rows; ++row) store(sums + stream * kPanelSums + row * kLanes, zero());
     }
-    kAddProducts(matmul);
+    if (task.input_rows == 1 && streams == streams_for(1)) matmul.template multiply_few<streams_for(1), 1>();
+    else if (task.input_rows <= kFewRows) matmul.template multiply_few<streams_for(kFewRows), Format::kStreamRows>();
+    else matmul.multiply_many();
     if constexpr (Format::kHeaderBytes > 0) {
         for (int stream = 0; stream < streams; ++stream) {
             float* sum = sums + stream * kPanelSums;
@@ -215,7 +227,7 @@ void multiply(const MatmulTask& task) {
                 store(sum, Format::finish(matmul.panels[stream], load(sum)));
         }
     }
-    write_panels(task, sums, outputs);
+    write_panels(task, sums, matmul.outputs);
 }
 
 template <class Format>

@@ -85,6 +85,7 @@ constexpr EncodingKernels encoding(const char* name, Packer from_floats, const N
     row.multiply = row.multiply_with_amx = multiply<Format>;
 #ifdef UNSTALL_AMX
     if constexpr (suits_amx<Format>()) row.multiply_with_amx = multiply_with_amx<Format>;
+    row.suits_amx = suits_amx<Format>();
 #endif
     row.neurons = neurons;
     return row;
