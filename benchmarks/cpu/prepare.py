@@ -97,6 +97,7 @@ class Peers:
             self._run("llama.cpp", sys.executable, "-m", "pip", "download", *wanted, "-d", self.folder)
             with tarfile.open(f"{source}.tar.gz") as archive:
                 archive.extractall(target.parent, filter="data")
+            _keep_tile_settings(target / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp")
 
         return self._once(source, download)
 
@@ -202,6 +203,12 @@ class Peers:
             raise Unavailable(f"could not prepare {name}: {error}") from error
         except subprocess.CalledProcessError as error:
             raise Unavailable(f"could not prepare {name}: {last_line(log)} (see logs/{log.name})") from error
+
+
+def _keep_tile_settings(source: Path) -> None:
+    """GCC 12.2 drops the stores that set up AMX's tiles, and llama.cpp then dies of an illegal instruction."""
+    call = "_tile_loadconfig(&tc);"
+    source.write_text(source.read_text().replace(call, f'asm volatile("" : : "r"(&tc) : "memory"); {call}'))
 
 
 def last_line(log: Path) -> str:

@@ -26,6 +26,7 @@ _LLAMA_PARTS = ("CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include
 _UNUSED_FILES = ("miniaudio.h", "stb_image.h")  # large, and only for other programs
 _LLAMA_OPTIONS = (
     *("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DGGML_CUDA_NCCL=OFF"),
+    "-DLLAMA_ALL_WARNINGS=OFF",  # some compilers give tens of thousands of lines
     "-DGGML_CUDA_FA_QUANTS=f16-f16;q8_0-q8_0",  # the caches that are timed. The others take minutes to compile
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")),
 )

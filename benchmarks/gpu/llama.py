@@ -28,7 +28,7 @@ _PINNED_OR_MAPPED = ("-fa", "on", "-ub", "2048", "-lm", "none,mmap")  # long ste
 def compare(setting: Setting, model: str, mix: str, way: str) -> Iterator[Row]:
     file, sizes, layers = write_file(setting, model, mix), setting.sizes, shape_of(setting, model).layers
     keywords = setting.loading | {"context": _CONTEXT, "cache_tokens": _CONTEXT}
-    prompt, threads = sizes.long_prompt, ("-t", usable_cores())
+    prompt = sizes.long_prompt
     if way == "host":
         keywords |= {"device": "cpu", "backend": "native"}
         prompt, sizes = sizes.host_prompt, replace(sizes, new=max(2, sizes.new // 4))
@@ -47,9 +47,9 @@ def compare(setting: Setting, model: str, mix: str, way: str) -> Iterator[Row]:
     options = {
         "whole": _EITHER_WAY,
         # It gets at least as many layers as we had, and the head.
-        "split": (*_PINNED_OR_MAPPED, *threads, "-ngl", math.ceil(share * layers) + 1),
-        "experts in RAM": (*_PINNED_OR_MAPPED, *threads, "-ncmoe", layers),
-        "host": ("-fa", "on,off", "-t", ",".join(map(str, {usable_cores(), len(os.sched_getaffinity(0))}))),
+        "split": (*_PINNED_OR_MAPPED, "-ngl", math.ceil(share * layers) + 1),
+        "experts in RAM": (*_PINNED_OR_MAPPED, "-ncmoe", layers),
+        "host": ("-fa", "on,off"),
     }[way]
     tests = _run(setting, "llama-bench", file, "-p", prompt, "-n", sizes.new, *options, on_gpu=way != "host")
     yield _row("Against llama.cpp, tokens a second", ours, tests) | {"Layers' bytes on the GPU": share}
@@ -118,13 +118,17 @@ def _run(
 ) -> list[dict[str, Any]]:
     """What it reports of each test. For the host's turn it sees no GPU, to which it would pass long prompts."""
     repeats = ("-r", turns or setting.sizes.turns, "-o") if program == "llama-bench" else ("--output-format",)
-    command = list(map(str, [setting.llama_program(program), "-m", file, *options, *repeats, "jsonl"]))
+    threads = {setting.loading["threads"] or usable_cores()}
+    if not on_gpu and not setting.toy:
+        threads.add(len(os.sched_getaffinity(0)))  # it may do better with each core's second thread
+    options = ("-m", file, "-t", ",".join(map(str, threads)), *options, *repeats, "jsonl")
+    command = list(map(str, [setting.llama_program(program), *options]))
     variables = os.environ | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    output = subprocess.check_output(command, env=variables, text=True)
-    print(" ".join(command), output, sep="\n")
-    tests = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    if not tests:
-        raise RuntimeError(f"{program} ran no test.")
+    done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True)
+    print(" ".join(command), done.stdout, sep="\n")
+    tests = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    if done.returncode or not tests:
+        raise RuntimeError(f"{program} ended with status {done.returncode}, after {len(tests)} tests; see the log.")
     if on_gpu and not setting.on_cpu and any(test.get("gpu_info") == "" for test in tests):
         raise RuntimeError(f"{program} found no GPU, so it is not the baseline that it claims to be.")
     return tests

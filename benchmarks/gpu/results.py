@@ -12,6 +12,7 @@ from benchmarks.report import TARGET_COLUMNS, table, target
 
 STOPPED = "stopped, as time ran out"
 _OUTCOMES, _PASSED, _MET = "Jobs", "passed", "met"
+_LOG_CHARACTERS = 200_000  # the last of each job's
 
 
 def write_row(file: Path, row: Row) -> None:
@@ -65,7 +66,9 @@ class Results:
 
     def _join(self) -> None:
         rows = [{"Job": job.name, **row} for job in self._jobs for row in self._rows(job)]
-        logs = [f"== {job.name}\n{text}" for job in self._jobs if (text := _text(self.log_file(job)))]
+        logs = [
+            f"== {job.name}\n{text[-_LOG_CHARACTERS:]}" for job in self._jobs if (text := _text(self.log_file(job)))
+        ]
         report = "\n\n".join(self._report(rows))
         texts = {"results.jsonl": map(json.dumps, rows), "log.txt": logs, "report.md": [report]}
         for name, lines in texts.items():

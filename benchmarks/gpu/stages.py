@@ -10,7 +10,7 @@ _AHEAD = Target("Prefill over llama.cpp", 1), Target("Decode over llama.cpp", 1)
 _BOTH_CACHES = ("auto", "int8")
 
 # In nats. The first is for the very values that transformers has, so that only the arithmetic differs.
-_ARITHMETIC_KL, _EIGHT_BIT_KL, _FOUR_BIT_KL = 0.01, 0.03, 0.3
+_ARITHMETIC_KL, _EIGHT_BIT_KL, _FOUR_BIT_KL = 0.005, 0.03, 0.3
 
 
 def stages_for(setting: Setting) -> dict[str, Stage]:

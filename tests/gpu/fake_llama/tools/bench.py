@@ -9,8 +9,8 @@ batched = sys.argv[0].endswith("batched-bench")
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("-m", type=argparse.FileType("rb"))
 numbers = ("-npp", "-ntg", "-c") if batched else ("-p", "-n", "-d", "-r", "-ncmoe")
-others = ("-npl", "--output-format") if batched else ("-t", "-lm", "-ctk", "-ctv", "-o")
-for option in (*numbers, *others, "-ngl", "-fa", "-ub"):
+others = ("-npl", "--output-format") if batched else ("-lm", "-ctk", "-ctv", "-o")
+for option in (*numbers, *others, "-t", "-ngl", "-fa", "-ub"):
     parser.add_argument(option, type=int if option in numbers else str)
 for flag in ("--kv-unified", "--no-kv-unified") if batched else ("--list-devices",):
     parser.add_argument(flag, action="store_true")
