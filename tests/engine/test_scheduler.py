@@ -43,7 +43,7 @@ class EagerSpeculation(Speculation):
         return super().propose(sequences, spare_rows)
 
     def observe(self, batch, drawn, seconds):
-        super().observe(batch, drawn, 1 + 0.01 * len(batch.step.tokens))
+        super().observe(batch, drawn, self._model_seconds + 1 + 0.01 * len(batch.step.tokens))
 
 
 def eager(drafter):

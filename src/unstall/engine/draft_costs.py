@@ -121,7 +121,8 @@ class StepCosts:
     def _tabulate(self) -> None:
         hopeful = _HOPEFUL_ROW_COST / self._sequences
         known = sorted((units * self._unit, cost.value) for units, cost in self._row_costs.items()) or [(0, hopeful)]
-        row_costs = np.interp(np.arange(len(self._rows)), *zip(*known, strict=True))
+        counts, costs = zip(*known, strict=True)
+        row_costs = np.interp(np.arange(len(self._rows)), counts, costs)
         # The cost of a step, by its number of drafts. Noise can make a row seem free, but none is.
         self.with_drafts: list[float] = (1 + np.maximum(row_costs, hopeful / 20) * self._rows).tolist()
         self._cheapest: dict[int, float] = {}

@@ -19,7 +19,7 @@ def guess_of(drawn: Drawn) -> Guess:
     """For a small model's draw, with `logprobs=0`. Its best token is the target's more often than it believes."""
     assert drawn.logprobs is not None
     belief = min(math.exp(drawn.logprobs.logprob), 0.99)
-    return Guess(drawn.token, 0.3 + 2 * belief / (1 - belief))
+    return Guess(drawn.token, 0.05 + 1.5 * belief / (1 - belief))
 
 
 class ModelDrafter:

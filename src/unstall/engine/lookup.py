@@ -26,13 +26,15 @@ _PLACES_OF_A_LENGTH = 3  # once it has found these, the search wants longer matc
 # An edit breaks a long match, which then resumes a few tokens further on.
 _WORTH_RESUMING, _RESUMES_WITHIN, _RESUMED_BONUS = 8, 6, 4
 # The odds that a lone match goes on, by its length. They were fitted to chat, code, edits and agents' turns.
-_ODDS = np.interp(range(_LONGEST + 1), (0, 1, 2, 3, 4, 8, 16, 32), (0.5, 0.1, 0.5, 1.5, 2, 4, 9, 40)).tolist()
+_ODDS = np.interp(range(_LONGEST + 1), (0, 1, 2, 3, 4, 8, 16, 32), (0.4, 0.15, 0.55, 1, 1.3, 3, 13, 100)).tolist()
+_WEIGHT_OF_REPLIES = 0.4  # a match in another text says less
 
 
 class _Match(NamedTuple):
     text: str
     end: int  # where its guess is
-    length: int
+    length: int  # 0 for the token after one that was replaced
+    weight: float
 
 
 @dataclass(slots=True)
@@ -106,9 +108,9 @@ class LookupDrafter:
     def _search(self, reading: _Reading, drafted: str) -> list[_Match]:
         text = reading.text + drafted
         suffix = text[-_LONGEST:]
-        matches = _find(suffix, text, 1)
+        matches = _find(suffix, text, 1, 1.0)
         if self._replies and len(suffix) >= _SHORTEST_IN_REPLIES:
-            matches += _find(suffix, self._replies, _SHORTEST_IN_REPLIES)
+            matches += _find(suffix, self._replies, _SHORTEST_IN_REPLIES, _WEIGHT_OF_REPLIES)
         if reading.source and (reading.strayed or drafted):
             matches += _resumed(suffix, reading.source, reading.strayed + len(drafted))
         if matches and not drafted:
@@ -125,23 +127,23 @@ def _catch_up(reading: _Reading, tokens: list[int]) -> None:
     new = _as_text(tokens[-count:])
     reading.text, reading.tokens = (reading.text + new)[-REACH:], len(tokens)
     if reading.source and not reading.strayed:
-        text, end, length = reading.source
+        text, end, length, weight = reading.source
         held = 0
         while held < count and text[end + held : end + held + 1] == new[held]:
             held += 1
-        reading.source, reading.strayed = _Match(text, end + held, length), count - held
+        reading.source, reading.strayed = _Match(text, end + held, length, weight), count - held
     else:
         reading.strayed += count
 
 
-def _find(suffix: str, text: str, shortest: int) -> list[_Match]:
+def _find(suffix: str, text: str, shortest: int, weight: float) -> list[_Match]:
     """The latest matches, and the longest, in one pass from the text's end."""
     matches: list[_Match] = []
     stop, found = len(text) - 1, 0
     while shortest <= len(suffix) and (start := text.rfind(suffix[-shortest:], 0, stop)) >= 0:
         end = start + shortest
         length = _length(suffix, text, end, shortest)
-        matches.append(_Match(text, end, length))
+        matches.append(_Match(text, end, length, weight))
         stop, found = end - 1, found + 1
         if found == _PLACES_OF_A_LENGTH or length // 4 > shortest:
             shortest, found = max(shortest + 1 + shortest // 2, length // 4), 0
@@ -149,12 +151,12 @@ def _find(suffix: str, text: str, shortest: int) -> list[_Match]:
 
 
 def _resumed(suffix: str, source: _Match, strayed: int) -> list[_Match]:
-    text, broke, _ = source
+    text, broke, _, weight = source
     start = text.find(suffix[-1], broke, min(broke + _RESUMES_WITHIN, len(text) - 1))
     if start >= 0:
-        return [_Match(text, start + 1, min(_length(suffix, text, start + 1, 1) + _RESUMED_BONUS, _LONGEST))]
+        return [_Match(text, start + 1, min(_length(suffix, text, start + 1, 1) + _RESUMED_BONUS, _LONGEST), weight)]
     # Perhaps one token took the place of another.
-    return [_Match(text, broke + 1, 0)] if strayed == 1 and broke + 1 < len(text) else []
+    return [_Match(text, broke + 1, 0, weight)] if strayed == 1 and broke + 1 < len(text) else []
 
 
 def _length(suffix: str, text: str, end: int, known: int) -> int:
@@ -167,16 +169,16 @@ def _length(suffix: str, text: str, end: int, known: int) -> int:
 
 def _advanced(matches: list[_Match], character: str) -> list[_Match]:
     return [
-        _Match(text, end + 1, min(length + 1, _LONGEST) if length else 1 + _RESUMED_BONUS)
-        for text, end, length in matches
+        _Match(text, end + 1, min(length + 1, _LONGEST) if length else 1 + _RESUMED_BONUS, weight)
+        for text, end, length, weight in matches
         if text[end] == character and end + 1 < len(text)
     ]
 
 
 def _vote(matches: list[_Match]) -> Guess | None:
     votes: dict[str, float] = {}
-    for text, end, length in matches:
-        votes[text[end]] = votes.get(text[end], 0.0) + _ODDS[length]
+    for text, end, length, weight in matches:
+        votes[text[end]] = votes.get(text[end], 0.0) + weight * _ODDS[length]
     total = 1 + sum(votes.values())  # the one is for a token that no match has
     votes.pop(_BREAK, None)
     if not votes:

@@ -94,10 +94,9 @@ class Loop:
         self.backend.close()
 
     def _step(self) -> bool:
-        batch = None
+        batch, started = None, time.perf_counter()  # drafts cost time on the host too
         try:
             batch = self.scheduler.batch(self.speculation.propose if self.speculation else None)
-            started = time.perf_counter()
             if batch is not None:
                 if self.speculation and self.speculation.depth is not None:
                     batch = batch.tapping_all(self.speculation.depth)

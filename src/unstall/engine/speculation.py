@@ -6,6 +6,7 @@ text is the same with or without it. What is decided here is only how many guess
 
 import math
 import time
+from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,10 +20,11 @@ from unstall.ir.step import Drawn
 
 _PROBE_EVERY = 64  # when a model's guesses have stopped paying, one now and then notices a change
 _PROBE_SHARE = 0.01  # or more seldom, so that catching up with the text takes at most this share of the time
-_MARGIN = 1.1  # a row that only just seems to pay gains nothing, and loses if the estimates are kind
+_MARGIN = 1.25  # a row that only just seems to pay gains nothing, and loses if the estimates are kind
 _SURE = 0.8  # a model is not asked about a token that lookup gives this chance
 _AGREEMENT = 4  # multiplies the odds that lookup adds to a model's guess, when it makes the same one
-_BLEND = 0.5  # time is valued at the speed of this step and of the latest ones, in these shares
+_ODDS_RANGES = (0.3, 1, 3, 10)
+_MOST_EVIDENCE = 20  # that a calibration keeps, so that it follows a change of text
 
 Source = Literal["lookup", "model", "both"]
 
@@ -61,19 +63,31 @@ class Draft:
 
 
 @dataclass(slots=True)
-class _Calibration:
-    """How much likelier a source's guesses have proved than it said: a logistic regression with only an intercept."""
+class _Factor:
+    """How much likelier some guesses have proved than was said: a logistic regression with only an intercept."""
 
-    factor: float = 1.0
-    evidence: float = 2.0
+    value: float = 1.0
+    evidence: float = 3.0
+
+    def add(self, chance: float, held: bool) -> None:
+        self.evidence = min(self.evidence + chance * (1 - chance), _MOST_EVIDENCE)
+        self.value = min(max(self.value * math.exp((held - chance) / self.evidence), 1e-4), 1e2)
+
+
+class _Calibration:
+    """Of one source: a factor for all its guesses, and one for each range of odds."""
+
+    def __init__(self) -> None:
+        self._all = _Factor()
+        self._ranges = [_Factor() for _ in range(len(_ODDS_RANGES) + 1)]
 
     def chance(self, odds: float) -> float:
-        return 1 - 1 / (1 + odds * self.factor)
+        return 1 - 1 / (1 + odds * self._all.value * self._ranges[bisect(_ODDS_RANGES, odds)].value)
 
     def add(self, odds: float, held: bool) -> None:
         chance = self.chance(odds)
-        self.evidence = min(self.evidence + chance * (1 - chance), 12.0)
-        self.factor = min(max(self.factor * math.exp((held - chance) / self.evidence), 1e-4), 1e2)
+        self._all.add(chance, held)
+        self._ranges[bisect(_ODDS_RANGES, odds)].add(chance, held)
 
 
 @dataclass
@@ -82,7 +96,6 @@ class _Pace:
 
     costs: StepCosts
     guess_cost: Average = field(default_factory=lambda: Average(0.0, memory=16, samples=0))  # of a model's round
-    speed_up: Average = field(default_factory=lambda: Average(1.0, memory=16))
     since_guess: int = _PROBE_EVERY
     probe_after: float = _PROBE_EVERY
 
@@ -102,19 +115,22 @@ class Speculation:
         self._recent = deque([0.75], maxlen=32)  # the chances of the model's latest guesses
         self._paces: dict[int, _Pace] = {}
         self._drafts: dict[Sequence, Draft] = {}
+        self._model_seconds = 0.0  # spent on those
 
     def propose(self, sequences: list[Sequence], spare_rows: int) -> list[list[int]]:
         drafts = [Draft(sequence) for sequence in sequences]
         self._drafts = dict(zip(sequences, drafts, strict=True))
+        self._model_seconds = 0.0
         if pace := self._paces.get(len(sequences).bit_length()):
             pace.costs.resize(len(sequences))
         if pace is None or pace.costs.wants_plain_step:
             return [[] for _ in drafts]
         spare_rows = min(spare_rows, pace.costs.most_drafts)
         spent = self._grow(drafts, pace, spare_rows)
-        return _worth_checking(drafts, pace, spare_rows, spent)
+        return _worth_checking(drafts, pace.costs, spare_rows, spent)
 
     def observe(self, batch: Batch, drawn: list[Drawn], seconds: float) -> None:
+        """`seconds` is the time of the whole step, `propose` included."""
         drafts, self._drafts = self._drafts, {}
         for drafter in self._drafters:
             drafter.observe(batch, drawn)
@@ -129,7 +145,7 @@ class Speculation:
                 self._calibrations[source].add(odds, held)
                 if not held:
                     break
-        sequences = len(batch.entries)
+        sequences, seconds = len(batch.entries), seconds - self._model_seconds
         rows = len(batch.step.tokens) - sequences
         if pace := self._paces.get(sequences.bit_length()):
             pace.costs.learn(rows, seconds)
@@ -158,8 +174,8 @@ class Speculation:
         for depth in range(MAX_DRAFTS):
             if rows >= spare_rows:
                 break
-            rate = _rate(tokens / (spent + costs.with_drafts[rows]), pace, len(drafts))
-            price = _MARGIN * rate * costs.cheapest_row(rows)  # in tokens
+            rate = tokens / (spent + costs.with_drafts[rows])  # what the time of a plain step is worth, in tokens
+            price = _MARGIN * rate * costs.cheapest_row(rows)
             growing = [draft for draft in growing if draft.chance > price and depth + 1 < draft.sequence.tokens_left]
             if not growing:
                 break
@@ -205,7 +221,9 @@ class Speculation:
             return 0.0
         started = time.perf_counter()
         guessed = model.guess(unsure)
-        cost = (time.perf_counter() - started) / pace.costs.plain_seconds.value
+        seconds = time.perf_counter() - started
+        self._model_seconds += seconds
+        cost = seconds / pace.costs.plain_seconds.value
         if pace.since_guess <= 1:
             pace.guess_cost.add(min(cost, 1.5 * pace.guess_cost.value + 0.05) if pace.guess_cost.samples else cost)
         else:  # the time went on catching up with the text
@@ -216,11 +234,6 @@ class Speculation:
                 source, guess = guesses[draft.sequence] = _combined(guess, guesses.get(draft.sequence))
                 self._recent.append(self._calibrations[source].chance(guess.odds))
         return pace.guess_cost.value
-
-
-def _rate(now: float, pace: _Pace, sequences: int) -> float:
-    """The tokens that the time of one plain step is worth."""
-    return _BLEND * now + (1 - _BLEND) * pace.speed_up.value * sequences
 
 
 def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Source, Guess]:
@@ -234,16 +247,13 @@ def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Sou
     return "model", Guess(guess.token, guess.odds / (1 + other.odds))
 
 
-def _worth_checking(drafts: list[Draft], pace: _Pace, spare_rows: int, spent: float) -> list[list[int]]:
+def _worth_checking(drafts: list[Draft], costs: StepCosts, spare_rows: int, spent: float) -> list[list[int]]:
     """The likeliest guesses of all the drafts, and as many as give the most tokens for the time."""
     ranked = sorted((-chance, index) for index, draft in enumerate(drafts) for chance in draft.chances)[:spare_rows]
-    costs = pace.costs.with_drafts[: len(ranked) + 1]
     tokens = [float(len(drafts))]
     for chance, _ in ranked:
         tokens.append(tokens[-1] - chance / _MARGIN)
-    rate = _rate(max(t / (spent + c) for t, c in zip(tokens, costs, strict=True)), pace, len(drafts))
-    best = max(range(len(tokens)), key=lambda rows: tokens[rows] - rate * costs[rows])
-    pace.speed_up.add(tokens[best] / (spent + costs[best]) / len(drafts))
+    best = max(range(len(tokens)), key=lambda rows: tokens[rows] / (spent + costs.with_drafts[rows]))
     lengths = [0] * len(drafts)
     for _, index in ranked[:best]:
         lengths[index] += 1
