@@ -75,7 +75,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--threads", type=positive, default=2)
     add("--everything", action="store_true", help="give every engine every turn, however slow")
     add("--smoke", action="store_true", help="very short lengths, only to show that everything runs")
-    add("--before", type=built_checkout, help="another checkout of unstall, for the prefill stages to beat")
+    add("--before", type=built_checkout, help="another checkout of unstall, for some stages to beat")
+    add("--prompts", nargs="+", choices=speculation.TARGETS, default=[], help="only these, in the speculation stage")
     default = os.environ.get("UNSTALL_PEERS") or platformdirs.user_cache_path("unstall-peers")
     add("--peers", type=Path, default=default, help="folder for the peers and their models (also UNSTALL_PEERS)")
     add("--output", type=Path, help="folder for the results (default: results/cpu, or results/smoke)")
@@ -113,6 +114,7 @@ def main() -> None:
         options.everything,
         options.smoke,
         options.before,
+        options.prompts,
     )
     for model in options.models:
         if "prepare" in options.stages:

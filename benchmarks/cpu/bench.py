@@ -51,6 +51,7 @@ class Bench:
     everything: bool = False
     smoke: bool = False
     before: Path | None = None  # another checkout of unstall, built
+    prompts: Sequence[str] = ()  # the kinds for the speculation stage; none stands for all
 
     def tokens(self, count: int) -> int:
         """A length, cut short if the run is only to show that everything works."""

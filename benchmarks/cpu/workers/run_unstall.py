@@ -51,16 +51,20 @@ class Engine:
             raise RuntimeError("a sequence ended early")
         return seconds
 
-    def chat(self, text, **options):
-        completion = self.model.generate([{"role": "user", "content": text}], **options)
-        timings = completion.timings
+    def chat(self, requests, **options):
+        completions = [self.model.generate(**request, **options) for request in requests]
+        timings = [completion.timings for completion in completions]
+        tokens, seconds = sum(one.new_tokens for one in timings), sum(one.total_seconds for one in timings)
         return {
-            "tokens": list(completion.token_ids),
-            "decode": timings.decode_tokens_per_second,
-            "overall": timings.new_tokens / timings.total_seconds,
-            "drafted": timings.drafted_tokens,
-            "accepted": timings.accepted_tokens,
+            "tokens": [list(completion.token_ids) for completion in completions],
+            "decode": (tokens - len(timings)) / (seconds - sum(one.first_token_seconds for one in timings)),
+            "overall": tokens / seconds,
+            "drafted": sum(one.drafted_tokens for one in timings),
+            "accepted": sum(one.accepted_tokens for one in timings),
         }
+
+    def forget(self):
+        self.model.release_memory()
 
     def tokenize(self, text):
         return list(self.model.tokenize(text))
