@@ -1,4 +1,5 @@
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
 from unstall.engine.sequence import Request, Sequence
-from unstall.engine.speculation import Speculation
+from unstall.engine.speculation import Speculation, _Calibration
 from unstall.ir.sampling import NO_TOKEN, Sampling, derive_key
 
 END = 7
@@ -34,8 +35,17 @@ class Forcing:
         return np.array([1 << forced if len(tokens) % 7 < 4 else 0xFFF], np.uint32)
 
 
+class Hopeful(_Calibration):
+    def chance(self, odds):
+        return max(super().chance(odds), 0.5)
+
+
 class EagerSpeculation(Speculation):
-    """Believes that drafts cost nothing, so that these tests do not depend on a clock."""
+    """Believes that drafts cost nothing and often hold, so that these tests do not depend on a clock."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self._calibrations = defaultdict(Hopeful)
 
     def propose(self, sequences, spare_rows):
         for pace in self._paces.values():

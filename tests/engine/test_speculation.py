@@ -88,6 +88,36 @@ def test_a_model_that_disagrees_or_is_as_slow_is_soon_left_out(hardware, choose,
     assert speed_up(hardware(rambling, 1, 0.1), drafter) > 0.93
 
 
+def test_drafts_stop_where_rows_become_dear(hardware):
+    backend = hardware(copying, 1, 0.02)
+    charge = backend.before_step
+    backend.before_step = lambda step: [charge(step) for _ in range(1 if len(step.tokens) <= 6 else 5)]
+    assert speed_up(backend, LookupDrafter()) > 3.8
+
+
+@pytest.mark.parametrize("slow", ["model", "draft model"])
+def test_drafting_comes_back_after_its_first_timings_met_a_burst(hardware, slow):
+    backend, small = hardware(rambling, 1, 0.1), hardware(mostly_rambling, 0.08, 0.1)
+    victim = backend if slow == "model" else small
+    charge = victim.before_step
+
+    def with_a_burst(step):
+        for _ in range(1 if len(victim.steps) != (8 if slow == "model" else 1) else 20):
+            charge(step)
+
+    victim.before_step = with_a_burst
+    assert speed_up(backend, ModelDrafter(small, 1000, 1000, 0)) > 1.6
+
+
+def test_a_model_is_not_asked_where_lookup_is_sure(hardware):
+    small = hardware(copying, 0.1, 0.1)
+    loop = Loop(hardware(copying, 1, 0.05), 0, Speculation(ModelDrafter(small, 1000, 1000, 0), lookup=LookupDrafter()))
+    loop.scheduler.add(sequence := Sequence(Request(PASSAGE, 200), lambda event: None, list(PASSAGE)))
+    while loop.step():
+        pass
+    assert sequence.accepted_tokens > 170 and len(small.steps) < 20
+
+
 def with_experts(tokens):
     """A mixture that chooses 8 experts of 128, which take four fifths of one token's time."""
     return 0.2 + 0.8 * share_chosen(8, 128, tokens) / share_chosen(8, 128, 1)

@@ -90,3 +90,13 @@ def test_callers_share_the_torch_back_end_too(folder, model):
     with unstall.load(folder, backend="torch", cache_tokens=256, **ONE_THREAD) as shared, ThreadPoolExecutor(6) as pool:
         together = list(pool.map(lambda prompt: shared.generate(prompt, **GREEDY).token_ids, prompts(6)))
     assert together == [model.generate(prompt, **GREEDY).token_ids for prompt in prompts(6)]
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_reply_is_drafted_from_an_earlier_one_only_with_the_prefix_cache(folder, prefix_cache, monkeypatch):
+    monkeypatch.setattr(loading, "Speculation", EagerSpeculation)
+    with unstall.load(folder, backend="native", prefix_cache=prefix_cache, **ONE_THREAD) as model:
+        options = {"max_new_tokens": 40, "temperature": 50, "top_k": 0, "seed": 1, "ignore_eos": True}
+        first, second = (model.generate(some_ids(9), **options) for _ in range(2))
+    assert first.token_ids == second.token_ids and first.timings.accepted_tokens < 5
+    assert (second.timings.accepted_tokens > 25) == prefix_cache

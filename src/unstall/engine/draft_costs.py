@@ -12,9 +12,11 @@ import numpy as np
 MAX_DRAFTS = 15  # for one sequence
 _MOST_DRAFTS = 256  # in a step
 
-_HOPEFUL_ROW_COST = 0.1
+_HOPEFUL_ROW_COST, _DEAREST_ROW = 0.1, 1.5
 _FIRST_PLAIN_STEP, _PLAIN_STEP_EVERY = 4, 64  # only a step with no drafts shows what those with some cost
-_FORGET_AFTER = 512  # steps, so that one bad spell does not rule a number of drafts out for good
+_FORGET_AFTER = 48  # steps for each sample, so that a bad spell does not rule a number of drafts out for long
+_FORGET_EVERY = 16
+_SETTLED = 3  # samples
 _SURPRISE = 1.25  # a step that is slower than expected by more has met another program's burst
 
 
@@ -75,38 +77,47 @@ class StepCosts:
 
     def learn(self, drafts: int, seconds: float) -> None:
         self._steps += 1
+        if self._steps % _FORGET_EVERY == 0:
+            self._forget()
         plain = self.plain_seconds
         if drafts >= len(self.with_drafts):  # a grammar has forced them
             return
         if drafts:
             self._since_plain += 1
-            self._learn_rows(drafts, seconds / plain.value)
+            if not self._learn_rows(drafts, seconds / plain.value):
+                return  # or a dear row would pass for a slow machine
         else:
             if self.wants_plain_step:
                 self._plain_after = min(2 * self._plain_after, _PLAIN_STEP_EVERY)
             self._since_plain = 0
-        # Every step follows the drift, which comes as the text grows and as the machine gets busy.
+        # The plain step follows the drift, which comes as the text grows and as the machine gets busy.
         seconds /= self.with_drafts[drafts]
         plain.add(min(seconds, _SURPRISE * plain.value))
         plain.value = min(plain.value, _SURPRISE * seconds)
-        if self._steps % _PLAIN_STEP_EVERY == 0:
-            self._forget()
 
-    def _learn_rows(self, drafts: int, cost: float) -> None:
+    def _learn_rows(self, drafts: int, cost: float) -> bool:
+        """Returns whether the cost of this many drafts was settled already."""
         units, rows, expected = -(-drafts // self._unit), float(self._rows[drafts]), self.with_drafts[drafts]
-        if units in self._row_costs:
-            cost = min(cost, _SURPRISE * expected)
-        else:
-            self._row_costs[units] = Average((expected - 1) / rows, memory=16, samples=0.5 if self._row_costs else 0.1)
-        row_cost = self._row_costs[units]
-        row_cost.add(min(cost - 1, 1.5 * drafts / self._sequences) / rows)
+        settled = units in self._row_costs and self._row_costs[units].samples >= _SETTLED
+        if self._row_costs:
+            cost = min(cost, expected * (_SURPRISE if settled else 2))
         self._measured_at[units] = self._steps
+        # A new number of drafts starts from its neighbours' cost, which counts for more than a mere hope.
+        new = Average((expected - 1) / rows, memory=16, samples=0.5 if self._row_costs else 0.1)
+        self._row_costs.setdefault(units, new).add(min(cost - 1, _DEAREST_ROW * drafts / self._sequences) / rows)
         self._tabulate()
+        return settled
 
     def _forget(self) -> None:
-        for units in [units for units, step in self._measured_at.items() if self._steps - step > _FORGET_AFTER]:
-            del self._measured_at[units], self._row_costs[units]
-        self._tabulate()
+        for units, cost in list(self._row_costs.items()):
+            if self._steps - self._measured_at[units] <= _FORGET_AFTER * cost.samples:
+                continue
+            if len(self._row_costs) > 1:
+                del self._row_costs[units]
+            else:  # the last one only fades, so that the surest guesses are the first to try it again
+                cost.value = (cost.value + _HOPEFUL_ROW_COST / self._sequences) / 2
+                self._measured_at[units] = self._steps
+            self._tabulate()
 
     def _count_rows(self) -> np.ndarray:
         """What each number of drafts comes to, in rows that read no weights of their own.

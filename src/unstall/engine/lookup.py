@@ -24,7 +24,10 @@ _LONGEST = 32  # a longer match is no likelier to go on
 _SHORTEST_IN_REPLIES = 3  # shorter ones say little, and are slower to look for
 _PLACES_OF_A_LENGTH = 3  # once it has found these, the search wants longer matches
 # An edit breaks a long match, which then resumes a few tokens further on.
-_WORTH_RESUMING, _RESUMES_WITHIN, _RESUMED_BONUS = 8, 6, 4
+_WORTH_RESUMING = 8  # a match this long takes the place of the one that is waited for
+_SHORTEST_SOURCE = 3  # or this long, if none is
+_RESUMES_WITHIN = 6
+_RESUMED_BONUS = 4  # is added to the length of a match that resumes
 # The odds that a lone match goes on, by its length. They were fitted to chat, code, edits and agents' turns.
 _ODDS = np.interp(range(_LONGEST + 1), (0, 1, 2, 3, 4, 8, 16, 32), (0.4, 0.15, 0.55, 1, 1.3, 3, 13, 100)).tolist()
 _WEIGHT_OF_REPLIES = 0.4  # a match in another text says less
@@ -43,8 +46,8 @@ class _Reading:
 
     text: str = ""  # its latest tokens
     tokens: int = 0  # how many it had then
-    matches: list[_Match] = field(default_factory=list)  # of those and then `drafted`
-    drafted: int = 0
+    drafted: int = 0  # how many guesses followed those
+    matches: list[_Match] = field(default_factory=list)  # of the tokens and the guesses
     source: _Match | None = None  # the last long match, as far as it held
     strayed: int = 0  # tokens since then
 
@@ -72,7 +75,7 @@ class LookupDrafter:
 
     def restart(self) -> None:
         self._retire_ended()
-        self._readings = {sequence: _Reading() for sequence in self._readings}
+        self._readings = {}
 
     def release_memory(self) -> None:
         self._readings, self._replies = {}, ""
@@ -115,12 +118,13 @@ class LookupDrafter:
             matches += _resumed(suffix, reading.source, reading.strayed + len(drafted))
         if matches and not drafted:
             longest = max(matches, key=lambda match: match.length)
-            if longest.length >= _WORTH_RESUMING or (reading.source is None and longest.length >= 3):
+            if longest.length >= _WORTH_RESUMING or (reading.source is None and longest.length >= _SHORTEST_SOURCE):
                 reading.source, reading.strayed = longest, 0
         return matches
 
 
 def _catch_up(reading: _Reading, tokens: list[int]) -> None:
+    """Read the new tokens, and follow the source for as long as they copy it."""
     count = min(len(tokens) - reading.tokens, REACH)
     if not count:
         return
@@ -151,6 +155,7 @@ def _find(suffix: str, text: str, shortest: int, weight: float) -> list[_Match]:
 
 
 def _resumed(suffix: str, source: _Match, strayed: int) -> list[_Match]:
+    """The place, soon after a match broke, that has the latest token."""
     text, broke, _, weight = source
     start = text.find(suffix[-1], broke, min(broke + _RESUMES_WITHIN, len(text) - 1))
     if start >= 0:

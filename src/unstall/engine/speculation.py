@@ -20,7 +20,9 @@ from unstall.ir.step import Drawn
 
 _PROBE_EVERY = 64  # when a model's guesses have stopped paying, one now and then notices a change
 _PROBE_SHARE = 0.01  # or more seldom, so that catching up with the text takes at most this share of the time
-_MARGIN = 1.25  # a row that only just seems to pay gains nothing, and loses if the estimates are kind
+_CATCH_UP = 1 / 16  # of a guess is charged for each step that a model has missed
+# A row that only just seems to pay gains nothing, and loses if the estimates are kind. So chances are marked down.
+_TRUST, _MARGIN = 0.93, 0.02
 _SURE = 0.8  # a model is not asked about a token that lookup gives this chance
 _AGREEMENT = 4  # multiplies the odds that lookup adds to a model's guess, when it makes the same one
 _ODDS_RANGES = (0.3, 1, 3, 10)
@@ -96,8 +98,24 @@ class _Pace:
 
     costs: StepCosts
     guess_cost: Average = field(default_factory=lambda: Average(0.0, memory=16, samples=0))  # of a model's round
-    since_guess: int = _PROBE_EVERY
+    since_guess: int = 1  # steps. It starts behind, by the prompt
     probe_after: float = _PROBE_EVERY
+
+    @property
+    def wants_probe(self) -> bool:
+        """A probe is two guesses: one catches up with the text, and the next is timed."""
+        return not self.guess_cost.samples if self.since_guess <= 1 else self.since_guess >= self.probe_after
+
+    def time_guess(self, cost: float) -> None:
+        usual = self.guess_cost
+        if self.since_guess <= 1:
+            usual.add(min(cost, 1.5 * usual.value + 0.05) if usual.samples else cost)
+            if usual.samples == usual.memory:  # the model is in steady use
+                self.probe_after = _PROBE_EVERY
+        elif self.since_guess >= _PROBE_EVERY:  # the time went on catching up
+            self.probe_after = max(_PROBE_EVERY, cost / _PROBE_SHARE)
+            usual.samples = 0  # it may have been timed in a bad spell
+        self.since_guess = 0
 
 
 class Speculation:
@@ -115,7 +133,7 @@ class Speculation:
         self._recent = deque([0.75], maxlen=32)  # the chances of the model's latest guesses
         self._paces: dict[int, _Pace] = {}
         self._drafts: dict[Sequence, Draft] = {}
-        self._model_seconds = 0.0  # spent on those
+        self._model_seconds = 0.0  # spent on guessing them
 
     def propose(self, sequences: list[Sequence], spare_rows: int) -> list[list[int]]:
         drafts = [Draft(sequence) for sequence in sequences]
@@ -175,7 +193,7 @@ class Speculation:
             if rows >= spare_rows:
                 break
             rate = tokens / (spent + costs.with_drafts[rows])  # what the time of a plain step is worth, in tokens
-            price = _MARGIN * rate * costs.cheapest_row(rows)
+            price = (rate * costs.cheapest_row(rows) + _MARGIN) / _TRUST
             growing = [draft for draft in growing if draft.chance > price and depth + 1 < draft.sequence.tokens_left]
             if not growing:
                 break
@@ -216,19 +234,14 @@ class Speculation:
                 to_beat = max(price / draft.chance, chance)
                 better = sum(hope - to_beat for hope in self._recent if hope > to_beat)
                 gain += draft.chance * better / len(self._recent)
-        pays = gain > rate * pace.guess_cost.value
-        if not unsure or not (pays or pace.since_guess > pace.probe_after):
+        pays = gain > rate * pace.guess_cost.value * (1 + _CATCH_UP * pace.since_guess)
+        if not unsure or not (pays or pace.wants_probe):
             return 0.0
         started = time.perf_counter()
         guessed = model.guess(unsure)
         seconds = time.perf_counter() - started
         self._model_seconds += seconds
-        cost = seconds / pace.costs.plain_seconds.value
-        if pace.since_guess <= 1:
-            pace.guess_cost.add(min(cost, 1.5 * pace.guess_cost.value + 0.05) if pace.guess_cost.samples else cost)
-        else:  # the time went on catching up with the text
-            pace.probe_after = max(_PROBE_EVERY, cost / _PROBE_SHARE)
-        pace.since_guess = 0
+        pace.time_guess(seconds / pace.costs.plain_seconds.value)
         for draft, guess in zip(unsure, guessed, strict=True):
             if guess:
                 source, guess = guesses[draft.sequence] = _combined(guess, guesses.get(draft.sequence))
@@ -237,6 +250,7 @@ class Speculation:
 
 
 def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Source, Guess]:
+    """A model's guess and lookup's, as one."""
     if looked_up is None:
         return "model", guess
     other = looked_up[1]
@@ -249,10 +263,11 @@ def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Sou
 
 def _worth_checking(drafts: list[Draft], costs: StepCosts, spare_rows: int, spent: float) -> list[list[int]]:
     """The likeliest guesses of all the drafts, and as many as give the most tokens for the time."""
-    ranked = sorted((-chance, index) for index, draft in enumerate(drafts) for chance in draft.chances)[:spare_rows]
+    ranked = [(chance, index) for index, draft in enumerate(drafts) for chance in draft.chances]
+    ranked = sorted(ranked, key=lambda guess: -guess[0])[:spare_rows]
     tokens = [float(len(drafts))]
     for chance, _ in ranked:
-        tokens.append(tokens[-1] - chance / _MARGIN)
+        tokens.append(tokens[-1] + _TRUST * chance - _MARGIN)
     best = max(range(len(tokens)), key=lambda rows: tokens[rows] / (spent + costs.with_drafts[rows]))
     lengths = [0] * len(drafts)
     for _, index in ranked[:best]:
