@@ -9,20 +9,23 @@ import pytest
 from typer.testing import CliRunner
 
 import unstall
+import unstall._native as _native
 from tests.files.test_lora import adapted
 from tests.gpu.test_ranks import SHARDABLE, Threads
 from tests.gpu.test_split import CPU, GPU, steps
-from tests.support.checkpoints import edit_json, random_model, some_ids
+from tests.support.checkpoints import checkpoint_of, edit_json, random_model, some_ids
 from tests.support.opening import open_whole, whole_partition
 from tests.support.real_configs import write_config
 from tests.support.specs import HYBRID_SPECS, MIXTURE_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
 from unstall.backends import lossless
 from unstall.backends.devices import native_cpu
 from unstall.backends.native import preparing
+from unstall.backends.opening import backend_settings
 from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.traits import stand_in
 from unstall.cli import app
 from unstall.ir.weights import ArraySource
+from unstall.load_options import LoadOptions
 from unstall.placement.layout import Layout
 from unstall.placement.settings import BackendSettings
 from unstall.placement.sizing import with_caches
@@ -119,6 +122,15 @@ def test_the_default_still_reports_bfloat16_and_dtype_keeps_16_bits(bfloat16, by
 def test_the_default_leaves_other_types_alone(folder, by_default):
     with load(folder) as model:
         assert not saved(model.placement)
+
+
+@pytest.mark.parametrize(("named", "expected"), [("", True), ("AVX-512", True), ("avx2", False), ("sse", False)])
+def test_choosing_the_default_does_not_disturb_a_load_on_a_gpu(named, expected, bfloat16, monkeypatch):
+    monkeypatch.setattr(lossless, "_LEAST_SIZE", 0)
+    monkeypatch.setattr(_native, "instruction_sets", lambda: ["amx", "avx512", "avx2"])
+    monkeypatch.delattr(_native, "request_amx")
+    monkeypatch.setenv("UNSTALL_ISA", named)
+    assert backend_settings(checkpoint_of(bfloat16), LoadOptions(), "cuda:0").lossless_by_default == expected
 
 
 def test_the_weight_cache_and_an_adapter(bfloat16, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ def _faster_here() -> bool:
     """Narrower kernels have not been timed on the processors that need them."""
     from unstall.backends import native
 
-    return native.instruction_set().startswith(("avx512", "amx"))
+    return native.uses_avx512()
 
 
 def check_lossless(checkpoint: Checkpoint, options: LoadOptions) -> None:

@@ -20,9 +20,8 @@ INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx
 def instruction_set() -> str:
     """The best that this processor runs, unless UNSTALL_ISA names another."""
     usable = _native.instruction_sets()
-    wanted = os.environ.get("UNSTALL_ISA", "").strip()
-    name = "".join(filter(str.isalnum, wanted.lower()))  # people write AVX-512 and avx512_vnni
-    if not wanted or name == "auto":
+    wanted, name = os.environ.get("UNSTALL_ISA", "").strip(), _named_set()
+    if name is None:
         if usable[0] == "amx" and (refusal := _amx_refusal()):
             warn(f"Prompts will be read more slowly, without AMX. {refusal} UNSTALL_ISA={usable[1]} hides this.")
             return usable[1]
@@ -35,6 +34,18 @@ def instruction_set() -> str:
     if name == "amx" and (refusal := _amx_refusal()):
         raise UnsupportedError(f"UNSTALL_ISA is {wanted!r}. {refusal} Or unset it.")
     return name
+
+
+def uses_avx512() -> bool:
+    """For a load that may go to a GPU. So it neither asks the system for AMX nor complains of UNSTALL_ISA."""
+    name = _named_set()
+    return (_native.instruction_sets()[0] if name is None else name).startswith(("avx512", "amx"))
+
+
+def _named_set() -> str | None:
+    wanted = os.environ.get("UNSTALL_ISA", "").strip()
+    name = "".join(filter(str.isalnum, wanted.lower()))  # people write AVX-512 and avx512_vnni
+    return None if not wanted or name == "auto" else name
 
 
 def _amx_refusal() -> str | None:
