@@ -1,5 +1,6 @@
 """draft="mtp": the head guesses what its reference does, however the model's pages came to be, and changes no text."""
 
+import copy
 import json
 import shutil
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file
 
 import unstall
+from tests.files.test_lora import adapted
 from tests.support import prequantised
 from tests.support.checkpoints import checkpoint_of, copy_of, edit_json, tiny
 from tests.support.draft_heads import LAYOUTS, as_gguf, in_two_shards, with_draft_head
@@ -226,6 +228,20 @@ def test_a_lossless_head_guesses_as_in_16_bits(tmp_path):
     with load(folder, dtype="auto", quantize="lossless") as model:
         assert model.placement.parts[0].saved_bytes  # the embedding, which the head borrows
     assert run(folder, [ids(9)], 6, dtype="auto", quantize="lossless") == run(folder, [ids(9)], 6, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("variant", ["deepseek-v3", "qwen3.5"])
+def test_with_an_8_bit_cache(variant):
+    made = with_draft_head(variant)
+    rounds = run(made.folder, [ids(29)], 16, kv_cache="int8", dtype="auto", threads=2)
+    assert np.mean([guesses[0][0] == made.guesses(tokens, 1)[0][0] for tokens, guesses in rounds]) > 0.7
+
+
+def test_with_an_adapter(tmp_path):
+    made = with_draft_head("glm4-moe")
+    adapted(copy.deepcopy(made.model), tmp_path, target_modules=["q_proj", "lm_head"])
+    assert plain_texts(made.folder, [ids(9)], 8, adapter=tmp_path) != plain_texts(made.folder, [ids(9)], 8)
+    assert run(made.folder, [ids(9)], 8, adapter=tmp_path)
 
 
 def test_a_gguf_files_blocks_are_kept(tmp_path):
