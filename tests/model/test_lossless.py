@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import unstall
@@ -17,13 +18,15 @@ from tests.support.checkpoints import checkpoint_of, edit_json, random_model, so
 from tests.support.opening import open_whole, whole_partition
 from tests.support.real_configs import write_config
 from tests.support.specs import HYBRID_SPECS, MIXTURE_SPECS, PREDICTED_SPECS, SHARING_SPEC, SPECS, random_weights
-from unstall.backends import lossless
+from unstall.backends import lossless, native
 from unstall.backends.devices import native_cpu
 from unstall.backends.native import preparing
 from unstall.backends.opening import backend_settings
 from unstall.backends.partitions import open_partition, open_split
 from unstall.backends.traits import stand_in
+from unstall.backends.traits.native import NativeTraits
 from unstall.cli import app
+from unstall.core.errors import CapacityError
 from unstall.ir.weights import ArraySource
 from unstall.load_options import LoadOptions
 from unstall.placement.layout import Layout
@@ -89,6 +92,31 @@ def test_pruned_weights_stay_and_say_so():
     encodings = {part.name: part.encoding for part in ours.placement.parts}
     assert (encodings["layers.0"], encodings["layers.1"]) == ("lossless", "bfloat16+lossless")
     assert bits(ours) == bits(open_whole("native", spec, weights, PLAIN))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_pruned_weights_never_outgrow_the_memory(cached, bfloat16, by_default, tmp_path, monkeypatch):
+    pruned = shutil.copytree(bfloat16, tmp_path / "pruned")
+    tensors = load_file(pruned / "model.safetensors")
+    for values in tensors.values():
+        values[..., ::2] *= values.ndim == 1
+    save_file(tensors, pruned / "model.safetensors", {"format": "pt"})
+    monkeypatch.setenv("UNSTALL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(preparing, "_LEAST_FLOAT_BYTES", 0 if cached else 2**40)
+
+    def planned(**keywords):
+        with load(pruned, **keywords) as model:
+            return model.placement.devices[0]
+
+    narrow, wide = planned(cache_tokens=256), planned(cache_tokens=256, dtype="bfloat16")
+    assert narrow.weights < wide.weights
+    monkeypatch.setattr(native, "available_memory", lambda: wide.total)
+    monkeypatch.setattr(NativeTraits, "cache_share", 1.0)  # as a long context nearly does
+    with pytest.warns(unstall.UnstallWarning, match="planned again in 16"):
+        assert planned().weights == wide.weights
+    monkeypatch.setattr(native, "available_memory", lambda: narrow.total)
+    with pytest.raises(CapacityError), pytest.warns(unstall.UnstallWarning, match="planned again"):
+        planned(cache_tokens=256)
 
 
 def test_splits_and_ranks():

@@ -9,11 +9,11 @@ from unstall.api.defaults import checkpoint_defaults, warn_of_settings_not_follo
 from unstall.api.prompts import Prompter, no_head
 from unstall.api.runtime import Runtime
 from unstall.backends.devices import AllowedDevices, allowed_devices, plan_here, under_torchrun
-from unstall.backends.lossless import check_lossless, lossless_on_torch
+from unstall.backends.lossless import check_lossless, in_16_bits, lossless_on_torch
 from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout, quantising_again
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
-from unstall.core.errors import ArgumentError, UnstallError, UnsupportedError, warn
+from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
@@ -32,6 +32,10 @@ from unstall.placement.settings import BackendSettings
 RETAINED_TOKENS = 16384
 SHORT_CONTEXT = 1024
 _NARROWER_CACHE = ". With kv_cache='int8', the same memory holds nearly twice as many"
+_WIDENED = (
+    "The weights did not fit the memory that was planned for them in 12 bits, as after pruning, so they are planned "
+    "again in 16. dtype='bfloat16' spares the first attempt."
+)
 
 
 def load(
@@ -150,7 +154,7 @@ def start(
             unless_loaded.callback(draft_backend.close)
             allowed = _sharing_budget(allowed, taken)
             layout = _plan(checkpoint, settings, allowed)
-        backend, placement = _open(checkpoint, replace(layout, notes=(*notes, *layout.notes)), allowed, draft_backend)
+        layout, backend, placement = _open_or_widen(checkpoint, layout, notes, allowed, draft_backend)
         unless_loaded.callback(backend.close)
 
         if settings.draft_head:
@@ -223,6 +227,21 @@ def _open(
     own = replace(own, state_slots=backend.limits.slots, snapshots=backend.limits.snapshots)
     kv_cache = layout.partitions[0].settings.kv_cache
     return backend, replace(own, devices=devices, kv_cache=kv_cache, notes=(*layout.notes, *own.notes))
+
+
+def _open_or_widen(
+    checkpoint: Checkpoint, layout: Layout, notes: tuple[str, ...], allowed: AllowedDevices, threads_of: Backend | None
+) -> tuple[Layout, Backend, Placement]:
+    """A plan gives the KV cache what `lossless` should save. If the weights do not compress, it is made again."""
+    try:
+        return layout, *_open(checkpoint, replace(layout, notes=(*notes, *layout.notes)), allowed, threads_of)
+    except CapacityError:
+        if (wider := in_16_bits(layout)) is None:
+            raise
+    # Outside the handler, so that the first attempt's memory is free.
+    warn(_WIDENED)
+    layout = _plan(checkpoint, wider, allowed)
+    return layout, *_open(checkpoint, replace(layout, notes=(*notes, _WIDENED, *layout.notes)), allowed, threads_of)
 
 
 def _capacity(backend: Backend) -> int:

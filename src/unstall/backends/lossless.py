@@ -1,10 +1,13 @@
 """When bfloat16 weights are held in 12 bits, and what a load that asks for that is told."""
 
+from dataclasses import replace
+
 from unstall.core.errors import ArgumentError
 from unstall.formats.checkpoint import Checkpoint
 from unstall.ir.encodings import Blocks
 from unstall.load_options import LoadOptions
 from unstall.placement.layout import Layout
+from unstall.placement.settings import BackendSettings
 
 # Of layers x width ** 2, about a tenth of the weights. A smaller model may lie in the processor's cache, where
 # unpacking costs more than reading.
@@ -40,6 +43,14 @@ def check_lossless(checkpoint: Checkpoint, options: LoadOptions) -> None:
         )
     if options.dtype not in (None, "bfloat16"):
         raise ArgumentError(f"{what}, so it cannot go with dtype={options.dtype!r}. Leave out one of the two.")
+
+
+def in_16_bits(layout: Layout) -> BackendSettings | None:
+    """Its settings without `lossless`. None if it has no such weights, or has ranks, which must all plan alike."""
+    matrices = (matrix for partition in layout.partitions for matrix in partition.program.matrices)
+    if layout.kind == "ranks" or not any(matrix.may_compress for matrix in matrices):
+        return None
+    return replace(layout.partitions[0].settings, quantize=None, lossless_by_default=False)
 
 
 def lossless_on_torch(options: LoadOptions, layout: Layout) -> tuple[str, ...]:

@@ -3,8 +3,9 @@
 Packed bytes are plain arrays with no pointers in them, and have the same layout on every instruction set.
 """
 
+import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -16,6 +17,7 @@ import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
 from unstall.backends.traits.native import order_bytes, packed_rows
+from unstall.core.errors import CapacityError
 from unstall.core.progress import progress
 from unstall.core.sizes import divide_up
 from unstall.ir.encodings import BFLOAT16, Blocks
@@ -91,16 +93,27 @@ def bytes_of_panels(matrix: Matrix, packed: np.ndarray) -> int:
     return packed.size - order_bytes(matrix)
 
 
+def check_spare(uncompressed: Iterable[Weight], spare: float) -> None:
+    """A plan counts 12 bits for these, and leaves `spare` bytes."""
+    if sum(_room_for(weight) - NATIVE.weight_bytes(weight) for weight in uncompressed) > spare:
+        raise CapacityError(
+            "Too many of the weights are zero or far from the rest to fit in the 12 bits that were planned. "
+            "Pass dtype='bfloat16', or quantize='int8'."
+        )
+
+
 def pack_weights(
     machine: _native.Machine,
     program: Program,
     weights: Weights,
     importance: Mapping[str, np.ndarray] | None = None,
     memory: np.ndarray | None = None,
+    spare: float = math.inf,
 ) -> dict[str, np.ndarray]:
     """Each weight's bytes, written into `memory` or into new memory.
 
     `importance` gives, for any matrix, the mean square of each of its inputs. Codes are chosen to suit it.
+    Matrices that do not compress may take `spare` bytes more than was planned.
     """
     memory = reserve(total_size(program)) if memory is None else memory
     places = {weight.name: place for place, weight in enumerate(program.weights)}
@@ -123,6 +136,7 @@ def pack_weights(
                 if not size:  # go back, and pack it and its partner in 16 bits
                     both = (weight.name, partners.get(weight.name, weight.name))
                     plain.update(both)
+                    check_spare((program.weights[places[name]] for name in plain), spare)
                     del sizes[min(places[name] for name in both) :]
                     start = starts_of(sizes)[-1]
                     continue

@@ -14,6 +14,7 @@ from unstall.backends.native.packing import (
     CODE,
     LAYOUT,
     bytes_of_panels,
+    check_spare,
     divide,
     pack_weights,
     saved_bytes,
@@ -45,7 +46,7 @@ def open_partition(
         memory = _cached_or_packed(pool, partition, supply, group)
         memory, notes = place(memory, _matrices_in(memory, partition.program), pool.numa)
         packed = divide(partition.program, memory, _sizes_in(memory, partition.program))
-        _warn_if_little_compressed(partition.program, packed)
+        _check_compression(partition, packed)
         packed |= supply.borrowed
         backend = NativeBackend(
             pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
@@ -77,7 +78,7 @@ def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupp
 
     def pack() -> np.ndarray:
         memory = reserve(size + table_bytes)
-        packed = pack_weights(pool.machine, program, supply.weights, supply.importance, memory)
+        packed = pack_weights(pool.machine, program, supply.weights, supply.importance, memory, _spare_bytes(partition))
         if supply.needs_trial:
             calibrate(NativeTrial(pool, partition, supply.weights, packed, group), supply.calibration)
         if not table_bytes:
@@ -101,10 +102,18 @@ def _cached_or_packed(pool: ThreadPool, partition: Partition, supply: WeightSupp
     return cached((origin, packer), title, None if table_bytes else size, pool.threads, pack)
 
 
-def _warn_if_little_compressed(program: Program, packed: dict[str, np.ndarray]) -> None:
-    asked = [matrix for matrix in program.matrices if matrix.encoding == LOSSLESS and matrix.may_compress]
-    stayed = sum(packed[matrix.name].size for matrix in asked if not saved_bytes(matrix, packed[matrix.name]))
-    if stayed > sum(packed[matrix.name].size for matrix in asked) / 10:
+def _spare_bytes(partition: Partition) -> int:
+    return max(0, partition.device.memory - partition.footprint.total)
+
+
+def _check_compression(partition: Partition, packed: dict[str, np.ndarray]) -> None:
+    tried = [matrix for matrix in partition.program.matrices if matrix.may_compress and not matrix.borrowed]
+    uncompressed = [matrix for matrix in tried if not saved_bytes(matrix, packed[matrix.name])]
+    if not uncompressed:
+        return
+    check_spare(uncompressed, _spare_bytes(partition))  # they may have been cached when more memory was free
+    stayed = sum(packed[matrix.name].size for matrix in uncompressed if matrix.encoding == LOSSLESS)
+    if stayed > sum(packed[matrix.name].size for matrix in tried) / 10:
         warn(
             f"With quantize='lossless', {format_bytes(stayed)} of the weights stay in 16 bits, as too many of their "
             "values are zero or far from the rest. For fewer bytes, pass quantize='int8'."
