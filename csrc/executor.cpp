@@ -306,13 +306,18 @@ void Executor::multiply(Team& team, const Op& op, const Buffer& out, int rows) {
                            mine.scratch.data()};
     };
 
-    if (rows <= kFewRows) format.warm_up(task_for(team.first_task(team.index, groups)));
+    // With few rows a task is so short that claiming it shows, so where there are plenty, they are claimed in runs.
+    const int tasks = groups * blocks, run = rows <= kFewRows ? std::clamp(tasks / (12 * team.size), 1, 4) : 1;
+    const int runs = divide_up(tasks, run);
+
+    if (rows <= (amx ? kAmxRows : kFewRows))
+        format.warm_up(task_for(std::min(team.first_task(team.index, runs) * run, tasks - 1)));
     if (rows > kPrivateRows) each_row(team, rows, prepare);
     bool prepared = rows > kPrivateRows;
-    team.each_alike(groups * blocks, [&](int task) {
+    team.each_alike(runs, [&](int index) {
         for (int row = 0; !prepared && row < rows; ++row) prepare(row);
         prepared = true;
-        run_task(task_for(task));
+        for (int task = index * run; task < std::min(tasks, (index + 1) * run); ++task) run_task(task_for(task));
     });
 }
 

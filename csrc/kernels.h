@@ -82,6 +82,8 @@ static constexpr T round_up(T count, T unit) {
 // With AVX-512, whether weights that are far ahead are fetched into L1, and not only L2. That decodes about a tenth
 // faster on a Zen 5, and a tenth slower on a Zen 4.
 extern const bool streams_into_l1;
+// The same for blocks of codes, which also gain a twentieth by it on the Xeons that have AMX.
+extern const bool codes_into_l1;
 
 // Whether a subnormal float is multiplied as quickly as any other. AMD's processors do that, and Intel's stall.
 extern const bool quick_subnormals;

@@ -12,6 +12,7 @@ extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_av
     kernels_avx512bf16, kernels_amx, kernels_neon;
 
 const bool streams_into_l1 = os::features().streams_into_l1;
+const bool codes_into_l1 = streams_into_l1 || os::features().amx;
 const bool quick_subnormals = os::features().quick_subnormals;
 
 namespace {

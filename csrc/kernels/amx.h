@@ -6,7 +6,8 @@
 // AMX is in use, Intel's cores run only one of their two AVX-512 multipliers.
 #pragma once
 
-constexpr int kAmxPanels = 2;  // unpacked at a time. Four would crowd L1
+constexpr int kAmxPanels = 2;      // unpacked at a time. Four would crowd L1
+constexpr int kRowsBeforeAmx = 8;  // up to here vectors are as quick, and nearly keep up with memory
 
 // There are two registers of each kind, for the even blocks and the odd ones.
 constexpr int kTotalsRegister = 0, kInputsRegister = 2, kCodesRegister = 4;
@@ -190,16 +191,15 @@ INLINE void unpack_sweep(const Matmul<Format>& matmul, int stream, int first, Sw
     }
 }
 
+// For several tiles of rows, which share what is unpacked.
 template <class Format>
-void multiply_with_amx(const MatmulTask& task) {
+void sweep_panels(const Matmul<Format>& matmul) {
     using Sweep = AmxSweep<Format::Math::kMinimum, Format::Math::Dot::kSpanWide>;
-    if (task.input_rows <= kFewRows) return multiply<Format>(task);
-    const Matmul<Format> matmul(task);
+    const MatmulTask& task = matmul.task;
     const int blocks = matmul.blocks;
     // The sweeps are of one length, as a short one is slow for its size.
     const int length = round_up(divide_up(blocks, divide_up(blocks, Sweep::kBlocks)), 2);
     Sweep sweep;
-    set_amx_shapes(kBlockShapes);
     for (int stream = 0; stream < task.streams; stream += kAmxPanels) {
         for (int first = 0; first < blocks; first += length) {
             sweep.blocks = least(length, blocks - first);
@@ -221,7 +221,100 @@ void multiply_with_amx(const MatmulTask& task) {
             }
         }
     }
+}
+
+// Unpacks a task's blocks, panel after panel, into a ring of pairs. Past the end of a panel or of the task, it repeats some.
+template <class Format, class Sweep>
+struct AmxRing {
+    static constexpr unsigned kPairs = 4;
+    static constexpr size_t kFar = 4096, kNear = 1024;  // how far ahead weights are fetched into L2, and into L1
+
+    const Matmul<Format>& matmul;
+    const ByteChunk* const inputs = matmul.inputs(0);
+    const int blocks = matmul.blocks, input_rows = matmul.task.input_rows, shift = matmul.task.linear->weight.shift;
+    uint8_t* const memory = (uint8_t*)(matmul.sums + kMaxStreams * kPanelSums);
+    const uint8_t* panel = matmul.panels[0];
+    int stream = 0, first = 0;  // of the pair that is next
+
+    template <int kOdd>
+    INLINE void unpack(Sweep& sweep, unsigned slot) {
+        const unsigned b = unsigned(kOdd ? least(first + 1, blocks - 1) : first), place = b % Sweep::kBlocks;
+        const Slice block = slice_of<Format>(panel, int(b), shift);
+        uint8_t* out = memory + (2 * slot + kOdd) * Sweep::kBytes;
+        Format::template unpack<true>(block.header, block.blocks, out);
+        UNROLL
+        for (size_t line = 0; line < Format::kBlockBytes + Format::kSharedBytes; line += kCacheLine) {
+            prefetch_stream(block.blocks, kFar + line);
+            prefetch(block.blocks, kNear + line);
+        }
+        if constexpr (!kOdd) {
+            const ByteChunk& chunk = inputs[size_t(b / Sweep::kBlocks) * size_t(input_rows)];
+            sweep.pairs[slot] = {out, chunk.codes + place * kBlock, chunk.scales + place, nullptr};
+        } else if ((first += 2) >= blocks) {
+            first = 0;
+            stream = least(stream + 1, matmul.task.streams - 1);
+            panel = matmul.panels[stream];
+        }
+    }
+};
+
+// For one tile, of up to R rows, whose sweeps would spend much of their time starting and stopping. Instead the whole
+// task is one run of blocks, each unpacked a few turns before AMX needs it.
+template <class Format, int R>
+NOINLINE void stream_panels(const Matmul<Format>& matmul) {
+    using Sweep = AmxSweep<Format::Math::kMinimum, false>;
+    constexpr unsigned kRing = AmxRing<Format, Sweep>::kPairs;
+    const int blocks = matmul.blocks, streams = matmul.task.streams;
+    Sweep sweep;
+    AmxRing<Format, Sweep> ring{matmul};
+    for (int stream = 0; stream < matmul.outputs; ++stream) matmul.fetch_outputs(stream, 0, matmul.task.rows);
+    NO_UNROLL
+    for (unsigned slot = 0; slot < kRing - 1; ++slot) {
+        ring.template unpack<0>(sweep, slot);
+        ring.template unpack<1>(sweep, slot);
+    }
+    sweep.start();
+    for (unsigned stream = 0, pair = 0; stream < unsigned(streams); ++stream) {
+        F kept[R];
+        UNROLL
+        for (int r = 0; r < R; ++r) kept[r] = zero();
+        for (int left = blocks; left > 0; left -= 2, ++pair) {
+            const typename Sweep::Pair own = sweep.pairs[pair % kRing];
+            Sweep::template multiply<0>();
+            Sweep::template load_operands<1>(sweep.pairs[(pair + 1) % kRing], 0);
+            sweep.template store_totals<1>();
+            sweep.template scale<0>(own.codes, own.scales, kept);
+            ring.template unpack<0>(sweep, (pair + 3) % kRing);
+            Sweep::template multiply<1>();
+            Sweep::template load_operands<0>(sweep.pairs[(pair + 2) % kRing], 0);
+            sweep.template store_totals<0>();
+            if (left > 1) sweep.template scale<1>(own.codes, own.scales, kept);
+            ring.template unpack<1>(sweep, (pair + 3) % kRing);
+        }
+        UNROLL
+        for (int r = 0; r < R; ++r)
+            store(matmul.sums + stream * kPanelSums + r * kLanes, Format::finish(matmul.panels[stream], kept[r]));
+    }
+}
+
+template <class Format>
+NOINLINE void multiply_in_tiles(const MatmulTask& task) {
+    constexpr bool kStreams = !Format::Math::Dot::kSpanWide;
+    const Matmul<Format> matmul(task);
+    set_amx_shapes(kBlockShapes);
+    if (!kStreams || task.rows > kAmxRows) {
+        sweep_panels(matmul);
+    } else if constexpr (kStreams) {
+        if (task.rows > kFewRows) stream_panels<Format, kAmxRows>(matmul);
+        else stream_panels<Format, kFewRows>(matmul);
+    }
     write_panels(task, matmul.sums, matmul.outputs);
+}
+
+template <class Format>
+void multiply_with_amx(const MatmulTask& task) {
+    if (task.input_rows <= (Format::Math::Dot::kSpanWide ? kFewRows : kRowsBeforeAmx)) multiply<Format>(task);
+    else multiply_in_tiles<Format>(task);
 }
 
 // With a scale for each half of a block, there would be as much scaling as AMX saves.

@@ -122,7 +122,7 @@ INLINE void prefetch_share(const uint8_t* block, int step) {
     constexpr int kSteps = Format::Math::Dot::kSteps;
     UNROLL
     for (int line = step * kLines / kSteps; line < (step + 1) * kLines / kSteps; ++line)
-        prefetch_stream(block, size_t(lead_for(kStreams) + line * kCacheLine));
+        prefetch_stream(block, size_t(lead_for(kStreams) + line * kCacheLine), codes_into_l1);
 }
 
 // The integer sums of one run of block `b`, for P panels times R rows.

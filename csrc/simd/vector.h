@@ -293,9 +293,9 @@ INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] size_t 
 }
 
 // For weights, which come from memory and are read once.
-INLINE void prefetch_stream(const void* base, size_t offset) {
+INLINE void prefetch_stream(const void* base, size_t offset, [[maybe_unused]] bool into_l1 = streams_into_l1) {
 #if defined(UNSTALL_AVX512)
-    if (!streams_into_l1) return _mm_prefetch((const char*)(uintptr_t(base) + offset), _MM_HINT_T1);
+    if (!into_l1) return _mm_prefetch((const char*)(uintptr_t(base) + offset), _MM_HINT_T1);
 #endif
     prefetch(base, offset);
 }

@@ -34,12 +34,12 @@ def random_weight(encoding, rows, columns, seed):
     "encoding", [*OWN, *test_gguf_blocks.FACTORS, *test_float_scales.ENCODINGS], ids=lambda encoding: encoding.name
 )
 def test_same_bits_as_vectors(encoding, kernels, monkeypatch):
-    """The last chunks have one block and seven, and the steps end in tiles of every height."""
-    for columns, chunks in [(288, [13, 16, 17, 19, 21, 23, 25, 27]), (480, [9, 110])]:
+    """Panels have odd numbers of blocks, down to one, and the steps end in tiles of every height."""
+    for columns, chunks in [(288, [13, 16, 17, 19, 21, 23, 25, 27]), (480, [9, 12, 110]), (20, [10, 15, 33])]:
         values = {name: random_weight(encoding, 40, columns, seed) for seed, name in enumerate(("weight", "gate"))}
         shape = values["weight"].shape
         inputs = normal(sum(chunks), shape[1]) * np.exp(2 * normal(sum(chunks), 1))
-        inputs[1], inputs[2], inputs[3], inputs[4, 40] = 0, 1, -1, np.nan
+        inputs[1], inputs[2], inputs[3], inputs[4, 7] = 0, 1, -1, np.nan
         source, out = Buffer("source", shape[1]), Buffer("out", 40)
         weight, gate = (Matrix(name, *shape, encoding) for name in values)
         ops = [feed(source, inputs), Linear(out, source, weight, gate=gate, activation="silu")]

@@ -52,7 +52,7 @@ def sharing(bench: Bench, model: str) -> None:
         labels["first turn"] = f"First token of a chat of {chats[0]['tokens']:,} tokens"
         labels["second turn"] = f"First token of its second turn, with {chats[0]['cached']:,} cached"
     checks = [
-        target(f"{THREADS} threads finish sooner", Ratio.of(figures.get("in turn"), figures.get("at once")), 3),
+        target(f"{THREADS} threads finish sooner", Ratio.of(figures.get("in turn"), figures.get("at once")), 3.2),
         target("The second turn starts sooner", Ratio.of(figures.get("first turn"), figures.get("second turn")), 10),
     ]
     bench.report.section(
