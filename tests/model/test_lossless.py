@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -117,6 +118,16 @@ def test_pruned_weights_never_outgrow_the_memory(cached, bfloat16, by_default, t
     monkeypatch.setattr(native, "available_memory", lambda: narrow.total)
     with pytest.raises(CapacityError), pytest.warns(unstall.UnstallWarning, match="planned again"):
         planned(cache_tokens=256)
+
+
+def test_only_a_lack_of_memory_is_tried_again_in_16_bits(bfloat16, by_default, monkeypatch):
+    def refuse(threads):
+        raise CapacityError("no threads")
+
+    monkeypatch.setattr(preparing, "start_pool", refuse)
+    with warnings.catch_warnings(), pytest.raises(CapacityError, match="no threads"):
+        warnings.simplefilter("error")
+        load(bfloat16)
 
 
 def test_splits_and_ranks():

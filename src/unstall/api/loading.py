@@ -13,7 +13,7 @@ from unstall.backends.lossless import check_lossless, in_16_bits, lossless_on_to
 from unstall.backends.opening import backend_settings, idle_cpu_moe, open_layout, quantising_again
 from unstall.backends.protocol import Backend
 from unstall.core import checks, extras
-from unstall.core.errors import ArgumentError, CapacityError, UnstallError, UnsupportedError, warn
+from unstall.core.errors import ArgumentError, OverPlanError, UnstallError, UnsupportedError, warn
 from unstall.engine.draft_model import ModelDrafter
 from unstall.engine.engine import Engine
 from unstall.engine.lookup import LookupDrafter
@@ -235,7 +235,7 @@ def _open_or_widen(
     """A plan gives the KV cache what `lossless` should save. If the weights do not compress, it is made again."""
     try:
         return layout, *_open(checkpoint, replace(layout, notes=(*notes, *layout.notes)), allowed, threads_of)
-    except CapacityError:
+    except OverPlanError:
         if (wider := in_16_bits(layout)) is None:
             raise
     # Outside the handler, so that the first attempt's memory is free.

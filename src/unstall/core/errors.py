@@ -43,6 +43,10 @@ class CapacityError(UnstallError):
     """The job does not fit in memory or on the disk."""
 
 
+class OverPlanError(CapacityError):
+    """Loading on the CPU needs more memory than was planned."""
+
+
 class DrawError(UnstallError):
     """A sequence had no token that it could draw."""
 

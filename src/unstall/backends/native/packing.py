@@ -17,7 +17,7 @@ import unstall._native as _native
 from unstall.backends.native.host import reserve
 from unstall.backends.traits import NATIVE
 from unstall.backends.traits.native import order_bytes, packed_rows
-from unstall.core.errors import CapacityError
+from unstall.core.errors import OverPlanError
 from unstall.core.progress import progress
 from unstall.core.sizes import divide_up
 from unstall.ir.encodings import BFLOAT16, Blocks
@@ -96,7 +96,7 @@ def bytes_of_panels(matrix: Matrix, packed: np.ndarray) -> int:
 def check_spare(uncompressed: Iterable[Weight], spare: float) -> None:
     """A plan counts 12 bits for these, and leaves `spare` bytes."""
     if sum(_room_for(weight) - NATIVE.weight_bytes(weight) for weight in uncompressed) > spare:
-        raise CapacityError(
+        raise OverPlanError(
             "Too many of the weights are zero or far from the rest to fit in the 12 bits that were planned. "
             "Pass dtype='bfloat16', or quantize='int8'."
         )

@@ -23,7 +23,7 @@ from unstall.backends.native.packing import (
 )
 from unstall.backends.native.trial import NativeTrial
 from unstall.backends.protocol import Backend, Group
-from unstall.core.errors import CapacityError, warn
+from unstall.core.errors import OverPlanError, warn
 from unstall.core.sizes import format_bytes
 from unstall.ir.encodings import LOSSLESS
 from unstall.ir.operands import Matrix
@@ -52,7 +52,7 @@ def open_partition(
             pool, partition.program, packed, partition.settings, partition.limits, group, supply.weights
         )
     except MemoryError:
-        raise CapacityError(
+        raise OverPlanError(
             "The system would not reserve memory for this model and its KV cache. "
             "Pass a smaller cache_tokens, kv_cache='int8', or quantize='int4'."
         ) from None
