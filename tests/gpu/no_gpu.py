@@ -1,17 +1,20 @@
 """A stand-in for Triton's driver: kernels compile for a chosen GPU as on it, and launches are only noted."""
 
+import ast
 import re
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from tempfile import NamedTemporaryFile
+from unittest.mock import patch
 
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 
 # By compute capability: a typical GPU's multiprocessors, and the KiB of shared memory that one program may have.
 GPUS = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 90: (132, 227), 120: (170, 99)}
@@ -105,12 +108,18 @@ def _launch(constants, metadata, x, y, z, stream, compiled, *arguments):
     triton.runtime.driver.active.launches.append(compiled)
 
 
+def _compare_as_in_3_6(generator, node, compare=CodeGenerator.visit_Compare):
+    if isinstance(node.left, ast.Name) and isinstance(generator.visit(node.left), triton.language.tuple):
+        raise TypeError("Triton 3.6, the oldest that we allow, cannot compare a tuple that holds a None")
+    return compare(generator, node)
+
+
 @contextmanager
 def pretend(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     try:
-        with triton.knobs.language.scope():
+        with triton.knobs.language.scope(), patch.object(CodeGenerator, "visit_Compare", _compare_as_in_3_6):
             triton.knobs.language.default_fp_fusion = False  # as from Triton 3.10 on
             yield driver
     finally:

@@ -93,6 +93,7 @@ class ExpertOps(MatmulOps):
             out, x, outputs=outputs, columns=matrix.columns, weight=stored.parts, bias=self.state.vector(bias),
             stride=stored.values.shape[1],
             order=self._order if rows > 1 else None, tiles=self._tiles if rows > 1 else None, counters=self._counters,
+            GATED=arguments["gate"] is not None,
             **arguments, SHARE=choices // len(x), LAYOUT=stored.layout, BITS=bits, PACKED=self._packs(stored),
             BLOCK_M=rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns, SLICES=tiling.slices, BANDS=tiling.bands,
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,

@@ -22,7 +22,7 @@ def multiply_experts(
     out, x, gate_x, outputs, columns, weight, bias, gate, gate_bias, stride,
     routes, first_expert, count, order, tiles, total, scale, counters,
     CHOSEN: tl.constexpr, SHARE: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
-    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -63,17 +63,17 @@ def multiply_experts(
         y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate_x is not None:
             inputs = tl.load(gate_x + (m[:, None] * columns + k[None, :]), k[None, :] < columns, 0.0)
-        if gate is not None:
+        if GATED:
             g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:
         gdc_launch_dependents()
 
     y = joined_sums(y, BLOCK_N, SLICES, BANDS) * per_row(weight.factors, read_n, 1.0) + per_row(bias, read_n, 0.0)
-    if gate is not None:
+    if GATED:
         g = joined_sums(g, BLOCK_N, SLICES, BANDS) * per_row(gate.factors, read_n, 1.0) + per_row(
             gate_bias, read_n, 0.0
         )
-    y = activate(y, g, gate is not None, ACTIVATION)
+    y = activate(y, g, GATED, ACTIVATION)
     tl.store(out + choice[None, :] * outputs + n[:, None], y, present[None, :] & (n[:, None] < outputs))
     if total is not None:  # noqa: SIM102, as the first test is made while compiling
         if arrives_last(counters + tile // CHOSEN * blocks + block_n, CHOSEN):

@@ -41,7 +41,7 @@ def matmul(
     weight, bias, gate, gate_bias, stride,
     blocks_each, ahead, partials, counters,
     pitch, selector, listed, next_x, next_gain, squares,
-    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr,
+    LAYOUT: tl.constexpr, BITS: tl.constexpr, PACKED: tl.constexpr, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, CAP: tl.constexpr, ACCUMULATE: tl.constexpr, THRESHOLD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, BANDS: tl.constexpr,
     SCALE: tl.constexpr, EPSILON: tl.constexpr, BLOCK_S: tl.constexpr, OVERLAP: tl.constexpr,
@@ -50,6 +50,7 @@ def matmul(
 
     gate_x         the gate's own x, if its columns are permuted
     weight, gate   `MatrixParts` in one layout, with rows of `stride` items. `gate` may be None
+    GATED          whether it is not. Triton 3.6 cannot compare a tuple with None if the tuple holds one
     blocks_each    the blocks in a split. With only one split, `partials` is None
     ahead          the bytes of each row of weights to prefetch while the kernel before still runs
     pitch          the distance between the rows of `out`, if they are wider than `outputs`
@@ -75,10 +76,10 @@ def matmul(
         n = tl.where(n < count, read_n, outputs)
     elif OVERLAP:
         _prefetch_split(weight, read_n, stride, first, blocks_each, ahead, LAYOUT, BITS, BLOCK_K)
-        if gate is not None:
+        if GATED:
             _prefetch_split(gate, read_n, stride, first, blocks_each, ahead, LAYOUT, BITS, BLOCK_K)
     factor, offset = per_row(weight.factors, read_n, 1.0), per_row(bias, read_n, 0.0)
-    gate_factor = 1.0 if gate is None else per_row(gate.factors, read_n, 1.0)
+    gate_factor = per_row(gate.factors, read_n, 1.0) if GATED else 1.0
     gate_offset = per_row(gate_bias, read_n, 0.0)
     gain = per_row(next_gain, read_n, 1.0)
     if OVERLAP and listed is None:
@@ -95,7 +96,7 @@ def matmul(
         y = add_block(y, inputs, weight, read_n, block, stride, LAYOUT, BITS, PACKED)
         if gate_x is not None:
             inputs = tl.load(gate_x + x_at, x_inside, 0.0)
-        if gate is not None:
+        if GATED:
             g = add_block(g, inputs, gate, read_n, block, stride, LAYOUT, BITS, PACKED)
     if OVERLAP:
         gdc_launch_dependents()  # any sooner, and waiting programs crowd out this kernel's own
@@ -106,12 +107,12 @@ def matmul(
     if partials is not None:
         area, splits = rows * outputs, tl.num_programs(1)
         tl.store(partials + tl.program_id(1) * area + at, y, inside)
-        if gate is not None:
+        if GATED:
             tl.store(partials + (splits + tl.program_id(1)) * area + at, g, inside)
         complete = arrives_last(counters + tl.program_id(0), splits)
         if complete:
             y = _sum_splits(partials + at, area, inside)
-            if gate is not None:
+            if GATED:
                 g = _sum_splits(partials + splits * area + at, area, inside)
     if complete:
         if EPSILON is not None:
@@ -119,7 +120,7 @@ def matmul(
         y, g = y * factor + offset, g * gate_factor + gate_offset
         if pitch is not None:
             at = m[None, :] * pitch + n[:, None]
-        y = epilogue(out, selector, at, inside, y, g, gate is not None, ACTIVATION, SCALE, CAP, ACCUMULATE, THRESHOLD)
+        y = epilogue(out, selector, at, inside, y, g, GATED, ACTIVATION, SCALE, CAP, ACCUMULATE, THRESHOLD)
         if next_x is not None:
             tl.store(next_x + at, y * gain, inside)
             _store_squares(squares, y, m, tl.program_id(0) // row_blocks, rows, outputs)

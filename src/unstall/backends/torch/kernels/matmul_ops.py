@@ -160,7 +160,7 @@ class MatmulOps(PlainOps):
             stored.parts, self.state.vector(op.bias), gate, self.state.vector(op.gate_bias), stride,
             blocks_each, tiling.ahead if stride % 8 == 0 else 0,
             self._partials if splits > 1 else None, self._counters, listed=listed, **epilogue,
-            **self._folding(op, count),
+            **self._folding(op, count), GATED=gate is not None,
             LAYOUT=stored.layout, BITS=bits, ACTIVATION=op.activation, CAP=op.soft_cap, ACCUMULATE=op.accumulate,
             BLOCK_M=tiling.rows, BLOCK_N=tiling.outputs, BLOCK_K=tiling.columns,
             SLICES=tiling.slices, BANDS=tiling.bands,
