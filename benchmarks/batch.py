@@ -125,6 +125,7 @@ def speed(arguments: argparse.Namespace, folder: Path) -> list[tuple]:
     def run(name: str, turn: int) -> Timed:
         prompts = chats(arguments.lines, str(turn))
         runtime_of(model).loop.restart()  # empties the prefix cache
+        runtime_of(model).loop.speculation.release_memory()  # or each would draft from the last one's replies
         source = write_job(folder / "timed", prompts)
         steps.clear()
         start = time.perf_counter()
