@@ -14,7 +14,6 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
-from triton.compiler.code_generator import CodeGenerator
 
 # By compute capability: a typical GPU's multiprocessors, and the KiB of shared memory that one program may have.
 GPUS = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 90: (132, 227), 120: (170, 99)}
@@ -108,10 +107,15 @@ def _launch(constants, metadata, x, y, z, stream, compiled, *arguments):
     triton.runtime.driver.active.launches.append(compiled)
 
 
-def _compare_as_in_3_6(generator, node, compare=CodeGenerator.visit_Compare):
-    if isinstance(node.left, ast.Name) and isinstance(generator.visit(node.left), triton.language.tuple):
-        raise TypeError("Triton 3.6, the oldest that we allow, cannot compare a tuple that holds a None")
-    return compare(generator, node)
+def _comparing_as_in_3_6():
+    from triton.compiler.code_generator import CodeGenerator  # which cannot be imported beside the interpreter
+
+    def compare(generator, node, usual=CodeGenerator.visit_Compare):
+        if isinstance(node.left, ast.Name) and isinstance(generator.visit(node.left), triton.language.tuple):
+            raise TypeError("Triton 3.6, the oldest that we allow, cannot compare a tuple that holds a None")
+        return usual(generator, node)
+
+    return patch.object(CodeGenerator, "visit_Compare", compare)
 
 
 @contextmanager
@@ -119,7 +123,7 @@ def pretend(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     try:
-        with triton.knobs.language.scope(), patch.object(CodeGenerator, "visit_Compare", _compare_as_in_3_6):
+        with triton.knobs.language.scope(), _comparing_as_in_3_6():
             triton.knobs.language.default_fp_fusion = False  # as from Triton 3.10 on
             yield driver
     finally:
