@@ -17,7 +17,7 @@ from unstall.backends.native import preparing
 from unstall.backends.native.packing import pack_weights
 from unstall.backends.traits import NATIVE
 from unstall.core.errors import UnsupportedError
-from unstall.ir.encodings import FLOAT32, INT4, INT6, MXFP4, Q8_0, ROTATED8
+from unstall.ir.encodings import BY_NEURON, FLOAT32, INT4, INT6, Q8_0, ROTATED8
 from unstall.ir.operands import Buffer, Matrix, Vector, WeightedNorm
 from unstall.ir.ops import Embed, Linear, SparseDown, SparseUp
 from unstall.ir.step import Limits
@@ -25,7 +25,7 @@ from unstall.passes.lower import lower
 from unstall.placement.settings import BackendSettings
 from unstall.quant.calibration import calibrate
 
-CODED = [ROTATED8, INT4, *(encoding for encoding in FACTORS if encoding != MXFP4)]  # which is decoded as it loads
+CODED = [ROTATED8, INT4, *BY_NEURON]
 each_encoding = pytest.mark.parametrize("encoding", [*DTYPES, *CODED], ids=lambda encoding: encoding.name)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:Running on the portable")]
 TOKENS = np.random.default_rng(0).integers(0, 203, 60)
