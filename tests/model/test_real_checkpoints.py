@@ -27,8 +27,8 @@ def test_float32_gives_transformers_greedy_text(name):
 
 def test_every_precision_answers_and_fewer_bits_take_fewer_bytes():
     sizes = []
-    for quantize in (None, "int8", "int4"):
-        with unstall.load(SMOL, quantize=quantize, device="cpu") as model:
+    for precision in ({"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}):
+        with unstall.load(SMOL, **precision, device="cpu") as model:
             assert "Paris" in model.generate(QUESTION, max_new_tokens=16).text
             sizes.append(model.placement.weight_bytes)
     assert sizes[0] > 1.9 * sizes[1] > 2.7 * sizes[2]
