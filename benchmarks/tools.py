@@ -117,7 +117,7 @@ def forced(model: unstall.Model, report: Report, arguments: argparse.Namespace) 
         return sum(reply.timings.total_seconds for reply in replies)
 
     def stepwise(turn: int) -> float:
-        with mock.patch("unstall.engine.batch._only_token", lambda mask: None):  # the same masks, but a step for each
+        with mock.patch("unstall.engine.batch.only_token", lambda mask: None):  # the same masks, but a step for each
             return seconds("a token at a time", turn)
 
     entrants = {"forced": partial(seconds, "forced"), "a token at a time": stepwise}

@@ -4,10 +4,12 @@ import gc
 import random
 import weakref
 
+import numpy as np
 import pytest
 
-from tests.engine.test_scheduler import eager, finish, start
+from tests.engine.test_scheduler import Forcing, alone, drawn, eager, finish, start
 from tests.support.fake_backend import FakeBackend
+from unstall.api.forcing import only
 from unstall.engine import lookup
 from unstall.engine.lookup import LookupDrafter
 from unstall.engine.loop import Loop
@@ -111,3 +113,45 @@ def test_a_finished_sequence_is_let_go():
     sequence = weakref.ref(reply(loop, 1))
     gc.collect()
     assert sequence() is None
+
+
+def test_a_guess_that_the_rule_forbids_gives_way_to_a_shorter_match():
+    sequence = of([3, 60, *[1, 2, 3, 50] * 5, 1, 2, 3])
+    assert guessed(LookupDrafter(), sequence) == [50]
+    assert LookupDrafter().guess([Draft(sequence, mask=~only(50, 64))])[0].token == 60
+
+
+@pytest.mark.parametrize(("quoted", "token"), [([20], 30), ([20, 30], 40)])
+def test_a_quoted_word_is_found_though_it_had_a_space_before_it(quoted, token):
+    draft = Draft(of([21, 30, 40, 30, 41, 30, 41, 5, *quoted]), mask=np.full(2, 0xFFFFFFFF, np.uint32))
+    assert LookupDrafter(spaced={20: 21}.get).guess([draft])[0].token == token
+
+
+def test_guesses_go_on_after_tokens_that_the_rule_forces_and_each_mask_is_made_once():
+    class Counted(Forcing):
+        def mask(self, tokens, drafts):
+            asked.append((loop.steps, len(drafts)))
+            return super().mask(tokens, drafts)
+
+    loop, asked = Loop(FakeBackend(16, 32, 64, 32), 0, eager(LookupDrafter(remembers=True))), []
+    for _ in range(2):
+        before = loop.steps
+        sequence, events = start(loop, Request([1] * 7, 70, rule=Counted()))
+        finish(loop)
+    assert drawn(events) == alone(Request([1] * 7, 70, rule=Forcing())) and len(asked) == len(set(asked))
+    # Thirty tokens are free, in ten runs. A step for each run would be the best without guesses after forced tokens.
+    assert loop.steps - before < 10 and 20 < sequence.accepted_tokens <= sequence.drafted_tokens <= 30
+
+
+def test_a_rule_that_breaks_while_a_draft_grows_ends_only_its_own_sequence():
+    class BreaksOnDrafts:
+        def mask(self, tokens, drafts):
+            return [None][len(drafts)]
+
+    backend = FakeBackend(16, 32, 64, 32, choose=lambda history, key: len(history) % 3)
+    loop = Loop(backend, 0, eager(LookupDrafter()))
+    _, broken = start(loop, Request([0, 1, 2] * 4, 30, rule=BreaksOnDrafts()))
+    _, good = start(loop, Request([0, 1, 2] * 4, 30))
+    finish(loop)
+    assert [type(event.error) for event in broken if event.error] == [IndexError]
+    assert drawn(good) == [0, 1, 2] * 10

@@ -47,10 +47,10 @@ class EagerSpeculation(Speculation):
         super().__init__(*arguments, **keywords)
         self._calibrations = defaultdict(Hopeful)
 
-    def propose(self, sequences, spare_rows):
+    def propose(self, *arguments):
         for pace in self._paces.values():
             pace.guess_cost.value = 0.0
-        return super().propose(sequences, spare_rows)
+        return super().propose(*arguments)
 
     def observe(self, batch, drawn, seconds):
         super().observe(batch, drawn, self._model_seconds + 1 + 0.01 * len(batch.step.tokens))

@@ -77,6 +77,25 @@ def test_lookup_stops_when_rows_cost_as_much_as_steps(hardware):
     assert speed_up(hardware(rambling, 1, 1.0), LookupDrafter()) > 0.97
 
 
+@pytest.mark.parametrize(("cost", "looks"), [(0.04, range(20, 45)), (0.001, range(190, 201))])
+def test_lookup_rests_on_fresh_text_if_looking_is_dear_and_wakes_for_a_copy(hardware, monkeypatch, cost, looks):
+    backend = hardware(lambda history, key: copying(history, key) + 1000 * (len(history) < TOKENS + 200), 1, 0.1)
+    looked_at, clock = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + cost * len(looked_at))
+
+    class Timed(LookupDrafter):
+        def guess(self, drafts):
+            looked_at.extend(draft.sequence.new_tokens for draft in drafts if not draft.tokens)
+            return super().guess(drafts)
+
+    loop = Loop(backend, 0, speculation(Timed()))
+    loop.scheduler.add(sequence := Sequence(Request(PASSAGE, TOKENS), lambda event: None, list(PASSAGE)))
+    while loop.step():
+        pass
+    assert sum(position <= 200 for position in looked_at) in looks
+    assert sequence.accepted_tokens > 160
+
+
 def test_a_cheap_model_that_mostly_agrees_pays(hardware):
     drafter = ModelDrafter(hardware(mostly_rambling, 0.08, 0.1), 1000, 1000, 0)
     assert speed_up(hardware(rambling, 1, 0.1), drafter) > 2

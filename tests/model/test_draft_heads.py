@@ -50,7 +50,7 @@ def always_guess(model, texts=()):
     speculation, rounds = runtime_of(model).loop.speculation, []
     drafter = speculation._model
 
-    def propose(sequences, spare_rows):
+    def propose(sequences, spare_rows, mask_after):
         drafts = [Draft(sequence) for sequence in sequences]
         made = [Round(list(sequence.tokens), []) for sequence in sequences]
         for _ in range(DEPTH):

@@ -269,3 +269,12 @@ def test_a_damaged_vocabulary(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CheckpointError, match=r"cannot be read|not valid JSON|UTF-8|merges\.txt|Git LFS"):
         read_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("write", [write_byte_level, write_llama_pieces])
+def test_a_word_leads_to_its_token_after_a_space(write, tmp_path):
+    write(tmp_path)
+    tokenizer = read_tokenizer(tmp_path)
+    spaced = {token: tokenizer.with_space(token) for token in range(tokenizer.size + 1)}
+    pairs = [[tokenizer.token_bytes(token) for token in pair] for pair in spaced.items() if pair[1] is not None]
+    assert len(pairs) > 3 and all(after == b" " + word for word, after in pairs)

@@ -1,4 +1,4 @@
-"""unstall, through its public interface alone."""
+"""unstall, through its public interface but for `fill_reply_memory`."""
 
 import time
 from importlib.metadata import PackageNotFoundError, version
@@ -65,6 +65,15 @@ class Engine:
 
     def forget(self):
         self.model.release_memory()
+
+    def fill_reply_memory(self):
+        """As after hours of use, which would take as long to generate. Python's help pages stand in for the replies."""
+        from pydoc_data.topics import topics
+
+        from unstall.model import runtime_of
+
+        tokens = self.model.tokenize(" ".join(" ".join(topics.values()).split()))
+        runtime_of(self.model).loop.speculation.lookup.remember(list(tokens))
 
     def tokenize(self, text):
         return list(self.model.tokenize(text))

@@ -166,7 +166,7 @@ def start(
         prompter = _prompter(checkpoint, options, settings.context, backend)
         retained = _retained_tokens(backend, options, allowed, prompter.context)
         growth = layout.growth()
-        speculation = new_speculation(drafter, growth, options) if drafts else None
+        speculation = new_speculation(drafter, growth, prompter, options) if drafts else None
         loop = Loop(backend, retained, speculation, _control_tokens(checkpoint))
         unless_loaded.pop_all()
     return Model(Runtime(checkpoint, Engine(loop, survives_fork=native), prompter, placement, growth))
@@ -180,12 +180,15 @@ def add_draft_model(model: Model, small: Checkpoint, options: LoadOptions) -> Sp
     allowed = _sharing_budget(allowed_devices(options), model.placement)
     like = replace(backend_settings(target, options, allowed.device), context=runtime.prompter.context, draft_head=None)
     _, _, drafter = _open_draft(small, target, options, like, allowed, runtime.backend)
-    return new_speculation(drafter, runtime.growth, options)
+    return new_speculation(drafter, runtime.growth, runtime.prompter, options)
 
 
-def new_speculation(model: Drafter | None, growth: Callable[[int], float], options: LoadOptions) -> Speculation:
+def new_speculation(
+    model: Drafter | None, growth: Callable[[int], float], prompter: Prompter, options: LoadOptions
+) -> Speculation:
     """Lookup comes with every draft model. Like the prefix cache, remembered replies tell one caller of another."""
-    return Speculation(model, growth, LookupDrafter(remembers=options.prefix_cache))
+    spaced = prompter.tokenizer.with_space if prompter.tokenizer else None
+    return Speculation(model, growth, LookupDrafter(options.prefix_cache, spaced))
 
 
 def _check_request(checkpoint: Checkpoint, options: LoadOptions, allowed: AllowedDevices) -> tuple[str, ...]:

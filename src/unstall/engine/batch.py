@@ -1,5 +1,6 @@
 """One step's segment of each sequence, and the `Step` that this makes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from unstall.ir.step import Bias, Draw, Step, Tap
 
 _GREEDY = Sampling()
 
+# What a sequence's rule allows after these drafts. If the rule fails, the sequence has ended on return.
+MaskAfter = Callable[[Sequence, list[int]], np.ndarray | None]
+
 
 @dataclass(slots=True)
 class Segment:
@@ -21,7 +25,6 @@ class Segment:
     start: int
     stop: int
     drafts: list[int] = field(default_factory=list)
-    guessed: int = 0  # how many of the drafts are guesses; the rule forces those that follow
     masks: list[np.ndarray | None] = field(default_factory=list)  # for each draw, when there is a rule
 
     @property
@@ -38,37 +41,46 @@ class Segment:
         wanted = self.sequence.untapped
         return range(max(self.start, wanted.start), min(self.stop, wanted.stop))
 
+    @property
+    def guessed(self) -> list[bool]:
+        """For each draft, whether it is a guess. The rule forces the others."""
+        if not self.masks:
+            return [True] * len(self.drafts)
+        return [only_token(mask) is None for mask in self.masks[: len(self.drafts)]]
+
+    def mask_after(self, rule: Rule, drafts: list[int]) -> np.ndarray | None:
+        """Each mask is worked out once, so `drafts` may only grow from call to call, by a token at most."""
+        if len(drafts) == len(self.masks):
+            self.masks.append(rule.mask(self.sequence.tokens, drafts))
+        return self.masks[len(drafts)]
+
     def apply_rule(self, rule: Rule, spare_rows: int) -> None:
-        """Work out each draw's mask. Drop the guesses from the first that is forbidden, then add what is forced."""
-        sequence = self.sequence
-        self.masks = [rule.mask(sequence.tokens, [])]
-        guesses, self.drafts = self.drafts, []
-        for token in guesses:
-            if not _allows(self.masks[-1], token):
+        """Complete the draws' masks, as far as the drafts are allowed. Add what is forced, if it rests on no guess."""
+        sequence, proposed, self.drafts = self.sequence, self.drafts, []
+        mask = self.mask_after(rule, [])
+        for token in proposed:
+            if not allows(mask, token):
                 break
-            self._add_draft(rule, token)
-        self.guessed = len(self.drafts)
-        if sequence.request.steered:
+            self.drafts.append(token)
+            mask = self.mask_after(rule, self.drafts)
+        if sequence.request.steered or any(self.guessed):
             return
         # The last draw gives a token too, so a sequence's last token needs no row.
-        most = min(len(guesses) + spare_rows, sequence.tokens_left - 1)
+        most = min(len(proposed) + spare_rows, sequence.tokens_left - 1)
         while len(self.drafts) < most:
-            forced = _only_token(self.masks[-1])
+            forced = only_token(mask)
             if forced is None or forced in sequence.request.end_tokens:
                 return
-            self._add_draft(rule, forced)
-
-    def _add_draft(self, rule: Rule, token: int) -> None:
-        self.drafts.append(token)
-        self.masks.append(rule.mask(self.sequence.tokens, self.drafts))
+            self.drafts.append(forced)
+            mask = self.mask_after(rule, self.drafts)
 
 
-def _allows(mask: np.ndarray | None, token: int) -> bool:
+def allows(mask: np.ndarray | None, token: int) -> bool:
     word, bit = divmod(token, 32)
     return mask is None or bool(int(mask[word]) >> bit & 1)
 
 
-def _only_token(mask: np.ndarray | None) -> int | None:
+def only_token(mask: np.ndarray | None) -> int | None:
     if mask is None or np.count_nonzero(mask) != 1:
         return None
     word = int(mask.argmax())

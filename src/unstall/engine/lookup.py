@@ -4,12 +4,14 @@ Texts are strings of one character a token, so that `str.rfind` does the searchi
 Each place whose suffix matches votes for the token after it, and the longer the match, the more votes it has.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from unstall.engine.batch import Batch
+from unstall.engine.batch import Batch, allows
 from unstall.engine.sequence import Sequence
 from unstall.engine.speculation import Draft, Guess
 from unstall.ir.step import Drawn
@@ -21,7 +23,6 @@ REMEMBERED = 65536  # the latest tokens of earlier replies
 _LEAD_IN = 8  # of its prompt's last tokens are kept with a reply, so that its first ones can be guessed
 _BREAK = chr(0x10FFFF)  # between two replies. No token has this character
 _LONGEST = 32  # a longer match is no likelier to go on
-_SHORTEST_IN_REPLIES = 3  # shorter ones say little, and are slower to look for
 _PLACES_OF_A_LENGTH = 3  # once it has found these, the search wants longer matches
 # An edit breaks a long match, which then resumes a few tokens further on.
 _WORTH_RESUMING = 8  # a match this long takes the place of the one that is waited for
@@ -31,6 +32,11 @@ _RESUMED_BONUS = 4  # is added to the length of a match that resumes
 # The odds that a lone match goes on, by its length. They were fitted to chat, code, edits and agents' turns.
 _ODDS = np.interp(range(_LONGEST + 1), (0, 1, 2, 3, 4, 8, 16, 32), (0.4, 0.15, 0.55, 1, 1.3, 3, 13, 100)).tolist()
 _WEIGHT_OF_REPLIES = 0.4  # a match in another text says less
+_MOST_FORBIDDEN = 16  # places that a search passes over, as the rule forbids their guess, before they count as found
+_FEW_CHOICES = 32  # a mask with no more words in use leaves little room for a surprise
+_UNSEEN_OF_FEW = 0.1
+_QUOTED_WITHIN = 3  # tokens. Later ones make an ordinary match
+_QUOTED_BONUS = 4  # is added to its length
 
 
 class _Match(NamedTuple):
@@ -55,8 +61,12 @@ class _Reading:
 class LookupDrafter:
     depth: int | None = None
 
-    def __init__(self, remembers: bool = False) -> None:
-        """Unless it `remembers` replies, no sequence's speed says anything of another's text."""
+    def __init__(self, remembers: bool = False, spaced: Callable[[int], int | None] | None = None) -> None:
+        """Unless it `remembers` replies, no sequence's speed says anything of another's text.
+
+        `spaced` is the tokenizer's `with_space`.
+        """
+        self._spaced = lru_cache(maxsize=4096)(spaced or (lambda token: None))
         self._remembers = remembers
         self._replies = ""
         self._readings: dict[Sequence, _Reading] = {}
@@ -72,6 +82,12 @@ class LookupDrafter:
                 self._readings[sequence] = _Reading()
             if sequence.ended:
                 self._retire(sequence)
+
+    def remember(self, tokens: list[int]) -> None:
+        reply = _as_text(tokens[-REMEMBERED:]) + _BREAK
+        # A reply that comes again moves to the end, and pushes no other out.
+        self._replies = (self._replies.replace(_BREAK + reply, _BREAK) or _BREAK) + reply
+        self._replies = self._replies[-REMEMBERED:]
 
     def restart(self) -> None:
         self._retire_ended()
@@ -89,10 +105,7 @@ class LookupDrafter:
     def _retire(self, sequence: Sequence) -> None:
         del self._readings[sequence]
         if self._remembers and sequence.new_tokens > 1 and not sequence.request.steered:
-            reply = _as_text(sequence.tokens[-min(sequence.new_tokens + _LEAD_IN, REMEMBERED) :]) + _BREAK
-            # A reply that comes again moves to the end, and pushes no other out.
-            self._replies = (self._replies.replace(_BREAK + reply, _BREAK) or _BREAK) + reply
-            self._replies = self._replies[-REMEMBERED:]
+            self.remember(sequence.tokens[-(sequence.new_tokens + _LEAD_IN) :])
 
     def _guess(self, draft: Draft) -> Guess | None:
         reading = self._readings.get(draft.sequence)
@@ -104,23 +117,34 @@ class LookupDrafter:
             _catch_up(reading, draft.sequence.tokens)
             reading.matches = []
         reading.drafted = len(draft.tokens)
+        reading.matches = _allowed(reading.matches, draft.mask)
         if not reading.matches:
-            reading.matches = self._search(reading, "".join(map(_character, draft.tokens)))
-        return _vote(reading.matches)
+            reading.matches = self._search(reading, _as_text(draft.tokens), draft.mask)
+        narrow = draft.mask is not None and np.count_nonzero(draft.mask) <= _FEW_CHOICES
+        return _vote(reading.matches, _UNSEEN_OF_FEW if narrow else 1.0)
 
-    def _search(self, reading: _Reading, drafted: str) -> list[_Match]:
+    def _search(self, reading: _Reading, drafted: str, mask: np.ndarray | None) -> list[_Match]:
         text = reading.text + drafted
         suffix = text[-_LONGEST:]
-        matches = _find(suffix, text, 1, 1.0)
-        if self._replies and len(suffix) >= _SHORTEST_IN_REPLIES:
-            matches += _find(suffix, self._replies, _SHORTEST_IN_REPLIES, _WEIGHT_OF_REPLIES)
+        matches = _find(suffix, text, 1.0, mask) + _find(suffix, self._replies, _WEIGHT_OF_REPLIES, mask)
+        if mask is not None:
+            matches += _allowed(self._quoted(text), mask)
         if reading.source and (reading.strayed or drafted):
-            matches += _resumed(suffix, reading.source, reading.strayed + len(drafted))
+            matches += _allowed(_resumed(suffix, reading.source, reading.strayed + len(drafted)), mask)
         if matches and not drafted:
             longest = max(matches, key=lambda match: match.length)
             if longest.length >= _WORTH_RESUMING or (reading.source is None and longest.length >= _SHORTEST_SOURCE):
                 reading.source, reading.strayed = longest, 0
         return matches
+
+    def _quoted(self, text: str) -> list[_Match]:
+        """A JSON string often quotes the prompt, where its first word came after a space and was another token."""
+        for length in range(min(_QUOTED_WITHIN, len(text)), 0, -1):
+            if (first := self._spaced(ord(text[-length]))) is not None:
+                start = text.rfind(_character(first) + text[len(text) - length + 1 :], 0, len(text) - 1)
+                if start >= 0:
+                    return [_Match(text, start + length, length + _QUOTED_BONUS, 1.0)]
+        return []
 
 
 def _catch_up(reading: _Reading, tokens: list[int]) -> None:
@@ -140,18 +164,30 @@ def _catch_up(reading: _Reading, tokens: list[int]) -> None:
         reading.strayed += count
 
 
-def _find(suffix: str, text: str, shortest: int, weight: float) -> list[_Match]:
+def _find(suffix: str, text: str, weight: float, mask: np.ndarray | None) -> list[_Match]:
     """The latest matches, and the longest, in one pass from the text's end."""
     matches: list[_Match] = []
-    stop, found = len(text) - 1, 0
+    shortest, stop, found, forbidden = 1, len(text) - 1, 0, 0
     while shortest <= len(suffix) and (start := text.rfind(suffix[-shortest:], 0, stop)) >= 0:
         end = start + shortest
+        stop = end - 1
+        if mask is not None and not _may_follow(text[end], mask) and forbidden < _MOST_FORBIDDEN:
+            forbidden += 1
+            continue
         length = _length(suffix, text, end, shortest)
         matches.append(_Match(text, end, length, weight))
-        stop, found = end - 1, found + 1
+        found += 1
         if found == _PLACES_OF_A_LENGTH or length // 4 > shortest:
             shortest, found = max(shortest + 1 + shortest // 2, length // 4), 0
-    return matches
+    return _allowed(matches, mask)
+
+
+def _allowed(matches: list[_Match], mask: np.ndarray | None) -> list[_Match]:
+    return matches if mask is None else [match for match in matches if _may_follow(match.text[match.end], mask)]
+
+
+def _may_follow(character: str, mask: np.ndarray) -> bool:
+    return character == _BREAK or allows(mask, ord(character))
 
 
 def _resumed(suffix: str, source: _Match, strayed: int) -> list[_Match]:
@@ -180,11 +216,12 @@ def _advanced(matches: list[_Match], character: str) -> list[_Match]:
     ]
 
 
-def _vote(matches: list[_Match]) -> Guess | None:
+def _vote(matches: list[_Match], unseen: float) -> Guess | None:
+    """`unseen` is the vote for a token that no match has."""
     votes: dict[str, float] = {}
     for text, end, length, weight in matches:
         votes[text[end]] = votes.get(text[end], 0.0) + weight * _ODDS[length]
-    total = 1 + sum(votes.values())  # the one is for a token that no match has
+    total = unseen + sum(votes.values())
     votes.pop(_BREAK, None)
     if not votes:
         return None

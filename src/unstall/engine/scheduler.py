@@ -8,18 +8,21 @@ Only where others have taken the memory that the cache grows into can a sequence
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 from unstall.core.errors import CapacityError, DrawError, UnstallError, warn
 from unstall.core.results import FinishReason
-from unstall.engine.batch import Batch, Segment, make_batch
+from unstall.engine.batch import Batch, MaskAfter, Segment, make_batch
 from unstall.engine.sequence import Event, Sequence
 from unstall.engine.state.boundaries import ControlTokens
 from unstall.engine.state.cache import Cache, Grow
 from unstall.ir.sampling import NO_TOKEN
 from unstall.ir.step import Drawn, Limits
 
-# Given the sequences that are decoding and the rows to spare, returns each one's drafts.
-Propose = Callable[[list[Sequence], int], list[list[int]]]
+# Given the sequences that are decoding and the rows to spare, returns drafts that each one's rule allows.
+Propose = Callable[[list[Sequence], int, MaskAfter], list[list[int]]]
 
 
 class Scheduler:
@@ -257,26 +260,39 @@ class Scheduler:
 
     def _add_guesses(self, segments: list[Segment], propose: Propose) -> None:
         spare = min(self._limits.step_draws, self._limits.step_tokens) - len(segments)
-        for segment, drafts in zip(segments, propose([segment.sequence for segment in segments], spare), strict=True):
-            segment.drafts, segment.guessed = drafts, len(drafts)
+        by_sequence = {segment.sequence: segment for segment in segments}
+
+        def mask_after(sequence: Sequence, drafts: list[int]) -> np.ndarray | None:
+            if sequence.request.rule:
+                with self._asking_rule(sequence):
+                    return by_sequence[sequence].mask_after(sequence.request.rule, drafts)
+            return None
+
+        for segment, drafts in zip(segments, propose(list(by_sequence), spare, mask_after), strict=True):
+            segment.drafts = drafts
 
     def _apply_rules(self, segments: list[Segment]) -> None:
         spare = None
         for segment in segments:
             sequence = segment.sequence
             rule = sequence.request.rule
-            if rule is None or segment.stop < len(sequence.tokens):
+            if rule is None or sequence.ended or segment.stop < len(sequence.tokens):
                 continue
             if spare is None:
                 spare = self._spare_rows(segments)
-            guesses = len(segment.drafts)
-            self._changing = sequence
-            try:
+            proposed = len(segment.drafts)
+            with self._asking_rule(sequence):
                 segment.apply_rule(rule, spare)
-            except Exception as error:
-                self.fail(sequence, error)
-            self._changing = None
-            spare -= len(segment.drafts) - guesses
+            spare -= len(segment.drafts) - proposed
+
+    @contextmanager
+    def _asking_rule(self, sequence: Sequence) -> Iterator[None]:
+        self._changing = sequence
+        try:
+            yield
+        except Exception as error:
+            self.fail(sequence, error)
+        self._changing = None
 
     def _spare_rows(self, segments: list[Segment]) -> int:
         """How many more tokens, each with a draw, the step can take."""
@@ -289,7 +305,6 @@ class Scheduler:
         del segment.drafts[self.cache.reach(segment.sequence) - segment.stop :]
         if not self.cache.reserve(segment.sequence, segment.stop + len(segment.drafts)):
             segment.drafts = []
-        segment.guessed = min(segment.guessed, len(segment.drafts))
 
     def _report_hidden(self, segment: Segment, hidden: Drawn, now: float) -> None:
         sequence = self._changing = segment.sequence
@@ -303,8 +318,8 @@ class Scheduler:
 
     def _advance(self, segment: Segment, draws: list[Drawn], now: float) -> None:
         """Take the first draw, and one more for each draft that equals the draw before it."""
-        sequence = segment.sequence
-        sequence.drafted_tokens += segment.guessed
+        sequence, guessed = segment.sequence, segment.guessed
+        sequence.drafted_tokens += sum(guessed)
         if sequence in self._children:
             self._hand_down(sequence)
         reason = None
@@ -316,7 +331,7 @@ class Scheduler:
                 sequence.paused = True
             else:
                 sequence.tokens.append(drawn.token)
-                if 0 < accepted <= segment.guessed:
+                if accepted and guessed[accepted - 1]:
                     sequence.accepted_tokens += 1
                 reason = _finish_reason(sequence)
             sequence.listener(Event(sequence, drawn, now, reason))

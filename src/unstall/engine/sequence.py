@@ -1,4 +1,4 @@
-"""`Sequence`: one generation's state. Only the scheduler changes it."""
+"""`Sequence`: one generation's state. Only the loop's parts change it."""
 
 import time
 from collections.abc import Callable
@@ -76,6 +76,8 @@ class Sequence:
     tapped: int = 0  # prompt positions whose hidden states have been reported
     last_draw: int = 0  # our index among the draws of the step in flight
     first_guess: int | None = None  # of a draft model's: its tokens from here on may be taken back
+    misses: int = 0  # speculation's: its looks since a likely guess held
+    rest: int = 0  # and the steps before the next
     paused: bool = False
     ended: bool = False
 

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
-from unstall.engine.batch import Batch
+import numpy as np
+
+from unstall.engine.batch import Batch, MaskAfter, allows, only_token
 from unstall.engine.draft_costs import MAX_DRAFTS, Average, StepCosts
 from unstall.engine.sequence import Sequence
 from unstall.ir.step import Drawn
@@ -23,12 +25,17 @@ _PROBE_SHARE = 0.01  # or more seldom, so that catching up with the text takes a
 _CATCH_UP = 1 / 16  # of a guess is charged for each step that a model has missed
 # A row that only just seems to pay gains nothing, and loses if the estimates are kind. So chances are marked down.
 _TRUST, _MARGIN = 0.93, 0.02
+# Where lookup keeps missing it rests for some steps, so that looking takes about this share of the time at most.
+_LOOKING_SHARE = 0.005
+_LONGEST_REST = 7
+_MISSES_FOR_A_STEP = 2  # of rest
+_LIKELY = 0.5  # odds. A guess that holds against longer ones was luck, and ends no rest
 _SURE = 0.8  # a model is not asked about a token that lookup gives this chance
 _AGREEMENT = 4  # multiplies the odds that lookup adds to a model's guess, when it makes the same one
 _ODDS_RANGES = (0.3, 1, 3, 10)
 _MOST_EVIDENCE = 20  # that a calibration keeps, so that it follows a change of text
 
-Source = Literal["lookup", "model", "both"]
+Source = Literal["lookup", "model", "both", "rule"]
 
 
 class Guess(NamedTuple):
@@ -58,6 +65,7 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     claims: list[tuple[Source, float]] = field(default_factory=list)  # who guessed each, and at what odds
     chances: list[float] = field(default_factory=list)  # that each holds, with all before it
+    mask: np.ndarray | None = None  # what the rule allows next
 
     @property
     def chance(self) -> float:
@@ -98,6 +106,7 @@ class _Pace:
 
     costs: StepCosts
     guess_cost: Average = field(default_factory=lambda: Average(0.0, memory=16, samples=0))  # of a model's round
+    look_cost: Average = field(default_factory=lambda: Average(0.0, memory=16, samples=0))  # if all are looked up
     since_guess: int = 1  # steps. It starts behind, by the prompt
     probe_after: float = _PROBE_EVERY
 
@@ -105,6 +114,10 @@ class _Pace:
     def wants_probe(self) -> bool:
         """A probe is two guesses: one catches up with the text, and the next is timed."""
         return not self.guess_cost.samples if self.since_guess <= 1 else self.since_guess >= self.probe_after
+
+    @property
+    def longest_rest(self) -> int:
+        return min(int(self.look_cost.value / _LOOKING_SHARE), _LONGEST_REST)
 
     def time_guess(self, cost: float) -> None:
         usual = self.guess_cost
@@ -126,7 +139,7 @@ class Speculation:
 
         `growth` says how many times as long a step of this many tokens takes, for the experts that they choose.
         """
-        self._model, self._lookup, self._growth = model, lookup, cache(growth)
+        self._model, self.lookup, self._growth = model, lookup, cache(growth)
         self._drafters = [drafter for drafter in (lookup, model) if drafter]
         self.depth = model.depth if model else None
         self._calibrations: dict[Source, _Calibration] = defaultdict(_Calibration)
@@ -135,17 +148,27 @@ class Speculation:
         self._drafts: dict[Sequence, Draft] = {}
         self._model_seconds = 0.0  # spent on guessing them
 
-    def propose(self, sequences: list[Sequence], spare_rows: int) -> list[list[int]]:
-        drafts = [Draft(sequence) for sequence in sequences]
-        self._drafts = dict(zip(sequences, drafts, strict=True))
-        self._model_seconds = 0.0
+    def propose(self, sequences: list[Sequence], spare_rows: int, mask_after: MaskAfter) -> list[list[int]]:
+        self._drafts, self._model_seconds = {}, 0.0
+        awake = [sequence for sequence in sequences if not _takes_rest(sequence)]
+        if not awake:
+            return [[] for _ in sequences]
+        self._drafts = {sequence: Draft(sequence) for sequence in sequences}
         if pace := self._paces.get(len(sequences).bit_length()):
             pace.costs.resize(len(sequences))
-        if pace is None or pace.costs.wants_plain_step:
-            return [[] for _ in drafts]
+        if pace is None or (pace.costs.wants_plain_step and not _any_forced(sequences, mask_after)):
+            return [[] for _ in sequences]
         spare_rows = min(spare_rows, pace.costs.most_drafts)
-        spent = self._grow(drafts, pace, spare_rows)
-        return _worth_checking(drafts, pace.costs, spare_rows, spent)
+        started = time.perf_counter()
+        spent = self._grow([self._drafts[sequence] for sequence in awake], pace, spare_rows, mask_after)
+        proposed = _worth_checking(list(self._drafts.values()), pace.costs, spare_rows, spent)
+        if self._model is None:
+            cost = (time.perf_counter() - started) / pace.costs.plain_seconds.value
+            pace.look_cost.add(cost * len(sequences) / len(awake))
+            for sequence in awake:  # `observe` takes it back after a hit
+                sequence.misses += 1
+                sequence.rest = min(sequence.misses // _MISSES_FOR_A_STEP, pace.longest_rest)
+        return proposed
 
     def observe(self, batch: Batch, drawn: list[Drawn], seconds: float) -> None:
         """`seconds` is the time of the whole step, `propose` included."""
@@ -160,9 +183,12 @@ class Speculation:
             draft = drafts[segment.sequence]
             for token, (source, odds), index in zip(draft.tokens, draft.claims, draws, strict=False):
                 held = token == drawn[index].token
-                self._calibrations[source].add(odds, held)
+                if source != "rule":
+                    self._calibrations[source].add(odds, held)
                 if not held:
                     break
+                if odds >= _LIKELY:
+                    draft.sequence.misses = draft.sequence.rest = 0
         sequences, seconds = len(batch.entries), seconds - self._model_seconds
         rows = len(batch.step.tokens) - sequences
         if pace := self._paces.get(sequences.bit_length()):
@@ -183,10 +209,10 @@ class Speculation:
         for drafter in self._drafters:
             drafter.close()
 
-    def _grow(self, drafts: list[Draft], pace: _Pace, spare_rows: int) -> float:
+    def _grow(self, drafts: list[Draft], pace: _Pace, spare_rows: int, mask_after: MaskAfter) -> float:
         """Add a guess to each draft for as long as one may be worth a row. Returns what the guessing cost."""
         costs = pace.costs
-        tokens, spent, rows = float(len(drafts)), 0.0, 0
+        tokens, spent, rows = float(len(self._drafts)), 0.0, 0
         growing = [draft for draft in drafts if not draft.sequence.request.steered]
         pace.since_guess += 1
         for depth in range(MAX_DRAFTS):
@@ -198,11 +224,17 @@ class Speculation:
             if not growing:
                 break
             guesses: dict[Sequence, tuple[Source, Guess]] = {}
-            if self._lookup:
-                looked_up = zip(growing, self._lookup.guess(growing), strict=True)
-                guesses = {draft.sequence: ("lookup", guess) for draft, guess in looked_up if guess}
+            for draft in growing:
+                draft.mask = mask_after(draft.sequence, draft.tokens)
+                if (forced := only_token(draft.mask)) is not None:
+                    guesses[draft.sequence] = "rule", Guess(forced, math.inf)
+            free = [draft for draft in growing if draft.sequence not in guesses and not draft.sequence.ended]
+            if self.lookup:
+                for draft, guess in zip(free, self.lookup.guess(free), strict=True):
+                    if guess and allows(draft.mask, guess.token):
+                        guesses[draft.sequence] = "lookup", guess
             if self._model:
-                spent += self._ask_model(self._model, growing, guesses, pace, rate, price)
+                spent += self._ask_model(self._model, free, guesses, pace, rate, price)
             # The draw before it gives an end token, and none is wanted after it.
             wanted = {one for one, (_, guess) in guesses.items() if guess.token not in one.request.end_tokens}
             growing = [draft for draft in growing if draft.sequence in wanted]
@@ -243,10 +275,20 @@ class Speculation:
         self._model_seconds += seconds
         pace.time_guess(seconds / pace.costs.plain_seconds.value)
         for draft, guess in zip(unsure, guessed, strict=True):
-            if guess:
+            if guess and allows(draft.mask, guess.token):
                 source, guess = guesses[draft.sequence] = _combined(guess, guesses.get(draft.sequence))
                 self._recent.append(self._calibrations[source].chance(guess.odds))
         return pace.guess_cost.value
+
+
+def _takes_rest(sequence: Sequence) -> bool:
+    resting = sequence.rest > 0
+    sequence.rest -= resting
+    return resting
+
+
+def _any_forced(sequences: list[Sequence], mask_after: MaskAfter) -> bool:
+    return any(only_token(mask_after(sequence, [])) is not None for sequence in sequences)
 
 
 def _combined(guess: Guess, looked_up: tuple[Source, Guess] | None) -> tuple[Source, Guess]:

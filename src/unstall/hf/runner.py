@@ -42,7 +42,8 @@ class Runner:
             if assistant is not None:
                 draft: Speculation | None = self._assistant(assistant)
             elif lookup:
-                draft = self._lookup = self._lookup or loading.new_speculation(None, self.runtime.growth, self.options)
+                growth, prompter = self.runtime.growth, self.runtime.prompter
+                draft = self._lookup = self._lookup or loading.new_speculation(None, growth, prompter, self.options)
             else:
                 draft = self._own_draft
             if draft is not self._draft:

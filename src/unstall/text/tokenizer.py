@@ -88,6 +88,12 @@ class Tokenizer:
         """For text in the middle of a sequence: with no BOS, and no space put before it."""
         return continuing(self._encode, text) if self.pads_with_space else self._encode(text)
 
+    def with_space(self, token_id: int) -> int | None:
+        """The token for the same word after a space, if it is a word and there is one."""
+        word = self.token_bytes(token_id).decode(errors="replace")
+        spaced = self.encode_continuation(" " + word) if word.isalpha() else []
+        return spaced[0] if len(spaced) == 1 else None
+
     def decode(self, ids: Iterable[int]) -> str:
         content = b"".join(self.token_bytes(token) for token in map(int, ids) if token not in self.special_ids)
         return (content.removeprefix(b" ") if self.pads_with_space else content).decode(errors="replace")
