@@ -40,7 +40,7 @@ STAGES = {
     "mixture": (published.mixture, ["Granite"]),
     **{kind: (partial(same_file.narrow, kind), ["Granite"]) for kind in same_file.NARROW_TYPES},
     "memory": (startup.memory, ["1.7B"]),
-    "speculation": (speculation.run, ["1.7B"]),
+    "speculation": (speculation.run, ["135M", "1.7B"]),
     "startup": (startup.run, ["1.7B"]),
     "drop-in": (drop_in.run, ["135M"]),
     "hand-loop": (hand_loop.run, ["135M"]),

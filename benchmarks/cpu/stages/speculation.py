@@ -1,4 +1,7 @@
-"""The 1.7B at `int4` with no draft, with the 135M drafting and with lookup. Each turn has its own prompts."""
+"""The 1.7B at `int4` with no draft, with the 135M drafting and with lookup. Each turn has its own prompts.
+
+The 135M itself gets only prose: its steps are the shortest, so a search that finds nothing costs it the most.
+"""
 
 from functools import partial
 from statistics import median
@@ -27,7 +30,9 @@ COLUMNS = ("Prompts", "Draft", "Tokens a second", "Accepted", "Decode over no dr
 
 
 def run(bench: Bench, model: str) -> None:
-    kinds = {kind: _entrants(bench, kind) for kind in bench.prompts or TARGETS}
+    kinds = {kind: _entrants(bench, kind) for kind in bench.prompts or TARGETS if model != "135M" or kind == "prose"}
+    if not kinds:
+        return
     starters = {name: partial(_start, bench, model, name) for names in kinds.values() for name in names}
     rows, checks, same, sampled_same = [], [], [], []
     with bench.running(starters) as (workers, failures):
