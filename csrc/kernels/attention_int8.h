@@ -9,20 +9,26 @@
 constexpr int kLargestFactor = 127 * 256;
 static_assert(int64_t(kLargestFactor) * 127 * kMaxHeadSize <= INT32_MAX && kSegment <= kMaxHeadSize);
 
+constexpr int kCodeCentre = ByteDot::kSignedCodes ? 0 : 128;
+
 // A quad meets its four factors in two products.
-#ifdef UNSTALL_WORD_DOT  // of its even codes and of its odd ones, in one sweep over the codes
-constexpr int kCodeCentre = 128, kSweeps = 1;
+#if defined(UNSTALL_WORD_DOT) && !(defined(UNSTALL_AVX512) && defined(UNSTALL_BYTE_DOT))
+// Of its even codes and of its odd ones, in one sweep over the codes.
+constexpr int kSweeps = 1, kQuadSums = 1;
 INLINE void store_factors(uint8_t* p, F x) { store_words(p, to_int(x)); }
+constexpr int factors_at(int quad, int odd) { return 8 * quad + 4 * odd; }
 INLINE raw::I add_quads(raw::I sum, raw::I codes, raw::I factors, int odd) {
     return raw::dot_words(sum, odd ? raw::high_bytes(codes) : raw::bit_and(codes, raw::splat_int(0xFF00FF)), factors);
 }
-#else  // with the factors' high bytes in a first sweep, and with their low bytes in a second
-constexpr int kCodeCentre = 0, kSweeps = 2;
+#else
+// With the factors' high bytes and with their low ones: in two sums where there are registers enough, or in two sweeps.
+constexpr int kQuadSums = kParts == 1 ? 2 : 1, kSweeps = 2 / kQuadSums;
 INLINE void store_factors(uint8_t* p, F x) {
-    const F high = nearest(x * splat(1.f / 256));
+    const F high = nearest(fma(x, splat(1.f / 256), splat(0.5f / 256)));  // which leaves -128 to 127
     store_bytes(p, to_int(high));
-    store_bytes(p + kLanes, to_int(min(fma(high, splat(-256.f), x), splat(127.f))));
+    store_bytes(p + kLanes, to_int(fma(high, splat(-256.f), x)));
 }
+constexpr int factors_at(int quad, int low) { return 4 * quad + kLanes * low; }
 INLINE raw::I add_quads(raw::I sum, raw::I codes, raw::I factors, int) { return raw::dot_bytes(sum, codes, factors); }
 #endif
 
@@ -49,7 +55,7 @@ struct Factors {
 
 // The bytes to fetch of each page: for a vector of factors times a vector of outputs, and for each pass over a vector
 // of scores. They share a page out as a decode's time is shared.
-constexpr int kProductPace = 20, kSoftmaxPace = 48;
+constexpr int kProductPace = kQuadSums == 2 ? 24 : 20, kSoftmaxPace = kQuadSums == 2 ? 28 : 48;
 
 // Rows of quads, and how far it is to their like in the page that is read next.
 struct QuadRows {
@@ -63,26 +69,31 @@ template <int Q, int V, int kOutStride, class Codes>
 NOINLINE void multiply_quads(const Factors* left, int first, int stop, Codes codes_at, ptrdiff_t stride, float* out,
                              Lookahead& ahead) {
     constexpr int W = V * kParts, kLong = most(Q, W), kShort = least(Q, W), kProducts = 2 / kSweeps;
-    raw::I sum[Q][W];
+    raw::I sums[Q][W][kQuadSums];
     UNROLL
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
         UNROLL
         for (int q = 0; q < Q; ++q) UNROLL
-        for (int w = 0; w < W; ++w) sum[q][w] = sweep ? raw::shift_left(sum[q][w], 8) : raw::splat_int(left[q].start);
+        for (int w = 0; w < W; ++w) {
+            sums[q][w][0] = sweep ? raw::shift_left(sums[q][w][0], 8) : raw::splat_int(0);
+            if (sweep == 0) sums[q][w][kQuadSums - 1] = raw::splat_int(left[q].start);
+        }
         for (ptrdiff_t k = first; k < stop; k += kLanes) {
             const QuadRows rows = codes_at(size_t(k));
-            const uint8_t *row = rows.first, *factors = left->bytes + 2 * k + sweep * kLanes;
+            const uint8_t *row = rows.first, *factors = left->bytes + 2 * k;
             UNROLL
             for (int step = 0; step < kLanes / 4 * kProducts; ++step) {
+                const int product = sweep + step % kProducts, at = factors_at(step / kProducts, product);
                 UNROLL
                 for (int outer = 0; outer < kLong; ++outer) UNROLL
                 for (int inner = 0; inner < kShort; ++inner) {
                     const int q = Q > W ? outer : inner, w = Q > W ? inner : outer;
-                    const raw::I factor = raw::splat_int(read<uint32_t>(factors + q * sizeof(Factors) + 4 * step));
-                    sum[q][w] = add_quads(sum[q][w], raw::load_int(row + 4 * w * kWidth), factor, step % kProducts);
-                    raw::pin(sum[q][w]);
+                    const raw::I factor = raw::splat_int(read<uint32_t>(factors + q * sizeof(Factors) + at));
+                    raw::I& sum = sums[q][w][product % kQuadSums];
+                    sum = add_quads(sum, raw::load_int(row + 4 * w * kWidth), factor, product);
+                    raw::pin(sum);
                 }
-                if (kParts == 1 && Q < kQueryTile && step % kProducts == 0) {  // `ahead` brings them only to L2
+                if (kParts == 1 && Q < kQueryTile && product == 0) {  // `ahead` brings them only to L2
                     UNROLL
                     for (int v = 0; v < V; ++v) prefetch(row, size_t(rows.next_page + v * kVectorBytes));
                 }
@@ -94,13 +105,15 @@ NOINLINE void multiply_quads(const Factors* left, int first, int stop, Codes cod
     UNROLL
     for (int q = 0; q < Q; ++q) UNROLL
     for (int w = 0; w < W; ++w) {
-        const raw::F product = raw::multiply(raw::to_float(sum[q][w]), raw::splat(left[q].unit));
-        raw::store(out + q * kOutStride + w * kWidth, product);
+        raw::I sum = sums[q][w][0];
+        if (kQuadSums == 2) sum = raw::add(raw::shift_left(sum, 8), sums[q][w][kQuadSums - 1]);
+        raw::store(out + q * kOutStride + w * kWidth, raw::multiply(raw::to_float(sum), raw::splat(left[q].unit)));
     }
 }
 
 // How many vectors a tile of this many queries takes at a time. Taking the codes apart needs registers too.
 constexpr int quad_vectors(int queries) {
+    if (kQuadSums == 2) return kAccumulators >= 8 * queries ? 4 : 2;
     return kAccumulators >= 4 * queries ? 4 : kAccumulators > 2 * queries ? 2 : 1;
 }
 
