@@ -48,22 +48,19 @@ struct SpanDot : ByteDot {
     static constexpr bool kSpanWide = true;
     INLINE static F factor(const uint8_t* header) { return load((const Half*)header); }
 #ifdef UNSTALL_BYTE_DOT
+    INLINE static I multiplier(I scale) { return as_int(to_float(scale)); }
     INLINE static F gather(F subtotal, I sum, I multiplier) {
         return fma(to_float(sum), as_float(multiplier), subtotal);
     }
     INLINE static F value(F subtotal) { return subtotal; }
 #else
     // Widening a narrow sum scales it too, so here a subtotal's bits are an integer.
+    INLINE static I multiplier(I scale) { return (scale & 0xFFFF) | scale << 16; }
     INLINE static F gather(F subtotal, I sum, I multiplier) {
         return as_float(as_int(subtotal) + pair_words(sum, multiplier));
     }
     INLINE static F value(F subtotal) { return to_float(as_int(subtotal)); }
 #endif
-};
-
-struct FineSpanDot : SpanDot {
-    using Chunk = FineSpanChunk;
-    static constexpr int kSums = 2;
 };
 
 #ifdef UNSTALL_WORD_DOT
@@ -194,33 +191,31 @@ INLINE void gather_run(const Slice* block, int run, const I (&totals)[P][R], flo
         const I multiplier = Format::multiplier(block[p].header, block[p].blocks, run);
         UNROLL
         for (int r = 0; r < R; ++r)
-            store(subtotals[p][r], SpanDot::gather(load(subtotals[p][r]), totals[p][r], multiplier));
+            store(subtotals[p][r], Format::Math::Dot::gather(load(subtotals[p][r]), totals[p][r], multiplier));
     }
     if (P * R > 2) forget_memory();
 }
 
-// Ends one panel's span: its subtotals, then its blocks' minimums.
+// Ends one panel's span: its subtotals, then its blocks' minimums. `weighed` is as in FineSpanDot.
 template <class Format, int R>
 INLINE void add_span(Slice span, const typename Format::Chunk* inputs, const float (&subtotals)[R][kLanes],
-                     float* sums) {
-    constexpr int kMinimums = Format::Math::kMinimums;
+                     const F* weighed, float* sums) {
+    using Dot = typename Format::Math::Dot;
     const F factor = SpanDot::factor(span.header);
     F sum[R];
     UNROLL
     for (int r = 0; r < R; ++r) {
-        const F scaled = SpanDot::value(load(subtotals[r])) * factor;
+        const F scaled = Dot::value(load(subtotals[r])) * factor;
         sum[r] = fma(scaled, splat(inputs[r].scales[0]), load(sums + r * kLanes));
     }
-    for (int b = 0; b < kSpan / kBlock; ++b) {
+    for (int b = 0; Format::Math::kMinimums == 1 && b < kSpan / kBlock; ++b) {
+        const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes, 0);
         UNROLL
-        for (int piece = 0; piece < kMinimums; ++piece) {
-            const F minimum = Format::minimum(span.header, span.blocks + b * Format::kBlockBytes, piece);
-            UNROLL
-            for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b * kMinimums + piece]), sum[r]);
-        }
+        for (int r = 0; r < R; ++r) sum[r] = fma(minimum, splat(inputs[r].sums[b]), sum[r]);
     }
     UNROLL
     for (int r = 0; r < R; ++r) store(sums + r * kLanes, sum[r]);
+    if constexpr (Dot::kSums > 1) Dot::template add_minimums<Format, R>(span, inputs, weighed, sums);
 }
 
 // P panels that are unpacked, if kStreams is 0. Otherwise that many as they come from memory: they take turns at each
@@ -232,6 +227,11 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Forma
     [[maybe_unused]] alignas(kCacheLine) float subtotals[kPanels][R][kLanes];
     UNROLL
     for (int i = 0; kSpanWide && i < kPanels * R; ++i) store(subtotals[i / R][i % R], zero());
+    // Between spans nothing is prefetched, so a single row takes its runs' minimums as it goes.
+    constexpr bool kWeighs = R == 1 && Format::Math::kMinimums > 1;
+    [[maybe_unused]] F weighed[kPanels];
+    UNROLL
+    for (int p = 0; kWeighs && p < kPanels; ++p) weighed[p] = zero();
     Slice own[P];  // in registers, where there are no turns
     UNROLL
     for (int p = 0; p < P; ++p) own[p] = slices[p];
@@ -249,12 +249,18 @@ NOINLINE void grouped_tile(const Slice* slices, int blocks, const typename Forma
                 sum_run<Format, kStreams>(block, inputs, b, run, totals);
                 if constexpr (kSpanWide) gather_run<Format>(block, run, totals, subtotals + first);
                 else add_run<Format>(block, inputs, b, run, totals, sums + first * kPanelSums);
+                if constexpr (kWeighs) {
+                    UNROLL
+                    for (int p = 0; p < P; ++p)
+                        Format::Math::Dot::template weigh<Format, 1>(block[p], inputs, b, run, weighed + first + p);
+                }
             }
         }
     }
     if constexpr (kSpanWide) {
         NO_UNROLL
-        for (int p = 0; p < kPanels; ++p) add_span<Format>(slices[p], inputs, subtotals[p], sums + p * kPanelSums);
+        for (int p = 0; p < kPanels; ++p)
+            add_span<Format>(slices[p], inputs, subtotals[p], weighed + p, sums + p * kPanelSums);
     }
 }
 
@@ -356,10 +362,11 @@ struct Groups : Scales {
     }
     INLINE static I multiplier(const uint8_t* header, const uint8_t* block, int run) {
         const int piece = run * Scales::kPieces / kRuns;
-        if constexpr (Dot::kSpanWide) return Math::multiplier(Scales::whole_scale(block, piece));
+        if constexpr (Dot::kSpanWide) return Dot::multiplier(Scales::whole_scale(block, piece));
         else return Math::multiplier(Scales::scale(header, block, piece));
     }
     INLINE static F minimum(const uint8_t* header, const uint8_t* block, int piece) {
+        if constexpr (Dot::kSums > 1) return Dot::minimum(Scales::whole_minimum(block, piece));
         const F stored = Scales::minimum(header, block, piece);
         if (!Scales::kMinimum || !kCentred) return stored;
         return fma(to_float(Scales::scale(header, block, 0)), splat(kMiddle), stored);

@@ -28,6 +28,60 @@ struct Q_1 : Groups<kBits, HalfScaleAndMinimum> {
 // The low two bits of a block's codes, of which each 32 bytes hold four blocks'.
 INLINE I two_bits(I word, int block) { return word >> block % 4 * 2 & 3 * kEachByte; }
 
+// For runs whose sums fit in 16 bits. VNNI scales one and adds it in one instruction, with the same exact result.
+struct ShortSpanDot : SpanDot {
+#ifdef UNSTALL_WORD_SUMS
+    INLINE static I multiplier(I scale) { return scale & 0xFFFF; }
+    INLINE static F gather(F subtotal, I sum, I multiplier) {
+        I total = as_int(subtotal);
+        add_word_pairs(total, sum, multiplier);
+        return as_float(total);
+    }
+    INLINE static F value(F subtotal) { return to_float(as_int(subtotal)); }
+#endif
+};
+
+// With a whole minimum for each run, under the span's second factor. They make an exact subtotal of their own, so it
+// changes no bit whether a tile weighs them as it goes or at the span's end.
+struct FineSpanDot : ShortSpanDot {
+    using Chunk = FineSpanChunk;
+    static constexpr int kSums = 2;
+    INLINE static F minimum_factor(const uint8_t* header) { return zero() - load((const Half*)header + kLanes); }
+#ifdef UNSTALL_WORD_SUMS
+    INLINE static F minimum(I whole) { return as_float(whole); }
+    INLINE static F add_product(F total, F minimum, F sum) { return gather(total, as_int(sum), as_int(minimum)); }
+    INLINE static F value_of_minimums(F total) { return value(total); }
+#else
+    INLINE static F minimum(I whole) { return to_float(whole); }
+    INLINE static F add_product(F total, F minimum, F sum) { return fma(minimum, sum, total); }
+    INLINE static F value_of_minimums(F total) { return total; }
+#endif
+
+    // Adds a run's minimum times the sum of each row's activations there to that row's total.
+    template <class Format, int R>
+    INLINE static void weigh(Slice block, const Chunk* inputs, ptrdiff_t b, int run, F* totals) {
+        const F low = Format::minimum(block.header, block.blocks, run);
+        UNROLL
+        for (int r = 0; r < R; ++r) totals[r] = add_product(totals[r], low, splat(inputs[r].sums[b * kSums + run]));
+    }
+
+    // A single row brings the total that it has `weighed`.
+    template <class Format, int R>
+    INLINE static void add_minimums(Slice span, const Chunk* inputs, const F* weighed, float* sums) {
+        F totals[R];
+        UNROLL
+        for (int r = 0; r < R; ++r) totals[r] = R == 1 ? *weighed : zero();
+        for (int b = 0; R > 1 && b < kSpan / kBlock; ++b) {
+            UNROLL
+            for (int run = 0; run < kSums; ++run) weigh<Format, R>(blocks_after<Format>(span, b, 0), inputs, b, run, totals);
+        }
+        const F factor = minimum_factor(span.header);
+        UNROLL
+        for (int r = 0; r < R; ++r, sums += kLanes)
+            store(sums, fma(value_of_minimums(totals[r]) * factor, splat(inputs[r].scales[0]), load(sums)));
+    }
+};
+
 // For each half of a block, a byte with a scale in its low nibble and in its high one a minimum, which is subtracted.
 // Each has a float16 factor for each span.
 struct NibbleScales : RareScales {
@@ -39,9 +93,11 @@ struct NibbleScales : RareScales {
     INLINE static F scale(const uint8_t* factors, const uint8_t* block, int piece) {
         return SpanDot::factor(factors) * to_float(whole_scale(block, piece));
     }
+    INLINE static I whole_minimum(const uint8_t* block, int piece) {
+        return load_unsigned_bytes(block + piece * kLanes) >> 4;
+    }
     INLINE static F minimum(const uint8_t* factors, const uint8_t* block, int piece) {
-        const F factor = zero() - load((const Half*)factors + kLanes);
-        return factor * to_float(load_unsigned_bytes(block + piece * kLanes) >> 4);
+        return FineSpanDot::minimum_factor(factors) * to_float(whole_minimum(block, piece));
     }
     static void put(const CodeBlocks& source, uint8_t* factors, uint8_t* block) {
         store((Half*)factors, source.factor());
@@ -87,7 +143,7 @@ INLINE void store_six_bit_scale(uint8_t* out, I low, I top) {
 }
 
 // The third bits, the low two, the scales' nibbles and their top bits, then the factor.
-struct Q3_K : Groups<3, WholeSpanScales, SpanDot> {
+struct Q3_K : Groups<3, WholeSpanScales, ShortSpanDot> {
     static constexpr int kCodes = 32, kScales = 96, kFactor = 108, kGgufBytes = 110;
 
     static void repack(const RowRecords& file, uint8_t* out) {

@@ -142,18 +142,31 @@ struct alignas(32) ByteChunk {
     }
 };
 
-// Rounds a span under one scale, which it returns, and gives the sum of each kGroup rounded values.
+// Rounds a span under one scale, which it returns, and gives the sum of each kGroup codes.
 template <int kGroup>
 INLINE float round_span(const float* source, uint8_t* codes, float* sums) {
-    const float top = largest_of(source, kSpan), scale = top * (1 / 127.f);
-    float total = 0;
-    for (int group = 0; group < kSpan / kGroup; ++group) {
-        const float sum = round_under(top, source + group * kGroup, kGroup, 127,
-                                      [&](int i, I code) { store_bytes(codes + group * kGroup + i, code); });
-        sums[group] = sum * scale;
-        total += sum;
+    const float top = largest_of(source, kSpan);
+    const F inverse = splat(top > 1e-30f ? 127 / top : 0);
+    F spoilt = zero();
+    for (int first = 0; first < kSpan / kGroup; first += 8) {
+        F each[8];
+        UNROLL
+        for (int g = 0; g < 8; ++g) {
+            each[g] = zero();
+            UNROLL
+            for (int i = 0; i < kGroup; i += kLanes, source += kLanes, codes += kLanes) {
+                const F code = nearest(load(source) * inverse);
+                store_bytes(codes, to_int(code));
+                each[g] = each[g] + code;
+            }
+        }
+        const F totals = reduce_eight(each, [](F a, F b) { return a + b; });
+        float numbers[kLanes];
+        store(numbers, totals);
+        memcpy(sums + first, numbers, 8 * sizeof(float));
+        spoilt = fma(totals, zero(), spoilt);
     }
-    return scale + total * 0;  // keeps a NaN
+    return top * (1 / 127.f) + sum_lanes(spoilt);  // keeps a NaN
 }
 
 // A whole span under `scales[0]`, which is how llama.cpp rounds for Q4_K and Q5_K. It is coarser, and enough so that
@@ -161,18 +174,24 @@ INLINE float round_span(const float* source, uint8_t* codes, float* sums) {
 struct SpanChunk : ByteChunk {
     INLINE void fill(const float* source, int, Runs runs) {
         scales[0] = round_span<kGroup>(source, codes, sums);
+        for (float& sum : sums) sum *= scales[0];
         fill_starts(kSpan, runs);
     }
 };
 
-// The same with a sum for each half of a block, for weights that have a minimum for each.
+// The same with a sum for each half of a block, for weights that have a whole minimum for each. These are not scaled.
 struct alignas(32) FineSpanChunk {
     static constexpr int kColumns = kSpan, kGroup = kBlock / 2;
     uint8_t codes[kColumns];
-    float sums[kColumns / kGroup];
+    float sums[kColumns / kGroup];  // with UNSTALL_WORD_SUMS, their bits are integers
     float scales[1];
 
-    INLINE void fill(const float* source, int, Runs) { scales[0] = round_span<kGroup>(source, codes, sums); }
+    INLINE void fill(const float* source, int, Runs) {
+        scales[0] = round_span<kGroup>(source, codes, sums);
+#ifdef UNSTALL_WORD_SUMS
+        store_int(sums, to_int(load(sums)));
+#endif
+    }
 };
 
 #ifndef UNSTALL_BYTE_DOT

@@ -10,6 +10,7 @@
 //   kAccumulators      the vectors that a tile may keep its sums in. The other registers hold weights and activations
 //   UNSTALL_BYTE_DOT   defined if one instruction adds four products of bytes to a 32-bit sum, as with VNNI
 //   UNSTALL_WORD_DOT   defined if there is a dot product of 16-bit words
+//   UNSTALL_WORD_SUMS  defined with both, when one instruction adds two products of words to a 32-bit sum too
 #pragma once
 
 #if defined(__GNUC__) || defined(__clang__)  // clang-cl has the extensions but not the first macro
@@ -56,6 +57,10 @@ INLINE T read(const void* p) {
 #define EACH_PART for (int i = 0; i < kParts; ++i)  // left as a loop, for the compiler to vectorise
 #undef UNROLL
 #define UNROLL  // there are no registers to keep a tile in, so it would only slow the build
+#endif
+
+#if defined(UNSTALL_BYTE_DOT) && defined(UNSTALL_WORD_DOT)
+#define UNSTALL_WORD_SUMS 1
 #endif
 
 #ifndef EACH_PART
