@@ -73,6 +73,8 @@ function(add_kernels name)
   if(NOT MSVC)
     # The tiles are unrolled by hand, and -O3 would only make the rest larger.
     target_compile_options(kernels_${name} PRIVATE $<$<CONFIG:Release>:-O2>)
+    # Kernels never throw, and unwinding would have each set export more than its table.
+    target_compile_options(kernels_${name} PRIVATE -fno-exceptions)
   endif()
 endfunction()
 
