@@ -43,7 +43,8 @@ INLINE void add_fp8_block(const Slice* slices, ptrdiff_t b, const RaisedFloatChu
     UNROLL
     for (int p = 0; p < P; ++p) {
         block[p] = blocks_after<Reader>(slices[p], b, slices->shift);
-        if (kStream) prefetch_ahead<kCacheLine, P>(block[p].blocks + Reader::kBlockBytes);  // any factors
+        // Any factors. On Zen 3, asking out of turn costs more than it saves.
+        if (kStream && kWidth == 16) prefetch_ahead<kCacheLine, P>(block[p].blocks + Reader::kBlockBytes);
         UNROLL
         for (int r = 0; r < R; ++r) run[p][r] = zero();
     }
@@ -58,13 +59,13 @@ INLINE void add_fp8_block(const Slice* slices, ptrdiff_t b, const RaisedFloatChu
                 const F weights = Reader::column(pair, k % 2);
                 UNROLL
                 for (int r = 0; r < R; ++r) {
-                    I sum = as_int(fma(weights, splat(inputs[r].values[b * kBlock + first + k]), run[p][r]));
-                    pin(sum);
-                    run[p][r] = as_float(sum);
+                    run[p][r] = fma(weights, splat(inputs[r].values[b * kBlock + first + k]), run[p][r]);
+                    pin(run[p][r]);
                 }
             }
         }
     }
+    forget_memory();
     UNROLL
     for (int p = 0; p < P; ++p) UNROLL
     for (int r = 0; r < R; ++r) {

@@ -83,8 +83,9 @@ INLINE I high_bytes(I x) { return _mm256_srli_epi16(x, 8); }
 // Each four lanes go out in the order 0, 2, 1, 3, to meet a code word's low bytes and then its high bytes.
 INLINE void store_words(uint8_t* p, I x) { _mm_storeu_si128((__m128i*)p, narrow(_mm256_shuffle_epi32(x, 0xD8))); }
 
-// Stops the compiler from regrouping a chain of integer sums, which makes it run out of registers.
-INLINE void pin([[maybe_unused]] I& x) {
+// Stops the compiler from regrouping a chain of sums, which makes it run out of registers.
+template <class Vector>
+INLINE void pin([[maybe_unused]] Vector& x) {
 #if defined(UNSTALL_GNU)
     asm volatile("" : "+x"(x));
 #endif

@@ -77,7 +77,8 @@ INLINE void store_words(uint8_t* p, I x) {
 INLINE F dot_bfloat16(F sum, I a, I b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #endif
 
-INLINE void pin([[maybe_unused]] I& x) {
+template <class Vector>
+INLINE void pin([[maybe_unused]] Vector& x) {
 #if defined(UNSTALL_GNU) && defined(__AVX512F__)
     asm volatile("" : "+v"(x));
 #endif

@@ -78,6 +78,7 @@ INLINE I dot_bytes(I sum, I codes, I inputs) {
         vdotq_s32(vreinterpretq_s32_u32(sum), vreinterpretq_s8_u32(codes), vreinterpretq_s8_u32(inputs)));
 }
 
-INLINE void pin(I&) {}
+template <class Vector>
+INLINE void pin(Vector&) {}
 
 }  // namespace raw

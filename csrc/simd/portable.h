@@ -78,6 +78,7 @@ INLINE void store(Half* p, F x) {
     *p = Half(bits | (as_int(x) >> 16 & 0x8000));
 }
 
-INLINE void pin(I&) {}
+template <class Vector>
+INLINE void pin(Vector&) {}
 
 }  // namespace raw

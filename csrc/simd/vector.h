@@ -188,7 +188,8 @@ INLINE F load_tiny_e4m3(const uint8_t* p, int k) {
     const __m256i pairs = raw::load_int(p);
     const __m256i moved = k ? _mm256_srai_epi16(pairs, 4) : _mm256_maddubs_epi16(_mm256_set1_epi16(16), pairs);
     const __m256i words = raw::bit_and(moved, raw::splat_int(0x87F087F0));
-    return {{raw::as_float(raw::shift_left(words, 16)), raw::as_float(raw::bit_and(moved, raw::splat_int(0x87F00000)))}};
+    const __m256i odd = _mm256_blend_epi16(words, _mm256_setzero_si256(), 0x55);
+    return {{raw::as_float(raw::shift_left(words, 16)), raw::as_float(odd)}};
 }
 INLINE F interleave_parts(F x) {
     const __m256 low = _mm256_unpacklo_ps(x.part[0], x.part[1]), high = _mm256_unpackhi_ps(x.part[0], x.part[1]);
@@ -222,6 +223,7 @@ INLINE void store(Half* p, F x) { EACH_PART raw::store(p + i * kWidth, x.part[i]
 INLINE void store_int(void* p, I x) { store((float*)p, as_float(x)); }
 INLINE void store_bytes(uint8_t* p, I x) { EACH_PART raw::store_bytes(p + i * kWidth, x.part[i]); }
 INLINE void pin(I& x) { EACH_PART raw::pin(x.part[i]); }
+INLINE void pin(F& x) { EACH_PART raw::pin(x.part[i]); }
 
 // For a whole, aligned cache line that will not be read soon. x86 would fetch it from memory before an ordinary store.
 // Other threads are sure to see such stores only after `finish_streaming`.
