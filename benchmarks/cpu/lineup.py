@@ -79,6 +79,7 @@ def pairs(stage: str, model: str) -> list[Pair]:
         return [
             Pair(INT8, Q8_0, divergence=1.25 if small else None),
             Pair(INT4, Q4_0, divergence={"135M": 0.5, "Granite": 0.6}.get(model)),
+            Pair(INT4, Q4_K_M),
             Pair(TORCH_INT4, INT4, divergence=1.15 if small else None),
             *(Pair(INT4, peer) for peer in WITH_IMATRIX),
         ]
