@@ -234,7 +234,10 @@ def test_an_8_bit_cache(capability, dtype, name, new):
     kernels = launches(capability, spec, None, new=new, dtype=dtype, only=Attend | AttendLatent, kv_cache="int8")
     assert kernels[-1].name == ("attend_latents" if name == "latent" else "attend")
     if capability >= 80:
-        assert kernels[-1].uses_tensor_cores and not any(kernel.spilled_bytes for kernel in kernels)
+        # Rotating 64 queries of 128 values overflows the registers a little, once, before the loop.
+        allowed = 192 if (name, new) == ("128", 512) else 0
+        assert kernels[-1].uses_tensor_cores and sum(kernel.spilled_bytes for kernel in kernels) <= allowed
+        assert not any(re.search(r"\b(LDL|STL)\b", text) for text in kernels[-1].loop), "the loop spills"
         conversions = [text for text in kernels[-1].loop if re.search(r"\bI2FP?\b", text)]
         assert not conversions, "codes become floats at a quarter of the speed"
 

@@ -128,7 +128,9 @@ class TritonOps(ExpertOps, Int8Ops, LatentOps, RecurrentOps):
             )  # fmt: skip
         pairs = min(shape.tile_tokens, shape.tokens) * (spec.heads // spec.kv_heads)
         itemsize = (keys if scales is None else out).itemsize  # of what is multiplied
-        tiling = tilings.tile_attention(self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, itemsize)
+        tiling = tilings.tile_attention(
+            self.gpu, shape.tiles, pairs, spec.kv_heads, spec.head_size, itemsize, coded=scales is not None
+        )
         row_blocks, growth = cdiv(pairs, tiling.pairs), spec.query_growth
         self._launch(
             attention.attend, (shape.tiles * row_blocks, spec.kv_heads, tiling.splits),

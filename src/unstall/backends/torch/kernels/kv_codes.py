@@ -57,6 +57,8 @@ def load_rows(pointers, wanted, DTYPE: tl.constexpr):
     x = tl.load(pointers, wanted, 0)
     if x.dtype == tl.int8 and tl.float16 == DTYPE:
         return _as_half(x.to(tl.int16) + 0x6480) - 1152.0  # that float's bits: a true conversion is four times slower
+    elif x.dtype == tl.int8 and tl.bfloat16 == DTYPE:
+        return ((x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23).to(DTYPE)  # the same
     else:
         return x.to(DTYPE)
 

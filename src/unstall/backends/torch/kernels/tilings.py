@@ -113,7 +113,7 @@ def tile_matmul(
     timed = _BLOCKS[bits if bits >= 8 else 4]
     tensor_cores = itemsize == 2 and gpu.capability >= 80  # otherwise Triton uses none
     if planes and rows <= 4 and not tensor_cores:
-        block_rows, block = 1, _Block(16, 512, 1, 4, 2, 4)
+        block_rows, block = 1, _Block(16, 512, 1, 8 if gated else 4, 2, 4)
     elif not tensor_cores:
         block_rows, block = min(16, block_rows), _Block(32, 128 if bits <= 4 else 64, 1, 4, 2, 4)
     elif listed:  # few outputs are left, so they need the narrow matrices' small blocks
@@ -228,7 +228,7 @@ def prefers_cublas(gpu: GpuLimits, rows: int, quantized: bool, planes: bool) -> 
 
 @lru_cache(maxsize=4096)
 def tile_attention(
-    gpu: GpuLimits, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int
+    gpu: GpuLimits, tiles: int, pairs: int, kv_heads: int, head_size: int, itemsize: int, *, coded: bool
 ) -> AttentionTiling:
     wide = next_power_of_2(head_size) * itemsize > 256
     keys, warps = 32 if wide else 64, 4
@@ -237,6 +237,8 @@ def tile_attention(
     elif gpu.capability < 80 or itemsize == 4:
         block, keys, stages = 16, keys // 2, 1
     elif pairs >= 64 and tiles * cdiv(pairs, 64) * kv_heads >= gpu.processors:
+        if coded and head_size > 64 and gpu.capability != 90:  # the others decode and multiply in registers
+            keys = 32
         return AttentionTiling(64, keys, 1, keys, 4, 5 if gpu.shared_bytes > 2**17 else 3)
     else:
         # Many small programs hide the memory's latency better than a pipeline in each.
