@@ -11,13 +11,14 @@ from tests.gpu.test_gguf_kernels import IMPORTED, THOROUGH, linear
 from tests.support import reference
 from tests.support.reference import ReferenceBackend
 from tests.support.specs import SPECS, random_weights
+from unstall.backends.torch.int8_prefill import int8_product
 from unstall.ir.encodings import INT4, INT8, IQ4_XS, Q4_0, integers
 from unstall.ir.operands import Vector
 from unstall.ir.step import Limits
 from unstall.ir.weights import ArraySource
 
 pytestmark = NEEDS_KERNELS
-INT8_ERROR = 0.015  # of a product, relative to its length
+INT8_ERROR = 0.02  # of a product, relative to its length. A long row has a higher peak, and so coarser steps
 
 
 def launched(ops, monkeypatch):
@@ -94,7 +95,9 @@ def test_int8_products_are_within_the_stated_error(encoding, monkeypatch):
     names = launched(opened.ops, monkeypatch)
     actual = run_op(opened, op, {op.source: x})
     assert names == ["round_inputs", "round_weights", "matmul_int8"]
-    assert error(actual, reference.linear(x, op, opened.values)) < INT8_ERROR
+    exact = reference.linear(x, op, opened.values)
+    plain = int8_product(torch.from_numpy(x), torch.from_numpy(opened.values["weight"])).numpy()
+    assert error(actual, exact) < min(INT8_ERROR, 1.3 * error(plain, exact))
 
 
 @pytest.mark.usefixtures("every_step_is_long")
@@ -109,4 +112,4 @@ def test_int8_with_a_gate_and_biases_a_part_at_a_time(encoding, monkeypatch):
     actual, expected = run_op(opened, op, {op.source: x}), np.full((4, 96), np.nan)
     expected[:, 16:86] = reference.linear(x, op, opened.values)
     assert names.count("matmul_int8") == 2
-    assert_close(actual, expected, INT8_ERROR)
+    assert_close(actual, expected, 0.015)
