@@ -39,6 +39,7 @@ def adapted(base, folder, safe_serialization=True, **settings):
     import peft
     import torch
 
+    torch.manual_seed(0)  # peft draws its first weights from the global generator
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **settings))
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
