@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unstall.core.sizes import divide_up
+
 MAX_DRAFTS = 15  # for one sequence
 _MOST_DRAFTS = 256  # in a step
 
@@ -97,7 +99,7 @@ class StepCosts:
 
     def _learn_rows(self, drafts: int, cost: float) -> bool:
         """Returns whether the cost of this many drafts was settled already."""
-        units, rows, expected = -(-drafts // self._unit), float(self._rows[drafts]), self.with_drafts[drafts]
+        units, rows, expected = divide_up(drafts, self._unit), float(self._rows[drafts]), self.with_drafts[drafts]
         settled = units in self._row_costs and self._row_costs[units].samples >= _SETTLED
         if self._row_costs:
             cost = min(cost, expected * (_SURPRISE if settled else 2))

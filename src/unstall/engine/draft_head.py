@@ -15,6 +15,7 @@ import numpy as np
 
 from unstall.backends.protocol import Backend
 from unstall.core.errors import warn
+from unstall.core.sizes import divide_up
 from unstall.engine.batch import Batch, draw_for
 from unstall.engine.draft_model import guess_of
 from unstall.engine.sequence import Sequence
@@ -125,7 +126,7 @@ class HeadDrafter:
 
     def _step(self, every: list[_Rows], copies: Copies, guessing: list[_Rows]) -> Step:
         starts = [0, *accumulate(len(rows.tokens) for rows in every)]
-        pages = [-(-rows.stop // self._page_size) for rows in every]
+        pages = [divide_up(rows.stop, self._page_size) for rows in every]
         tables = np.full((len(every), max(pages)), NO_PAGE, np.int32)
         for table, rows, count in zip(tables, every, pages, strict=True):
             table[:count] = rows.table[:count]

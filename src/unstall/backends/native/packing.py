@@ -19,7 +19,7 @@ from unstall.backends.traits import NATIVE
 from unstall.backends.traits.native import order_bytes, packed_rows
 from unstall.core.errors import OverPlanError
 from unstall.core.progress import progress
-from unstall.core.sizes import divide_up
+from unstall.core.sizes import divide_up, round_up
 from unstall.ir.encodings import BFLOAT16, Blocks
 from unstall.ir.operands import Matrix, Vector, Weight
 from unstall.ir.ops import Experts, Linear
@@ -71,7 +71,7 @@ def total_size(program: Program) -> int:
 
 def starts_of(sizes: Sequence[int]) -> list[int]:
     """Of weights that lie one after another, and then their end."""
-    return [0, *accumulate(map(_aligned, sizes))]
+    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in sizes)]
 
 
 def divide(program: Program, memory: np.ndarray, sizes: Sequence[int] | None = None) -> dict[str, np.ndarray]:
@@ -143,7 +143,7 @@ def pack_weights(
             elif not weight.on_demand:
                 pack_matrix(machine, weight, source, out, (importance or {}).get(weight.name, _UNIFORM), advance)
             sizes.append(size)
-            start += _aligned(size)
+            start += round_up(size, _ALIGNMENT)
     return divide(program, memory, sizes)
 
 
@@ -231,10 +231,6 @@ def _room_for(weight: Weight) -> int:
     if isinstance(weight, Matrix) and weight.may_compress:
         weight = replace(weight, encoding=BFLOAT16)
     return NATIVE.weight_bytes(weight)
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 def _read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> tuple[np.ndarray, str, np.ndarray | None]:
