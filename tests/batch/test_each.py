@@ -193,10 +193,12 @@ def test_who_sees_a_progress_bar(model, monkeypatch, method, place, wanted, is_l
     assert set(threading.enumerate()) <= threads
 
 
-def test_the_bar_leaves_its_line_to_what_the_loop_prints(model, monkeypatch):
+def test_the_bar_leaves_its_line_to_what_the_loop_prints(folder, monkeypatch):
+    model = unstall.load(folder, device="cpu", threads=1, draft=None)  # a draft could let the second finish first
     screen = Terminal()
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(sys, "stdout", screen)
-    for index, _ in model.generate_each(iter("ab"), progress=True, **SHORT):
-        print("result", index)
+    with model:
+        for index, _ in model.generate_each(iter("ab"), progress=True, **SHORT):
+            print("result", index)
     assert [line.split("\r")[-1] for line in screen.getvalue().split("\n")[:2]] == ["result 0", "result 1"]
